@@ -1,0 +1,1 @@
+"""tilefwk: an autotuner for the tilings of Ascend NPU kernels."""

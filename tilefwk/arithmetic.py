@@ -1,0 +1,32 @@
+"""Integer rounding that works alike on Python integers and NumPy arrays."""
+
+from typing import Any, TypeAlias, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+Integers: TypeAlias = NDArray[np.int64]
+Floats: TypeAlias = NDArray[np.float64]
+Mask: TypeAlias = NDArray[np.bool_]
+Numbers: TypeAlias = Any
+"""A number, or an array with one per candidate. Stage costs are written once for both."""
+
+
+@overload
+def ceil_div(value: int, divisor: int) -> int: ...
+@overload
+def ceil_div(value: Integers, divisor: Integers | int) -> Integers: ...
+@overload
+def ceil_div(value: int, divisor: Integers) -> Integers: ...
+def ceil_div(value: Numbers, divisor: Numbers) -> Numbers:
+    return -(-value // divisor)
+
+
+@overload
+def round_up(value: int, multiple: int) -> int: ...
+@overload
+def round_up(value: Integers, multiple: Integers | int) -> Integers: ...
+@overload
+def round_up(value: int, multiple: Integers) -> Integers: ...
+def round_up(value: Numbers, multiple: Numbers) -> Numbers:
+    return ceil_div(value, multiple) * multiple

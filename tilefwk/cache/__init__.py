@@ -1,0 +1,1 @@
+"""Function hashes, launch records, the blob layouts and the in-memory FunctionCache."""

@@ -1,0 +1,14 @@
+"""Limits on input, well above real use. Past them tilefwk refuses at once instead of hanging."""
+
+MAX_PROFILE_BYTES = 2 * 2**30  # a million profile rows take about 350 MB
+MAX_WORKLOAD_BYTES = 32 * 2**20
+MAX_OPS = 100_000
+MAX_COUNT = 10**12
+MAX_RANK = 8  # CANN's own limit
+MAX_ELEMENTS = 2**40  # in one tensor; keeps byte counts far inside int64
+MAX_SEQUENCE_TOKENS = 2**24
+MAX_BATCH = 2**16
+MAX_GRAPH_NODES = 2_000
+MAX_NESTING = 32
+MAX_YAML_ALIAS_NODES = 1_000_000  # nodes that aliases may expand to
+MAX_EXECUTED_ELEMENTS = 2**25  # inputs plus outputs of a kernel that is run in NumPy

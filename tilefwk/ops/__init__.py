@@ -1,0 +1,1 @@
+"""Op kinds: one folder each, behind the template protocol and the registry."""

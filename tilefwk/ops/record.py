@@ -1,0 +1,109 @@
+"""What every op has, whatever its kind."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import prod
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, ValidationError
+
+from tilefwk.config import AutoFuseConfig
+from tilefwk.dtypes import dtype_bytes, parse_dtype
+from tilefwk.errors import InputError, suggest
+from tilefwk.limits import MAX_COUNT, MAX_ELEMENTS
+
+Dtype = Annotated[str, BeforeValidator(parse_dtype)]
+Size = Annotated[StrictInt, Field(ge=0, le=MAX_ELEMENTS)]
+PositiveSize = Annotated[StrictInt, Field(ge=1, le=MAX_ELEMENTS)]
+
+BOOKKEEPING = frozenset({"name", "count", "measured_us", "assumed"})
+"""The fields that say where an op came from. Every other field is part of its hash."""
+
+
+class Op(BaseModel):
+    """One kernel launch to be tiled. Subclasses normalise, so equal problems compare equal."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    kind: ClassVar[str]
+    size_fields: ClassVar[frozenset[str]] = frozenset()
+    """The fields in which a neighbour may differ."""
+
+    name: Annotated[str, Field(max_length=1000, coerce_numbers_to_str=True)] = ""
+    count: Annotated[StrictInt, Field(ge=1, le=MAX_COUNT)] = 1
+    l2: Literal["cold", "warm"] = "cold"
+    tiling: dict[str, StrictInt | str] | None = None
+    measured_us: Annotated[float, Field(ge=0)] | None = None
+    assumed: tuple[str, ...] = ()  # what a reader had to guess, in words
+
+    @classmethod
+    def parse(cls, fields: Mapping[str, Any]) -> Self:
+        """Build the record; the first fault becomes an InputError whose place is the field."""
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise input_error(error, cls) from None
+
+    @property
+    def label(self) -> str:
+        return self.name or self.summary()
+
+    def summary(self) -> str:
+        """The problem in a few words, such as `MatMul bf16 16x4096x12288`."""
+        raise NotImplementedError
+
+    def sizes(self) -> tuple[float, ...]:
+        """Figures whose ratios say how far away a neighbour is; as many for a whole family."""
+        raise NotImplementedError
+
+    def identity(self) -> dict[str, Any]:
+        """All that changes the answer, as JSON values. `parse_op` reads it back."""
+        return {"kind": self.kind, **self.model_dump(mode="json", exclude=set(BOOKKEEPING))}
+
+    def family(self) -> dict[str, Any]:
+        """What a neighbour must share for its tiling to mean the same here."""
+        return {key: value for key, value in self.identity().items() if key not in self.size_fields}
+
+    def hashed_settings(self, config: AutoFuseConfig) -> dict[str, Any]:
+        """The settings that change which tilings this op may have, such as a forcing flag."""
+        return {}
+
+    def baseline_settings(self, config: AutoFuseConfig) -> dict[str, Any]:
+        """The settings that change only its default tiling."""
+        return {}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def elements(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def size_bytes(self) -> int:
+        return dtype_bytes(self.dtype, self.elements)
+
+
+def input_error(error: ValidationError, record: type[BaseModel]) -> InputError:
+    """Word pydantic's first complaint for users. A misspelt key comes before what it leaves out."""
+    fault = min(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
+    location = fault["loc"]
+    place = "".join(
+        f"[{part}]" if isinstance(part, int) else f".{part}"
+        for part in location
+        if isinstance(part, int) or (part.isidentifier() and part not in ("int", "str"))
+    ).lstrip(".")
+    cause = fault.get("ctx", {}).get("error")
+    if isinstance(cause, InputError):
+        return InputError(cause.problem, cause.fix, place or cause.place)
+    if fault["type"] == "extra_forbidden":
+        key = str(location[-1])
+        fix = suggest(key, record.model_fields) if len(location) == 1 else "remove it"
+        return InputError(f"unknown key {key[:60]!r}", fix, place)
+    if fault["type"] == "missing":
+        return InputError("this key is required", "add it", place)
+    wanted = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    return InputError(f"{str(fault['input'])[:60]!r} is not valid", wanted, place)

@@ -1,0 +1,1 @@
+"""PGO and Optuna over any space and cost."""

@@ -1,0 +1,1 @@
+"""Estimate, lookup and replay. Nothing here searches."""

@@ -1,0 +1,1 @@
+"""The simulated Ascend: pipes, shared memory, the event engine and the task scheduler."""

@@ -1,0 +1,81 @@
+"""A kernel as the event engine takes it, and what the engine gives back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilefwk.sim.pipeline import Stage
+
+
+@dataclass(frozen=True)
+class Run:
+    """`steps` equal steps in a row; `cycles` has one figure per stage."""
+
+    steps: int
+    cycles: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class CoreWork:
+    """What each of `cores` neighbouring cores does, in order."""
+
+    runs: Sequence[Run]
+    cores: int = 1
+    setup_cycles: float = 0.0  # before the first step
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Work that ends with its slowest core; all cores meet before the next phase."""
+
+    name: str
+    core_type: str  # AIV, AIC, or MIX for a cube core with its vector cores
+    stages: tuple[Stage, ...]
+    work: Sequence[CoreWork]
+    memory_us: float  # all its traffic at the shared HBM and L2 rates
+    overlap: float  # see memory.contended_us
+
+
+@dataclass(frozen=True)
+class Program:
+    clock_mhz: float
+    launch_us: float
+    phases: tuple[Phase, ...]
+
+
+@dataclass(frozen=True)
+class PhaseTime:
+    name: str
+    core_type: str
+    time_us: float
+    memory_us: float
+    core_us: tuple[float, ...]  # each core's own time, before contention
+    pipe_us: dict[str, float]  # how long each pipe of the slowest core is busy
+
+
+@dataclass(frozen=True)
+class Simulation:
+    time_us: float
+    launch_us: float
+    phases: tuple[PhaseTime, ...]
+
+    @property
+    def bottleneck(self) -> str:
+        """`launch`, `memory`, or the busiest pipe of the longest phase."""
+        costs = {"launch": self.launch_us}
+        if self.phases:
+            longest = max(self.phases, key=lambda phase: phase.time_us)
+            costs |= {"memory": longest.memory_us, **longest.pipe_us}
+        return max(costs, key=lambda name: costs[name])
+
+
+@dataclass(frozen=True)
+class Span:
+    """A bar on the timeline. With `steps` above 1 it stands for that many folded steps."""
+
+    core_type: str
+    core: int
+    pipe: str
+    stage: str
+    start_us: float
+    duration_us: float
+    steps: int = 1

@@ -1,0 +1,137 @@
+"""A discrete space of tilings: its parameters, and the named checks that make a point legal.
+
+Op kinds describe a space and searches walk it; neither imports the other.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from tilefwk.arithmetic import Integers, Mask, Numbers
+
+Tiling: TypeAlias = tuple[int, ...]
+"""One value for each parameter of a space, in order."""
+Candidates: TypeAlias = Integers
+"""Many tilings: a row each, a column per parameter."""
+TilingFields: TypeAlias = dict[str, int | str]
+"""A tiling as people read and write it."""
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """`values` is the ascending grid that searches try. A legal tiling may lie off that grid."""
+
+    name: str
+    values: tuple[int, ...]
+    labels: tuple[str, ...] = ()  # for a choice by name; a value then indexes these
+
+
+@dataclass(frozen=True)
+class Check:
+    """A rule that holds where `used <= limit`; either may be an array with one per candidate."""
+
+    name: str
+    used: Numbers
+    limit: Numbers
+    message: str  # says what is wrong; may hold {used} and {limit}
+    is_buffer: bool = False  # `used` and `limit` are bytes of an on-chip buffer
+
+
+@dataclass(frozen=True)
+class Violation:
+    constraint: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.constraint}: {self.message}"
+
+
+@dataclass(frozen=True)
+class TileAxis:
+    """An axis whose tile size `pruning` walks, in steps of `alignment`, up to `length`."""
+
+    length: int
+    alignment: int
+
+
+class Space(ABC):
+    @property
+    @abstractmethod
+    def parameters(self) -> tuple[Parameter, ...]: ...
+
+    @abstractmethod
+    def checks(self, candidates: Candidates) -> Iterator[Check]:
+        """Every rule that array arithmetic can decide. Must bear any int64, zero included."""
+
+    def late_checks(self, tiling: Tiling) -> Iterator[Check]:
+        """Rules that need a worked-out plan. A batched cost gives infinity where they fail."""
+        return iter(())
+
+    def legal(self, candidates: Candidates) -> Mask:
+        mask = np.ones(len(candidates), dtype=np.bool_)
+        for check in self.checks(candidates):
+            mask &= check.used <= check.limit
+        return mask
+
+    def violations(self, tiling: Tiling) -> list[Violation]:
+        """Why this tiling is illegal; empty if it is legal."""
+        return _broken(self.checks(as_candidates([tiling]))) or _broken(self.late_checks(tiling))
+
+    def describe(self, tiling: Tiling) -> TilingFields:
+        return {
+            parameter.name: parameter.labels[value] if parameter.labels else int(value)
+            for parameter, value in zip(self.parameters, tiling, strict=True)
+        }
+
+
+class TilingSpace(Space):
+    """A space that the two PGO algorithms can walk. What they get back may hold illegal rows."""
+
+    evaluation_budget: int = 50_000
+    """Candidates that one search may time by default; lower where each needs a plan of its own."""
+
+    @property
+    @abstractmethod
+    def core_count(self) -> int:
+        """The cores of the kind that this kernel runs on."""
+
+    @abstractmethod
+    def tilings_for_cores(self, core_limits: Integers) -> Candidates:
+        """What the default rule picks under each limit on cores: the work of `core_select`."""
+
+    @property
+    @abstractmethod
+    def tile_axes(self) -> tuple[TileAxis, ...]: ...
+
+    @abstractmethod
+    def tiles_fit(self, tiles: Integers) -> Mask:
+        """Which rows of tile sizes (a column per tile axis) fit the buffers at all."""
+
+    @abstractmethod
+    def tilings_for_tiles(self, tiles: Integers) -> Candidates:
+        """Complete tilings, one or more for each row of tile sizes: the leaves of `pruning`."""
+
+
+def as_candidates(tilings: Iterable[Tiling]) -> Candidates:
+    return np.array(list(tilings), dtype=np.int64, ndmin=2)
+
+
+def as_tiling(row: Integers) -> Tiling:
+    return tuple(row.tolist())
+
+
+def first(numbers: Numbers) -> int:
+    """The value of a check's `used` or `limit` for the first candidate."""
+    return int(np.ravel(numbers)[0])
+
+
+def _broken(checks: Iterable[Check]) -> list[Violation]:
+    figures = ((check, first(check.used), first(check.limit)) for check in checks)
+    return [
+        Violation(check.name, check.message.format(used=used, limit=limit))
+        for check, used, limit in figures
+        if used > limit
+    ]
