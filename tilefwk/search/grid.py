@@ -1,0 +1,93 @@
+"""Ways to pick points of a space's grid. They know nothing of legality or cost."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tilefwk.arithmetic import Floats, Integers
+from tilefwk.space import Candidates, Space
+
+
+class Grid:
+    def __init__(self, space: Space) -> None:
+        self.axes = [np.array(parameter.values, np.int64) for parameter in space.parameters]
+        self.lengths = np.array([len(axis) for axis in self.axes])
+        self.size = math.prod(len(axis) for axis in self.axes)
+        self.free = [column for column, axis in enumerate(self.axes) if len(axis) > 1]
+        self._values = np.concatenate(self.axes)
+        self._offsets = np.cumsum(self.lengths) - self.lengths
+
+    def every_point(self) -> Candidates:
+        return product(self.axes)
+
+    def sample(self, count: int, random: np.random.Generator) -> Candidates:
+        return self._at(random.integers(self.lengths, size=(count, len(self.axes))))
+
+    def indices(self, points: Candidates) -> Integers:
+        """Where each value stands on its axis; one that lies off the grid counts as the next."""
+        found = [axis.searchsorted(points[:, column]) for column, axis in enumerate(self.axes)]
+        return np.minimum(np.stack(found, axis=1), self.lengths - 1)
+
+    def positions(self, points: Candidates) -> Floats:
+        """From 0 to 1 along each axis that has a choice."""
+        return self.indices(points)[:, self.free] / (self.lengths[self.free] - 1)
+
+    def mutate(self, points: Candidates, changes: float, random: np.random.Generator) -> Candidates:
+        """Move one parameter of each row, or `changes` on average, by a short step or anywhere."""
+        if not self.free:
+            return points
+        moves = random.random(points.shape) < (changes - 1) / len(self.free)
+        moves[np.arange(len(points)), random.choice(self.free, len(points))] = True
+        near = self.indices(points) + random.choice([-2, -1, -1, 1, 1, 2], points.shape)
+        anywhere = random.integers(self.lengths, size=points.shape)
+        stays_near = (random.random(points.shape) < 0.5) & (near >= 0) & (near < self.lengths)
+        return np.where(moves, self._at(np.where(stays_near, near, anywhere)), points)
+
+    def sweep(self, point: Integers, columns: Sequence[int], limit: int) -> Candidates:
+        """Combinations of `columns`, the rest held: about `limit` at most, densest near `point`."""
+        axes = [point[column : column + 1] for column in range(len(point))]
+        counts = share_out([len(self.axes[column]) for column in columns], limit)
+        for column, count in zip(columns, counts, strict=True):
+            axes[column] = _around(self.axes[column], int(point[column]), count)
+        return product(axes)
+
+    def _at(self, indices: Integers) -> Candidates:
+        return self._values[self._offsets + indices]
+
+
+def product(axes: Sequence[Integers]) -> Integers:
+    """Every combination, a row each, with the last axis changing fastest."""
+    size = run = math.prod(map(len, axes))
+    rows = np.empty((size, len(axes)), np.int64)
+    for column, axis in enumerate(axes if size else ()):
+        run //= len(axis)
+        rows.reshape(-1, len(axis), run, len(axes))[..., column] = axis[:, None]
+    return rows
+
+
+def spread(length: int, count: int) -> Integers:
+    """At most `count` evenly spaced indices below `length`, both ends among them."""
+    return np.linspace(0, length - 1, min(length, count)).round().astype(np.int64)
+
+
+def thin(rows: Integers, count: int) -> Integers:
+    return rows if len(rows) <= count else rows[spread(len(rows), count)]
+
+
+def share_out(lengths: Sequence[int], limit: int) -> list[int]:
+    """How many values each axis keeps for a product within `limit`. Short axes keep all."""
+    counts, room = list(lengths), float(limit)
+    for done, axis in enumerate(sorted(range(len(counts)), key=lengths.__getitem__)):
+        fair = int(room ** (1 / (len(counts) - done)) + 1e-9)
+        counts[axis] = max(1, min(counts[axis], fair))
+        room /= counts[axis]
+    return counts
+
+
+def _around(axis: Integers, value: int, count: int) -> Integers:
+    if count >= len(axis):
+        return axis
+    near = (count + 1) // 2
+    start = min(max(int(axis.searchsorted(value)) - near // 2, 0), len(axis) - near)
+    return np.concatenate([axis[start : start + near], thin(axis, count - near)])

@@ -1,0 +1,54 @@
+"""Kept trials as Optuna studies, in a journal file that optuna-dashboard opens."""
+
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
+from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.trial import FrozenTrial, TrialState
+
+from tilefwk.errors import InputError
+from tilefwk.search.study import quiet_optuna
+
+
+def write_journal(path: Path, studies: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:
+    """Replace `path` with a study for each name, from records like `SearchResult.trials`.
+
+    A record has `tiling` and `time_us`; its other fields become the trial's user attributes.
+    """
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder, quiet_optuna():
+            draft = Path(folder, path.name)
+            storage = JournalStorage(JournalFileBackend(os.fspath(draft)))
+            for name, records in studies.items():
+                study = optuna.create_study(storage=storage, study_name=name)
+                distributions = _distributions([record["tiling"] for record in records])
+                study.add_trials(_as_trial(record, distributions) for record in records)
+            draft.replace(path)
+    except OSError as error:
+        raise InputError(f"cannot write it: {error.strerror}", file=str(path)) from error
+
+
+def _distributions(tilings: Sequence[Mapping[str, Any]]) -> dict[str, BaseDistribution]:
+    distributions: dict[str, BaseDistribution] = {}
+    for name in dict.fromkeys(name for tiling in tilings for name in tiling):
+        values = [tiling[name] for tiling in tilings if name in tiling]
+        if all(type(value) is int for value in values):
+            distributions[name] = IntDistribution(min(values), max(values))
+        else:
+            distributions[name] = CategoricalDistribution(list(dict.fromkeys(values)))
+    return distributions
+
+
+def _as_trial(record: Mapping[str, Any], distributions: dict[str, BaseDistribution]) -> FrozenTrial:
+    return optuna.create_trial(
+        state=TrialState.FAIL if record["time_us"] is None else TrialState.COMPLETE,
+        value=record["time_us"],
+        params=dict(record["tiling"]),
+        distributions={name: distributions[name] for name in record["tiling"]},
+        user_attrs={key: record[key] for key in record if key not in ("tiling", "time_us")},
+    )

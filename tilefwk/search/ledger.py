@@ -1,0 +1,158 @@
+"""The one owner of a search's budget and memory: only distinct legal points are ever timed."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilefwk.arithmetic import Floats, Integers, Mask
+from tilefwk.errors import InputError
+from tilefwk.space import Candidates, Space, Tiling, as_tiling
+
+BatchCost: TypeAlias = Callable[[Candidates], Floats]
+LATE_FAILURE = "late failure"
+BATCH_ROWS = 8192  # a cost model's temporary arrays then stay in the CPU's cache
+
+
+@dataclass(frozen=True)
+class Step:
+    """An evaluation worth keeping. `number` counts the evaluations up to and including it."""
+
+    number: int
+    point: Tiling
+    cost: float
+    origin: str
+
+
+class Ledger:
+    """Every point met so far. A cost that is not finite marks a point that failed."""
+
+    def __init__(self, space: Space, cost: BatchCost, evaluations: int, seconds: float) -> None:
+        self.space = space
+        self.evaluations = 0
+        self.best_cost = math.inf
+        self.steps: list[Step] = []
+        self.rejections: Counter[str] = Counter()
+        self.points: Candidates = np.empty((0, len(space.parameters)), np.int64)
+        self.costs: Floats = np.empty(0)
+        self._cost, self._budget, self._deadline = cost, evaluations, time.monotonic() + seconds
+        self._seen_keys: NDArray[np.uint64] = np.empty(0, np.uint64)  # sorted; timed or illegal
+        self._closest_miss: tuple[float, Tiling] | None = None
+
+    @property
+    def remaining(self) -> int:
+        """Evaluations left; none once the time is up, provided that there is a result."""
+        is_late = self.evaluations > 0 and time.monotonic() > self._deadline
+        return 0 if is_late else self._budget - self.evaluations
+
+    def unseen(self, candidates: Candidates) -> Candidates:
+        """The distinct rows that were neither timed nor rejected, in their order."""
+        keys, first_rows = np.unique(_keys(candidates), return_index=True)
+        if len(self._seen_keys):
+            nearest = self._seen_keys.take(self._seen_keys.searchsorted(keys), mode="clip")
+            first_rows = first_rows[nearest != keys]
+        return candidates[np.sort(first_rows)]
+
+    def fresh(self, candidates: Candidates) -> Candidates:
+        """The unseen rows that are legal. The others are counted against their constraints."""
+        rows = self.unseen(candidates)
+        if not len(rows):
+            return rows
+        illegal: Mask = np.zeros(len(rows), np.bool_)
+        for check in self.space.checks(rows):
+            broken = np.asarray(check.used > check.limit)
+            if count := int(np.count_nonzero(broken)):
+                self.rejections[check.name] += count if broken.ndim else len(rows)
+                illegal |= broken
+        if illegal.any():
+            self._reject(rows[illegal])
+        return rows[~illegal]
+
+    def evaluate(self, candidates: Candidates, origin: str) -> None:
+        """Time the fresh rows, as far as the budget goes, and keep each improving step."""
+        self.spend(self.fresh(candidates), origin)
+
+    def spend(self, fresh: Candidates, origin: str, *, keep_all: bool = False) -> None:
+        """As `evaluate`, for rows that came from `fresh` since the last evaluation."""
+        for start in range(0, len(fresh), BATCH_ROWS):
+            rows = fresh[start : start + min(BATCH_ROWS, self.remaining)]
+            if not len(rows):
+                return
+            costs = np.asarray(self._cost(rows), np.float64)
+            costs = np.where(np.isfinite(costs), costs, np.inf)
+            best_before = np.minimum.accumulate(np.append(self.best_cost, costs[:-1]))
+            self.steps += [
+                Step(self.evaluations + row + 1, as_tiling(rows[row]), float(costs[row]), origin)
+                for row in np.flatnonzero((costs < best_before) | keep_all).tolist()
+            ]
+            if failures := int(np.count_nonzero(np.isinf(costs))):
+                self.rejections[LATE_FAILURE] += failures
+            self.evaluations += len(rows)
+            self.remember(rows, costs)
+
+    def remember(self, rows: Candidates, costs: Floats) -> None:
+        """Take in results free of charge."""
+        self._mark_seen(rows)
+        self.points = np.concatenate([self.points, rows])
+        self.costs = np.concatenate([self.costs, costs])
+        self.best_cost = float(costs.min(initial=self.best_cost))
+
+    def best_rows(self, count: int) -> Integers:
+        """Where the best points stand in `points`, without failures."""
+        return rank(self.points, self.costs, count)
+
+    def empty_space_error(self) -> InputError:
+        """For a search without a result: what ruled its points out, and which came closest."""
+        counts = ", ".join(f"{name}: {count}" for name, count in self.rejections.most_common())
+        problem = f"no legal point was found (rejections by constraint: {counts or 'none'})"
+        if len(self.points):
+            closest = as_tiling(self.points[0])
+        elif self._closest_miss:
+            _, closest = self._closest_miss
+        else:
+            return InputError(problem)
+        reasons = ", ".join(map(str, self.space.violations(closest))) or "its evaluation failed"
+        return InputError(problem, f"the closest miss is {self.space.describe(closest)}: {reasons}")
+
+    def _reject(self, rows: Candidates) -> None:
+        self._mark_seen(rows)
+        if not len(self.points):
+            distances = excess(self.space, rows)
+            miss = float(distances.min()), as_tiling(rows[distances.argmin()])
+            self._closest_miss = min(miss, self._closest_miss or miss)
+
+    def _mark_seen(self, rows: Candidates) -> None:
+        keys = np.concatenate([self._seen_keys, np.sort(_keys(rows))])
+        self._seen_keys = np.sort(keys, kind="stable")  # merges two sorted runs in linear time
+
+
+def rank(points: Candidates, costs: Floats, count: int) -> Integers:
+    """The rows of the `count` lowest finite costs; ties go to the smaller point."""
+    rows = np.flatnonzero(np.isfinite(costs))
+    if 0 < count < len(rows):
+        rows = rows[costs[rows] <= np.partition(costs[rows], count - 1)[count - 1]]
+    return rows[np.lexsort((*points[rows].T[::-1], costs[rows]))][:count]
+
+
+def excess(space: Space, rows: Candidates) -> Floats:
+    """How far each row is from legal: 0 if it is, and 1 to 2 for each rule that it breaks."""
+    total = np.zeros(len(rows))
+    for check in space.checks(rows):
+        over = np.maximum(np.asarray(check.used, np.float64) - check.limit, 0)
+        total += (check.used > check.limit) + over / (over + np.abs(check.limit) + 1)
+    return total
+
+
+def _keys(rows: Candidates) -> NDArray[np.uint64]:
+    """A 64-bit hash of each row. A collision would skip a point; it cannot mix up results."""
+    keys = np.zeros(len(rows), np.uint64)
+    for column in rows.view(np.uint64).T:
+        keys += column
+        keys *= np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio
+        keys ^= keys >> np.uint64(29)
+    return keys

@@ -1,0 +1,63 @@
+"""The candidates of AutoFuse's two PGO algorithms, `core_select` and `pruning`."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tilefwk.arithmetic import Integers, ceil_div, round_up
+from tilefwk.search.grid import product, share_out, spread, thin
+from tilefwk.search.settings import DEFAULT_STEP_MAX
+from tilefwk.space import Candidates, TileAxis, TilingSpace
+
+OVERSAMPLING = 4  # rows listed for each one that the budget can time, as many prove illegal
+PROBE_ROWS = 32  # rows of tile sizes completed to learn how many tilings each gives
+
+
+def core_select(space: TilingSpace) -> Candidates:
+    """What the default rule picks under each limit on cores."""
+    return space.tilings_for_cores(np.arange(1, space.core_count + 1))
+
+
+def pruning(space: TilingSpace, step_max: int, budget: int) -> Candidates:
+    """The tilings of every combination of rungs that fits, thinned evenly where they abound."""
+    if not space.tile_axes:
+        return core_select(space)
+    limit = OVERSAMPLING * budget
+    axes = [_without_overflow(space, column) for column in range(len(space.tile_axes))]
+    lengths = [len(ladder(axis, step_max, limit)) for axis in axes]
+    counts = share_out(lengths, limit)
+    tiles = product([ladder(axis, step_max, n) for axis, n in zip(axes, counts, strict=True)])
+    tiles = tiles[space.tiles_fit(tiles)]
+    if not len(tiles):
+        return np.empty((0, len(space.parameters)), np.int64)
+    probe = thin(tiles, PROBE_ROWS)
+    tilings_per_row = max(1.0, len(space.tilings_for_tiles(probe)) / len(probe))
+    return space.tilings_for_tiles(thin(tiles, max(1, int(limit / tilings_per_row))))
+
+
+def ladder(axis: TileAxis, step_max: int, limit: int) -> Integers:
+    """Tile sizes that double up to the stride and then rise by it; `limit` of them at most.
+
+    As in AutoFuse, an odd step max counts as 16. The stride is a whole number of alignments.
+    """
+    stride = round_up(DEFAULT_STEP_MAX if step_max % 2 else step_max, axis.alignment)
+    top = round_up(max(axis.length, 1), axis.alignment)
+    head = _doublings(axis.alignment, min(stride, top))
+    # Thinning spares the doublings: small tiles differ most from their neighbours.
+    multiples = spread(ceil_div(top, stride), max(2, limit - len(head))) + 1
+    return thin(np.concatenate([head, np.minimum(multiples * stride, top)]), limit)
+
+
+def _doublings(start: int, stop: int) -> Integers:
+    """start, 2 start, 4 start, ... below `stop`."""
+    return start << np.arange((ceil_div(stop, start) - 1).bit_length())
+
+
+def _without_overflow(space: TilingSpace, column: int) -> TileAxis:
+    """An axis, cut short at a size that overflows even beside the smallest other tiles."""
+    axis = space.tile_axes[column]
+    sizes = _doublings(axis.alignment, max(axis.length, 2 * axis.alignment))
+    tiles = np.tile([each.alignment for each in space.tile_axes], (len(sizes), 1))
+    tiles[:, column] = sizes
+    overflowing = sizes[~space.tiles_fit(tiles)]
+    return replace(axis, length=int(overflowing[0])) if len(overflowing) else axis
