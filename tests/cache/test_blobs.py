@@ -4,9 +4,9 @@ from dataclasses import replace
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
 from support.reference import shared
 from support.task_graphs import task_graphs
-
 from tilefwk.cache.blobs import (
     CacheValue,
     CoreType,

@@ -3,7 +3,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from support.reference import shared
-
 from tilefwk.cache.blobs import CoreType, Task, call_program, decode_function, encode_function
 from tilefwk.cache.function_cache import FunctionCache
 
