@@ -41,11 +41,13 @@ def run_study(
                 trial = study.ask(sampler.distributions)
             except _ExhaustedError:
                 break
-            point = as_candidates([sampler.as_point(trial.params)])
+            # Checked again, as Optuna asks no sampler when no parameter has a choice.
+            point = ledger.fresh(as_candidates([sampler.as_point(trial.params)]))
             spent = ledger.evaluations
             ledger.spend(point, "optuna", keep_all=True)
-            if ledger.evaluations > spent:  # else the time ran out while sampling
-                study.tell(trial, float(ledger.costs[-1]))
+            if ledger.evaluations == spent:
+                break
+            study.tell(trial, float(ledger.costs[-1]))
 
 
 @contextmanager
