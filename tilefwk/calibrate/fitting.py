@@ -1,0 +1,141 @@
+"""A bounded, robust fit of one op kind's constants, and its error on rows left out."""
+
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from tilefwk.arithmetic import Floats
+from tilefwk.ops.template import Template
+from tilefwk.sim.constants import Constant, Constants
+from tilefwk.sim.engine import simulate
+from tilefwk.space import Tiling, as_candidates
+
+_OUTLIER_LOG_ERROR = 0.05  # errors beyond this count linearly, as they do in a median
+_PRIOR_WEIGHT = 0.05  # moving a constant by a factor of e costs as much as one row 5% off
+_DERIVATIVE_STEP = 1e-3
+_MAX_ITERATIONS = 30
+
+
+@dataclass(frozen=True)
+class Observation:
+    template: Template[Any]
+    tiling: Tiling
+    measured_us: float
+    group: str  # errors are reported by group
+    unit: str  # rows of one unit (a head configuration, say) are left out together
+    weight: float = 1.0
+    sweep: str = ""  # rows of one sweep are fitted on their ratios to each other alone
+
+    def fitted_us(self, constants: Constants) -> float:
+        return float(self.template.batch_time_us(as_candidates([self.tiling]), constants)[0])
+
+    def simulated_us(self, constants: Constants) -> float:
+        return simulate(self.template.program(self.template.launch(self.tiling), constants)).time_us
+
+
+def fit(
+    observations: Sequence[Observation],
+    declared: Sequence[Constant],
+    start: Constants | None = None,
+) -> dict[str, float]:
+    """Minimise the log error. Constants are drawn to `start`, or else to their physical values."""
+    names = [constant.name for constant in declared]
+    low, high = np.log([(each.low, each.high) for each in declared]).T
+    initial = [start[each.name] if start else each.physical for each in declared]
+    prior = np.clip(np.log(initial), low, high)
+    log_measured = np.log([each.measured_us for each in observations])
+    weights = np.sqrt([each.weight for each in observations])[:, None]
+
+    def constants_at(point: Floats) -> dict[str, float]:
+        return dict(zip(names, np.exp(point).tolist(), strict=True))
+
+    def log_times(point: Floats, rows: Sequence[Observation]) -> Floats:
+        constants = constants_at(point)
+        return np.log([each.fitted_us(constants) for each in rows])
+
+    def residuals(point: Floats) -> Floats:
+        errors = (log_times(point, observations) - log_measured)[:, None]
+        data = weights * _within_sweeps(errors, observations)
+        return np.concatenate([data.ravel(), _PRIOR_WEIGHT * (point - prior)])
+
+    def jacobian(point: Floats) -> Floats:
+        slopes = np.zeros((len(observations), len(names)))
+        base = log_times(point, observations)
+        for column, rows in enumerate(readers):
+            moved = point + _DERIVATIVE_STEP * (np.arange(len(names)) == column)
+            times = log_times(moved, [observations[row] for row in rows])
+            slopes[rows, column] = (times - base[rows]) / _DERIVATIVE_STEP
+        data = weights * _within_sweeps(slopes, observations)
+        return np.vstack([data, _PRIOR_WEIGHT * np.eye(len(names))])
+
+    read = [_constants_read(each, constants_at(prior)) for each in observations]
+    readers = [[row for row, used in enumerate(read) if name in used] for name in names]
+    solution = least_squares(
+        residuals,
+        prior,
+        jacobian,
+        bounds=(low - 1e-9, high + 1e-9),
+        loss="soft_l1",
+        f_scale=_OUTLIER_LOG_ERROR,
+        ftol=1e-3,
+        max_nfev=_MAX_ITERATIONS,
+    )
+    return {name: float(f"{value:.4g}") for name, value in constants_at(solution.x).items()}
+
+
+def held_out_times_us(
+    observations: Sequence[Observation],
+    declared: Sequence[Constant],
+    start: Constants | None = None,
+    folds: int = 3,
+) -> list[float]:
+    """Each row's simulated time under constants that were fitted without its whole unit."""
+    units = sorted({each.unit for each in observations}, key=lambda unit: zlib.crc32(unit.encode()))
+    fold_of = {unit: index % folds for index, unit in enumerate(units)}
+    fits = {
+        fold: fit([each for each in observations if fold_of[each.unit] != fold], declared, start)
+        for fold in set(fold_of.values())
+    }
+    return [each.simulated_us(fits[fold_of[each.unit]]) for each in observations]
+
+
+def percent_errors(observations: Sequence[Observation], times_us: Sequence[float]) -> Floats:
+    measured_us = np.array([each.measured_us for each in observations])
+    return np.asarray(100 * np.abs(np.array(times_us) / measured_us - 1))
+
+
+def _within_sweeps(values: Floats, observations: Sequence[Observation]) -> Floats:
+    """Take each sweep's mean off its rows."""
+    centred = values.copy()
+    sweeps = np.array([each.sweep for each in observations])
+    for sweep in set(sweeps.tolist()) - {""}:
+        centred[sweeps == sweep] -= values[sweeps == sweep].mean(axis=0)
+    return centred
+
+
+class _Recorder(Mapping[str, float]):
+    """Constants that note which of them are read, so that derivatives skip the others."""
+
+    def __init__(self, constants: Constants) -> None:
+        self.constants = constants
+        self.read: set[str] = set()
+
+    def __getitem__(self, name: str) -> float:
+        self.read.add(name)
+        return self.constants[name]
+
+    def __iter__(self) -> Any:
+        return iter(self.constants)
+
+    def __len__(self) -> int:
+        return len(self.constants)
+
+
+def _constants_read(observation: Observation, constants: Constants) -> set[str]:
+    recorder = _Recorder(constants)
+    observation.fitted_us(recorder)
+    return recorder.read
