@@ -1,0 +1,144 @@
+"""Tuned entries: checked on every read, and replaced only by better ones."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Connection, bindparam, delete, or_, select, update
+
+from tilefwk.cache.blobs import callee_of, decode_function
+from tilefwk.cache.entry import Entry
+from tilefwk.cache.key import canonical_json
+from tilefwk.errors import DamagedEntryError
+from tilefwk.storage.database import Database, in_batches, upsert
+from tilefwk.storage.tables import calls, entries, misses, revision, searches
+
+_BY_HASH = select(entries.c.hash, entries.c.blob).where(
+    entries.c.hash.in_(bindparam("hashes", expanding=True))
+)
+_REVISION = select(revision.c.number)
+
+
+@dataclass(frozen=True)
+class Relative:
+    """An entry of the same family, as the unchecked columns give it. The user checks it."""
+
+    hash: str
+    sizes_json: str
+    tiling_json: str
+
+
+def read_entries(database: Database, hashes: Sequence[str]) -> dict[str, Entry | DamagedEntryError]:
+    """What is stored under each hash that has a row."""
+    rows = (row for some in in_batches(hashes) for row in database.rows(_BY_HASH, {"hashes": some}))
+    return {row.hash: decode_row(row.hash, row.blob) for row in rows}
+
+
+def decode_row(function_hash: str, blob: object) -> Entry | DamagedEntryError:
+    try:
+        entry = Entry.from_bytes(blob)
+    except DamagedEntryError as damage:
+        return damage
+    if entry.key.hash != function_hash:
+        return DamagedEntryError("the row holds another function's bytes")
+    return entry
+
+
+def read_same_problems(database: Database, problem_hashes: Sequence[str]) -> list[Entry]:
+    """The sound entries for these problems, under any cost model, calibration or toolchain."""
+    query = select(entries.c.hash, entries.c.blob).order_by(entries.c.hash)
+    found = (
+        decode_row(row.hash, row.blob)
+        for some in in_batches(problem_hashes)
+        for row in database.rows(query.where(entries.c.problem_hash.in_(some)))
+    )
+    return [entry for entry in found if isinstance(entry, Entry)]
+
+
+def read_family(database: Database, family_hash: str, most: int) -> list[Relative]:
+    """The newest entries of a family."""
+    query = (
+        select(entries.c.hash, entries.c.sizes, entries.c.tiling)
+        .where(entries.c.family_hash == family_hash)
+        .order_by(entries.c.updated_at.desc())
+        .limit(most)
+    )
+    return [Relative(*row) for row in database.rows(query)]
+
+
+def read_parents(database: Database, child_hashes: Sequence[str]) -> list[str]:
+    query = select(calls.c.parent_hash)
+    found = (query.where(calls.c.child_hash.in_(some)) for some in in_batches(child_hashes))
+    return sorted({row.parent_hash for each in found for row in database.rows(each)})
+
+
+def read_revision(database: Database) -> int:
+    """A number that changes whenever an entry does."""
+    return max((int(row.number) for row in database.rows(_REVISION)), default=0)
+
+
+def keep_better(connection: Connection, new: Sequence[Entry], *, replace: bool = False) -> None:
+    """Store each entry unless a faster one is there. Ties go to the default, then by bytes.
+
+    `replace` is for a task graph, whose time follows its children's and is no contest.
+    """
+    if not new:
+        return
+    _raise_revision(connection)
+    insert = upsert(connection, entries)
+    offered = insert.excluded
+    better = or_(
+        offered.time_us < entries.c.time_us,
+        (offered.time_us == entries.c.time_us) & (offered.tie_break < entries.c.tie_break),
+    )
+    statement = insert.on_conflict_do_update(
+        index_elements=["hash"],
+        set_={column.name: offered[column.name] for column in entries.c if column.name != "hash"},
+        where=None if replace else better,
+    )
+    rows = [columns_of(entry) | {"updated_at": time.time()} for entry in new]
+    connection.execute(statement, rows)
+    edges = [
+        {"parent_hash": entry.key.hash, "child_hash": callee}
+        for entry in new
+        for program in decode_function(entry.value).programs
+        if (callee := callee_of(program))
+    ]
+    if edges:
+        connection.execute(upsert(connection, calls).on_conflict_do_nothing(), edges)
+    for some in in_batches([row["hash"] for row in rows]):
+        connection.execute(delete(misses).where(misses.c.hash.in_(some)))
+
+
+def remove_entries(connection: Connection, hashes: Sequence[str]) -> None:
+    """Remove entries with the record of their searches, so that the next tune searches again."""
+    _raise_revision(connection)
+    for some in in_batches(hashes):
+        for column in (entries.c.hash, searches.c.hash, calls.c.parent_hash):
+            connection.execute(delete(column.table).where(column.in_(some)))
+
+
+def columns_of(entry: Entry) -> dict[str, Any]:
+    key, fields = entry.key, entry.key.fields()
+    return {
+        "hash": key.hash,
+        "problem_hash": key.problem_hash,
+        "family_hash": key.family_hash,
+        "timer": key.timer,
+        "kind": fields["op"]["kind"],
+        "soc": fields["chip"]["name"],
+        "name": entry.name,
+        "time_us": entry.time_us,
+        "default_us": entry.default_us,
+        "bound_us": entry.bound_us,
+        "sizes": canonical_json(entry.sizes),
+        "tiling": canonical_json(entry.tiling),
+        "tie_break": bytes([not entry.is_default]) + entry.value.bins,
+        "blob": entry.to_bytes(),
+    }
+
+
+def _raise_revision(connection: Connection) -> None:
+    """Comes first in a transaction: its row lock also keeps PostgreSQL writers from deadlock."""
+    connection.execute(update(revision).values(number=revision.c.number + 1))

@@ -1,0 +1,131 @@
+"""Runs, their progress and their results."""
+
+import os
+import socket
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Connection, insert, select, update
+
+from tilefwk.errors import StoreError
+from tilefwk.storage.database import Database
+from tilefwk.storage.tables import results, runs
+
+RUNNING, COMPLETED, FAILED, INTERRUPTED = "running", "completed", "failed", "interrupted"
+_SILENT_SECONDS = 3600  # after which a run on another host is taken for dead
+_CLOCK_SLACK_SECONDS = 2  # process start times are rounded
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    id: int
+    command: str
+    input: str
+    soc: str
+    settings: dict[str, Any]
+    status: str
+    error: str | None
+    host: str
+    process_id: int
+    started_at: float
+    updated_at: float
+    kernels_to_search: int
+    kernels_searched: int
+    evaluations: int
+    default_us: float | None
+    time_us: float | None
+    summary: dict[str, Any] | None
+
+
+@contextmanager
+def recorded_run(
+    database: Database,
+    command: str,
+    input_name: str,
+    soc: str,
+    settings: Mapping[str, Any],
+    kernels_to_search: int = 0,
+) -> Iterator[int]:
+    """Gives the run's id, and records how it ended. A killed run is found out when it is read."""
+    now = time.time()
+    statement = insert(runs).values(
+        command=command,
+        input=input_name,
+        soc=soc,
+        settings=settings,
+        status=RUNNING,
+        host=socket.gethostname(),
+        process_id=os.getpid(),
+        started_at=now,
+        updated_at=now,
+        kernels_to_search=kernels_to_search,
+        kernels_searched=0,
+        evaluations=0,
+    )
+    with database.writing() as connection:
+        run_id: int = connection.execute(statement.returning(runs.c.id)).scalar_one()
+    try:
+        yield run_id
+    except BaseException as error:
+        status = FAILED if isinstance(error, Exception) else INTERRUPTED
+        with suppress(StoreError), database.writing() as connection:  # the store may be the cause
+            _update(connection, run_id, status=status, error=str(error) or None)
+        raise
+    with database.writing() as connection:
+        _update(connection, run_id, status=COMPLETED)
+
+
+def add_progress(connection: Connection, run_id: int, kernels: int, evaluations: int) -> None:
+    _update(
+        connection,
+        run_id,
+        kernels_searched=runs.c.kernels_searched + kernels,
+        evaluations=runs.c.evaluations + evaluations,
+    )
+
+
+def save_results(connection: Connection, run_id: int, report: Mapping[str, Any]) -> None:
+    """`report` is what `--json` prints. Its kernels become rows, and the rest the run's summary."""
+    summary = {key: value for key, value in report.items() if key != "kernels"}
+    totals = {key: report.get(key) for key in ("default_us", "time_us")}
+    _update(connection, run_id, summary=summary, **totals)
+    rows = [
+        {name: kernel.get(name) for name in results.c.keys()}  # noqa: SIM118
+        | {"run_id": run_id, "position": position}
+        for position, kernel in enumerate(report.get("kernels", ()))
+    ]
+    if rows:
+        connection.execute(insert(results), rows)
+
+
+def read_runs(
+    database: Database, *conditions: Any, most: int, skip: int = 0
+) -> Sequence[RunRecord]:
+    """The newest runs that meet the conditions on the `runs` table."""
+    query = select(runs).where(*conditions).order_by(runs.c.id.desc()).limit(most).offset(skip)
+    found = [row._asdict() for row in database.rows(query)]
+    return [RunRecord(**run | {"status": INTERRUPTED} if _is_dead(run) else run) for run in found]
+
+
+def _is_dead(run: Mapping[str, Any]) -> bool:
+    if run["status"] != RUNNING:
+        return False
+    if run["host"] != socket.gethostname():
+        return bool(time.time() - run["updated_at"] > _SILENT_SECONDS)
+    import psutil
+
+    try:
+        process = psutil.Process(run["process_id"])
+        id_was_reused = process.create_time() > run["started_at"] + _CLOCK_SLACK_SECONDS
+        return bool(id_was_reused or process.status() == psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return True
+
+
+def _update(connection: Connection, run_id: int, **values: Any) -> None:
+    connection.execute(
+        update(runs).where(runs.c.id == run_id).values(updated_at=time.time(), **values)
+    )

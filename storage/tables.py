@@ -1,0 +1,147 @@
+"""The schema. Names are prefixed, so that the database can be shared with Optuna or others.
+
+Moments are seconds since the epoch. A change here needs a migration in migrations/versions/.
+"""
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Column,
+    Double,
+    Integer,
+    LargeBinary,
+    MetaData,
+    String,
+    Table,
+    Text,
+)
+
+SCHEMA_VERSION = "0001"
+VERSION_TABLE = "tilefwk_alembic_version"
+
+metadata = MetaData()
+_Hash = String(16)
+
+# `blob` is the whole entry, under a checksum. The other columns are copies to search and sort by.
+entries = Table(
+    "tilefwk_entries",
+    metadata,
+    Column("hash", _Hash, primary_key=True),
+    Column("problem_hash", _Hash, nullable=False, index=True),
+    Column("family_hash", _Hash, nullable=False, index=True),
+    Column("timer", Text, nullable=False),
+    Column("kind", Text, nullable=False),
+    Column("soc", Text, nullable=False),
+    Column("name", Text, nullable=False),
+    Column("time_us", Double, nullable=False),
+    Column("default_us", Double, nullable=False),
+    Column("bound_us", Double, nullable=False),
+    Column("updated_at", Double, nullable=False, index=True),
+    Column("sizes", Text, nullable=False),
+    Column("tiling", Text, nullable=False),
+    Column("tie_break", LargeBinary, nullable=False),
+    Column("blob", LargeBinary, nullable=False),
+)
+
+# One row, raised by every change to `entries`, so that readers know when to drop what they hold.
+revision = Table("tilefwk_revision", metadata, Column("number", BigInteger, nullable=False))
+
+calls = Table(
+    "tilefwk_calls",
+    metadata,
+    Column("parent_hash", _Hash, primary_key=True),
+    Column("child_hash", _Hash, primary_key=True, index=True),
+)
+
+# A search that has been made; making it again is free. `hash` is an entry's, or for the
+# threshold study of a whole workload, that of its kernels and counts.
+searches = Table(
+    "tilefwk_searches",
+    metadata,
+    Column("hash", _Hash, primary_key=True),
+    Column("search_key", _Hash, primary_key=True),
+    Column("settings", JSON, nullable=False),
+    Column("evaluations", BigInteger, nullable=False),
+    Column("created_at", Double, nullable=False, index=True),
+    Column("summary", JSON, nullable=False),
+    Column("trials", JSON, nullable=False),
+)
+
+runs = Table(
+    "tilefwk_runs",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("command", Text, nullable=False),
+    Column("input", Text, nullable=False),
+    Column("soc", Text, nullable=False),
+    Column("settings", JSON, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("error", Text),
+    Column("host", Text, nullable=False),
+    Column("process_id", Integer, nullable=False),
+    Column("started_at", Double, nullable=False, index=True),
+    Column("updated_at", Double, nullable=False),
+    Column("kernels_to_search", Integer, nullable=False),
+    Column("kernels_searched", Integer, nullable=False),
+    Column("evaluations", BigInteger, nullable=False),
+    Column("default_us", Double),
+    Column("time_us", Double),
+    Column("summary", JSON),
+    sqlite_autoincrement=True,
+)
+
+results = Table(
+    "tilefwk_results",
+    metadata,
+    Column("run_id", Integer, primary_key=True),
+    Column("position", Integer, primary_key=True),
+    Column("hash", _Hash, nullable=False, index=True),
+    Column("name", Text, nullable=False),
+    Column("kind", Text, nullable=False),
+    Column("count", BigInteger, nullable=False),
+    Column("source", Text, nullable=False),
+    Column("timing", Text, nullable=False),
+    Column("baseline", Text, nullable=False),
+    Column("apply", Text, nullable=False),
+    Column("default_us", Double, nullable=False),
+    Column("time_us", Double, nullable=False),
+    Column("bound_us", Double, nullable=False),
+    Column("measured_us", Double),
+    Column("tiling", JSON, nullable=False),
+)
+
+# Lookups that found no exact entry, by bucket of similar shapes. `request` is the latest one.
+misses = Table(
+    "tilefwk_misses",
+    metadata,
+    Column("bucket", _Hash, primary_key=True),
+    Column("hash", _Hash, nullable=False, index=True),
+    Column("name", Text, nullable=False),
+    Column("kind", Text, nullable=False),
+    Column("soc", Text, nullable=False),
+    Column("count", BigInteger, nullable=False),
+    Column("cost_us", Double, nullable=False, index=True),  # count x the default tiling's time
+    Column("updated_at", Double, nullable=False),
+    Column("request", JSON, nullable=False),
+)
+
+lookups = Table(
+    "tilefwk_lookups",
+    metadata,
+    Column("minute", BigInteger, primary_key=True, autoincrement=False),
+    Column("source", Text, primary_key=True),
+    Column("count", BigInteger, nullable=False),
+    Column("saved_us", Double, nullable=False),
+)
+
+# Each device measurement, apart from the search that asked for it, failures included.
+measurements = Table(
+    "tilefwk_measurements",
+    metadata,
+    Column("hash", _Hash, primary_key=True),
+    Column("candidate_hash", _Hash, primary_key=True),
+    Column("tiling", JSON, nullable=False),
+    Column("samples_us", JSON, nullable=False),
+    Column("failure", Text),
+    Column("created_at", Double, nullable=False),
+)

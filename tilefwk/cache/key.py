@@ -1,0 +1,47 @@
+"""The function hash: a digest of a canonical text that holds all that changes the answer."""
+
+import json
+from dataclasses import dataclass
+from hashlib import blake2b
+from typing import Any
+
+MEASURED = "measured"
+SIMULATED = "simulated"
+
+canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False).encode
+
+
+def digest(text: str) -> str:
+    """64 bits, like the vendor's hash, as 16 hex digits: half the values overflow a SQL integer."""
+    return blake2b(text.encode(), digest_size=8).hexdigest()
+
+
+@dataclass(frozen=True)
+class FunctionKey:
+    """The canonical text is stored too, so a collision is a miss and a miss can be explained."""
+
+    problem: str  # canonical JSON of the chip, the op and the settings that bind it
+    timer: str  # `simulated:` and the model's fingerprint, or `measured:` and the toolchain tag
+    family_hash: str  # shared by the ops that may lend each other a tiling
+
+    @property
+    def canonical(self) -> str:
+        return f"{self.problem}\n{self.timer}"
+
+    @property
+    def hash(self) -> str:
+        return digest(self.canonical)
+
+    @property
+    def problem_hash(self) -> str:
+        """The same under every cost model, calibration and toolchain."""
+        return digest(self.problem)
+
+    @property
+    def timing(self) -> str:
+        return self.timer.partition(":")[0]
+
+    def fields(self) -> dict[str, Any]:
+        """`chip`, `op` and `settings`, decoded."""
+        decoded: dict[str, Any] = json.loads(self.problem)
+        return decoded
