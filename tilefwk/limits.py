@@ -14,3 +14,7 @@ MAX_YAML_ALIAS_NODES = 1_000_000  # nodes that aliases may expand to
 MAX_EXECUTED_ELEMENTS = 2**25  # inputs plus outputs of a kernel that is run in NumPy
 MAX_SEARCH_EVALUATIONS = 10_000_000  # a search keeps every candidate that it timed in memory
 MAX_SEARCH_TRIALS = 100_000
+MAX_HEADS = 1024  # of attention
+MAX_SPLIT_ROWS = 2**23  # rows of one head's grid, over all requests; 600 MB in the splitter
+MAX_SPLIT_CORES = 256
+MAX_SPLIT_ROW_HEIGHT = 2**16

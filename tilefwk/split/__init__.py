@@ -1,0 +1,33 @@
+"""The attention splitter: shares a batch's grid of blocks among cores. numba loads on demand."""
+
+from tilefwk.split.grid import Grid, describe_grid
+from tilefwk.split.loops import block_weight
+from tilefwk.split.policies import POLICIES, BlockTimes, Policy, split
+from tilefwk.split.problem import UNLIMITED_TOKENS, SplitProblem, TileParams
+from tilefwk.split.result import (
+    EndPoint,
+    FlashDecodeResult,
+    SplitResult,
+    end_point_faults,
+    flash_decode_records,
+)
+from tilefwk.split.runner import compile_splitter
+
+__all__ = [
+    "POLICIES",
+    "UNLIMITED_TOKENS",
+    "BlockTimes",
+    "EndPoint",
+    "FlashDecodeResult",
+    "Grid",
+    "Policy",
+    "SplitProblem",
+    "SplitResult",
+    "TileParams",
+    "block_weight",
+    "compile_splitter",
+    "describe_grid",
+    "end_point_faults",
+    "flash_decode_records",
+    "split",
+]

@@ -1,0 +1,381 @@
+"""The splitter's sequential loops: one source, run on lists by Python or on arrays by numba.
+
+All compiled code stays in this file and reads no constant of another, because numba's disk cache
+notices edits to this file only. `runner.py` chooses the form.
+
+Blocks are never listed. Laid end to end in (head, row, column) order they cover an axis of cost,
+and `locate` finds the block at any offset from running sums over the rows of one head.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tilefwk.arithmetic import Numbers
+
+Words: TypeAlias = Any
+"""Integers: a list in Python, an int64 array when compiled."""
+
+# A problem's words. The query lengths follow, then the key lengths with their prefix.
+BATCH, HEADS, GROUP, MASKED, MODE, PRE_TOKEN, NEXT_TOKEN, IS_S1G, LENGTHS = range(9)
+# A row's words. BEFORE is the cost of all earlier rows, for one head of each request.
+LO, HI, CLEAR_LO, CLEAR_HI, PLAIN, CROSSED, TAIL, EXTRA, BEFORE = range(9)
+ROW_WORDS = 9
+# A plan's words. Arrays of `width` words each follow, the two per-vector ones last.
+USED_CORES, MAX_COST, TASKS, USED_VECTORS, ARRAYS = range(5)
+END_HEAD, END_ROW, END_COLUMN, START_PART, TASK_HEAD, TASK_ROW, PARTS, SLICES, LAST_SLICE = range(9)
+VECTOR_ENDS = 9
+
+FAR = 2**40  # further than any key lies from any query
+VENDOR = 0  # as `max_parts`: the vendor's sweep instead of the best partition
+
+
+def zeros(count: int) -> Words:
+    return [0] * count
+
+
+def zeros_compiled(count):  # type: ignore[no-untyped-def]  # numba compares the two signatures
+    return lambda count: np.zeros(count, np.int64)
+
+
+# Geometry. No branch depends on a length or a row, so `grid.py` can pass NumPy arrays of them.
+
+
+def smaller(one: Numbers, other: Numbers) -> Numbers:
+    return one + (other - one) * (other < one)
+
+
+def row_tokens(problem: Words, q: Numbers, row: Numbers, m: int) -> tuple[Any, Any, Any]:
+    """A row's height, and its first and last query token."""
+    group = problem[GROUP]
+    first = row * m
+    height = smaller(m, q * group - first)
+    last = first + height - 1
+    if problem[IS_S1G]:
+        return height, first // group, last // group
+    # A row that spans two query heads ends at q, not q - 1: the kernel walks it so.
+    one_head = first // q == last // q
+    return height, first % q * one_head, q + (last % q - q) * one_head
+
+
+def reach(problem: Words, q: Numbers, k: Numbers) -> tuple[Any, Any]:
+    """How far a query token sees back and ahead, counted from the key of the same index."""
+    if not problem[MASKED]:
+        return FAR, FAR
+    if problem[MODE] == 3 or problem[MODE] == 9:  # right-down causal, tree
+        return problem[PRE_TOKEN], k - q
+    if problem[MODE] == 4:  # band
+        return problem[PRE_TOKEN] + q - k, problem[NEXT_TOKEN] + k - q
+    return problem[PRE_TOKEN], problem[NEXT_TOKEN]
+
+
+def row_span(
+    problem: Words, q: Numbers, k: Numbers, row: Numbers, m: int, s: int
+) -> tuple[Any, Any, Any]:
+    """A row's height and its columns [lo, hi); (0, 0) where it sees no key."""
+    height, first_token, last_token = row_tokens(problem, q, row, m)
+    back, ahead = reach(problem, q, k)
+    first_key = (first_token - back) * (first_token > back)
+    last_key = smaller(last_token + ahead, k - 1)
+    owns = first_key <= last_key
+    return height, first_key // s * owns, (last_key // s + 1) * owns
+
+
+def block_weight(height: Numbers, width: Numbers) -> Numbers:
+    """The vendor's balancing weight. It has no unit and is never a time."""
+    return 6 * ((height + 15) // 16) + 10 * ((width + 63) // 64)
+
+
+# The axis of cost.
+
+
+def first_rows(problem: Words, m: int) -> Words:
+    """Where each request's rows begin among all rows, and then their count."""
+    first = zeros(problem[BATCH] + 1)
+    for request in range(problem[BATCH]):
+        first[request + 1] = (
+            first[request] + (problem[LENGTHS + request] * problem[GROUP] + m - 1) // m
+        )
+    return first
+
+
+def weigh_rows(problem: Words, first: Words, m: int, s: int) -> Words:
+    """Every row's words under the vendor's weight, and one more row that holds the sum."""
+    batch = problem[BATCH]
+    rows = zeros((first[batch] + 1) * ROW_WORDS)
+    at = 0
+    for request in range(batch):
+        q, k = problem[LENGTHS + request], problem[LENGTHS + batch + request]
+        for row in range(first[request + 1] - first[request]):
+            height, lo, hi = row_span(problem, q, k, row, m, s)
+            cost = 0
+            if hi > lo:
+                rows[at + LO] = rows[at + CLEAR_LO] = lo
+                rows[at + HI], rows[at + CLEAR_HI] = hi, hi - 1
+                rows[at + PLAIN] = rows[at + CROSSED] = block_weight(height, s)
+                rows[at + TAIL] = block_weight(height, smaller(s, k - (hi - 1) * s))
+                cost = (hi - lo - 1) * rows[at + PLAIN] + rows[at + TAIL]
+            rows[at + ROW_WORDS + BEFORE] = rows[at + BEFORE] + cost
+            at += ROW_WORDS
+    return rows
+
+
+def locate(
+    problem: Words, first: Words, rows: Words, offset: int
+) -> tuple[int, int, int, int, int, int]:
+    """The block that covers `offset`: head, row, column, its start and cost, its row's words."""
+    heads = problem[HEADS]
+    request, beyond = 0, problem[BATCH]
+    while beyond - request > 1:
+        middle = (request + beyond) >> 1
+        if heads * rows[first[middle] * ROW_WORDS + BEFORE] <= offset:
+            request = middle
+        else:
+            beyond = middle
+    row, beyond = first[request], first[request + 1]
+    base = rows[row * ROW_WORDS + BEFORE]
+    head_cost = rows[beyond * ROW_WORDS + BEFORE] - base
+    head = (offset - heads * base) // head_cost
+    rest = offset - heads * base - head * head_cost + base
+    while beyond - row > 1:
+        middle = (row + beyond) >> 1
+        if rows[middle * ROW_WORDS + BEFORE] <= rest:
+            row = middle
+        else:
+            beyond = middle
+    at = row * ROW_WORDS
+    rest -= rows[at + BEFORE] + rows[at + EXTRA]
+    column, cost = rows[at + LO], 0
+    for stretch in range(4):  # crossed, plain, crossed, tail
+        stop = rows[at + CLEAR_LO + stretch] if stretch < 2 else rows[at + HI] + stretch - 3
+        cost = rows[at + (PLAIN if stretch == 1 else TAIL if stretch == 3 else CROSSED)]
+        if stop > column and rest < (stop - column) * cost:
+            passed = rest // cost if rest > 0 else 0
+            column, rest = column + passed, rest - passed * cost
+            break
+        column, rest = stop, rest - (stop - column) * cost
+    if column == rows[at + LO]:  # the row's extra goes with its first block
+        rest, cost = rest + rows[at + EXTRA], cost + rows[at + EXTRA]
+    return request * heads + head, row - first[request], column, offset - rest, cost, at
+
+
+def total_cost(problem: Words, first: Words, rows: Words) -> Numbers:
+    return problem[HEADS] * rows[first[problem[BATCH]] * ROW_WORDS + BEFORE]
+
+
+def set_end(plan: Words, width: int, core: int, head: int, row: int, column: int) -> None:
+    plan[ARRAYS + END_HEAD * width + core] = head
+    plan[ARRAYS + END_ROW * width + core] = row
+    plan[ARRAYS + END_COLUMN * width + core] = column
+    plan[USED_CORES] = core + 1
+
+
+# The vendor's policy.
+
+
+def deal(problem: Words, first: Words, rows: Words, cores: int, plan: Words, width: int) -> None:
+    """One vendor plan: each core takes blocks until it holds its share of what is left."""
+    heads, total = problem[HEADS], total_cost(problem, first, rows)
+    all_heads = problem[BATCH] * heads
+    taken = core = plan[MAX_COST] = 0
+    while taken < total:
+        share = (total - taken) // (cores - core)
+        head, row, column, until = all_heads, 0, 0, total
+        if taken + share < total:
+            head, row, column, until, cost, at = locate(problem, first, rows, taken + share)
+            rounds_up = until - taken + cost // 2 <= share
+            if until == taken and not rounds_up:  # a forced take steps once and skips nothing
+                until, column = until + cost, column + 1
+                if column == rows[at + HI]:
+                    row += 1
+                    if first[head // heads] + row == first[head // heads + 1]:
+                        head, row = head + 1, 0
+                    index, column = first[head // heads] + row, 0
+                    if head < all_heads and index < first[head // heads + 1]:
+                        column = rows[index * ROW_WORDS + LO]
+            elif rounds_up and until + cost == total:
+                head, row, column, until = all_heads, 0, 0, total
+            elif rounds_up:
+                head, row, column, until, cost, at = locate(problem, first, rows, until + cost)
+                head_start = rows[first[head // heads] * ROW_WORDS + BEFORE]
+                if row > 0 and column == rows[at + LO] and rows[at + BEFORE] == head_start:
+                    row = column = 0  # a core over its share leaves a head's empty first rows
+        set_end(plan, width, core, head, row, column)
+        if until - taken > plan[MAX_COST]:
+            plan[MAX_COST] = until - taken
+        taken, core = until, core + 1
+
+
+def sweep_cores(problem: Words, first: Words, rows: Words, cores: int, plan: Words) -> None:
+    """Try core counts from about the root of the block count; ties go to the fewest."""
+    blocks = 0
+    for row in range(first[problem[BATCH]]):
+        blocks += problem[HEADS] * (rows[row * ROW_WORDS + HI] - rows[row * ROW_WORDS + LO])
+    most = fewest = smaller(cores, blocks)
+    while fewest * (fewest - 1) > blocks:
+        fewest -= 1
+    best, best_cost = fewest, 0
+    for count in range(fewest, most + 1):
+        deal(problem, first, rows, count, plan, cores)
+        if count == fewest or plan[MAX_COST] < best_cost:
+            best, best_cost = count, plan[MAX_COST]
+    if best != most:
+        deal(problem, first, rows, best, plan, cores)
+
+
+# The best contiguous partition.
+
+
+def fill(
+    problem: Words, first: Words, rows: Words, cores: int, limit: int, max_parts: int, plan: Words
+) -> bool:
+    """Give each core all that fits under `limit`; say whether the cores suffice."""
+    total = total_cost(problem, first, rows)
+    taken = core = entry = heaviest = parts = 0  # entry: a row's extra, paid again after a cut
+    # The core that made the open row's first cut: its index and start, and the loads up to it.
+    cutter = cutter_start = cutter_heaviest = row_start = 0
+    while core < cores:
+        start = taken - entry
+        if total - start <= limit:
+            set_end(plan, cores, core, problem[BATCH] * problem[HEADS], core * 0, core * 0)
+            plan[MAX_COST] = -smaller(-heaviest, start - total)
+            return True
+        if limit <= entry:
+            return False
+        head, row, column, until, _, at = locate(problem, first, rows, start + limit)
+        if until == taken:
+            return False
+        if column > rows[at + LO]:
+            request = head // problem[HEADS]
+            base = rows[first[request] * ROW_WORDS + BEFORE]
+            head_cost = rows[first[request + 1] * ROW_WORDS + BEFORE] - base
+            row_start = problem[HEADS] * base + head % problem[HEADS] * head_cost
+            row_start += rows[at + BEFORE] - base
+            if row_start >= taken:
+                cutter, cutter_start, cutter_heaviest = core, start, heaviest
+                parts = 1 if row_start > taken else -1
+            parts += 1 if parts > 0 else -1
+            if parts > max_parts:  # start the row on a fresh core instead
+                core, start, heaviest = cutter, cutter_start, cutter_heaviest
+                column, until = rows[at + LO], row_start
+            elif -parts > max_parts:  # it did start on a fresh core
+                return False
+        set_end(plan, cores, core, head, row, column)
+        heaviest = -smaller(-heaviest, start - until)
+        entry = rows[at + EXTRA] if column > rows[at + LO] else 0
+        taken, core = until, core + 1
+    return False
+
+
+def balance(
+    problem: Words, first: Words, rows: Words, cores: int, max_parts: int, slack: int, plan: Words
+) -> None:
+    """Bisect for the lowest limit that `fill` meets, to within `slack`."""
+    high = total_cost(problem, first, rows)
+    low = (high + cores - 1) // cores
+    stride = low // 32 + 1  # the answer is seldom far above the mean, so look there first
+    while high - low > slack:
+        limit = smaller((low + high) // 2, low + stride)
+        if fill(problem, first, rows, cores, limit, max_parts, plan):
+            high = plan[MAX_COST]
+        else:
+            low, stride = limit + 1, stride * 4
+    fill(problem, first, rows, cores, high, max_parts, plan)
+
+
+# Flash decode.
+
+
+def record_cuts(problem: Words, m: int, s: int, f: int, plan: Words, width: int) -> None:
+    """One reduction task for each row that an end point cuts."""
+    batch, tasks = problem[BATCH], 0
+    for core in range(plan[USED_CORES] - 1):
+        head = plan[ARRAYS + END_HEAD * width + core]
+        row = plan[ARRAYS + END_ROW * width + core]
+        column = plan[ARRAYS + END_COLUMN * width + core]
+        if column == 0:
+            continue
+        at = LENGTHS + head // problem[HEADS]
+        height, lo, _ = row_span(problem, problem[at], problem[at + batch], row, m, s)
+        if column == lo:
+            continue
+        task = ARRAYS + tasks - 1
+        if (
+            tasks == 0
+            or plan[task + TASK_HEAD * width] != head
+            or plan[task + TASK_ROW * width] != row
+        ):
+            task, tasks = task + 1, tasks + 1
+            plan[task + TASK_HEAD * width], plan[task + TASK_ROW * width] = head, row
+            plan[task + PARTS * width] = 1
+            plan[task + SLICES * width] = (height + f - 1) // f
+            plan[task + LAST_SLICE * width] = (height - 1) % f + 1
+        plan[ARRAYS + START_PART * width + core + 1] = plan[task + PARTS * width]
+        plan[task + PARTS * width] += 1
+    plan[TASKS] = tasks
+
+
+def share_reductions(ratio: int, plan: Words, width: int) -> None:
+    """Spread the tasks' slices over the vector cores; a slice weighs its task's parts."""
+    weight = units = 0
+    for task in range(ARRAYS, ARRAYS + plan[TASKS]):
+        weight += plan[task + PARTS * width] * plan[task + SLICES * width]
+        units += plan[task + SLICES * width]
+    if units == 0:
+        return
+    vectors = smaller(units, plan[USED_CORES] * ratio)
+    target, load, vector = weight / vectors, 0, 0
+    task_ends = ARRAYS + VECTOR_ENDS * width
+    slice_ends = task_ends + width * ratio
+    last_task = last_slice = 0
+    for task in range(plan[TASKS]):
+        parts = plan[ARRAYS + PARTS * width + task]
+        for piece in range(plan[ARRAYS + SLICES * width + task]):
+            if parts > 2 * (target - load):
+                plan[task_ends + vector], plan[slice_ends + vector] = last_task, last_slice
+                weight, load, vector = weight - load, 0, vector + 1
+                target = weight / (vectors - vector)
+            load, last_task, last_slice = load + parts, task, piece
+    plan[task_ends + vector], plan[slice_ends + vector] = last_task, last_slice
+    plan[USED_VECTORS] = vector + 1
+
+
+def empty_plan(width: int, ratio: int) -> Words:
+    return zeros(ARRAYS + width * (VECTOR_ENDS + 2 * ratio))
+
+
+def make_plan(
+    problem: Words,
+    rows: Words,
+    m: int,
+    s: int,
+    f: int,
+    cores: int,
+    ratio: int,
+    max_parts: int,
+    slack: int,
+) -> Words:
+    """A plan's words. Without `rows`, blocks cost the vendor's weight."""
+    batch, plan, first = problem[BATCH], empty_plan(cores, ratio), first_rows(problem, m)
+    if len(rows) == 0:
+        rows = weigh_rows(problem, first, m, s)
+    if total_cost(problem, first, rows) == 0:
+        plan[USED_CORES], plan[ARRAYS] = 1, batch * problem[HEADS]
+        for at in range(LENGTHS, LENGTHS + batch):
+            if max_parts == VENDOR and problem[at] > 0 and problem[at + batch] > 0:
+                plan[ARRAYS] = 0  # where the mask hides everything, the vendor ends at the start
+    elif max_parts == VENDOR:
+        sweep_cores(problem, first, rows, cores, plan)
+    else:
+        balance(problem, first, rows, cores, max_parts, slack, plan)
+    record_cuts(problem, m, s, f, plan, cores)
+    share_reductions(ratio, plan, cores)
+    return plan
+
+
+HELPERS: tuple[Callable[..., Any], ...] = (
+    *(smaller, row_tokens, reach, row_span, block_weight, first_rows, weigh_rows, locate),
+    *(total_cost, set_end, deal, sweep_cores, fill, balance, record_cuts, share_reductions),
+    empty_plan,
+)
