@@ -18,3 +18,5 @@ MAX_HEADS = 1024  # of attention
 MAX_SPLIT_ROWS = 2**23  # rows of one head's grid, over all requests; 600 MB in the splitter
 MAX_SPLIT_CORES = 256
 MAX_SPLIT_ROW_HEIGHT = 2**16
+MAX_WORKLOAD_VALUES = 3_000_000  # in one YAML or JSON file; an op has about ten
+MAX_LINE_CHARACTERS = 2**21  # of a profile or log; holds the lengths of the largest batch

@@ -1,0 +1,1 @@
+"""Profiler CSVs: kernel_details, op_summary and the msmodeling database."""

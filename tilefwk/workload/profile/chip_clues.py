@@ -1,0 +1,76 @@
+"""No profile names its chip, but its block counts and cycle counters hint at it."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from tilefwk.hardware import Chip
+from tilefwk.hardware.chip import known_chips
+from tilefwk.workload.profile.table import Group
+
+_CLOCK_STEP_MHZ = 50
+_FEWEST_CORES = 20  # smaller block counts are small kernels far more often than small chips
+_USUAL_SHARE = 0.3  # of the AI cores' time, for a block count to be taken as the chip's
+_FIRST_GENERATION_MHZ = 1200  # the 910A parts run at or below it
+
+
+@dataclass(frozen=True)
+class ChipClues:
+    cube_cores: int | None
+    clock_mhz: int | None
+
+    def __str__(self) -> str:
+        cores = f"{self.cube_cores} cube cores" if self.cube_cores else ""
+        clock = f"{self.clock_mhz} MHz" if self.clock_mhz else ""
+        return " at ".join(part for part in (cores, clock) if part)
+
+    def fits_cores(self, chip: Chip) -> bool:
+        return self.cube_cores in (None, chip.cube_cores)
+
+    def fits(self, chip: Chip) -> bool:
+        off_mhz = abs((self.clock_mhz or chip.clock_mhz) - chip.clock_mhz)
+        return self.fits_cores(chip) and off_mhz < _CLOCK_STEP_MHZ
+
+    def advice(self) -> str:
+        """The `--soc` values that agree with the profile."""
+        if self.clock_mhz and self.clock_mhz <= _FIRST_GENERATION_MHZ:
+            return "a first-generation 910, which tilefwk cannot model; --soc 910B2 tunes for an A2"
+        chips = known_chips().values()
+        names = [_short(chip) for chip in chips if self.fits(chip)]
+        if not names:
+            # A part's clock is sometimes above the platform file's, so the nearest slower one leads.
+            same_cores = [chip for chip in chips if self.fits_cores(chip)]
+            clock_mhz = self.clock_mhz or 0
+            same_cores.sort(
+                key=lambda chip: (abs(chip.clock_mhz - clock_mhz), chip.family, len(chip.name))
+            )
+            same_cores.sort(key=lambda chip: chip.clock_mhz > clock_mhz)
+            names = [f"{_short(chip)},clock_mhz={clock_mhz}" for chip in same_cores]
+        return " or ".join(f"--soc {name}" for name in names[:4])
+
+
+def clues_in(groups: Collection[Group]) -> ChipClues:
+    full_counts = {chip.cube_cores for chip in known_chips().values()}
+    time_by_cores: dict[int, float] = defaultdict(float)
+    time_by_clock: dict[int, float] = defaultdict(float)
+    on_cores = [group for group in groups if group.on_ai_core]
+    for group in on_cores:
+        on_vector_cores = group.unit in ("AI_VECTOR_CORE", "MIX_AIV")
+        cores = group.block_dim / 2 if on_vector_cores else group.block_dim
+        if cores in full_counts and cores >= _FEWEST_CORES:
+            time_by_cores[int(cores)] += group.total_us
+        if group.clock_mhz and 100 <= group.clock_mhz <= 10_000:
+            time_by_clock[round(group.clock_mhz / _CLOCK_STEP_MHZ) * _CLOCK_STEP_MHZ] += (
+                group.total_us
+            )
+    enough_us = _USUAL_SHARE * sum(group.total_us for group in on_cores)
+    return ChipClues(_usual(time_by_cores, enough_us), _usual(time_by_clock, enough_us))
+
+
+def _usual(time_us: dict[int, float], enough_us: float) -> int | None:
+    usual = max(time_us, key=time_us.__getitem__, default=None)
+    return usual if usual and time_us[usual] >= enough_us else None
+
+
+def _short(chip: Chip) -> str:
+    return chip.name.removeprefix("Ascend")

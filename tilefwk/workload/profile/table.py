@@ -1,0 +1,213 @@
+"""One pass over a profile's rows, which keeps a total for each distinct kernel."""
+
+import csv
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from operator import itemgetter
+
+from tilefwk.errors import InputError
+from tilefwk.limits import MAX_OPS
+from tilefwk.workload.fields import too_many_ops
+from tilefwk.workload.profile.columns import PIPES, TENSOR_COLUMNS, Header, columns_of
+from tilefwk.workload.profile.numbers import (
+    has_ambiguous_comma,
+    is_missing,
+    proven_mark,
+    read_number,
+    read_start_ns,
+)
+from tilefwk.workload.profile.timeline import Timeline
+from tilefwk.workload.text import TextFile
+
+_ROWS_FOR_DECIMAL_MARK = 1000
+_ROWS_FOR_COUNTERS = 32  # of each kernel: reading every row's would triple the time
+# A causal mask nearly halves the cube's time and leaves no other trace, so rows whose cube times
+# differ by this factor are inferred apart.
+_MAC_STEP = math.log(1.25)
+_COUNTER_SLACK = 1.05  # counters and durations come from different clocks
+_COMMUNICATION = re.compile(r"(?i)hcom|hccl|communication|MoeDistribute")
+_AI_CORE_UNITS = ("AI_CORE", "AI_VECTOR_CORE", "MIX_AIC", "MIX_AIV")
+
+Row = tuple[int, list[str]]  # the line, and the cells
+
+
+@dataclass(slots=True)
+class Group:
+    """The rows that describe the same kernel."""
+
+    line: int
+    op_type: str
+    unit: str  # empty where the profile does not say
+    tensors: tuple[str, ...]  # the cells of TENSOR_COLUMNS
+    attributes: dict[str, str]
+    block_dim: int
+    clock_mhz: float | None
+    communicates: bool
+    count: int = 0
+    total_us: float = 0.0
+    pipe_sums_us: dict[str, float] = field(default_factory=dict)
+    pipe_rows: int = 0
+    pipe_rows_us: float = 0.0
+
+    @property
+    def on_ai_core(self) -> bool:
+        return self.unit in ("", *_AI_CORE_UNITS) and not self.communicates
+
+
+class Table:
+    """`groups` are in the order first seen. `damaged` lists lines by what is wrong with them."""
+
+    def __init__(self, file: TextFile, header: Header) -> None:
+        self.groups: dict[tuple[object, ...], Group] = {}
+        self.damaged: dict[str, list[int]] = {}
+        self.timeline = Timeline()
+        self._header = header
+        self._columns = columns = columns_of(header)
+        self._index = columns.index
+        self._pipes = {pipe: columns.index[pipe] for pipe in PIPES if pipe in columns.index}
+        names = ("op_type", "unit", *TENSOR_COLUMNS)
+        described = [columns.index[name] for name in names if name in columns.index]
+        self._description = itemgetter(*described, *columns.attributes.values())
+        self._file_op_type = _op_type_in(file.path.stem)
+
+        rows = self._whole_rows(_rows(file, header))
+        first_rows = list(islice(rows, _ROWS_FOR_DECIMAL_MARK))
+        self.decimal_mark = self._decimal_mark(first_rows)
+        for line, cells in chain(first_rows, rows):
+            self._add(line, cells)
+
+    def _whole_rows(self, rows: Iterator[Row]) -> Iterator[Row]:
+        width, shapes = len(self._header.titles), self._index["input_shapes"]
+        first_title = self._header.titles[shapes]
+        for line, cells in rows:
+            while len(cells) > width and not cells[-1].strip():
+                cells.pop()
+            if len(cells) == width and cells[-1]:
+                if cells[shapes] != first_title:  # joined files repeat their header
+                    yield line, cells
+            elif not any(map(str.strip, cells)):
+                continue
+            elif len(cells) > width:
+                self._note("more fields than the header", line)
+            # A spreadsheet pads a short row, whose dtypes then stand in the shapes' column.
+            elif len(cells) < width or _holds_words(cells[shapes]):
+                self._note("fewer fields than the header", line)
+            else:
+                yield line, cells
+
+    def _note(self, fault: str, line: int) -> None:
+        self.damaged.setdefault(fault, []).append(line)
+
+    def _decimal_mark(self, rows: list[Row]) -> str:
+        durations = [(line, cells[at]) for line, cells in rows for at in self._columns.durations]
+        titles = enumerate(self._header.titles)
+        others = [at for at, title in titles if re.search(r"(?i)time|ratio", title)]
+        others = [at for at in others if at != self._index.get("start")]
+        mark = proven_mark(cell for _, cell in durations)
+        mark = mark or proven_mark(cells[at] for _, cells in rows for at in others)
+        for line, cell in () if mark else durations:
+            if has_ambiguous_comma(cell):
+                problem = f"the comma in the duration {cell!r} may mark decimals or thousands"
+                raise InputError(problem, "save the file with decimal points", f"line {line}")
+        return mark or "."
+
+    def _add(self, line: int, cells: list[str]) -> None:
+        mark = self.decimal_mark
+        for position in self._columns.durations:
+            if (duration_us := read_number(cells[position], mark)) is not None:
+                break
+        else:
+            return self._note("no duration that can be read", line)
+        mac_us = self._number(cells, "aic_mac")
+        key = (self._description(cells), mac_us and round(math.log(mac_us) / _MAC_STEP))
+        if (group := self.groups.get(key)) is None:
+            if not any(map(str.strip, self._description(cells))):
+                return self._note("a duration but no kernel, as a row of totals has", line)
+            if len(self.groups) == MAX_OPS:
+                raise too_many_ops()
+            group = self.groups[key] = self._group(line, cells)
+        group.count += 1
+        group.total_us += duration_us
+        if group.count <= _ROWS_FOR_COUNTERS:
+            self._add_counters(group, cells, duration_us)
+        start_ns = read_start_ns(self._cell(cells, "start"), mark)
+        return self.timeline.add(start_ns, duration_us, group.communicates)
+
+    def _add_counters(self, group: Group, cells: list[str], duration_us: float) -> None:
+        times_us = {pipe: time for pipe in self._pipes if (time := self._number(cells, pipe))}
+        # One counter above the duration shows that the row's counters are not this task's.
+        if times_us and max(times_us.values()) <= duration_us * _COUNTER_SLACK:
+            group.pipe_rows += 1
+            group.pipe_rows_us += duration_us
+            for pipe, time_us in times_us.items():
+                group.pipe_sums_us[pipe] = group.pipe_sums_us.get(pipe, 0.0) + time_us
+
+    def _group(self, line: int, cells: list[str]) -> Group:
+        has_type = "op_type" in self._index
+        op_type = self._cell(cells, "op_type").strip() if has_type else self._file_op_type
+        unit = self._cell(cells, "unit").strip().upper()
+        block_dim = int(self._number(cells, "block_dim") or 0)
+        attributes = self._columns.attributes.items()
+        return Group(
+            line=line,
+            op_type=op_type or "N/A",
+            unit="" if is_missing(unit) else unit,
+            tensors=tuple(self._cell(cells, name) for name in TENSOR_COLUMNS),
+            attributes={
+                name: cells[at].strip(' \t"')
+                for name, at in attributes
+                if not is_missing(cells[at])
+            },
+            block_dim=block_dim,
+            clock_mhz=self._clock_mhz(cells, block_dim),
+            communicates=bool(_COMMUNICATION.match(unit) or _COMMUNICATION.match(op_type)),
+        )
+
+    def _clock_mhz(self, cells: list[str], block_dim: int) -> float | None:
+        """The profiler derives a core's time from the cycles of all blocks and its clock."""
+        for core in ("cube", "vector"):
+            cycles = self._number(cells, f"{core}_cycles")
+            time_us = self._number(cells, f"{core}_time")
+            if cycles and time_us and block_dim:
+                return cycles / time_us / block_dim
+        return None
+
+    def _cell(self, cells: list[str], name: str) -> str:
+        return cells[self._index[name]] if name in self._index else ""
+
+    def _number(self, cells: list[str], name: str) -> float | None:
+        if name not in self._index:
+            return None
+        return read_number(cells[self._index[name]], self.decimal_mark)
+
+
+def _rows(file: TextFile, header: Header) -> Iterator[Row]:
+    lines = islice(file.lines(), header.line, None)
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True)
+    line = header.line + 1
+    try:
+        for cells in reader:
+            last_line = header.line + reader.line_num
+            # A note may span lines, but a cell that holds a row's worth of fields has eaten one.
+            if last_line > line and any(
+                cell.count(header.delimiter) >= len(header.titles) // 2 and "\n" in cell
+                for cell in cells
+            ):
+                raise csv.Error
+            yield line, cells
+            line = last_line + 1
+    except csv.Error:
+        problem = "a quote is never closed, or a cell is too long"
+        raise InputError(problem, "mend or delete the line", f"line {line}") from None
+
+
+def _holds_words(cell: str) -> bool:
+    return not is_missing(cell) and re.search(r"[A-Za-z]{2}", cell) is not None
+
+
+def _op_type_in(stem: str) -> str:
+    """msmodeling names each file after its op type; people add prefixes and suffixes."""
+    return max(re.findall(r"[A-Z][A-Za-z0-9]+", stem), key=len, default=stem)

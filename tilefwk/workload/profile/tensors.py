@@ -1,0 +1,65 @@
+"""A row's shapes, dtypes and formats."""
+
+import re
+from itertools import zip_longest
+
+from tilefwk.dtypes import parse_dtype
+from tilefwk.errors import InputError
+from tilefwk.ops.profiled import Slot
+from tilefwk.workload.profile.numbers import is_missing
+
+_PLAIN_FORMATS = {"ND", "NCL", "NCHW", "NHWC", "NCDHW", "NDHWC", "HWCN", "DHWCN", "RESERVED"}
+_SHAPE = re.compile(r"\d{1,19}(,\d{1,19})*", re.ASCII)
+# A spreadsheet takes a lone shape for a number unless it is quoted twice, as the profiler's are:
+# 4096,1024 comes back as 40,961,024 or 4096.1024 or 4.1E+07, and 4096,1000 as 4096,1.
+_SURELY_REWRITTEN = re.compile(r"[\d,]*(,0\d+[\d,]*|\.[\d.,]+|[\d.,]*E\+\d+)", re.IGNORECASE)
+_PERHAPS_REWRITTEN = {
+    ".": re.compile(r"\d{4,}|\d{1,3}(,\d{3})+"),
+    ",": re.compile(r"\d+,\d+"),
+}
+_LONGEST_NUMBER = 40
+_USE_ORIGINAL = "use the profiler's original file, or import the shape columns as text"
+
+
+def surely_rewritten(shapes: str) -> bool:
+    return len(shapes) < _LONGEST_NUMBER and bool(_SURELY_REWRITTEN.fullmatch(shapes.strip()))
+
+
+def require_intact(shapes: str, spreadsheet_mark: str | None) -> None:
+    """`spreadsheet_mark` is the decimal mark of a file that a spreadsheet is known to have saved."""
+    if surely_rewritten(shapes):
+        raise InputError("a spreadsheet turned its shape into a number", _USE_ORIGINAL)
+    if spreadsheet_mark and _PERHAPS_REWRITTEN[spreadsheet_mark].fullmatch(shapes.strip()):
+        raise InputError("a spreadsheet may have rewritten its shape as a number", _USE_ORIGINAL)
+
+
+def read_slots(shapes: str, dtypes: str, formats: str) -> tuple[Slot, ...]:
+    if is_missing(shapes) and is_missing(dtypes):
+        return ()
+    if is_missing(shapes) and shapes.strip(' \t"'):
+        return ()  # N/A, where an empty cell would be a scalar
+    parts = zip_longest(_split(shapes), _split(dtypes), _split(formats), fillvalue="")
+    return tuple(_slot(*part) for part in parts)
+
+
+def _split(cell: str) -> list[str]:
+    return re.sub(r'[\s"]', "", cell).upper().split(";")
+
+
+def _slot(shape: str, dtype: str, layout: str) -> Slot:
+    if shape and not _SHAPE.fullmatch(shape):
+        raise InputError(f"the shape {shape[:40]!r} is not a list of known sizes")
+    layout = layout.removeprefix("FORMAT_")
+    undefined = is_missing(dtype) or dtype.endswith("UNDEFINED")
+    return Slot(
+        shape=tuple(map(int, shape.split(","))) if shape else (),
+        dtype=None if undefined else _dtype(dtype),
+        format="ND" if is_missing(layout) or layout in _PLAIN_FORMATS else layout,
+    )
+
+
+def _dtype(spelling: str) -> str:
+    try:
+        return parse_dtype(spelling)
+    except InputError:
+        raise InputError(f"tilefwk does not model the dtype {spelling[:40]!r}") from None

@@ -1,0 +1,62 @@
+"""Split a profile's wall-clock time into compute, exposed communication and idle time."""
+
+from array import array
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilefwk.workload.record import WallClock
+
+_SPREADSHEET_STEP_NS = 10_000  # it keeps 15 digits, and microseconds since 1970 have 16
+_EPOCH_NS = 10**18
+_ROWS_TO_RULE_OUT_CHANCE = 3
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self._origin_ns: int | None = None
+        self._starts_us = array("d")  # since the origin, so a double holds them
+        self._durations_us = array("d")
+        self._communicates = array("b")
+        self._untimed_rows = 0
+        self._round_rows = 0
+
+    def add(self, start_ns: int | None, duration_us: float, communicates: bool) -> None:
+        if start_ns is None:
+            self._untimed_rows += 1
+            return
+        if self._origin_ns is None:
+            self._origin_ns = start_ns
+        self._round_rows += start_ns % _SPREADSHEET_STEP_NS == 0 and start_ns >= _EPOCH_NS
+        self._starts_us.append((start_ns - self._origin_ns) / 1000)
+        self._durations_us.append(duration_us)
+        self._communicates.append(communicates)
+
+    @property
+    def rounded(self) -> bool:
+        """Whether a spreadsheet has cut the start times short."""
+        return self._round_rows == len(self._starts_us) >= _ROWS_TO_RULE_OUT_CHANCE
+
+    def split(self) -> tuple[WallClock | None, str]:
+        """The split, or the reason why there is none."""
+        if not self._starts_us:
+            return None, "the profile records no start times"
+        if self._untimed_rows:
+            return None, f"{self._untimed_rows:,} rows have no start time"
+        if self.rounded:
+            return None, "a spreadsheet rounded the start times; use the profiler's original file"
+        order = np.argsort(self._starts_us)
+        starts = np.asarray(self._starts_us)[order]
+        ends = starts + np.asarray(self._durations_us)[order]
+        computes = np.asarray(self._communicates)[order] == 0
+        compute_us = _covered_us(starts[computes], ends[computes])
+        busy_us = _covered_us(starts, ends)
+        idle_us = float(ends.max() - starts[0]) - busy_us
+        return WallClock(compute_us, max(busy_us - compute_us, 0.0), max(idle_us, 0.0)), ""
+
+
+def _covered_us(starts: NDArray[np.float64], ends: NDArray[np.float64]) -> float:
+    """The length of the union of intervals that are sorted by their starts."""
+    reached = np.maximum.accumulate(ends)
+    uncovered_from = np.maximum(starts, np.concatenate((starts[:1], reached[:-1])))
+    return float((reached - uncovered_from).sum())

@@ -1,0 +1,59 @@
+"""What every reader returns."""
+
+from dataclasses import dataclass
+
+from tilefwk.hardware import Chip
+from tilefwk.ops.record import Op
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """Rows of the input that became no op."""
+
+    op: str
+    count: int
+    measured_us: float  # of all these rows together; 0 where it is unknown
+    reason: str
+
+
+@dataclass(frozen=True)
+class WallClock:
+    """From the first task's start to the last one's end. The three parts do not overlap."""
+
+    compute_us: float
+    exposed_communication_us: float  # while nothing computes
+    idle_us: float
+
+    @property
+    def total_us(self) -> float:
+        return self.compute_us + self.exposed_communication_us + self.idle_us
+
+
+@dataclass(frozen=True)
+class BusiestPipe:
+    name: str  # the profiler's own, such as aic_mac or aiv_mte2
+    share: float  # of the kernel's duration
+
+
+@dataclass(frozen=True)
+class ProfileSummary:
+    total_us: float  # the sum of all durations, which the ops and the skipped rows add up to
+    ai_core_us: float
+    wall_clock: WallClock | None
+    wall_clock_note: str  # why there is none
+    busiest_pipes: tuple[BusiestPipe | None, ...]  # one for each op
+
+
+@dataclass(frozen=True)
+class Workload:
+    chip: Chip
+    ops: tuple[Op, ...]
+    skipped: tuple[Skipped, ...] = ()
+    path: str = ""
+    places: tuple[str, ...] = ()  # one for each op, such as `line 12, ops[3]`
+    profile: ProfileSummary | None = None
+    soc_text: str = ""  # names the chip again from any folder, with its overrides
+
+    @property
+    def soc(self) -> str:
+        return self.chip.name

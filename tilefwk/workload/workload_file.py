@@ -1,0 +1,72 @@
+"""The workload file: a chip and a list of ops, in YAML or JSON."""
+
+import math
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from tilefwk.errors import InputError, suggest
+from tilefwk.hardware import Chip
+from tilefwk.ops.record import Op
+from tilefwk.workload.document import Section
+from tilefwk.workload.fields import chip_for, choose_soc, op_from_fields
+from tilefwk.workload.record import Skipped, Workload
+
+_KEYS = ("soc", "ops", "skipped", "anchors")  # `anchors` only holds values for aliases to name
+_SKIPPED_KEYS = ("op", "count", "measured_us", "reason")
+
+
+def read_workload_file(document: Section, path: Path, soc: str | None) -> Workload:
+    _require_known_keys(document, _KEYS)
+    if "ops" not in document:
+        raise InputError("the key `ops` is missing", "list the kernels under it")
+    soc_text = choose_soc(soc, document.get("soc"), path.parent)
+    chip = chip_for(soc_text, "--soc" if soc is not None else f"line {document.lines['soc']}, soc")
+    entries = _sections(document, "ops")
+    return Workload(
+        chip=chip,
+        ops=tuple(_op(entry, f"ops[{index}]", chip) for index, entry in enumerate(entries)),
+        skipped=tuple(map(_skipped, _sections(document, "skipped"))),
+        path=str(path),
+        places=tuple(f"line {entry.line}, ops[{index}]" for index, entry in enumerate(entries)),
+        soc_text=soc_text,
+    )
+
+
+def _require_known_keys(section: Section, known: Collection[str]) -> None:
+    for key, line in section.lines.items():
+        if key not in known:
+            raise InputError(f"unknown key {key[:60]!r}", suggest(key, known), f"line {line}")
+
+
+def _sections(document: Section, key: str) -> list[Section]:
+    entries = document.get(key, [])
+    if not isinstance(entries, list):
+        place = f"line {document.lines[key]}, {key}"
+        raise InputError("this must be a list", "start each entry with `-`", place)
+    for index, entry in enumerate(entries):
+        if not isinstance(entry, Section):
+            place = f"line {document.lines[key]}, {key}[{index}]"
+            raise InputError("this must be a mapping", "write `key: value`, with the space", place)
+    return entries
+
+
+def _op(entry: Section, position: str, chip: Chip) -> Op:
+    try:
+        return op_from_fields(entry, chip)
+    except InputError as error:
+        key = f"{position}.{error.place}" if error.place else position
+        place = f"line {entry.line_of(error.place)}, {key}"
+        raise InputError(error.problem, error.fix, place) from None
+
+
+def _skipped(entry: Section) -> Skipped:
+    _require_known_keys(entry, _SKIPPED_KEYS)
+    count: Any = entry.get("count", 1)
+    time_us: Any = entry.get("measured_us", 0)
+    if type(count) is not int or type(time_us) not in (int, float):
+        count = -1
+    if count < 0 or not 0 <= time_us < math.inf:
+        problem = "`count` and `measured_us` must be numbers from 0 up"
+        raise InputError(problem, "correct or remove the entry", f"line {entry.line}, skipped")
+    return Skipped(str(entry.get("op", "")), count, float(time_us), str(entry.get("reason", "")))
