@@ -227,42 +227,43 @@ def sweep_cores(problem: Words, first: Words, rows: Words, cores: int, plan: Wor
 # The best contiguous partition.
 
 
+def row_offset(problem: Words, first: Words, rows: Words, head: int, at: int) -> Numbers:
+    """Where the row whose words begin at `at` starts in this head."""
+    request = head // problem[HEADS]
+    base = rows[first[request] * ROW_WORDS + BEFORE]
+    head_cost = rows[first[request + 1] * ROW_WORDS + BEFORE] - base
+    head_start = problem[HEADS] * base + head % problem[HEADS] * head_cost
+    return head_start + rows[at + BEFORE] - base
+
+
 def fill(
     problem: Words, first: Words, rows: Words, cores: int, limit: int, max_parts: int, plan: Words
 ) -> bool:
     """Give each core all that fits under `limit`; say whether the cores suffice."""
     total = total_cost(problem, first, rows)
-    taken = core = entry = heaviest = parts = 0  # entry: a row's extra, paid again after a cut
-    # The core that made the open row's first cut: its index and start, and the loads up to it.
-    cutter = cutter_start = cutter_heaviest = row_start = 0
-    while core < cores:
+    taken = core = heaviest = 0
+    entry = 0  # a row's extra, paid again by a core that starts at a cut
+    cutter, cutter_start, cutter_heaviest = 0, 0, 0  # the state at the open row's first cut
+    while core < cores and entry < limit:
         start = taken - entry
         if total - start <= limit:
-            set_end(plan, cores, core, problem[BATCH] * problem[HEADS], core * 0, core * 0)
-            plan[MAX_COST] = -smaller(-heaviest, start - total)
+            set_end(plan, cores, core, problem[BATCH] * problem[HEADS], 0, 0)
+            plan[MAX_COST] = max(heaviest, total - start)
             return True
-        if limit <= entry:
-            return False
         head, row, column, until, _, at = locate(problem, first, rows, start + limit)
         if until == taken:
             return False
         if column > rows[at + LO]:
-            request = head // problem[HEADS]
-            base = rows[first[request] * ROW_WORDS + BEFORE]
-            head_cost = rows[first[request + 1] * ROW_WORDS + BEFORE] - base
-            row_start = problem[HEADS] * base + head % problem[HEADS] * head_cost
-            row_start += rows[at + BEFORE] - base
+            row_start = row_offset(problem, first, rows, head, at)
             if row_start >= taken:
                 cutter, cutter_start, cutter_heaviest = core, start, heaviest
-                parts = 1 if row_start > taken else -1
-            parts += 1 if parts > 0 else -1
-            if parts > max_parts:  # start the row on a fresh core instead
+            if core - cutter + 2 > max_parts:  # go back, and start the row on a fresh core
+                if row_start == cutter_start:
+                    return False
                 core, start, heaviest = cutter, cutter_start, cutter_heaviest
                 column, until = rows[at + LO], row_start
-            elif -parts > max_parts:  # it did start on a fresh core
-                return False
         set_end(plan, cores, core, head, row, column)
-        heaviest = -smaller(-heaviest, start - until)
+        heaviest = max(heaviest, until - start)
         entry = rows[at + EXTRA] if column > rows[at + LO] else 0
         taken, core = until, core + 1
     return False
@@ -376,6 +377,6 @@ def make_plan(
 
 HELPERS: tuple[Callable[..., Any], ...] = (
     *(smaller, row_tokens, reach, row_span, block_weight, first_rows, weigh_rows, locate),
-    *(total_cost, set_end, deal, sweep_cores, fill, balance, record_cuts, share_reductions),
-    empty_plan,
+    *(total_cost, set_end, deal, sweep_cores, row_offset, fill, balance, record_cuts),
+    *(share_reductions, empty_plan),
 )
