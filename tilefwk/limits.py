@@ -20,3 +20,4 @@ MAX_SPLIT_CORES = 256
 MAX_SPLIT_ROW_HEIGHT = 2**16
 MAX_WORKLOAD_VALUES = 3_000_000  # in one YAML or JSON file; an op has about ten
 MAX_LINE_CHARACTERS = 2**21  # of a profile or log; holds the lengths of the largest batch
+MAX_GOLDEN_TILES = 4_000_000  # tile shapes in one case; a 248 KiB UB holds under a million

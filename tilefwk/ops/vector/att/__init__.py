@@ -1,17 +1,11 @@
 """ATT, the vendor's auto-tiler, which gives vector kernels their baseline.
 
-solve(problem, chip, config, op_name="") -> Solution
-    The vendor's tiling. InputError if no tile fits the UB, or the op lacks a forced case.
-core_select(problem, chip, config, core_limits, op_name="") -> list[Solution]
-    The distinct tilings under five pairs of thresholds, each core limit and each case.
-block_choices(tile_counts, core_count) -> (index, tiles_per_core, block_dim)
-    Pruning's five-per-key rule, as three arrays; `index` points into `tile_counts`.
-forced_cases(problem, config, op_name="") -> tuple[Case, ...]
-    The cases that the forcing flags leave; `case.admits(tile_rows, tile_cols)` takes arrays.
-hashed_settings(config, op_name), baseline_settings(config) -> dict
-    For the methods of `Op` with the same names.
+`solver` is the way in. `cases` lists the ways to cut a kernel, `model` joins one of them with the
+vendor's `cost`, and `axes_reorder`, `high_perf` and `golden` each solve such a model.
 """
 
+from tilefwk.ops.vector.att.cases import Case, forced_cases, hashed_settings
+from tilefwk.ops.vector.att.figures import INSTRUCTIONS
 from tilefwk.ops.vector.att.problem import (
     RESERVED_UB_BYTES,
     Instruction,
@@ -19,5 +13,24 @@ from tilefwk.ops.vector.att.problem import (
     Solution,
     Transfer,
 )
+from tilefwk.ops.vector.att.profiling import StageTimes, take_profile
+from tilefwk.ops.vector.att.pruning import block_choices
+from tilefwk.ops.vector.att.solver import baseline_settings, core_select, solve
 
-__all__ = ["RESERVED_UB_BYTES", "Instruction", "Problem", "Solution", "Transfer"]
+__all__ = [
+    "INSTRUCTIONS",
+    "RESERVED_UB_BYTES",
+    "Case",
+    "Instruction",
+    "Problem",
+    "Solution",
+    "StageTimes",
+    "Transfer",
+    "baseline_settings",
+    "block_choices",
+    "core_select",
+    "forced_cases",
+    "hashed_settings",
+    "solve",
+    "take_profile",
+]

@@ -9,6 +9,7 @@ from tilefwk.arithmetic import Numbers
 Axis: TypeAlias = Literal["rows", "cols"]
 
 RESERVED_UB_BYTES = 256  # the vendor's entry points keep this much of the UB back
+SPREAD_RESULT = 1  # the schedule result in which cores share a reduced axis
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Transfer:
 class Instruction:
     """One vector instruction on a tile, or on its reduced result if it lacks an axis.
 
-    `name` is a key of `INSTRUCTIONS`, such as Add, Muls, Exp, Cast or ReduceSum. `Max` and `Min`
+    `name` is one of `INSTRUCTIONS`, such as Add, Muls, Exp, Cast or ReduceSum. `Max` and `Min`
     are elementwise. Broadcasts are not listed: they follow from the loads.
     """
 
@@ -57,6 +58,15 @@ class Problem:
     stays_whole: bool = False  # every tile holds the whole reduced axis
     transposed: bool = False  # both axes are innermost somewhere, so their tiles grow together
 
+    @property
+    def is_empty(self) -> bool:
+        return 0 in (self.batch, self.rows, self.cols)
+
+    @property
+    def reduced_elements(self) -> int:
+        """How many values are left after the reduction."""
+        return self.batch * (self.cols if self.reduced_axis == "rows" else self.rows)
+
 
 @dataclass(frozen=True)
 class Solution:
@@ -76,4 +86,4 @@ class Solution:
 
     @property
     def spreads_reduction(self) -> bool:
-        return self.schedule_result == 1
+        return self.schedule_result == SPREAD_RESULT
