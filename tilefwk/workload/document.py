@@ -83,7 +83,7 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> InputError:
     return InputError(problem, fix, f"line {line + 1}")
 
 
-def _plain_value(text: str) -> Any:
+def plain_value(text: str) -> Any:
     """`no` and `on` stay text, which a field that wants a truth value still reads as one."""
     if len(text) > _LONGEST_NUMBER:
         return text
@@ -155,7 +155,7 @@ class _Builder:
         if as_text or event.style or event.tag == _TEXT_TAG:
             return text
         if text not in self.plain_values:
-            self.plain_values[text] = _plain_value(text)
+            self.plain_values[text] = plain_value(text)
         return self.plain_values[text]
 
     def alias(self, event: Any, depth: int) -> Any:

@@ -1,5 +1,6 @@
 """From what a file says to a chip and to ops that can be tiled on it."""
 
+import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,41 +13,44 @@ from tilefwk.ops import registry
 from tilefwk.ops.record import Op
 from tilefwk.ops.target import Target
 
+_LONGEST_SOC = 4096  # a path at most
 
-def op_from_fields(fields: Mapping[str, Any], chip: Chip) -> Op:
+
+def op_from_fields(fields: Mapping[str, Any]) -> Op:
     """The one place where fields become an op, whichever format they came from."""
-    return checked(registry.parse_op(fields), chip)
+    return registry.parse_op(fields)
 
 
 def checked(op: Op, chip: Chip) -> Op:
+    """The op itself, unless no template can tile it on this chip."""
     registry.template_for(op, Target(chip))
     return op
+
+
+def identity_text(op: Op) -> str:
+    """Equal for the ops that a reader merges."""
+    return json.dumps(op.identity(), sort_keys=True)
 
 
 def too_many_ops() -> InputError:
     return InputError(f"there are more than {MAX_OPS:,} different ops", "split the file")
 
 
-def choose_soc(option: str | None, written: object, folder: Path) -> str:
-    """The option wins over what the file says. A platform file's path is made absolute."""
+def choose_chip(option: str | None, written: object, file: Path, place: str) -> tuple[Chip, str]:
+    """The option's chip, else the one written at `place`; and text that names it from anywhere."""
     if option is not None:
-        return _anchored(option, Path())
-    if written is None or written == "":
+        soc, folder, place = option, Path(), "--soc"
+    elif written:
+        soc, folder = str(written), file.parent
+    else:
         raise InputError("no chip is named", "add `soc` to the file, or pass --soc, as in 910B2")
-    return _anchored(str(written), folder)
-
-
-def _anchored(soc: str, folder: Path) -> str:
-    if found := re.fullmatch(r"(?is)\s*(.*?\.ini)\s*(,.*)?", soc[:4096]):
-        return f"{(folder / Path(found[1]).expanduser()).absolute()}{found[2] or ''}"
-    return soc
-
-
-def chip_for(soc_text: str, place: str) -> Chip:
-    """`place` is where the name was given; a platform file's own errors keep their place."""
+    if len(soc) > _LONGEST_SOC or not soc.strip().isprintable():
+        raise InputError(f"{soc[:60]!r} cannot be a chip", "give a name such as 910B2", place)
+    if found := re.fullmatch(r"(?i)(.*?\.ini) *(,.*)?", soc.strip()):
+        soc = f"{(folder / found[1]).absolute()}{found[2] or ''}"
     try:
-        return find_chip(soc_text)
+        return find_chip(soc), soc
     except InputError as error:
-        if error.file:
+        if error.file:  # a platform file's own fault
             raise
         raise InputError(error.problem, error.fix, place) from None

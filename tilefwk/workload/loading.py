@@ -8,8 +8,12 @@ from pathlib import Path
 
 from tilefwk.errors import InputError, located
 from tilefwk.limits import MAX_LINE_CHARACTERS, MAX_OPS, MAX_WORKLOAD_BYTES
+from tilefwk.workload.batch_log import is_batch_log, read_batch_log
 from tilefwk.workload.document import Section, parse_document
 from tilefwk.workload.fields import too_many_ops
+from tilefwk.workload.model.architecture import is_model_config
+from tilefwk.workload.model.reader import read_model
+from tilefwk.workload.model.serving_shape import ServingShape
 from tilefwk.workload.profile.columns import find_header
 from tilefwk.workload.profile.folder import profile_in
 from tilefwk.workload.profile.reader import read_profile
@@ -46,7 +50,27 @@ def load(
             return read_profile(file, header, soc, kv_lens)
         if kv_lens is not None:
             logger.warning("%s is not a profile, so --kv-lens has no effect", path)
-        return read_workload_file(_document(file), path, soc)
+        if is_batch_log(head):
+            return read_batch_log(file, soc)
+        document = _document(file)
+        if is_model_config(document):
+            return read_model(document, path, soc, ServingShape())
+        return read_workload_file(document, path, soc)
+
+
+def workload_from_model(
+    path: str | os.PathLike[str], soc: str | None, serving: ServingShape
+) -> Workload:
+    """The prefill and decode kernels that one chip runs for a Hugging Face config.json."""
+    path = Path(path)
+    with located(file=str(path)):
+        file = text_file(path)
+        head = file.read(MAX_LINE_CHARACTERS)
+        document = None if find_header(head) or is_batch_log(head) else _document(file)
+        if document is None or not is_model_config(document):
+            fix = "parallel sizes, W8A8, batch sizes and context lengths apply only to one"
+            raise InputError("this is not a model's config.json", fix)
+        return read_model(document, path, soc, serving)
 
 
 def _document(file: TextFile) -> Section:

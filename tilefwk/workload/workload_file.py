@@ -9,7 +9,7 @@ from tilefwk.errors import InputError, suggest
 from tilefwk.hardware import Chip
 from tilefwk.ops.record import Op
 from tilefwk.workload.document import Section
-from tilefwk.workload.fields import chip_for, choose_soc, op_from_fields
+from tilefwk.workload.fields import checked, choose_chip, op_from_fields
 from tilefwk.workload.record import Skipped, Workload
 
 _KEYS = ("soc", "ops", "skipped", "anchors")  # `anchors` only holds values for aliases to name
@@ -20,8 +20,8 @@ def read_workload_file(document: Section, path: Path, soc: str | None) -> Worklo
     _require_known_keys(document, _KEYS)
     if "ops" not in document:
         raise InputError("the key `ops` is missing", "list the kernels under it")
-    soc_text = choose_soc(soc, document.get("soc"), path.parent)
-    chip = chip_for(soc_text, "--soc" if soc is not None else f"line {document.lines['soc']}, soc")
+    place = f"line {document.line_of('soc')}, soc"
+    chip, soc_text = choose_chip(soc, document.get("soc"), path, place)
     entries = _sections(document, "ops")
     return Workload(
         chip=chip,
@@ -53,7 +53,7 @@ def _sections(document: Section, key: str) -> list[Section]:
 
 def _op(entry: Section, position: str, chip: Chip) -> Op:
     try:
-        return op_from_fields(entry, chip)
+        return checked(op_from_fields(entry), chip)
     except InputError as error:
         key = f"{position}.{error.place}" if error.place else position
         place = f"line {entry.line_of(error.place)}, {key}"

@@ -31,21 +31,19 @@ class ChipClues:
         off_mhz = abs((self.clock_mhz or chip.clock_mhz) - chip.clock_mhz)
         return self.fits_cores(chip) and off_mhz < _CLOCK_STEP_MHZ
 
-    def advice(self) -> str:
+    def advice(self, chosen: Chip | None = None) -> str:
         """The `--soc` values that agree with the profile."""
-        if self.clock_mhz and self.clock_mhz <= _FIRST_GENERATION_MHZ:
-            return "a first-generation 910, which tilefwk cannot model; --soc 910B2 tunes for an A2"
-        chips = known_chips().values()
+        clock_mhz = self.clock_mhz or 0
+        if 0 < clock_mhz <= _FIRST_GENERATION_MHZ:
+            return "a first-generation 910, which tilefwk cannot model (--soc 910B2 is an A2)"
+        chips = [chip for chip in known_chips().values() if self.fits_cores(chip)]
         names = [_short(chip) for chip in chips if self.fits(chip)]
-        if not names:
-            # A part's clock is sometimes above the platform file's, so the nearest slower one leads.
-            same_cores = [chip for chip in chips if self.fits_cores(chip)]
-            clock_mhz = self.clock_mhz or 0
-            same_cores.sort(
-                key=lambda chip: (abs(chip.clock_mhz - clock_mhz), chip.family, len(chip.name))
-            )
-            same_cores.sort(key=lambda chip: chip.clock_mhz > clock_mhz)
-            names = [f"{_short(chip)},clock_mhz={clock_mhz}" for chip in same_cores]
+        if not names and chosen and chosen.name in known_chips() and self.fits_cores(chosen):
+            names = [f"{_short(chosen)},clock_mhz={clock_mhz}"]
+        elif not names:
+            # Some parts run faster than their platform file says, so the slower ones come first.
+            chips.sort(key=lambda chip: (chip.clock_mhz > clock_mhz, len(chip.name)))
+            names = [f"{_short(chip)},clock_mhz={clock_mhz}" for chip in chips[:2]]
         return " or ".join(f"--soc {name}" for name in names[:4])
 
 

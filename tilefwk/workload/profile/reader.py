@@ -1,6 +1,5 @@
 """From a profile's distinct kernels to ops and skipped rows, which add up to its total time."""
 
-import json
 import logging
 import math
 import re
@@ -13,7 +12,7 @@ from tilefwk.limits import MAX_BATCH, MAX_SEQUENCE_TOKENS
 from tilefwk.ops import registry
 from tilefwk.ops.profiled import ProfiledKernel
 from tilefwk.ops.record import Op
-from tilefwk.workload.fields import checked, chip_for, choose_soc
+from tilefwk.workload.fields import checked, choose_chip, identity_text
 from tilefwk.workload.profile.chip_clues import ChipClues, clues_in
 from tilefwk.workload.profile.columns import PROFILE_AGAIN, Header
 from tilefwk.workload.profile.table import Group, Table
@@ -41,8 +40,7 @@ def read_profile(
     options = {} if kv_lens is None else {"kv_lens": _lengths_text(kv_lens)}
     if soc is None:
         raise _no_chip(clues_in(Table(file, header).groups.values()))
-    soc_text = choose_soc(soc, None, file.path.parent)
-    chip = chip_for(soc_text, "--soc")
+    chip, soc_text = choose_chip(soc, None, file.path, "")
     table = Table(file, header)
     groups = table.groups.values()
     damaged = [_damaged(fault, lines) for fault, lines in table.damaged.items()]
@@ -54,7 +52,7 @@ def read_profile(
     if not (clues := clues_in(groups)).fits(chip):
         logger.warning(
             "%s was recorded on what looks like %s, but %s has %d at %g MHz; that suggests %s",
-            *(file.path, clues, chip.name, chip.cube_cores, chip.clock_mhz, clues.advice()),
+            *(file.path, clues, chip.name, chip.cube_cores, chip.clock_mhz, clues.advice(chip)),
         )
 
     inferred, skipped = _infer(table, chip, options)
@@ -119,7 +117,7 @@ def _infer(
         except InputError as error:
             unusable.setdefault((group.op_type, str(error)), []).append(group)
             continue
-        entry = inferred.setdefault(json.dumps(op.identity(), sort_keys=True), _Inferred(op))
+        entry = inferred.setdefault(identity_text(op), _Inferred(op))
         entry.groups.append(group)
         entry.assumed |= dict.fromkeys(op.assumed)
     skipped = [

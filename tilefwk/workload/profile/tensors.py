@@ -26,7 +26,7 @@ def surely_rewritten(shapes: str) -> bool:
 
 
 def require_intact(shapes: str, spreadsheet_mark: str | None) -> None:
-    """`spreadsheet_mark` is the decimal mark of a file that a spreadsheet is known to have saved."""
+    """`spreadsheet_mark` is the decimal mark, where a spreadsheet surely saved the file."""
     if surely_rewritten(shapes):
         raise InputError("a spreadsheet turned its shape into a number", _USE_ORIGINAL)
     if spreadsheet_mark and _PERHAPS_REWRITTEN[spreadsheet_mark].fullmatch(shapes.strip()):
