@@ -9,7 +9,7 @@ from tilefwk.hardware.chip import known_chips
 from tilefwk.ops.vector.att import Instruction, Problem, Transfer
 
 V1 = known_chips()["Ascend910B2"]
-V2 = next(chip for chip in known_chips().values() if chip.family == "950")
+V2 = known_chips()["Ascend950PR_9589"]
 
 
 @dataclass(frozen=True)

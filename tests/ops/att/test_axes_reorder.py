@@ -1,5 +1,5 @@
 from dataclasses import replace
-from math import ceil
+from math import ceil, floor
 
 import pytest
 from hypothesis import given
@@ -44,6 +44,26 @@ def test_matches_the_vendors_solver(config):
     assert found == REFERENCE[config]
 
 
+@given(st.integers(129, 2**21), st.integers(0, 100), st.integers(0, 100))
+def test_the_closed_forms_equal_a_scan_of_every_tile_size(length, ub, cores):
+    problem, limit, target = add(length), 196352, floor(cores / 100 * 48)
+
+    def blocks(size, per_core=None):
+        count = ceil(length / size)
+        return ceil(count / (per_core or ceil(count / 48)))
+
+    sizes = [size for size in range(1, min(length, 9000) + 1) if problem.ub_use(1, size) <= limit]
+    size, per_core = sizes[-1], ceil(ceil(length / sizes[-1]) / 48)
+    lowest = next((s for s in sizes if problem.ub_use(1, s) > ceil(ub / 100 * limit)), size)
+    if lowest < size and blocks(size, per_core) < target:
+        enough = [s for s in range(lowest, size) if blocks(s, per_core) >= target]
+        size = max(enough, default=lowest - 1)
+        size = size if size and blocks(size) > blocks(size + 1) else size + 1
+    size -= size % 8 if size > 16 else 0
+    solution = solve(problem, V1, traded(ub, cores, level=0))
+    assert (solution.tile_cols, solution.block_dim) == (size, blocks(size))
+
+
 def test_thresholds_need_their_switch():
     unswitched = AutoFuseConfig(att_ub_threshold=90, att_corenum_threshold=5)
     assert solve(add(65536), V1, unswitched) == solve(add(65536), V1, DEFAULT)
@@ -68,12 +88,10 @@ def test_the_950_keeps_transfers_long_unless_the_user_trades():
 
 def test_the_950_spreads_a_reduction_by_the_size_of_its_result():
     spread = AutoFuseConfig(force_schedule_result=1)
-    scalar, wide = (total(2**17 // n, n, "rows", may_spread=True) for n in (8, 32))
-    assert solve(scalar, V2, spread) == solve(scalar, V2, replace(traded(10, 25), **FORCED))
-    assert solve(scalar, V2, spread).block_dim < solve(wide, V2, spread).block_dim
-
-
-FORCED = {"force_schedule_result": 1}
+    quarter = replace(traded(10, 25), force_schedule_result=1)
+    narrow, wide = (total(2**17 // n, n, "rows", may_spread=True) for n in (8, 32))
+    assert solve(narrow, V2, spread) == solve(narrow, V2, quarter)
+    assert solve(narrow, V2, spread).block_dim < solve(wide, V2, spread).block_dim
 
 
 def test_transposed_axes_grow_together():

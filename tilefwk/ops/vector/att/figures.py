@@ -105,6 +105,8 @@ def linear_cycles(name: str, dtype: str, to_dtype: str | None = None) -> tuple[f
         return _CASTS.get((dtype, target), nearest)
     if name in _ONE_CYCLE:
         return 0.0, 1.0
+    if (name, dtype) in (("Muls", "int32"), ("Neg", "int32")):
+        return 0.018, 20.7457
     row = _LINEAR[name]
     return row[2:] if _table_dtype(dtype) == "fp32" else row[:2]
 

@@ -4,6 +4,8 @@ At one block dim the fewest tiles per core are cheapest, and the cost never fall
 So a range of block dims has a lower bound for each tile, and most tiles are dropped unpriced.
 """
 
+from functools import lru_cache
+
 import numpy as np
 
 from tilefwk.arithmetic import Integers, ceil_div
@@ -12,6 +14,7 @@ from tilefwk.limits import MAX_GOLDEN_TILES
 from tilefwk.ops.vector.att.model import CaseModel, Point
 
 
+@lru_cache(maxsize=512)  # no threshold changes the answer, and a study tries many
 def golden(model: CaseModel) -> Point:
     best = model.exact_point(model.smallest, model.core_count)
     pending = [(*_fitting_tiles(model), 1, model.core_count)]

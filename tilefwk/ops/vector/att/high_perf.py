@@ -1,7 +1,7 @@
 """HighPerf: a local search on the vendor's cost, which ignores thresholds and accuracy level."""
 
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from heapq import nsmallest
 from itertools import product
 from typing import TypeAlias
@@ -14,6 +14,7 @@ Position: TypeAlias = tuple[Tile, int]
 """A tile and a limit on cores. Tiles per core follow from them, so no move needs too many cores."""
 
 
+@lru_cache(maxsize=512)  # no threshold changes the answer, and a study tries many
 def high_perf(model: CaseModel, max_iterations: int) -> Point:
     """Each iteration changes one variable of one of the best points so far."""
     point_at = cache(model.exact_point)
