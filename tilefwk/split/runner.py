@@ -10,7 +10,7 @@ import numpy as np
 from tilefwk.arithmetic import Integers
 from tilefwk.split import loops
 
-# Importing numba and loading its cache takes under a second; a first compile takes a few.
+# Loading numba and its disk cache takes about 1 s. Compiling takes about 6 s, once an install.
 PATIENCE_SECONDS = 1.5
 SECONDS_PER_ROW = 3e-6
 
