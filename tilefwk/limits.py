@@ -27,3 +27,5 @@ MAX_BLOCKS = 2**20  # in one launch of a vector kernel
 MAX_ATTENTION_ROWS = 2**20  # rows of one head's grid that the cost model times; about 400 MB
 MAX_MATMUL_AXIS = 2**31 - 1  # the tiling struct holds each size in a signed 32-bit word
 MAX_EXPERTS = 4096
+MAX_WORKERS = 256
+MAX_INDEXER_TOKENS = 2**22  # queries of one sparse indexer call; twice the documented range

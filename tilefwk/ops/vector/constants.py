@@ -1,0 +1,63 @@
+"""The constants of the vector cost model. Starting values are from the vendor's published tables."""
+
+from pathlib import Path
+
+from tilefwk.hardware.chip import ARCH_950, ARCH_A2
+from tilefwk.sim.constants import Constant, CostModel
+
+FACTORED_OPS = (
+    "Exp",
+    "Gelu",
+    "Mish",
+    "SwiGlu",
+    "Softmax",
+    "RmsNorm",
+    "DynamicQuant",
+    "AddRmsNormDynamicQuant",
+)
+"""Ops whose stock kernels were timed often enough to have an empirical factor."""
+
+# name: (physical, low, high) on A2, the same on the 950, meaning
+_TABLE = {
+    "launch_us": ((1.3, 0.8, 2.5), (1.2, 0.6, 2.5), "starting a kernel"),
+    "core_launch_us": ((0.03, 0.009, 0.06), (0.02, 0.008, 0.05), "more for each core started"),
+    "wave_cycles": ((800, 200, 2000), (800, 200, 2000), "starting another block on a used core"),
+    "row_op_setup_us": (
+        (4, 0.2, 10),
+        (1, 0.1, 4),
+        "empirical: the set-up of stock softmax, norm and gated kernels",
+    ),
+    "latency_cycles": ((300, 120, 700), (400, 160, 900), "from a transfer to what waits for it"),
+    "tile_cycles": ((30, 20, 300), (30, 20, 300), "loop and flags, for each tile"),
+    "port_share": ((0.7, 0.35, 1), (0.7, 0.3, 1), "the share of a core's port rate reached"),
+    "segment_cycles": ((4, 1, 10), (2, 0.5, 10), "each contiguous piece of a transfer"),
+    "unaligned_cycles": ((30, 8, 60), (4, 0.5, 30), "more for a piece off the 32-byte grid"),
+    "instruction_cycles": ((22, 12, 45), (4, 1, 30), "starting a vector instruction"),
+    "vector_factor": ((1, 0.8, 1.5), (1, 0.4, 1.5), "on the tabled cycles per element"),
+    "reduce_factor": ((2.5, 1, 5.3), (1.5, 1, 4), "a reduction against an elementwise pass"),
+    "row_cycles": ((20, 4, 120), (8, 1, 40), "finishing or broadcasting one row's value"),
+    "wide_factor": ((8, 2, 20), (4, 2, 16), "64-bit arithmetic, which is emulated, against 32-bit"),
+    "merge_cycles": ((330, 100, 2000), (330, 100, 2000), "the barrier before partials are merged"),
+    "hbm_share": ((0.85, 0.7, 1), (0.9, 0.7, 1), "the share of peak HBM bandwidth reached"),
+    "write_factor": ((1.2, 1, 1.8), (1.2, 1, 1.8), "a byte written to HBM against a byte read"),
+    "l2_write_share": ((0.4, 0.1, 0.9), (0.4, 0.1, 0.9), "the share of L2 where outputs can stay"),
+    "burst_bytes": ((10, 4, 32), (10, 4, 32), "HBM time lost on each contiguous piece"),
+    "straddle_share": ((0.28, 0.1, 0.45), (0.03, 0.01, 0.2), "HBM time lost off the line grid"),
+    "overlap": ((4, 2, 8), (4, 2, 8), "how well cores hide contention; see sim.memory"),
+}
+
+
+def _declared(column: int) -> tuple[Constant, ...]:
+    factors = (
+        Constant(f"{op}_factor", 1, 0.4, 6, f"empirical: on the vector time of {op}")
+        for op in FACTORED_OPS
+    )
+    tabled = (Constant(name, *row[column], row[2]) for name, row in _TABLE.items())  # type: ignore[call-arg, arg-type]
+    return (*tabled, *factors)
+
+
+MODEL = CostModel(
+    version=1,
+    declared={ARCH_A2: _declared(0), ARCH_950: _declared(1)},
+    fitted_file=Path(__file__).with_name("fitted.json"),
+)
