@@ -7,13 +7,15 @@ from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tilefwk.arithmetic import Floats
 from tilefwk.errors import InputError
-from tilefwk.limits import MAX_SEARCH_TRIALS
+from tilefwk.limits import MAX_SEARCH_EVALUATIONS
 from tilefwk.search.grid import Grid
 from tilefwk.search.ledger import Ledger
 from tilefwk.search.settings import LARGEST_SEED, require_integer, require_seconds
+from tilefwk.search.surrogate import Surrogate
 from tilefwk.space import Candidates, Check, Parameter, Space, Tiling, as_tiling
 
 Point: TypeAlias = dict[str, Any]
@@ -61,7 +63,7 @@ def minimize(
     """
     from tilefwk.search.study import run_study
 
-    require_integer("evaluations", evaluations, 0, MAX_SEARCH_TRIALS)
+    require_integer("evaluations", evaluations, 0, MAX_SEARCH_EVALUATIONS)
     require_integer("seed", seed, 0, LARGEST_SEED)
     seconds = math.inf if seconds is None else seconds
     require_seconds(seconds)
@@ -76,7 +78,8 @@ def minimize(
     ledger.remember(reused, np.array([earlier[as_tiling(row)] for row in reused]))
     for row in ledger.fresh(space.rows(map(space.locate, starts))):
         ledger.spend(row[None], "start", keep_all=True)  # one by one, to heed the time limit
-    run_study(ledger, Grid(space), evaluations, np.random.default_rng(seed), breadth=STUDY_BREADTH)
+    surrogate, random = Surrogate(space.axes()), np.random.default_rng(seed)
+    run_study(ledger, Grid(space), surrogate, evaluations, STUDY_BREADTH, random)
     if ledger.best_cost == math.inf:
         raise ledger.empty_space_error()
     trials = [
@@ -121,6 +124,13 @@ class _ValueSpace(Space):
         pairs = zip(self._values.items(), tiling, strict=True)
         return {name: choices[index] for (name, choices), index in pairs}
 
+    def axes(self) -> list[NDArray[Any]]:
+        """Each parameter's values as an array: of numbers if they all are, else of blanks."""
+        return [
+            np.array(choices) if _are_numbers(choices) else np.full(len(choices), None)
+            for choices in self._values.values()
+        ]
+
     def points(self, rows: Candidates) -> list[Point]:
         columns = [
             [choices[index] for index in indices]
@@ -148,7 +158,11 @@ def _distinct(name: str, choices: Sequence[Hashable]) -> list[Any]:
         raise InputError(str(error), "give a list of hashable values", place) from error
     if not distinct:
         raise InputError("no values", "give at least one", place)
-    return sorted(distinct) if all(isinstance(value, Real) for value in distinct) else distinct
+    return sorted(distinct) if _are_numbers(distinct) else distinct
+
+
+def _are_numbers(values: Sequence[object]) -> bool:
+    return all(isinstance(value, Real) for value in values)
 
 
 def _named(constraints: Iterable[Constraint] | Mapping[str, Constraint]) -> dict[str, Constraint]:

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from itertools import combinations
 
 import numpy as np
 
-from tilefwk.arithmetic import Floats, Integers
+from tilefwk.arithmetic import Integers
 from tilefwk.space import Candidates, Space
 
 
@@ -29,10 +30,6 @@ class Grid:
         found = [axis.searchsorted(points[:, column]) for column, axis in enumerate(self.axes)]
         return np.minimum(np.stack(found, axis=1), self.lengths - 1)
 
-    def positions(self, points: Candidates) -> Floats:
-        """From 0 to 1 along each axis that has a choice."""
-        return self.indices(points)[:, self.free] / (self.lengths[self.free] - 1)
-
     def mutate(self, points: Candidates, changes: float, random: np.random.Generator) -> Candidates:
         """Move one parameter of each row, or `changes` on average, by a short step or anywhere."""
         if not self.free:
@@ -44,13 +41,18 @@ class Grid:
         stays_near = (random.random(points.shape) < 0.5) & (near >= 0) & (near < self.lengths)
         return np.where(moves, self._at(np.where(stays_near, near, anywhere)), points)
 
-    def sweep(self, point: Integers, columns: Sequence[int], limit: int) -> Candidates:
+    def _sweep(self, point: Integers, columns: Sequence[int], limit: int) -> Candidates:
         """Combinations of `columns`, the rest held: about `limit` at most, densest near `point`."""
         axes = [point[column : column + 1] for column in range(len(point))]
         counts = share_out([len(self.axes[column]) for column in columns], limit)
         for column, count in zip(columns, counts, strict=True):
             axes[column] = _around(self.axes[column], int(point[column]), count)
         return product(axes)
+
+    def sweeps(self, point: Integers, width: int, limit: int) -> Candidates:
+        """A sweep for every choice of `width` parameters, about `limit` rows in all."""
+        groups = list(combinations(self.free, min(width, len(self.free))))
+        return np.concatenate([self._sweep(point, each, limit // len(groups)) for each in groups])
 
     def _at(self, indices: Integers) -> Candidates:
         return self._values[self._offsets + indices]

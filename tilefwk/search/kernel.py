@@ -14,6 +14,7 @@ from tilefwk.search.pgo import core_select, pruning
 from tilefwk.search.proposals import scattered
 from tilefwk.search.refine import refine
 from tilefwk.search.settings import SearchSettings
+from tilefwk.search.surrogate import Surrogate
 from tilefwk.space import Candidates, Tiling, TilingFields, TilingSpace, as_candidates, as_tiling
 
 STUDY_BREADTH = 128  # a trial is dearer than a thousand candidates, so its sampler stays narrow
@@ -55,7 +56,10 @@ def search_tilings(
     if settings.trials:
         from tilefwk.search.study import run_study
 
-        run_study(ledger, grid, settings.trials, random, breadth=STUDY_BREADTH)
+        # As text, a choice by name has no order for the surrogate to read.
+        axes = zip(space.parameters, grid.axes, strict=True)
+        surrogate = Surrogate([axis.astype(str) if each.labels else axis for each, axis in axes])
+        run_study(ledger, grid, surrogate, settings.trials, STUDY_BREADTH, random)
         refine(ledger, grid, random)
     elif ledger.best_cost == math.inf:
         ledger.spend(scattered(ledger, grid, ledger.remaining, random), "refine")

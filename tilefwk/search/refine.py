@@ -1,7 +1,5 @@
 """Local refinement in batches, for costs that are cheap to work out many at a time."""
 
-from itertools import combinations
-
 import numpy as np
 
 from tilefwk.search.grid import Grid, thin
@@ -17,8 +15,6 @@ def refine(ledger: Ledger, grid: Grid, random: np.random.Generator) -> None:
             return
     ledger.evaluate(grid.sample(ledger.remaining // 8, random), "refine")
     for width in (1, 2, 1, 2, 1):
-        groups = list(combinations(grid.free, width))
-        for point in ledger.points[ledger.best_rows(1)] if groups else ():
+        for point in ledger.points[ledger.best_rows(1)]:
             share = ledger.remaining // 3
-            sweeps = [grid.sweep(point, group, share // len(groups)) for group in groups]
-            ledger.spend(thin(ledger.fresh(np.concatenate(sweeps)), share), "refine")
+            ledger.spend(thin(ledger.fresh(grid.sweeps(point, width, share)), share), "refine")

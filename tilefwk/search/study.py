@@ -10,15 +10,15 @@ import optuna
 from optuna.distributions import BaseDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState
 
-from tilefwk.arithmetic import Floats
+from tilefwk.arithmetic import Floats, Integers
 from tilefwk.search.grid import Grid, thin
 from tilefwk.search.ledger import Ledger, rank
 from tilefwk.search.proposals import scattered
 from tilefwk.search.surrogate import Surrogate
 from tilefwk.space import Candidates, Tiling, as_candidates, as_tiling
 
-RANDOM_TRIALS = 10
-TRAINING_POINTS = 200
+RANDOM_TRIALS = 10  # before the surrogate takes over; fewer under a small budget
+LEADERS = 5  # best trials whose neighbours are candidates
 
 
 class _ExhaustedError(Exception):
@@ -26,13 +26,22 @@ class _ExhaustedError(Exception):
 
 
 def run_study(
-    ledger: Ledger, grid: Grid, trials: int, random: np.random.Generator, *, breadth: int
+    ledger: Ledger,
+    grid: Grid,
+    surrogate: Surrogate,
+    trials: int,
+    breadth: int,
+    random: np.random.Generator,
 ) -> None:
-    """Time up to `trials` points, each the most promising of about `breadth` candidates."""
-    sampler = SurrogateSampler(ledger, grid, random, breadth)
+    """Time up to `trials` points, each the most promising of about `breadth` candidates.
+
+    The study starts from what the ledger holds: its best points, and a spread of the others.
+    """
+    warm_up = min(RANDOM_TRIALS, 2 + (len(ledger.costs) + trials) // 5)
+    sampler = SurrogateSampler(ledger, grid, surrogate, breadth, warm_up, random)
     with quiet_optuna():
         study = optuna.create_study(study_name="search", sampler=sampler)
-        for row in _telling_rows(ledger.points, ledger.costs, breadth // 8):
+        for row in sampler.telling_rows(ledger.costs):
             study.add_trial(sampler.as_trial(as_tiling(ledger.points[row]), ledger.costs[row]))
         for _ in range(trials):
             if not ledger.remaining:
@@ -64,10 +73,16 @@ class SurrogateSampler(optuna.samplers.BaseSampler):
     """Ranks neighbours of the best trials, and points from anywhere, by a surrogate's promise."""
 
     def __init__(
-        self, ledger: Ledger, grid: Grid, random: np.random.Generator, breadth: int
+        self,
+        ledger: Ledger,
+        grid: Grid,
+        surrogate: Surrogate,
+        breadth: int,
+        warm_up: int,
+        random: np.random.Generator,
     ) -> None:
-        self._ledger, self._grid, self._random, self._breadth = ledger, grid, random, breadth
-        self._surrogate = Surrogate()
+        self._ledger, self._grid, self._surrogate = ledger, grid, surrogate
+        self._breadth, self._warm_up, self._random = breadth, warm_up, random
         self._pool = ledger.points[:0]
         # Earlier points may lie off the grid, and their neighbours with them.
         ends = np.vstack([ledger.points, [a[0] for a in grid.axes], [a[-1] for a in grid.axes]])
@@ -108,30 +123,37 @@ class SurrogateSampler(optuna.samplers.BaseSampler):
     ) -> Any:
         raise NotImplementedError("parameters are only legal together, so none is sampled alone")
 
-    def _choose(self, points: Candidates, costs: Floats) -> Candidates:
-        grid, random = self._grid, self._random
-        candidates = self._ledger.fresh(grid.sample(self._breadth // 2, random))
-        is_guided = len(costs) >= RANDOM_TRIALS and costs.min() < math.inf
+    def telling_rows(self, costs: Floats) -> Integers:
+        """The few rows to learn from: the best, and an even spread of the others."""
+        order, half = np.argsort(costs, kind="stable"), self._breadth // 12
+        return np.concatenate([order[:half], thin(order[half:], half)])
+
+    def _choose(self, points: Candidates, costs: Floats) -> Integers:
+        is_guided = len(costs) >= self._warm_up and costs.min() < math.inf
+        candidates = self._from_anywhere()
         if is_guided:
-            leaders = points[rank(points, costs, 5)]
-            near = grid.mutate(random.choice(leaders, self._breadth), 1.5, random)
-            candidates = np.concatenate([self._ledger.fresh(near), candidates])
+            near = self._neighbours(points[rank(points, costs, LEADERS)])
+            candidates = np.concatenate([near, candidates])
         if not len(candidates):
-            self._pool = self._ledger.unseen(self._pool)
-            if not len(self._pool):
-                self._pool = scattered(self._ledger, grid, self._breadth, random)
+            self._pool = scattered(self._ledger, self._grid, self._breadth, self._random)
             candidates = self._pool
         if not len(candidates):
             raise _ExhaustedError
-        if not is_guided:
-            return np.asarray(candidates[0])
-        rows = _telling_rows(points, costs, TRAINING_POINTS)
-        timed = grid.positions(points[rows])
-        promise = self._surrogate.promise(timed, costs[rows], grid.positions(candidates))
-        return np.asarray(candidates[promise.argmax()])
+        choice = 0
+        if is_guided:
+            rows, indices = self.telling_rows(costs), self._grid.indices
+            timed = indices(points[rows])
+            choice = self._surrogate.most_promising(timed, costs[rows], indices(candidates))
+        return np.asarray(candidates[choice])
 
+    def _from_anywhere(self) -> Candidates:
+        """Legal draws are pooled from trial to trial, as tight constraints make them rare."""
+        drawn = self._ledger.fresh(self._grid.sample(self._breadth // 3, self._random))
+        self._pool = self._ledger.unseen(np.concatenate([drawn, self._pool]))[: 4 * self._breadth]
+        return self._random.permutation(self._pool)[: self._breadth // 3]
 
-def _telling_rows(points: Candidates, costs: Floats, count: int) -> Candidates:
-    """At most `count` rows to learn from: the best, and an even spread of the others."""
-    order = np.argsort(costs, kind="stable")
-    return np.concatenate([order[: count // 2], thin(order[count // 2 :], count - count // 2)])
+    def _neighbours(self, leaders: Candidates) -> Candidates:
+        parents = self._random.choice(leaders, self._breadth * 2 // 3)
+        mutants = self._grid.mutate(parents, 1.7, self._random)
+        swept = self._grid.sweeps(leaders[0], 1, self._breadth // 3)
+        return self._ledger.fresh(np.concatenate([swept, mutants]))

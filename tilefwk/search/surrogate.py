@@ -1,24 +1,113 @@
-"""A Gaussian process that guesses costs from the points timed so far."""
+"""A Gaussian process that guesses which untimed points will beat the best one so far.
+
+It models the rank of a cost, not its size: one failure or one very slow point then weighs no more
+than any other bad one.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tilefwk.arithmetic import Floats
+from tilefwk.arithmetic import Floats, Integers
 
-NOISE = 0.02
+Features: TypeAlias = NDArray[np.float32]
+
+PRIOR_DISTANCE = 0.5  # between two points whose every parameter differs, order aside
+ORDER_WEIGHT = 2.0  # of crossing a whole axis, against merely changing its value
+PRIOR_NOISE = 0.02
+PRIOR_SPREAD = 0.5  # of a weight's logarithm; a few dozen points easily mislead a looser fit
+LEARNING_RATE = 0.2
+
+_erfc = np.vectorize(math.erfc, otypes=[np.float64])
 
 
 class Surrogate:
-    def promise(self, timed: Floats, costs: Floats, candidates: Floats) -> Floats:
-        """Higher for a candidate that is more worth timing. Points are grid positions."""
-        ranks = np.sort(costs).searchsorted(costs) / len(costs)
-        scores = (ranks - ranks.mean()) / (ranks.std() or 1)
-        inverse = np.linalg.inv(_similarity(timed, timed) + NOISE * np.eye(len(timed)))
-        cross = _similarity(candidates, timed)
-        weights = cross @ inverse
-        deviation = np.sqrt(np.maximum(1 - (weights * cross).sum(axis=1), 1e-9))
-        return np.asarray(deviation - weights @ scores)
+    """Points are rows of indices into `axes`, which hold each parameter's values in order.
+
+    Two points are alike as far as they share values, lie close along numeric axes, and agree in
+    which values are powers of two, as hardware favours those. A weight for each is learnt.
+    """
+
+    def __init__(self, axes: Sequence[NDArray[Any]]) -> None:
+        free = [(column, axis) for column, axis in enumerate(axes) if len(axis) > 1]
+        self._tables: list[tuple[int, Features]] = []
+        weights = []
+        for column, axis in free:
+            for feature, weight in _features(axis):
+                self._tables.append((column, feature.astype(np.float32)))
+                weights.append(weight * PRIOR_DISTANCE / len(free))
+        self._prior = np.log([*weights, PRIOR_NOISE])
+        self._log_weights = self._prior.copy()
+        self._momentum = self._energy = np.zeros_like(self._prior)
+        self._steps = 0
+
+    def most_promising(self, timed: Integers, costs: Floats, candidates: Integers) -> int:
+        """The candidate with the greatest expected improvement. Each call also refines the fit."""
+        ranks = np.sort(costs).searchsorted(costs)
+        if not ranks.any():
+            return 0
+        scores = (ranks - ranks.mean()) / ranks.std()
+        known = self._encode(timed)
+        gaps = _gaps(known, known)
+        weights = np.exp(self._log_weights)
+        similarity = _similarity(gaps, weights[:-1])
+        inverse = np.linalg.inv(similarity + weights[-1] * np.eye(len(scores)))
+        level = inverse.sum(axis=0) @ scores / inverse.sum()
+        pull = inverse @ (scores - level)
+        variance = (scores - level) @ pull / len(scores)
+
+        slope = (np.outer(pull, pull) / variance - inverse) / 2
+        by_feature = -np.einsum("fij,ij->f", gaps, slope * similarity)
+        self._learn(np.append(by_feature, slope.trace()) * weights)
+
+        cross = _similarity(_gaps(self._encode(candidates), known), weights[:-1])
+        unexplained = np.maximum(1 - ((cross @ inverse) * cross).sum(axis=1), 1e-9)
+        gain = _expected_gain(scores.min() - level - cross @ pull, np.sqrt(variance * unexplained))
+        # Near ties go to the first, so that the rounding of one BLAS or another decides nothing.
+        return int(np.argmax(gain >= gain.max() - 1e-6 * abs(gain.max())))
+
+    def _encode(self, points: Integers) -> Features:
+        return np.array([table[points[:, column]] for column, table in self._tables])
+
+    def _learn(self, likelihood_gradient: Floats) -> None:
+        """One Adam step up the posterior of the weights."""
+        gradient = likelihood_gradient - (self._log_weights - self._prior) / PRIOR_SPREAD**2
+        self._steps += 1
+        self._momentum = 0.7 * self._momentum + 0.3 * gradient
+        self._energy = 0.9 * self._energy + 0.1 * gradient**2
+        scale = np.sqrt(self._energy / (1 - 0.9**self._steps) + 1e-8)
+        self._log_weights += LEARNING_RATE * self._momentum / scale
 
 
-def _similarity(left: Floats, right: Floats) -> Floats:
-    gaps = np.abs(left[:, None] - right[None])
-    return np.asarray(np.exp(-0.2 * (gaps + (gaps > 0)).sum(axis=2)))
+def _features(axis: NDArray[Any]) -> list[tuple[NDArray[Any], float]]:
+    """Each feature's value along the axis, and its weight before any learning."""
+    indices = np.arange(len(axis))
+    features: list[tuple[NDArray[Any], float]] = [(indices, 1.0)]
+    if len(axis) > 2 and axis.dtype.kind in "if":
+        features.append((indices / (len(axis) - 1), ORDER_WEIGHT))
+    if len(axis) > 2 and axis.dtype.kind == "i":
+        is_power = (axis & (axis - 1)) == 0
+        if is_power.any() and not is_power.all():
+            features.append((is_power, 1.0))
+    return features
+
+
+def _gaps(left: Features, right: Features) -> Features:
+    """By feature, left point and right point. The cap makes all unequal indices equally far."""
+    gaps = left[:, :, None] - right[:, None, :]
+    return np.minimum(np.abs(gaps, out=gaps), 1, out=gaps)
+
+
+def _similarity(gaps: Features, weights: Floats) -> Floats:
+    distances = np.einsum("f,fij->ij", weights.astype(np.float32), gaps)
+    return np.asarray(np.exp(-distances, dtype=np.float64))
+
+
+def _expected_gain(mean: Floats, deviation: Floats) -> Floats:
+    """The mean of max(gain, 0) for a normal gain."""
+    z = mean / deviation
+    density = np.exp(-z * z / 2) / math.sqrt(2 * math.pi)
+    return np.asarray(mean * _erfc(-z / math.sqrt(2)) / 2 + deviation * density)

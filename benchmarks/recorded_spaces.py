@@ -1,0 +1,105 @@
+"""The budgeted search beside Kernel Tuner's strategies, on exhaustively measured GPU kernels.
+
+The spaces come from the AutoTuningAssociation's benchmark hub (MIT licence), in the reference
+folder beside the checkout. A file has a row per legal configuration and an `ms_<GPU>` column per
+device; an empty cell is a failed run.
+
+Usage: python benchmarks/recorded_spaces.py [FILE.csv...]
+"""
+
+import csv
+import runpy
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import geometric_mean
+
+from tilefwk.search.discrete import Point, minimize
+
+REFERENCE = Path(__file__).resolve().parents[2] / "shared"
+EVALUATIONS = 100
+SEEDS = range(20)
+PEERS = ("simulated_annealing", "genetic_algorithm", "bayes_opt")
+
+
+@dataclass(frozen=True)
+class RecordedSpace:
+    name: str
+    values: dict[str, list[int]]
+    times_ms: dict[tuple[int, ...], float | None]
+
+    def is_legal(self, point: Point) -> bool:
+        return tuple(point[name] for name in self.values) in self.times_ms
+
+    def cost(self, point: Point) -> float | None:
+        return self.times_ms[tuple(point[name] for name in self.values)]
+
+    @property
+    def optimum_ms(self) -> float:
+        return min(time for time in self.times_ms.values() if time is not None)
+
+
+def read_spaces(path: Path) -> Iterator[RecordedSpace]:
+    with path.open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    names = [column for column in rows[0] if not column.startswith("ms_")]
+    values = {name: sorted({int(row[name]) for row in rows}) for name in names}
+    points = [tuple(int(row[name]) for name in names) for row in rows]
+    for device in (column for column in rows[0] if column not in names):
+        times = [float(row[device]) if row[device] else None for row in rows]
+        name = f"{path.stem} on {device.removeprefix('ms_')}"
+        yield RecordedSpace(name, values, dict(zip(points, times, strict=True)))
+
+
+def our_ratios(space: RecordedSpace, seeds: Sequence[int]) -> list[float]:
+    """Best found over the optimum, for each seed."""
+    results = (
+        minimize(
+            space.values,
+            space.cost,
+            constraints=[space.is_legal],
+            evaluations=EVALUATIONS,
+            seed=seed,
+        )
+        for seed in seeds
+    )
+    return [result.cost / space.optimum_ms for result in results]
+
+
+def peer_ratios(space: RecordedSpace, strategy: str, seeds: Sequence[int]) -> list[float]:
+    adapter = runpy.run_path(str(REFERENCE / "tools" / "kt_peer.py"))
+    peer_space = adapter["make_space"](space.values, space.is_legal)
+    if peer_space.size != len(space.times_ms):
+        raise RuntimeError(f"Kernel Tuner sees another space than {space.name}")
+    with warnings.catch_warnings(action="ignore"):
+        traces = [
+            adapter["search"](peer_space, space.cost, strategy, EVALUATIONS, seed, seconds=3600)
+            for seed in seeds
+        ]
+    found = (min(row["time"] for row in trace if "time" in row) for trace in traces)
+    return [time / space.optimum_ms for time in found]
+
+
+def run(files: Sequence[Path] = ()) -> list[tuple[str, float, str]]:
+    files = files or sorted((REFERENCE / "data" / "spaces").glob("*.csv"))
+    if not files:
+        raise FileNotFoundError(f"no recorded spaces in {REFERENCE}")
+    spaces = [space for path in files for space in read_spaces(path)]
+    ours = {space.name: geometric_mean(our_ratios(space, SEEDS)) for space in spaces}
+    overall = geometric_mean(ours.values())
+    rows = [(f"best found / optimum, {name}", ratio, "") for name, ratio in ours.items()]
+    rows.append(("best found / optimum, all recorded spaces", overall, ""))
+    for strategy in PEERS:
+        theirs = geometric_mean(
+            ratio for space in spaces for ratio in peer_ratios(space, strategy, SEEDS)
+        )
+        rows.append((f"best found / optimum, Kernel Tuner's {strategy}", theirs, ""))
+        rows.append((f"best found, ours / {strategy}", overall / theirs, "below 1"))
+    return rows
+
+
+if __name__ == "__main__":
+    for what, ratio, target in run([Path(name) for name in sys.argv[1:]]):
+        print(f"{what:<62} {ratio:7.3f}  {target}")
