@@ -6,7 +6,6 @@ from tilefwk.hardware.chip import ARCH_950, ARCH_A2
 from tilefwk.sim.constants import Constant, CostModel
 
 FACTORED_OPS = (
-    "Exp",
     "Gelu",
     "Mish",
     "SwiGlu",
@@ -33,13 +32,19 @@ _TABLE = {
     "segment_cycles": ((4, 1, 10), (2, 0.5, 10), "each contiguous piece of a transfer"),
     "unaligned_cycles": ((30, 8, 60), (4, 0.5, 30), "more for a piece off the 32-byte grid"),
     "instruction_cycles": ((22, 12, 45), (4, 1, 30), "starting a vector instruction"),
-    "vector_factor": ((1, 0.8, 1.5), (1, 0.4, 1.5), "on the tabled cycles per element"),
+    "vector_factor": ((1, 0.8, 1.5), (0.6, 0.3, 1.5), "on the tabled cycles per element"),
     "reduce_factor": ((2.5, 1, 5.3), (1.5, 1, 4), "a reduction against an elementwise pass"),
-    "row_cycles": ((20, 4, 120), (8, 1, 40), "finishing or broadcasting one row's value"),
-    "wide_factor": ((8, 2, 20), (4, 2, 16), "64-bit arithmetic, which is emulated, against 32-bit"),
+    "row_cycles": ((15, 4, 120), (8, 1, 40), "finishing the reduction of one row"),
+    "broadcast_cycles": ((4, 1, 40), (2, 0.5, 20), "applying one row's value to that row"),
+    "wide_factor": (
+        (16, 2, 80),
+        (4, 2, 16),
+        "64-bit arithmetic, which is emulated, against 32-bit",
+    ),
     "merge_cycles": ((330, 100, 2000), (330, 100, 2000), "the barrier before partials are merged"),
     "hbm_share": ((0.85, 0.7, 1), (0.9, 0.7, 1), "the share of peak HBM bandwidth reached"),
-    "write_factor": ((1.2, 1, 1.8), (1.2, 1, 1.8), "a byte written to HBM against a byte read"),
+    "slow_hbm_share": ((0.95, 0.7, 1), (0.95, 0.7, 1), "the same on parts under 1 TB/s"),
+    "turnaround_share": ((0.3, 0.05, 0.8), (0.2, 0.05, 0.8), "HBM time lost to mixing in writes"),
     "l2_write_share": ((0.4, 0.1, 0.9), (0.4, 0.1, 0.9), "the share of L2 where outputs can stay"),
     "burst_bytes": ((10, 4, 32), (10, 4, 32), "HBM time lost on each contiguous piece"),
     "straddle_share": ((0.28, 0.1, 0.45), (0.03, 0.01, 0.2), "HBM time lost off the line grid"),

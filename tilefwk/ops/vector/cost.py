@@ -29,7 +29,7 @@ class Costs(NamedTuple):
 def stage_costs(layout: Layout, chip: Chip, warm: bool, work: Work, constants: Constants) -> Costs:
     latency = constants["latency_cycles"]
     stages = (
-        Stage("load", "MTE2", work.buffers),
+        Stage("load", "MTE2", work.buffers, held_for=2 if layout.kernel.only_copies else 1),
         Stage("compute", "VEC", work.buffers, handoff_cycles=latency if layout.loads else 0.0),
         Stage("store", "MTE3", work.buffers),
     )
@@ -122,7 +122,8 @@ def _vector_cycles(work: Arithmetic, constants: Constants) -> Numbers:
     return (
         work.instructions * constants["instruction_cycles"]
         + element_cycles * constants["vector_factor"]
-        + work.row_values * constants["row_cycles"]
+        + work.reduced_rows * constants["row_cycles"]
+        + work.broadcast_rows * constants["broadcast_cycles"]
     )
 
 
@@ -136,11 +137,14 @@ def _memory_us(chip: Chip, warm: bool, work: Work, constants: Constants) -> Numb
         for side in (loads, stores)
     )
     evicted_share = 1 - chip.l2_bytes * constants["l2_write_share"] / max(stores.first_bytes, 1)
-    hbm_bytes = read_bytes + written_bytes * max(evicted_share, 0) * constants["write_factor"]
+    evicted_bytes = written_bytes * max(evicted_share, 0)
+    turnaround_bytes = np.minimum(read_bytes, evicted_bytes) * constants["turnaround_share"]
+    hbm_bytes = read_bytes + evicted_bytes + turnaround_bytes
     if warm:
         hbm_bytes = hbm_bytes * (1 - l2_hit_share(chip, loads.first_bytes + stores.first_bytes))
     l2_bytes = read_bytes + written_bytes + loads.repeated_bytes + stores.repeated_bytes
-    return np.maximum(hbm_us(chip, hbm_bytes, constants["hbm_share"]), l2_us(chip, l2_bytes))
+    share = constants["slow_hbm_share" if chip.hbm_tbps < 1 else "hbm_share"]
+    return np.maximum(hbm_us(chip, hbm_bytes, share), l2_us(chip, l2_bytes))
 
 
 def _merge_cycles(chip: Chip, work: Work, constants: Constants) -> Numbers:

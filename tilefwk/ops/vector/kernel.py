@@ -97,6 +97,11 @@ class Kernel:
             step.op and OPS[step.op].form in ("softmax", "norm", "halves") for step in self.steps
         )
 
+    @cached_property
+    def only_copies(self) -> bool:
+        """Such a kernel stores each tile from the buffer that it was loaded into."""
+        return not any(step.is_instruction for step in self.steps)
+
     def passes_through(self, index: int) -> int:
         return max(sum(index in steps for steps in self.passes), 1)
 

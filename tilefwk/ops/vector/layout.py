@@ -25,6 +25,9 @@ class Extent(NamedTuple):
 
 
 FULL = Extent(True, True)
+BY_ROW = Extent(True, False)  # one value for each row
+BY_COL = Extent(False, True)
+SCALAR = Extent(False, False)
 
 
 @dataclass(frozen=True)
@@ -137,7 +140,7 @@ def _extent(shape: Shape, space: Shape, row_axes: Shape, col_axes: Shape) -> Ext
         return any(shape[axis] != 1 for axis in axes) or all(space[axis] == 1 for axis in axes)
 
     if prod(shape) == 1 and prod(space) != 1:
-        return Extent(False, False)
+        return SCALAR
     return Extent(spans(row_axes), spans(col_axes))
 
 

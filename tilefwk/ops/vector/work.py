@@ -11,7 +11,16 @@ from tilefwk.arithmetic import Numbers, ceil_div
 from tilefwk.dtypes import dtype_bits
 from tilefwk.hardware.chip import ARCH_A2, Chip
 from tilefwk.ops.vector.constants import FACTORED_OPS
-from tilefwk.ops.vector.layout import BLOCK_BYTES, FULL, Extent, Layout, Stream
+from tilefwk.ops.vector.layout import (
+    BLOCK_BYTES,
+    BY_COL,
+    BY_ROW,
+    FULL,
+    SCALAR,
+    Extent,
+    Layout,
+    Stream,
+)
 from tilefwk.ops.vector.plan import Plan, partial_values, strips
 from tilefwk.ops.vector.primitives import PRIMITIVES
 
@@ -39,7 +48,8 @@ class Arithmetic:
     element_cycles: Numbers = 0.0
     reduce_cycles: Numbers = 0.0
     wide_cycles: Numbers = 0.0
-    row_values: Numbers = 0.0
+    reduced_rows: Numbers = 0.0
+    broadcast_rows: Numbers = 0.0
 
 
 @dataclass(frozen=True)
@@ -104,9 +114,9 @@ def _mean_tile(layout: Layout, plan: Plan, per_block: Numbers, length: Numbers) 
         mean, by_strip, along_strip = mean[::-1], along_strip, by_strip
     frequency = {
         FULL: 1.0,
-        Extent(True, False): by_strip,
-        Extent(False, True): along_strip,
-        Extent(False, False): once,
+        BY_ROW: by_strip,
+        BY_COL: along_strip,
+        SCALAR: once,
     }
     return _Tile(*mean, frequency)
 
@@ -177,7 +187,8 @@ def _arithmetic(layout: Layout, chip: Chip, tile: _Tile, repeats: Numbers) -> di
         total.element_cycles += elements * rates.element_cycles
         total.reduce_cycles += elements * rates.reduce_cycles
         total.wide_cycles += elements * rates.wide_cycles
-        total.row_values += rows * rates.row_values
+        total.reduced_rows += rows * rates.reduced_rows
+        total.broadcast_rows += rows * rates.broadcast_rows
     return result
 
 
@@ -206,6 +217,8 @@ def _rates(layout: Layout, npu_arch: int) -> dict[tuple[str, Extent, int], Arith
             rates.reduce_cycles += cycles
         else:  # only the simple instructions run twice as fast on 16 bits
             rates.element_cycles += cycles * (max(bits, 16) / 32 if primitive.slots_950 == 1 else 1)
-        by_row = [layout.extent(each.shape) == (True, False) for each in (step, *operands)]
-        rates.row_values += extent == FULL and any(by_row)
+        if extent == FULL and step.is_reduction:
+            rates.reduced_rows += not layout.extent(step.shape).cols
+        elif extent == FULL:
+            rates.broadcast_rows += any(layout.extent(each.shape) == BY_ROW for each in operands)
     return result

@@ -1,0 +1,74 @@
+"""Vector kernels: cann-bench cases, tiling sweeps, and the rows of two profiles."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tilefwk import workload
+from tilefwk.calibrate.fitting import Observation
+from tilefwk.errors import InputError
+from timings import observe, table
+
+_NAMES = {
+    "ExpAffine": "Exp",
+    "GeluTanh": "Gelu",
+    "DivBroadcastRow": "RealDiv",
+    "SubBroadcastCol": "Sub",
+}
+_PROFILES = {"p01": "910B4", "p02": "910B1"}
+_PROFILE_WEIGHT = 0.3  # what they find in L2 is unknown, and their repeats spread by 12-22%
+_SWEEP_WEIGHT = 2.0  # only sweeps say anything about tilings
+
+
+def observations(reference: Path) -> list[Observation]:
+    return [*_benchmarks(reference), *_sweeps(reference), *_profiles(reference)]
+
+
+def _benchmarks(reference: Path) -> Iterator[Observation]:
+    for row in table(reference, "vector"):
+        if row["source"].startswith("cb") and row["op"] != "GroupNorm":
+            shapes = [list(map(int, shape.split("x"))) for shape in row["in_shapes"].split(";")]
+            fields = _op(row, shapes) | {"dtype": row["in_dtypes"].split(";")}
+            fields["axis"] = int(row["axis"]) if row["axis"] else None
+            labels = {"group": f"vector {row['soc']}", "unit": row["in_shapes"].split(";")[0]}
+            yield observe(fields, row["soc"], float(row["duration_us"]), **labels)
+
+
+def _sweeps(reference: Path) -> Iterator[Observation]:
+    for row in table(reference, "sweeps"):
+        is_add = row["op"] == "Add" and not row["variant"]
+        if not (is_add or row["op"].startswith("Reduce") or "Broadcast" in row["op"]):
+            continue
+        rows, cols = int(row["rows"]), int(row["cols"])
+        others = {"Add": [rows, cols], "DivBroadcastRow": [1, cols], "SubBroadcastCol": [rows, 1]}
+        fields = _op(row, [[rows, cols]]) | {"l2": "cold" if is_add else "warm"}
+        if row["op"] in others:
+            fields["inputs"].append(others[row["op"]])
+        else:
+            fields["axis"] = int(row["reduce_axis"] != "rows")
+        tiling = {name: int(row[name]) for name in ("tile_rows", "tile_cols")}
+        fields["tiling"] = tiling | {"block_dim": int(row["blocks"])}
+        if is_add:
+            fields["tiling"]["buffers"] = 1 + int(row["double_buffer"])
+        soc = "950PR_9589" if row["soc"] == "950" else row["soc"]
+        group = "add samples" if is_add else "tiling rank"
+        labels = {"group": group, "unit": row["sweep"], "weight": _SWEEP_WEIGHT}
+        try:
+            yield observe(fields, soc, float(row["duration_us"]), sweep=row["sweep"], **labels)
+        except InputError:
+            if not is_add:  # two of the samples fill the UB, reserve included
+                raise
+
+
+def _profiles(reference: Path) -> Iterator[Observation]:
+    for name, soc in _PROFILES.items():
+        (path,) = (reference / "data/profiles").glob(f"{name}_*.csv")
+        for op in workload.load(path, soc).ops:
+            if op.kind == "vector" and op.measured_us:
+                labels = {"unit": f"{name} {op.op}", "weight": _PROFILE_WEIGHT}
+                yield observe(op.identity(), soc, op.measured_us, group=f"vector {name}", **labels)
+
+
+def _op(row: dict[str, str], inputs: list[list[int]]) -> dict[str, Any]:
+    name = _NAMES.get(row["op"], row["op"])
+    return {"kind": "vector", "op": name, "dtype": row["dtype"], "inputs": inputs}
