@@ -79,7 +79,8 @@ def read_batch_log(file: TextFile, soc: str | None) -> Workload:
                     raise too_many_ops()
                 merged[key] = _Merged(checked(op, chip), line)
         except InputError as error:
-            in_header = header and "kind" not in fields and error.place not in ("", *fields)
+            own_places = ("", "q_lens", "kv_lens", *fields)
+            in_header = header and "kind" not in fields and error.place not in own_places
             place = f"line {header_line if in_header else line}, {error.place}".rstrip(", ")
             raise InputError(error.problem, error.fix, place) from None
         merged[key].add(op)
@@ -127,8 +128,9 @@ def _objects(file: TextFile, skipped: list[Skipped]) -> Iterator[tuple[int, dict
             continue
         yield line, {key: value for key, value in fields.items() if key not in _LOGGER_KEYS}
     if torn_line:
-        skipped.append(Skipped("unreadable row", 1, 0.0, f"line {torn_line}, the last, is cut off"))
-        logger.warning("%s: %s; the other lines are used", file.path, skipped[-1].reason)
+        reason = f"line {torn_line}, the last, is cut off or is not valid JSON"
+        skipped.append(Skipped("unreadable row", 1, 0.0, reason))
+        logger.warning("%s: %s; the other lines are used", file.path, reason)
 
 
 def _parse_line(text: str) -> dict[str, Any]:

@@ -26,6 +26,13 @@ _KNOWN_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", 
 _TEXT_TAG = "tag:yaml.org,2002:str"
 _SURROGATE_PAIR = re.compile(r"(?<!\\)\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w", re.ASCII)
 
+_SYNTAX_SLIPS = {
+    r"^ *\t": "indent with spaces, not tabs",
+    r"^ *```": "remove the code fence",
+    r"(^| )//": "remove the // comment; comments start with #",
+    r"^[^#]*[\xa0\u3000\uff0c\uff1a]": "retype the no-break or full-width space, comma or colon",
+}
+
 
 class Section(dict[str, Any]):
     """A mapping of the file, with the line where it starts and the line of each key."""
@@ -73,14 +80,18 @@ def _json_as_yaml(text: str) -> str:
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> InputError:
-    line = error.problem_mark.line if error.problem_mark else 0
+    line = error.problem_mark.line + 1 if error.problem_mark else 1
     problem = f"this is not valid YAML or JSON ({error.problem})"
+    # The parser may stumble a few lines after the cause.
+    first = max(line - 2, 1)
+    for number, words in enumerate(text.split("\n", line)[first - 1 : line], first):
+        for pattern, fix in _SYNTAX_SLIPS.items():
+            if re.search(pattern, words[:1000]):
+                return InputError(problem, fix, f"line {number}")
     fix = "check the indentation, brackets and quotes"
-    if "\t" in "".join(text.split("\n", line + 1)[line : line + 1]):
-        fix = "indent with spaces, not tabs"
-    elif error.context_mark and error.context_mark.line != line:
+    if error.context_mark and error.context_mark.line + 1 != line:
         fix += f" from line {error.context_mark.line + 1} on"
-    return InputError(problem, fix, f"line {line + 1}")
+    return InputError(problem, fix, f"line {line}")
 
 
 def plain_value(text: str) -> Any:
@@ -152,8 +163,10 @@ class _Builder:
 
     def scalar(self, event: Any, as_text: bool) -> Any:
         text = event.value
-        if as_text or event.style or event.tag == _TEXT_TAG:
+        if event.style or event.tag == _TEXT_TAG:
             return text
+        if as_text:
+            return "" if text in ("null", "~") else text
         if text not in self.plain_values:
             self.plain_values[text] = plain_value(text)
         return self.plain_values[text]

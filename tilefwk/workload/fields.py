@@ -18,7 +18,18 @@ _LONGEST_SOC = 4096  # a path at most
 
 def op_from_fields(fields: Mapping[str, Any]) -> Op:
     """The one place where fields become an op, whichever format they came from."""
-    return registry.parse_op(fields)
+    try:
+        return registry.parse_op(fields)
+    except InputError as error:
+        if "unknown" in error.problem or not _is_number_as_text(fields.get(error.place)):
+            raise
+        fix = "write numbers without quotes, leading zeros or separators"
+        raise InputError(error.problem, fix, error.place) from None
+
+
+def _is_number_as_text(value: object) -> bool:
+    items = value if isinstance(value, list) else [value]
+    return any(isinstance(item, str) and re.fullmatch(r"\d[\d.,:_ ]*", item) for item in items)
 
 
 def checked(op: Op, chip: Chip) -> Op:

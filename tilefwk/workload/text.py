@@ -12,6 +12,7 @@ from tilefwk.errors import InputError
 from tilefwk.limits import MAX_LINE_CHARACTERS, MAX_PROFILE_BYTES
 
 _CHUNK_BYTES = 2**20
+_STRAY_ZEROS = 4  # that text may have; a crash may also leave any number at its end
 _BYTE_ORDER_MARKS = {  # UTF-32's begins with UTF-16's, so it comes first
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -83,10 +84,22 @@ def _encoding(path: Path) -> str:
     even_zeros, odd_zeros = head[::2].count(0), head[1::2].count(0)
     if abs(even_zeros - odd_zeros) > len(head) // 4:
         return "utf-16-be" if even_zeros > odd_zeros else "utf-16-le"
-    if 0 in head.rstrip(b"\0") or head.startswith(b"\0"):
+    if head.startswith(b"\0") or head.rstrip(b"\0").count(0) > _STRAY_ZEROS:
         raise InputError("the file is not text", "give a workload file or a profiler's CSV")
     # GB18030 contains GBK, which Chinese Windows saves in.
-    return next((name for name in ("utf-8", "gb18030") if _decodes(path, name)), "cp1252")
+    usual = ("gb18030", "utf-8") if _is_gbk_in_disguise(head) else ("utf-8", "gb18030")
+    return next((name for name in usual if _decodes(path, name)), "cp1252")
+
+
+def _is_gbk_in_disguise(head: bytes) -> bool:
+    """A few Chinese characters may be valid UTF-8 by chance, but then as letters nobody types."""
+    try:
+        head.decode("gb2312")
+        letters = {letter for letter in head.decode("utf-8") if not letter.isascii()}
+    except UnicodeDecodeError:
+        return False
+    typed = (bytes(range(128, 256)).decode(f"cp{page}", "ignore") for page in range(1250, 1259))
+    return bool(letters) and max(letters) < "\u0800" and bool(letters.difference(*typed))
 
 
 def _decodes(path: Path, encoding: str) -> bool:

@@ -30,6 +30,8 @@ _MAC_STEP = math.log(1.25)
 _COUNTER_SLACK = 1.05  # counters and durations come from different clocks
 _COMMUNICATION = re.compile(r"(?i)hcom|hccl|communication|MoeDistribute")
 _AI_CORE_UNITS = ("AI_CORE", "AI_VECTOR_CORE", "MIX_AIC", "MIX_AIV")
+_DTYPES = re.compile(r"DT_|FLOAT|U?INT|BOOL|DOUBLE|UNDEFINED")
+_SHORT, _LONG = "fewer fields than the header", "more fields than the header"
 
 Row = tuple[int, list[str]]  # the line, and the cells
 
@@ -80,22 +82,15 @@ class Table:
             self._add(line, cells)
 
     def _whole_rows(self, rows: Iterator[Row]) -> Iterator[Row]:
-        width, shapes = len(self._header.titles), self._index["input_shapes"]
-        first_title = self._header.titles[shapes]
+        titles, shapes = self._header.titles, self._index["input_shapes"]
         for line, cells in rows:
-            while len(cells) > width and not cells[-1].strip():
+            while len(cells) > len(titles) and not cells[-1].strip():
                 cells.pop()
-            if len(cells) == width and cells[-1]:
-                if cells[shapes] != first_title:  # joined files repeat their header
-                    yield line, cells
-            elif not any(map(str.strip, cells)):
+            if not any(map(str.strip, cells)):
                 continue
-            elif len(cells) > width:
-                self._note("more fields than the header", line)
-            # A spreadsheet pads a short row, whose dtypes then stand in the shapes' column.
-            elif len(cells) < width or _holds_words(cells[shapes]):
-                self._note("fewer fields than the header", line)
-            else:
+            if len(cells) != len(titles):
+                self._note(_SHORT if len(cells) < len(titles) else _LONG, line)
+            elif cells[shapes] != titles[shapes]:  # joined files repeat their header
                 yield line, cells
 
     def _note(self, fault: str, line: int) -> None:
@@ -108,10 +103,15 @@ class Table:
         others = [at for at in others if at != self._index.get("start")]
         mark = proven_mark(cell for _, cell in durations)
         mark = mark or proven_mark(cells[at] for _, cells in rows for at in others)
-        for line, cell in () if mark else durations:
-            if has_ambiguous_comma(cell):
+        has_commas = any("," in cell for _, cell in durations)
+        for line, cell in durations:
+            if mark is None and has_ambiguous_comma(cell):
                 problem = f"the comma in the duration {cell!r} may mark decimals or thousands"
                 raise InputError(problem, "save the file with decimal points", f"line {line}")
+            # A spreadsheet that expects decimal commas turns 1892.920 into 1.892.920.
+            if mark == "," and not has_commas and "." in cell:
+                problem = f"a spreadsheet took the decimal point of {cell[:40]!r} for thousands"
+                raise InputError(problem, "use the profiler's original file", f"line {line}")
         return mark or "."
 
     def _add(self, line: int, cells: list[str]) -> None:
@@ -124,8 +124,8 @@ class Table:
         mac_us = self._number(cells, "aic_mac")
         key = (self._description(cells), mac_us and round(math.log(mac_us) / _MAC_STEP))
         if (group := self.groups.get(key)) is None:
-            if not any(map(str.strip, self._description(cells))):
-                return self._note("a duration but no kernel, as a row of totals has", line)
+            if fault := self._fault(cells):
+                return self._note(fault, line)
             if len(self.groups) == MAX_OPS:
                 raise too_many_ops()
             group = self.groups[key] = self._group(line, cells)
@@ -135,6 +135,17 @@ class Table:
             self._add_counters(group, cells, duration_us)
         start_ns = read_start_ns(self._cell(cells, "start"), mark)
         return self.timeline.add(start_ns, duration_us, group.communicates)
+
+    def _fault(self, cells: list[str]) -> str:
+        """Why a row's duration is not a kernel's; empty if it is."""
+        # A spreadsheet pads a short row, whose dtypes then stand in the shapes' column.
+        if _DTYPES.match(self._cell(cells, "input_shapes")):
+            return _SHORT
+        labels = [self._cell(cells, name) for name in ("op_type", "unit") if name in self._index]
+        has_tensors = any(self._cell(cells, name).strip() for name in TENSOR_COLUMNS)
+        if not has_tensors and not (labels and all(map(str.strip, labels))):
+            return "a duration but no kernel, as a row of totals has"
+        return ""
 
     def _add_counters(self, group: Group, cells: list[str], duration_us: float) -> None:
         times_us = {pipe: time for pipe in self._pipes if (time := self._number(cells, pipe))}
@@ -191,11 +202,7 @@ def _rows(file: TextFile, header: Header) -> Iterator[Row]:
     try:
         for cells in reader:
             last_line = header.line + reader.line_num
-            # A note may span lines, but a cell that holds a row's worth of fields has eaten one.
-            if last_line > line and any(
-                cell.count(header.delimiter) >= len(header.titles) // 2 and "\n" in cell
-                for cell in cells
-            ):
+            if last_line > line and _has_eaten_rows(cells, header):
                 raise csv.Error
             yield line, cells
             line = last_line + 1
@@ -204,8 +211,10 @@ def _rows(file: TextFile, header: Header) -> Iterator[Row]:
         raise InputError(problem, "mend or delete the line", f"line {line}") from None
 
 
-def _holds_words(cell: str) -> bool:
-    return not is_missing(cell) and re.search(r"[A-Za-z]{2}", cell) is not None
+def _has_eaten_rows(cells: list[str], header: Header) -> bool:
+    """A note may span lines, but it leaves the row whole and holds no row's worth of fields."""
+    most_fields = max(cell.count(header.delimiter) for cell in cells if "\n" in cell)
+    return len(cells) != len(header.titles) or most_fields >= len(header.titles) // 2
 
 
 def _op_type_in(stem: str) -> str:

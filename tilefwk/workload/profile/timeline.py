@@ -42,7 +42,7 @@ class Timeline:
         if not self._starts_us:
             return None, "the profile records no start times"
         if self._untimed_rows:
-            return None, f"{self._untimed_rows:,} rows have no start time"
+            return None, f"the start time is missing in {self._untimed_rows:,} of the rows"
         if self.rounded:
             return None, "a spreadsheet rounded the start times; use the profiler's original file"
         order = np.argsort(self._starts_us)
@@ -52,7 +52,8 @@ class Timeline:
         compute_us = _covered_us(starts[computes], ends[computes])
         busy_us = _covered_us(starts, ends)
         idle_us = float(ends.max() - starts[0]) - busy_us
-        return WallClock(compute_us, max(busy_us - compute_us, 0.0), max(idle_us, 0.0)), ""
+        parts_us = (compute_us, busy_us - compute_us, idle_us)
+        return WallClock(*(round(max(part, 0.0), 6) for part in parts_us)), ""
 
 
 def _covered_us(starts: NDArray[np.float64], ends: NDArray[np.float64]) -> float:
