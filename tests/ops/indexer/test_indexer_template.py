@@ -56,6 +56,13 @@ def test_generated_ops_keep_the_contract(fields, soc):
     assert_keeps_contract(make_template(fields, soc), batch_tolerance=0.05)
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("queries", [1, 25, 60])
+def test_both_timers_agree_where_a_core_has_only_a_few_rows(queries, deterministic):
+    template = make_template(CAUSAL_4K | {"q_lens": queries, "deterministic": deterministic})
+    assert_keeps_contract(template, batch_tolerance=0.05 if deterministic else 0.02)
+
+
 @settings(max_examples=25)
 @given(ops(20, 600))
 def test_every_plan_computes_the_untiled_result(fields):

@@ -33,6 +33,7 @@ class PhaseCosts:
     cycles: list[Numbers]  # a step's, for each stage
     memory_us: float
     setup_cycles: float = 0.0
+    hidden_cycles: Numbers = 0.0  # of the fill and drain; only the closed form needs telling
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,8 +51,8 @@ class Cost:
         time_us = self._launch_us()
         for phase in self._phases():
             period = period_cycles(phase.stages, phase.cycles)
-            ramp = (fill_cycles(phase.stages, phase.cycles) - period) * (phase.steps > 0)
-            cycles = ((phase.steps * period).sum(axis=2) + ramp.max(axis=2)).max(axis=1)
+            ramp = fill_cycles(phase.stages, phase.cycles) - period - phase.hidden_cycles
+            cycles = ((phase.steps * period).sum(axis=2) + _at_ends(ramp, phase.steps)).max(axis=1)
             core_us = (cycles + phase.setup_cycles) / self.chip.clock_mhz
             time_us = time_us + contended_us(core_us, phase.memory_us, self.constants["overlap"])
         return time_us
@@ -109,7 +110,8 @@ class Cost:
         steps, cycles = self._lockstep(counts) if self.op.deterministic else self._free(counts)
         memory_us = stages.token_memory_us(self.op, self.chip, self.constants, self.sums)
         pipeline, barrier = stages.token_stages(self.constants), self.constants["sync_cycles"]
-        return PhaseCosts("tokens", "MIX", pipeline, steps, cycles, memory_us, barrier)
+        hidden = stages.hidden_cycles(self.constants, cycles, steps.sum(axis=2, keepdims=True))
+        return PhaseCosts("tokens", "MIX", pipeline, steps, cycles, memory_us, barrier, hidden)
 
     def _free(self, counts: Integers) -> tuple[Integers, list[Numbers]]:
         """Each core goes at its own pace."""
@@ -136,6 +138,13 @@ class Cost:
         at, rows = self.starts[:, :, None] + edges, np.maximum(np.diff(edges), 1)
         running = (self.sums.busy, self.sums.keys, self.sums.tiles)
         return Work(*(np.diff(each[at]) / rows for each in running))
+
+
+def _at_ends(values: Floats, steps: Integers) -> Numbers:
+    """The mean over each lane's first and last step; 0 for a lane without steps."""
+    done = steps.cumsum(axis=2)
+    is_first, is_last = (steps > 0) & (done == steps), (steps > 0) & (done == done[:, :, -1:])
+    return (values * is_first + values * is_last).sum(axis=2) / 2
 
 
 def _work(phase: PhaseCosts, cores: int) -> list[CoreWork]:

@@ -11,7 +11,7 @@ from tilefwk.ops.indexer.record import IndexerGradOp
 from tilefwk.ops.indexer.rows import KEY_TILE, RowSums
 from tilefwk.sim.constants import Constants
 from tilefwk.sim.memory import hbm_us, l2_hit_share, l2_us, least_memory_us
-from tilefwk.sim.pipeline import Stage
+from tilefwk.sim.pipeline import Stage, period_cycles
 
 VECTORS_PER_CORE = 2
 RESIDENT_TOPK = 2048  # above this, dS does not stay in L1 between its two products
@@ -37,6 +37,24 @@ def token_stages(constants: Constants) -> tuple[Stage, ...]:
         Stage("dK, dq", "AIC", lag=1, handoff_cycles=sync),
         Stage("scatter", "AIV", lag=2, handoff_cycles=sync),
     )
+
+
+def hidden_cycles(constants: Constants, cycles: list[Numbers], steps: Numbers) -> Numbers:
+    """How much of the pipeline's fill and drain a core with several tokens does not wait for.
+
+    The second gather hides the first scores, and the last scatter but one the last gradients.
+    But the first and last trips to the cube have only a gather or a scatter to cover them, and
+    with two tokens neither. All this helps only as far as the vector cores set the pace.
+    """
+    gather, scores, middle, gradients, scatter = cycles
+    there_and_back = 2 * constants["sync_cycles"]
+    hidden = np.minimum(gather, scores + there_and_back)
+    hidden += np.minimum(scatter, gradients + there_and_back)
+    away = scores + gradients + there_and_back  # from one token's middle stage to the next one's
+    uncovered = np.maximum(away - gather, 0) + np.maximum(away - scatter, 0)
+    hidden -= np.where(steps > 2, uncovered, away)
+    spare = period_cycles(token_stages(constants), cycles) - middle - away
+    return np.minimum(np.maximum(hidden, 0), (steps - 1) * spare)
 
 
 def token_cycles(op: IndexerGradOp, chip: Chip, constants: Constants, row: Work) -> list[Numbers]:
@@ -104,7 +122,8 @@ def token_memory_us(op: IndexerGradOp, chip: Chip, constants: Constants, sums: R
     once = sum(_tensor_bytes(op, sums)) + 2 * dim * min(op.key_rows, keys)
     cached = float(l2_hit_share(chip, once)) if op.l2 == "warm" else 0.0
     # Gathers and scatters land anywhere in a request's keys and accumulator, 6 bytes an element.
-    scattered, spread = 6 * dim * keys, 6 * dim * max(op.each(op.kv_lens))
+    at_once = sorted(op.each(op.kv_lens))[-chip.cube_cores :]  # each core is in one request
+    scattered, spread = 6 * dim * keys, 6 * dim * sum(at_once)
     missed = scattered * max(0.0, 1 - chip.l2_bytes / max(spread, 1))
     workspace = keys * (14 * dim + (14 + 2 * _ds_reads(op)) * op.q_heads + 20)
     return memory_us(chip, constants, once * (1 - cached) + missed, once + scattered + workspace)
