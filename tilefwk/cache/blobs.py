@@ -6,9 +6,10 @@ either a kernel's launch record or a call to another function by hash.
 
 import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from heapq import heappop, heappush
 from itertools import accumulate
 
 from tilefwk.errors import DamagedEntryError
@@ -93,8 +94,9 @@ def encode_function(tasks: Sequence[Task], programs: Sequence[bytes]) -> CacheVa
     """The blobs of a task graph. Raises ValueError for a graph that could not run to its end."""
     tasks = [replace(task, successors=tuple(sorted(set(task.successors)))) for task in tasks]
     _check_tasks(tasks, len(programs))
-    waits = _predecessor_counts(tasks)
-    if len(run_order([task.successors for task in tasks])) < len(tasks):
+    successors = [task.successors for task in tasks]
+    waits = _predecessor_counts(successors)
+    if len(run_order(successors)) < len(tasks):
         raise ValueError("the tasks wait for each other in a cycle")
     sources = [index for index, count in enumerate(waits) if count == 0]
     ready = [(i, kind) for kind in _READY_ORDER for i in sources if tasks[i].core_type == kind]
@@ -131,18 +133,17 @@ def decode_function(value: CacheValue) -> Function:
     return function
 
 
-def run_order(successors: Sequence[Sequence[int]]) -> list[int]:
-    """Nodes in an order that puts each before its successors; without those a cycle holds up."""
-    waits = [0] * len(successors)
-    for following in successors:
-        for node in following:
-            waits[node] += 1
-    order = [node for node, count in enumerate(waits) if count == 0]
-    for node in order:
-        for successor in successors[node]:
+def run_order(successors: Sequence[Collection[int]]) -> list[int]:
+    """Each node before its successors, else the lowest first. Leaves out what a cycle holds up."""
+    waits = _predecessor_counts(successors)
+    ready = [node for node, count in enumerate(waits) if count == 0]
+    order = []
+    while ready:
+        order.append(heappop(ready))
+        for successor in successors[order[-1]]:
             waits[successor] -= 1
             if waits[successor] == 0:
-                order.append(successor)
+                heappush(ready, successor)
     return order
 
 
@@ -156,10 +157,10 @@ def _check_tasks(tasks: Sequence[Task], program_count: int) -> None:
             raise ValueError(f"task {index} names a successor that does not exist")
 
 
-def _predecessor_counts(tasks: Sequence[Task]) -> list[int]:
-    counts = [0] * len(tasks)
-    for task in tasks:
-        for successor in task.successors:
+def _predecessor_counts(successors: Sequence[Collection[int]]) -> list[int]:
+    counts = [0] * len(successors)
+    for following in successors:
+        for successor in following:
             counts[successor] += 1
     return counts
 
