@@ -10,11 +10,12 @@ from support import split_reference as reference
 from support.reference import shared
 from tilefwk.split import (
     BlockTimes,
+    Loop,
     SplitProblem,
     TileParams,
     compile_splitter,
     describe_grid,
-    loops,
+    policies,
     runner,
     split,
 )
@@ -25,7 +26,6 @@ def in_both_forms(work):
     compile_splitter()
     compiled = work()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(runner, "_compiled", None)
         patch.setattr(runner, "PATIENCE_SECONDS", np.inf)
         return compiled, work()
 
@@ -42,7 +42,8 @@ def test_both_forms_agree_on_the_vendor_vectors(policy):
 def test_both_forms_agree_under_every_policy(case):
     problem, params, _ = case
     grid = describe_grid(problem, params)
-    times = BlockTimes(grid, *np.random.default_rng(0).random((4, len(grid.row))), max_parts=3)
+    costs = np.random.default_rng(0).integers(1, 10**6, (4, len(grid.row)))
+    times = BlockTimes(reference.timed_rows(grid, *costs), max_parts=3)
     asked = [("vendor", None), ("optimal", None), ("timed", times)]
     compiled, plain = in_both_forms(lambda: [split(*case, 2, *policy) for policy in asked])
     assert compiled == plain
@@ -59,26 +60,40 @@ def test_a_small_job_does_not_import_numba():
 
 
 def test_a_second_process_loads_the_compiled_form_from_disk():
-    compile_splitter()
-    hits = "sum(sys.modules['tilefwk.split.runner']._compiled.stats.cache_hits.values())"
-    assert python(f"compile_splitter()\nprint({hits})") == "1"
+    job = "compile_splitter()\nsplit(SplitProblem((1,), (9000,)), TileParams(512, 512), 24, 2)"
+    exec(job)
+    hits = "sum(sys.modules['tilefwk.split.policies'].make_plan.compiled.stats.cache_hits.values())"
+    assert python(f"{job}\nprint({hits})") == "1"
 
 
 def test_the_compiled_form_takes_over_once_enough_work_is_seen(monkeypatch):
-    monkeypatch.setattr(runner, "_compiled", None)
+    monkeypatch.setattr(policies.make_plan, "compiled", None)
     monkeypatch.setattr(runner, "_spent_seconds", 0.0)
     problem, params = SplitProblem((1,), (9000,)), TileParams(512, 512)
     before = split(problem, params, 24, 2)
-    assert runner._compiled is None
+    assert policies.make_plan.compiled is None
     monkeypatch.setattr(runner, "PATIENCE_SECONDS", runner._spent_seconds)
     assert split(problem, params, 24, 2) == before
-    assert runner._compiled is not None
+    assert policies.make_plan.compiled is not None
+
+
+def test_an_edit_to_a_helper_is_not_hidden_by_the_disk_cache(tmp_path):
+    (tmp_path / "outer.py").write_text(
+        "from inner import step\ndef entry(x):\n    return step(x)\n"
+    )
+    job = (
+        f"sys.dont_write_bytecode = True\nsys.path.append({str(tmp_path)!r})\nimport outer\n"
+        "compile_splitter()\nprint(Loop(outer.entry, [outer.step])(0, 1))"
+    )
+    for amount in (1, 2):
+        (tmp_path / "inner.py").write_text(f"def step(x):\n    return x + {amount}\n")
+        assert python(job) == str(1 + amount)
 
 
 def test_it_compiles_where_no_cache_can_be_written(monkeypatch, tmp_path):
     # A stand-in for make_plan, which is slow to compile. Files sit where each cache would go.
     source = tmp_path / "tiny.py"
-    source.write_text("def make_plan(words, rows, m, s, f, c, r, p, slack):\n    return words\n")
+    source.write_text("def make_plan(words):\n    return words\n")
     (tmp_path / "__pycache__").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(source))
     monkeypatch.setattr(numba.config, "CACHE_DIR", "")
@@ -86,7 +101,7 @@ def test_it_compiles_where_no_cache_can_be_written(monkeypatch, tmp_path):
     exec(compile(source.read_text(), source, "exec"), names)
     with pytest.raises(RuntimeError, match="no locator"):
         numba.njit(cache=True)(names["make_plan"])
-    monkeypatch.setattr(loops, "make_plan", names["make_plan"])
-    monkeypatch.setattr(runner, "_compiled", None)
     compile_splitter()
-    assert runner.run(np.arange(2), runner.NO_ROWS, 0, *[1] * 7) == (0, 1)
+    loop = Loop(names["make_plan"])
+    assert loop(0, np.arange(2)).tolist() == [0, 1]
+    assert loop.compiled is not None

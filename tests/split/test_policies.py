@@ -21,6 +21,10 @@ from tilefwk.split import (
 TILES = TileParams(512, 512)
 
 
+def even_rows(problem, ticks):
+    return reference.timed_rows(describe_grid(problem, TILES), ticks, ticks, ticks)
+
+
 def checked_shares(problem, params, cores, result):
     """Each core's blocks, once the plan is seen to cover them and to record its cuts."""
     blocks = reference.weighed_blocks(problem, params)
@@ -79,14 +83,13 @@ def test_the_grid_knows_each_rows_columns_and_which_the_mask_crosses(case):
             ]
 
 
-def share_us(problem, times, share):
-    grid, rows, total = times.grid, set(), 0.0
+def share_ticks(problem, grid, costs, share):
+    (plain, crossed, tail, extra), rows, total = costs, set(), 0
     for head, row, column in share:
         at = grid.first_row[head // problem.kv_heads] + row
         is_clear = grid.clear_lo[at] <= column < grid.clear_hi[at]
-        inner_us = times.plain_us if is_clear else times.crossed_us
-        total += (times.tail_us if column == grid.hi[at] - 1 else inner_us)[at]
-        total += times.row_us[at] * ((head, row) not in rows)
+        total += (tail if column == grid.hi[at] - 1 else plain if is_clear else crossed)[at]
+        total += extra[at] * ((head, row) not in rows)
         rows.add((head, row))
     return total
 
@@ -97,10 +100,12 @@ def test_the_timed_policy_finds_the_best_partition_under_the_cap_on_parts(case, 
     problem, params, cores = case
     grid = describe_grid(problem, params)
     costs = np.random.default_rng(seed).integers(1, 9, (4, len(grid.row)))
-    times = BlockTimes(grid, *costs, max_parts=max_parts)
+    times = BlockTimes(reference.timed_rows(grid, *costs), max_parts=max_parts)
     result = split(problem, params, cores, 2, "timed", times)
-    slowest_us = max(share_us(problem, times, share) for share in checked_shares(*case, result))
-    assert result.max_cost == slowest_us * 1e6
+    slowest = max(
+        share_ticks(problem, grid, costs, share) for share in checked_shares(*case, result)
+    )
+    assert result.max_cost == slowest
     assert result.max_s2_split_num <= max_parts
     blocks = list(reference.weighed_blocks(problem, params))
     if len(blocks) > 10:
@@ -110,23 +115,23 @@ def test_the_timed_policy_finds_the_best_partition_under_the_cap_on_parts(case, 
             shares = [blocks[start:end] for start, end in pairwise([0, *cuts, len(blocks)])]
             parts = Counter(row for share in shares for row in {block[:2] for block in share})
             if max(parts.values()) <= max_parts:
-                assert slowest_us <= max(share_us(problem, times, share) for share in shares)
+                assert slowest <= max(share_ticks(problem, grid, costs, share) for share in shares)
 
 
-@pytest.mark.parametrize(("us_per_part", "parts"), [(0.0, 24), (0.2, 12), (50.0, 0)])
-def test_the_timed_policy_cuts_a_row_only_as_far_as_the_merge_pays(us_per_part, parts):
+@pytest.mark.parametrize(("ticks_per_part", "parts"), [(0, 24), (2, 12), (500, 0)])
+def test_the_timed_policy_cuts_a_row_only_as_far_as_the_merge_pays(ticks_per_part, parts):
     problem = SplitProblem((1,), (24 * 512,))
 
-    def merge_us(plan):
-        return us_per_part * plan.max_s2_split_num
+    def merge_ticks(plan):
+        return ticks_per_part * plan.max_s2_split_num
 
-    times = BlockTimes(describe_grid(problem, TILES), 1.0, 1.0, 1.0, merge_us=merge_us)
+    times = BlockTimes(even_rows(problem, 10), merge_ticks)
     assert split(problem, TILES, 24, 2, "timed", times).max_s2_split_num == parts
 
 
 def test_a_row_that_would_have_too_many_parts_starts_on_a_fresh_core():
     problem = SplitProblem((1, 1), (2 * 512, 6 * 512))
-    times = BlockTimes(describe_grid(problem, TILES), 1.0, 1.0, 1.0, max_parts=2)
+    times = BlockTimes(even_rows(problem, 1), max_parts=2)
     assert split(problem, TILES, 3, 2, "timed", times).ends == ((1, 0, 0), (1, 0, 3), (2, 0, 0))
 
 
@@ -158,18 +163,16 @@ def test_end_points_that_the_kernel_would_run_past_are_refused(ends):
         flash_decode_records(SplitProblem((1,), (2048,)), TILES, ends, 2)
 
 
-@pytest.mark.parametrize("plain_us", [-1.0, np.nan, np.inf, 1e15, np.ones(3)])
-def test_unusable_block_times_are_refused(plain_us):
+@pytest.mark.parametrize("ticks", [-1, 2**59])
+def test_unusable_block_times_are_refused(ticks):
     problem = SplitProblem((1, 1), (2048, 9))
     with pytest.raises(InputError, match="weights"):
-        split(
-            problem, TILES, 4, 2, "timed", BlockTimes(describe_grid(problem, TILES), plain_us, 1, 1)
-        )
+        split(problem, TILES, 4, 2, "timed", BlockTimes(even_rows(problem, ticks)))
 
 
 def test_block_times_go_with_the_timed_policy_and_their_own_grid():
     problem = SplitProblem((1,), (2048,))
-    times = BlockTimes(describe_grid(SplitProblem((600,), (2048,)), TILES), 1, 1, 1)
+    times = BlockTimes(even_rows(SplitProblem((600,), (2048,)), 1))
     for policy, weights in [("timed", None), ("vendor", times), ("timed", times)]:
         with pytest.raises(InputError, match="weights"):
             split(problem, TILES, 4, 2, policy, weights)

@@ -3,9 +3,10 @@
 from itertools import accumulate, pairwise
 from math import ceil, inf
 
+import numpy as np
 from hypothesis import strategies as st
 
-from tilefwk.split import UNLIMITED_TOKENS, SplitProblem, TileParams
+from tilefwk.split import UNLIMITED_TOKENS, SplitProblem, TileParams, loops
 
 
 @st.composite
@@ -108,3 +109,17 @@ def least_max_load(costs, cores):
 def blocks_by_core(blocks, ends):
     spans = pairwise([(0, 0, 0), *ends])
     return [[block for block in blocks if start <= block < end] for start, end in spans]
+
+
+def timed_rows(grid, plain, crossed, tail, extra=0):
+    """The rows of a BlockTimes. Each time is a number, or an array with one for each row."""
+    owns = grid.hi > grid.lo
+    last = grid.hi - owns
+    clear_lo, clear_hi = np.minimum(grid.clear_lo, last), np.minimum(grid.clear_hi, last)
+    plain, crossed, tail, extra = (owns * ticks for ticks in (plain, crossed, tail, extra))
+    rows = np.zeros((len(grid.row) + 1, loops.ROW_WORDS), np.int64)
+    rows.T[: loops.BEFORE, :-1] = grid.lo, grid.hi, clear_lo, clear_hi, plain, crossed, tail, extra
+    clear = clear_hi - clear_lo
+    totals = clear * plain + (last - grid.lo - clear) * crossed + tail + extra
+    rows[1:, loops.BEFORE] = totals.cumsum()
+    return rows.ravel()

@@ -11,7 +11,7 @@ from tilefwk.split.result import (
     end_point_faults,
     flash_decode_records,
 )
-from tilefwk.split.runner import compile_splitter
+from tilefwk.split.runner import Loop, compile_splitter
 
 __all__ = [
     "POLICIES",
@@ -20,6 +20,7 @@ __all__ = [
     "EndPoint",
     "FlashDecodeResult",
     "Grid",
+    "Loop",
     "Policy",
     "SplitProblem",
     "SplitResult",

@@ -41,10 +41,6 @@ def describe_grid(problem: SplitProblem, params: TileParams) -> Grid:
     height, lo, hi = loops.row_span(header, q, k, row, m, s)
     clear_lo, clear_hi = lo, hi
     if problem.masked:
-        _, first_token, last_token = loops.row_tokens(header, q, row, m)
-        back, ahead = loops.reach(header, q, k)
-        seen_from, seen_until = np.minimum(last_token, q - 1) - back, first_token + ahead + 1
-        clear_lo = np.minimum(np.maximum(ceil_div(seen_from, s), lo), hi)
-        clear_hi = np.where(seen_until >= k, hi, np.maximum(seen_until // s, clear_lo))
+        clear_lo, clear_hi = loops.clear_span(header, q, k, row, m, s)
     tail_width = np.minimum(s, k - (hi - 1) * s) * (hi > lo)
     return Grid(first_row, request, row, height, lo, hi, clear_lo, clear_hi, tail_width)

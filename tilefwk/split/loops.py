@@ -1,7 +1,6 @@
 """The splitter's sequential loops: one source, run on lists by Python or on arrays by numba.
 
-All compiled code stays in this file and reads no constant of another, because numba's disk cache
-notices edits to this file only. `runner.py` chooses the form.
+`runner.py` chooses the form. The attention cost model has loops of its own that build on these.
 
 Blocks are never listed. Laid end to end in (head, row, column) order they cover an axis of cost,
 and `locate` finds the block at any offset from running sums over the rows of one head.
@@ -80,6 +79,19 @@ def row_span(
     last_key = smaller(last_token + ahead, k - 1)
     owns = first_key <= last_key
     return height, first_key // s * owns, (last_key // s + 1) * owns
+
+
+def clear_span(
+    problem: Words, q: Numbers, k: Numbers, row: Numbers, m: int, s: int
+) -> tuple[Any, Any]:
+    """The columns of a row that the mask's edge does not cross."""
+    _, lo, hi = row_span(problem, q, k, row, m, s)
+    _, first_token, last_token = row_tokens(problem, q, row, m)
+    back, ahead = reach(problem, q, k)
+    clear_lo = smaller(-smaller((back - smaller(last_token, q - 1)) // s, -lo), hi)
+    seen_until = first_token + ahead + 1
+    clear_hi = -smaller(-(seen_until // s), -clear_lo)
+    return clear_lo, clear_hi + (hi - clear_hi) * (seen_until >= k)
 
 
 def block_weight(height: Numbers, width: Numbers) -> Numbers:
@@ -378,5 +390,5 @@ def make_plan(
 HELPERS: tuple[Callable[..., Any], ...] = (
     *(smaller, row_tokens, reach, row_span, block_weight, first_rows, weigh_rows, locate),
     *(total_cost, set_end, deal, sweep_cores, row_offset, fill, balance, record_cuts),
-    *(share_reductions, empty_plan),
+    *(share_reductions, empty_plan, clear_span),
 )

@@ -20,9 +20,10 @@ def whole_number(name: str, value: Any, low: int, high: int) -> int:
     """`value` as an int, or an InputError that names the field."""
     if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
         raise InputError(f"{value!r:.40} is not a whole number", "write an integer", name)
-    if not low <= value <= high:
+    number = int(value)
+    if not low <= number <= high:
         raise InputError(f"{value!s:.40} is out of range", f"use {low} to {high}", name)
-    return int(value)
+    return number
 
 
 def _lengths(name: str, values: Any) -> tuple[int, ...]:

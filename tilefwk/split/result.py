@@ -30,7 +30,7 @@ class SplitResult(NamedTuple):
     bn2_end: tuple[int, ...]
     gs1_end: tuple[int, ...]
     s2_end: tuple[int, ...]
-    max_cost: int  # the heaviest core: in the vendor's weight, but picoseconds under `timed`
+    max_cost: int  # the heaviest core: in the vendor's weight, but ticks under `timed`
     num_of_fd_head: int
     max_s2_split_num: int
     used_vec_num_of_fd: int

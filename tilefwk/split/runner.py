@@ -1,13 +1,15 @@
-"""Runs `loops.make_plan` in Python until that has cost about as much as loading numba would."""
+"""Runs loops in Python until that has cost about as much as loading numba would."""
 
 import threading
 import time
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
-from tilefwk.arithmetic import Integers
 from tilefwk.split import loops
 
 # Loading numba and its disk cache takes about 1 s. Compiling takes about 6 s, once an install.
@@ -15,46 +17,57 @@ PATIENCE_SECONDS = 1.5
 SECONDS_PER_ROW = 3e-6
 
 _lock = threading.Lock()
-_compiled: Callable[..., Any] | None = None
+_registered: set[Callable[..., Any]] = set()
 _spent_seconds = 0.0
 
 
 def compile_splitter() -> None:
-    """Use the compiled form from now on. Results do not change."""
-    global _compiled
-    with _lock:
-        if _compiled is None:
-            _compiled = _compile()
-
-
-def _compile() -> Callable[..., Any]:
-    import numba
-    from numba.extending import overload, register_jitable
-
-    overload(loops.zeros)(loops.zeros_compiled)
-    for helper in loops.HELPERS:
-        register_jitable(error_model="numpy")(helper)
-    words = numba.int64[::1]
-    signature = words(words, words, *[numba.int64] * 7)
-    compiled: Callable[..., Any]
-    try:
-        compiled = numba.njit(signature, cache=True)(loops.make_plan)
-    except Exception:  # noqa: BLE001  # no folder to write to, a full disk or a damaged cache file
-        compiled = numba.njit(signature)(loops.make_plan)
-    return compiled
-
-
-def run(problem: Integers, rows: Integers, row_count: int, *settings: int) -> tuple[int, ...]:
-    """The words of `loops.make_plan(problem, rows, *settings)`."""
+    """Use the compiled form of all loops from now on. Results do not change."""
     global _spent_seconds
-    if _compiled is None and _spent_seconds + row_count * SECONDS_PER_ROW > PATIENCE_SECONDS:
+    _spent_seconds = float("inf")
+
+
+class Loop:
+    """A function in the style of `loops.py`, and the helpers that it calls beside those there."""
+
+    def __init__(
+        self, entry: Callable[..., Any], helpers: Sequence[Callable[..., Any]] = ()
+    ) -> None:
+        self.entry, self.helpers = entry, (*loops.HELPERS, *helpers)
+        self.compiled: Any = None
+
+    def __call__(self, row_count: int, *arguments: Any) -> Any:
+        """Words go in as arrays, and come out as lists or arrays."""
+        global _spent_seconds
+        if _spent_seconds + row_count * SECONDS_PER_ROW > PATIENCE_SECONDS:
+            return (self.compiled or self._compile(arguments))(*arguments)
+        started = time.thread_time()
+        result = self.entry(*(a.tolist() if isinstance(a, np.ndarray) else a for a in arguments))
+        _spent_seconds += time.thread_time() - started
+        return result
+
+    def _compile(self, arguments: Sequence[Any]) -> Any:
+        import numba
+        from numba.extending import overload, register_jitable
+
         compile_splitter()
-    if _compiled is not None:
-        return tuple(_compiled(problem, rows, *settings).tolist())
-    started = time.thread_time()
-    plan = loops.make_plan(problem.tolist(), rows.tolist(), *settings)
-    _spent_seconds += time.thread_time() - started
-    return tuple(plan)
+        with _lock:
+            if not _registered:
+                overload(loops.zeros)(loops.zeros_compiled)
+            for helper in set(self.helpers) - _registered:
+                register_jitable(error_model="numpy")(helper)
+                _registered.add(helper)
+            signature = tuple(map(numba.typeof, arguments))
+            try:
+                self.compiled = numba.njit(signature, cache=True)(self._named_after_sources())
+            except Exception:  # noqa: BLE001  # no folder to write to, a full disk or a damaged cache
+                self.compiled = numba.njit(signature)(self.entry)
+        return self.compiled
 
-
-NO_ROWS: Integers = np.zeros(0, np.int64)
+    def _named_after_sources(self) -> Callable[..., Any]:
+        """numba's disk cache goes by name, and notices no edit to a helper's file."""
+        files = sorted({helper.__code__.co_filename for helper in self.helpers})
+        digest = zlib.crc32(b"".join(Path(file).read_bytes() for file in files))
+        named = FunctionType(self.entry.__code__, self.entry.__globals__)
+        named.__qualname__ = f"{self.entry.__qualname__}_{digest:08x}"
+        return named

@@ -1,11 +1,11 @@
 """The closed form of a core's time: its blocks' periods, plus filling and draining the pipeline.
 
 These loops are written like the splitter's, on whose axis of cost they work: one source, which
-Python runs on lists and numba on arrays. Times are whole picoseconds, so both forms agree.
+Python runs on lists and numba on arrays. Times are whole ticks, so both forms agree.
 """
 
 from tilefwk.ops.attention.stages import Rates, block_cycles, cube_cycles
-from tilefwk.split import loops
+from tilefwk.split import Loop, loops
 from tilefwk.split.loops import (
     BATCH,
     BEFORE,
@@ -23,6 +23,7 @@ from tilefwk.split.loops import (
     Words,
 )
 
+TICKS = 16  # to a cycle: fine enough for a fit's derivatives, and int64 still holds years
 Cycles = tuple[float, float, float, float]
 
 
@@ -38,17 +39,7 @@ def fill(cycles: Cycles) -> float:
     return c1 + max(c2 - v1, 0.0) + max(c2 - v2, 0.0)
 
 
-def clear_span(
-    problem: Words, q: int, k: int, row: int, m: int, s: int, lo: int, hi: int
-) -> tuple[int, int]:
-    _, first_token, last_token = loops.row_tokens(problem, q, row, m)
-    back, ahead = loops.reach(problem, q, k)
-    clear_lo = min(max(-((back - min(last_token, q - 1)) // s), lo), hi)
-    seen_until = first_token + ahead + 1
-    return clear_lo, hi if seen_until >= k else max(seen_until // s, clear_lo)
-
-
-def weigh_rows(
+def _weigh_rows(
     problem: Words, m: int, s: int, prefix: int, rates: Rates
 ) -> tuple[Words, Words, int, int]:
     """The splitter's rows with block times, and two fill times a row: in a run, and alone.
@@ -57,7 +48,6 @@ def weigh_rows(
     """
     batch, first = problem[BATCH], loops.first_rows(problem, m)
     rows, fills = loops.zeros((first[batch] + 1) * ROW_WORDS), loops.zeros(2 * first[batch])
-    scale = 1e6 / rates.clock_mhz
     loaded = touched = last_height = last_width = last_crossed = 0
     plain = crossed = tail = closing = (0.0, 0.0, 0.0, 0.0)
     for request in range(batch):
@@ -69,7 +59,7 @@ def weigh_rows(
             rows[at + ROW_WORDS + BEFORE] = rows[at + BEFORE]
             if hi == lo:
                 continue
-            clear_lo, clear_hi = clear_span(problem, q, k, row, m, s, lo, hi)
+            clear_lo, clear_hi = loops.clear_span(problem, q, k, row, m, s)
             width, is_crossed = min(s, k - (hi - 1) * s), 0 if clear_lo < hi == clear_hi else 1
             if height != last_height:
                 plain = block_cycles(rates, float(height), float(s), 0.0, 0.0)
@@ -80,15 +70,15 @@ def weigh_rows(
             last_height, last_width, last_crossed = height, width, is_crossed
             rows[at + LO], rows[at + HI] = lo, hi
             rows[at + CLEAR_LO], rows[at + CLEAR_HI] = min(clear_lo, hi - 1), min(clear_hi, hi - 1)
-            rows[at + PLAIN] = int(period(plain) * scale)
-            rows[at + CROSSED] = int(period(crossed) * scale)
-            rows[at + TAIL] = int(period(tail) * scale)
-            rows[at + EXTRA] = int((period(closing) - period(tail)) * scale)
+            rows[at + PLAIN] = int(period(plain) * TICKS)
+            rows[at + CROSSED] = int(period(crossed) * TICKS)
+            rows[at + TAIL] = int(period(tail) * TICKS)
+            rows[at + EXTRA] = int((period(closing) - period(tail)) * TICKS)
             rows[at + ROW_WORDS + BEFORE] += cost_before(rows, at, hi - 1) + rows[at + TAIL]
             body = plain if rows[at + CLEAR_HI] > rows[at + CLEAR_LO] else crossed
-            fills[2 * index] = int((fill(body) * (hi - lo - 1) + fill(closing)) / (hi - lo) * scale)
+            fills[2 * index] = int((fill(body) * (hi - lo - 1) + fill(closing)) / (hi - lo) * TICKS)
             alone = closing if hi - lo == 1 else body
-            fills[2 * index + 1] = int(min(alone[0] + alone[2], alone[1] + alone[3]) * scale)
+            fills[2 * index + 1] = int(min(alone[0] + alone[2], alone[1] + alone[3]) * TICKS)
             keys += (hi - lo - 1) * s + width
         loaded, touched = loaded + keys, touched + min(keys, k - prefix)
     return rows, fills, loaded, touched
@@ -101,19 +91,16 @@ def cost_before(rows: Words, at: int, column: int) -> int:
     return int(blocks + rows[at + EXTRA])
 
 
-def slowest_core(problem: Words, m: int, rows: Words, fills: Words, ends: Words) -> int:
+def _slowest_core(problem: Words, m: int, rows: Words, fills: Words, ends: Words) -> int:
     """`ends` holds every core's end head, then their rows, then their columns."""
     first, heads, cores = loops.first_rows(problem, m), problem[HEADS], len(ends) // 3
     slowest = start = entry = 0
     for core in range(cores):
         head, row, column = ends[core], ends[cores + core], ends[2 * cores + core]
-        request = head // heads
-        base = rows[first[request] * ROW_WORDS + BEFORE]
-        until, next_entry = heads * base, 0
-        if request < problem[BATCH]:
-            at = (first[request] + row) * ROW_WORDS
-            head_cost = rows[first[request + 1] * ROW_WORDS + BEFORE] - base
-            until += head % heads * head_cost + rows[at + BEFORE] - base
+        until, next_entry = loops.total_cost(problem, first, rows), 0
+        if head < heads * problem[BATCH]:
+            at = (first[head // heads] + row) * ROW_WORDS
+            until = loops.row_offset(problem, first, rows, head, at)
             if column > rows[at + LO]:
                 until, next_entry = until + cost_before(rows, at, column), rows[at + EXTRA]
         if until > start:
@@ -126,4 +113,5 @@ def slowest_core(problem: Words, m: int, rows: Words, fills: Words, ends: Words)
     return slowest
 
 
-HELPERS = (cube_cycles, block_cycles, period, fill, cost_before)
+_HELPERS = (cube_cycles, block_cycles, period, fill, cost_before)
+weigh_rows, slowest_core = Loop(_weigh_rows, _HELPERS), Loop(_slowest_core, _HELPERS)

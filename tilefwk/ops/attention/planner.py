@@ -1,20 +1,30 @@
 """Splits one op under any settings, and times the plans in closed form."""
 
-from typing import Any
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
+from tilefwk.arithmetic import Integers
 from tilefwk.ops.attention import loads, timing
 from tilefwk.ops.attention.space import TIMED, Settings, Shape
 from tilefwk.ops.attention.stages import Rates, rates_for
 from tilefwk.ops.attention.tiling_data import NO_TASKS, Plan
 from tilefwk.sim.constants import Constants
 from tilefwk.sim.memory import contended_us
-from tilefwk.split import POLICIES, BlockTimes, SplitResult, describe_grid, loops, split
+from tilefwk.split import POLICIES, BlockTimes, SplitResult, split
 
-_PICOSECONDS_PER_US = 1e6
 _KEPT_ROWS = 2**18  # in all cached grids together
 _KEPT_PLANS = 1024
+
+
+class _Weighed(NamedTuple):
+    """What `loads.weigh_rows` gives."""
+
+    rows: Integers
+    fills: Integers
+    loaded_keys: int
+    own_keys: int
 
 
 class Planner:
@@ -23,8 +33,9 @@ class Planner:
     def __init__(self, shape: Shape, constants: Constants) -> None:
         self.shape, self.constants = shape, constants
         self.rates = rates_for(shape.op, shape.chip, constants)
+        self._ticks_per_us = loads.TICKS * shape.chip.clock_mhz
         self._plans: dict[Settings, Plan] = {}
-        self._grids: dict[tuple[int, int], Any] = {}
+        self._grids: dict[tuple[int, int], _Weighed] = {}
         self._grid_rows = 0
 
     def plan(self, settings: Settings) -> Plan:
@@ -48,37 +59,37 @@ class Planner:
         else:
             rates = rates_for(shape.op, shape.chip, constants)
             weighed = self._rows(m, s, rates)
-        rows, fills, loaded, touched = weighed
-        ends = [word for column in zip(*plan.ends, strict=True) for word in column]
-        slowest = loads.slowest_core(shape.problem.words.tolist(), m, rows, fills, ends)
-        memory_us = timing.memory_us(shape, loaded, touched, cores, constants)
-        blocks_us = contended_us(slowest / _PICOSECONDS_PER_US, memory_us, constants["overlap"])
+        ends = np.fromiter(chain(*zip(*plan.ends, strict=True)), np.int64, 3 * cores)
+        ticks = loads.slowest_core(shape.row_count(m), shape.problem.words, m, *weighed[:2], ends)
+        memory_us = timing.memory_us(shape, weighed.loaded_keys, weighed.own_keys, cores, constants)
+        blocks_us = contended_us(ticks / self._ticks_per_us, memory_us, constants["overlap"])
         merge_us = timing.merge_us(plan.tasks, plan.fd_slice, rates)
         return float(timing.launch_us(cores, constants) + blocks_us + merge_us)
 
-    def _rows(self, m: int, s: int, rates: Rates) -> Any:
-        return loads.weigh_rows(
-            self.shape.problem.words.tolist(), m, s, self.shape.op.prefix, rates
+    def _rows(self, m: int, s: int, rates: Rates) -> _Weighed:
+        problem = self.shape.problem
+        rows, fills, *keys = loads.weigh_rows(
+            self.shape.row_count(m), problem.words, m, s, problem.prefix, rates
         )
+        return _Weighed(np.asarray(rows, np.int64), np.asarray(fills, np.int64), *keys)
 
-    def _own_rows(self, m: int, s: int) -> Any:
+    def _own_rows(self, m: int, s: int) -> _Weighed:
         if (m, s) not in self._grids:
             if self._grid_rows > _KEPT_ROWS:
                 self._grids, self._grid_rows = {}, 0
-            self._grid_rows += self.shape.problem.merged_queries // m + self.shape.op.batch
+            self._grid_rows += self.shape.row_count(m)
             self._grids[m, s] = self._rows(m, s, self.rates)
         return self._grids[m, s]
 
     def _split(self, settings: Settings) -> SplitResult:
-        shape, tiles, times = self.shape, settings.tiles, None
-        if settings.policy == TIMED:
+        shape, (m, s, cores, policy, fd_slice) = self.shape, settings
 
-            def merge_us(result: SplitResult) -> float:
-                return timing.merge_us(result.fd_res, settings.fd_slice, self.rates)
+        def merge_ticks(result: SplitResult) -> float:
+            return timing.merge_us(result.fd_res, fd_slice, self.rates) * self._ticks_per_us
 
-            rows = np.array(self._own_rows(*settings[:2])[0]).reshape(-1, loops.ROW_WORDS)
-            block_us = rows[:-1, loops.PLAIN : loops.BEFORE].T / _PICOSECONDS_PER_US
-            grid = describe_grid(shape.problem, tiles)
-            times = BlockTimes(grid, *block_us, merge_us if shape.kernel.merges else None)
-        ratio = shape.vectors
-        return split(shape.problem, tiles, settings.cores, ratio, POLICIES[settings.policy], times)
+        times = None
+        if policy == TIMED and shape.kernel.merges:
+            times = BlockTimes(self._own_rows(m, s).rows, merge_ticks, shape.merge_rows // fd_slice)
+        elif policy == TIMED:
+            times = BlockTimes(self._own_rows(m, s).rows)
+        return split(shape.problem, settings.tiles, cores, shape.vectors, POLICIES[policy], times)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tilefwk.arithmetic import Numbers, round_up
 from tilefwk.hardware import ARCH_950, ARCH_A2, Chip
-from tilefwk.limits import MAX_ATTENTION_ROWS
+from tilefwk.limits import MAX_ATTENTION_ROWS, MAX_ATTENTION_SCORES
 from tilefwk.ops.attention.record import LATENT_DIM, AttentionOp, SparseMode
 from tilefwk.space import Check
 from tilefwk.split import POLICIES, FlashDecodeResult, SplitProblem, TileParams
@@ -84,32 +84,47 @@ class Shape:
         is_narrow = op.sparse_mode in _COMPRESSED_MASK_MODES
         self.mask_width = NARROW_WIDTH if is_narrow else WIDE_WIDTH
 
-    def checks(self, settings: Settings) -> Iterator[Check]:
+    def _rules(self, settings: Settings) -> Iterator[tuple[str, Numbers, Numbers, str]]:
         m, s, cores, policy, f = settings
         kernel, page = self.kernel, self.op.page_size
         padded = (s + 31) // 32 * 32
         below_one = (m < 1) * 1 + (s < 1) + (cores < 1) + (f < 1)
-        yield Check("positive", below_one, 0, "sizes and cores must be at least 1")
-        yield Check("policy", (policy < 0) | (policy > TIMED), 0, "there is no such policy")
-        yield Check("cores", cores, self.cores, "{used} cores, but the kernel can use {limit}")
+        yield "positive", below_one, 0, "sizes and cores must be at least 1"
+        yield "policy", (policy < 0) | (policy > TIMED), 0, "there is no such policy"
+        yield "cores", cores, self.cores, "{used} cores, but the kernel can use {limit}"
         message = "m_base_size is {used}, but the softmax state holds {limit} queries"
-        yield Check("softmax_state", m, kernel.max_height, message)
+        yield "softmax_state", m, kernel.max_height, message
         is_wide = (m <= SHORT_HEIGHT) & kernel.has_wide_variant
         score_bytes = 4 * (NARROW_WIDTH + is_wide * (WIDE_WIDTH - NARROW_WIDTH))
         message = "a row of scores takes {used} bytes, but at this m_base_size it may take {limit}"
-        yield Check("score_row", 4 * padded, score_bytes, message, is_buffer=True)
+        yield "score_row", 4 * padded, score_bytes, message
         message = "s2_base_size is {used}, but with this mask it may be {limit}"
-        yield Check("mask_width", s, self.mask_width, message)
+        yield "mask_width", s, self.mask_width, message
         message = "a block has {used} scores, but the workspace holds {limit}"
-        yield Check("block_scores", m * padded, MAX_BLOCK_SCORES, message)
+        yield "block_scores", m * padded, MAX_BLOCK_SCORES, message
         if page:
             straddles = (s > page) & (s % page != 0)
-            yield Check("whole_pages", straddles, 0, f"s2_base_size straddles pages of {page}")
+            yield "whole_pages", straddles, 0, f"s2_base_size straddles pages of {page}"
         message = "fd_slice is {used}, but the merge holds {limit} queries"
-        yield Check("fd_slice", f, MAX_FD_SLICE, message)
-        message = "the grid has {used} rows, but tilefwk can time {limit}"
-        rows = self.problem.merged_queries // (m + (m == 0))
-        yield Check("grid_rows", rows, MAX_ATTENTION_ROWS, message)
+        yield "fd_slice", f, MAX_FD_SLICE, message
+        rows = self.row_count(m + (m == 0))
+        yield "grid_rows", rows, MAX_ATTENTION_ROWS, "{used} rows of queries; tilefwk times {limit}"
+        # A block counts as 64 x 1024 larger than it is, which covers its fixed costs.
+        columns = self.problem.longest_keys // (s + (s == 0)) + 1.0
+        scores = columns * rows * self.op.kv_heads * (m + 64) * (s + 1024)
+        yield "grid_scores", scores, MAX_ATTENTION_SCORES, "{used} scores; tilefwk times {limit}"
+
+    def checks(self, settings: Settings) -> Iterator[Check]:
+        for rule in self._rules(settings):
+            yield Check(*rule, is_buffer=rule[0] == "score_row")
+
+    def allows(self, settings: Settings) -> bool:
+        """The checks on one tiling, without NumPy or records: lookups wait for this."""
+        return all(used <= limit for _, used, limit, _ in self._rules(settings))
+
+    def row_count(self, height: Numbers) -> Numbers:
+        """At most this many rows, for one head of each request."""
+        return self.problem.merged_queries // height + self.op.batch
 
     def merge_check(self, tasks: FlashDecodeResult, fd_slice: int) -> Check:
         """The merge stages the max and sum of all parts of a slice at once."""

@@ -8,7 +8,6 @@ import numpy as np
 
 from tilefwk.arithmetic import Floats, Integers, Mask, ceil_div, round_up
 from tilefwk.cache.launch import LaunchRecord
-from tilefwk.limits import MAX_ATTENTION_ROWS
 from tilefwk.ops.attention import tiling_data, timing
 from tilefwk.ops.attention.defaults import default_settings, is_vendor_rule
 from tilefwk.ops.attention.planner import Planner
@@ -36,6 +35,7 @@ from tilefwk.split import POLICIES, describe_grid, end_point_faults, flash_decod
 _HEIGHTS = (16, 32, 64, 96, 128, 192, 256, 384, 512)
 _WIDTHS = (128, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
 _SEARCHED_ROWS = 2**16  # lower rows than this allows are not searched: they never win there
+_FEW_CANDIDATES = 8  # up to here, plain Python checks them sooner than NumPy
 _ROWS_PER_SEARCH = 4_000_000
 _LEAST_EVALUATIONS, _MOST_EVALUATIONS = 24, 400
 
@@ -56,10 +56,12 @@ class AttentionTemplate(Template[AttentionOp]):
         return Planner(self.shape, self.constants)
 
     def declines(self) -> str | None:
-        rows = self.shape.problem.merged_queries // self._default.m_base_size
-        if rows > MAX_ATTENTION_ROWS:
-            return f"the grid has {rows} rows, over the limit of {MAX_ATTENTION_ROWS}"
-        return None
+        if self.shape.allows(self._default):
+            return None
+        return f"it is too large ({'; '.join(self._broken(self._default))})"
+
+    def _broken(self, settings: Settings) -> list[str]:
+        return [_worded(each) for each in self.shape.checks(settings) if each.used > each.limit]
 
     # The baseline
 
@@ -121,7 +123,7 @@ class AttentionTemplate(Template[AttentionOp]):
 
     @cached_property
     def evaluation_budget(self) -> int:  # type: ignore[override]
-        rows = self.shape.problem.merged_queries // self._default.m_base_size + self.op.batch
+        rows: int = self.shape.row_count(self._default.m_base_size)
         return min(max(_ROWS_PER_SEARCH // (4 * rows), _LEAST_EVALUATIONS), _MOST_EVALUATIONS)
 
     def checks(self, candidates: Candidates) -> Iterator[Check]:
@@ -131,10 +133,14 @@ class AttentionTemplate(Template[AttentionOp]):
         plan = self._plan(tiling)
         yield self.shape.merge_check(plan.tasks, plan.fd_slice)
 
+    def legal(self, candidates: Candidates) -> Mask:
+        if len(candidates) > _FEW_CANDIDATES:
+            return super().legal(candidates)
+        return np.array([self.shape.allows(Settings(*row)) for row in candidates.tolist()], bool)
+
     def violations(self, tiling: Tiling) -> list[Violation]:
-        """As inherited, but a legal tiling is found so without NumPy: lookups wait for this."""
-        early = all(check.used <= check.limit for check in self.shape.checks(Settings(*tiling)))
-        if early and all(check.used <= check.limit for check in self.late_checks(tiling)):
+        late_checks = self.late_checks(tiling)
+        if self.shape.allows(Settings(*tiling)) and all(c.used <= c.limit for c in late_checks):
             return []
         return super().violations(tiling)
 
@@ -202,9 +208,8 @@ class AttentionTemplate(Template[AttentionOp]):
             return [f"the tiling data has {len(data)} bytes, not {tiling_data.size_bytes(shape)}"]
         plan = tiling_data.decode(shape, data)
         settings = Settings(*plan[:2], len(plan.ends), VENDOR, plan.fd_slice)
-        broken = [check for check in shape.checks(settings) if check.used > check.limit]
-        if broken:
-            return [_worded(check) for check in broken]
+        if not shape.allows(settings):
+            return self._broken(settings)
         if faults := end_point_faults(shape.problem, plan.tiles, plan.ends):
             return faults
         tasks = NO_TASKS
