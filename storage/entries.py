@@ -64,7 +64,7 @@ def read_family(database: Database, family_hash: str, most: int) -> list[Relativ
         .order_by(entries.c.updated_at.desc())
         .limit(most)
     )
-    return [Relative(*row) for row in database.rows(query)]
+    return [Relative(row.hash, row.sizes, row.tiling) for row in database.rows(query)]
 
 
 def read_parents(database: Database, child_hashes: Sequence[str]) -> list[str]:
@@ -107,7 +107,7 @@ def keep_better(connection: Connection, new: Sequence[Entry], *, replace: bool =
     ]
     if edges:
         connection.execute(upsert(connection, calls).on_conflict_do_nothing(), edges)
-    for some in in_batches([row["hash"] for row in rows]):
+    for some in in_batches([entry.key.hash for entry in new]):
         connection.execute(delete(misses).where(misses.c.hash.in_(some)))
 
 

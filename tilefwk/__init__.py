@@ -1,1 +1,39 @@
-"""tilefwk: an autotuner for the tilings of Ascend NPU kernels."""
+"""tilefwk: an autotuner for the tilings of Ascend NPU kernels.
+
+The names below are the public interface; docs/python.md describes them. Each loads on first use.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tilefwk.api import estimate, make_op, open_cache, replay, tune
+    from tilefwk.errors import InputError, MissError, StoreError, TilefwkError
+    from tilefwk.search.discrete import minimize
+    from tilefwk.workload import load
+
+__all__ = [
+    "InputError",
+    "MissError",
+    "StoreError",
+    "TilefwkError",
+    "estimate",
+    "load",
+    "make_op",
+    "minimize",
+    "open_cache",
+    "replay",
+    "tune",
+]
+_MODULES = {"load": "workload", "minimize": "search.discrete"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'tilefwk' has no attribute {name!r}")
+    module = _MODULES.get(name, "errors" if name.endswith("Error") else "api")
+    return getattr(import_module(f"tilefwk.{module}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

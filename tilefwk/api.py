@@ -1,0 +1,140 @@
+"""The public Python functions. Each imports its machinery when called, to keep start-up short."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from tilefwk.errors import InputError, MissError
+from tilefwk.graph import parse_any_op
+from tilefwk.limits import MAX_WORKERS
+from tilefwk.ops.record import Op
+from tilefwk.serving.results import Report
+from tilefwk.serving.targets import resolve_setup
+from tilefwk.workload import Workload
+
+if TYPE_CHECKING:
+    from tilefwk.serving.lookup import TilingCache
+
+Settings = Mapping[str, object]
+
+
+def make_op(**fields: Any) -> Op:
+    """One op, from the fields that it has in a workload file."""
+    return parse_any_op(fields)
+
+
+def estimate(
+    workload: Workload, *, settings: Settings | None = None, calibration: str | None = None
+) -> Report:
+    """Time the default, or pinned, tilings. It touches no database."""
+    from tilefwk.serving.replay import estimate_workload
+
+    return estimate_workload(workload, resolve_setup(settings, calibration).target(workload.chip))
+
+
+def replay(
+    workload: Workload,
+    *,
+    strict: bool = False,
+    execute: bool = False,
+    url: str | None = None,
+    read_only: bool = False,
+    settings: Settings | None = None,
+    calibration: str | None = None,
+    toolchain: str | None = None,
+) -> Report:
+    """Serve every kernel from the store and simulate the stored bytes. It never searches.
+
+    `strict` raises MissError if any kernel has no exact entry. `execute` also runs each plan in
+    NumPy and compares it with the untiled result.
+    """
+    from tilefwk.serving.replay import replay_workload
+    from tilefwk.storage.database import Database
+
+    target = resolve_setup(settings, calibration, toolchain).target(workload.chip)
+    with Database(url, read_only=read_only) as database:
+        report = replay_workload(workload, target, database, run_in_numpy=execute)
+    if strict:
+        require_hits(report)
+    return report
+
+
+def require_hits(report: Report) -> None:
+    if missed := [kernel.name for kernel in report.kernels if kernel.is_miss]:
+        names = ", ".join(missed[:3]) + (", ..." if missed[3:] else "")
+        raise MissError(
+            f"{len(missed)} of {len(report.kernels)} kernels are not in the cache ({names}); "
+            "run `tilefwk tune` on this input, or `tilefwk cache why` to see what differs"
+        )
+
+
+def tune(
+    workload: Workload,
+    *,
+    algo: str | None = None,
+    step_max: int | None = None,
+    trials: int | None = None,
+    seed: int = 0,
+    evaluations: int | None = None,
+    seconds: float | None = None,
+    workers: int = 1,
+    direct: bool = False,
+    url: str | None = None,
+    settings: Settings | None = None,
+    calibration: str | None = None,
+    toolchain: str | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Report:
+    """Tune every kernel that the store lacks, as a Prefect flow unless `direct` is set.
+
+    `trials`, `evaluations` and `seconds` are budgets for each kernel. `settings` are AutoFuse's,
+    by flag name; they outrank AUTOFUSE_FLAGS and AUTOFUSE_DFX_FLAGS.
+    """
+    from tilefwk.search.settings import SearchSettings
+    from tilefwk.storage.database import Database
+    from tilefwk.tuning.agenda import make_agenda
+    from tilefwk.tuning.run import carry_out
+    from tilefwk.tuning.workers import run_here, worker_pool
+
+    if not 1 <= workers <= MAX_WORKERS:
+        fix = f"give 1 to {MAX_WORKERS}; this machine has {os.cpu_count()} cores"
+        raise InputError(f"{workers} is not allowed", fix, "workers")
+    pgo = _given(autofuse_enable_pgo=True, autofuse_pgo_algo=algo, autofuse_pgo_step_max=step_max)
+    target = resolve_setup({**(settings or {}), **pgo}, calibration, toolchain).target(
+        workload.chip
+    )
+    search = SearchSettings(
+        target.config.autofuse_pgo_algo,
+        target.config.autofuse_pgo_step_max,
+        **_given(trials=trials, seed=seed, evaluations=evaluations, seconds=seconds),
+    )
+    with Database(url) as database:
+        agenda = make_agenda(workload, target, search, database)
+        if agenda.is_cached:
+            return carry_out(agenda, database)
+        if direct:
+            with worker_pool(workers) as pool:
+                return carry_out(agenda, database, pool.run if pool else run_here, progress)
+        from tilefwk.flows.launch import tune_in_flow
+
+        return tune_in_flow(agenda, database, workers, progress)
+
+
+def open_cache(
+    url: str | None = None,
+    *,
+    read_only: bool = False,
+    settings: Settings | None = None,
+    calibration: str | None = None,
+    toolchain: str | None = None,
+) -> "TilingCache":
+    """The store for serving: `open_cache().lookup(op, soc)`. `read_only` queues no miss."""
+    from tilefwk.serving.lookup import TilingCache
+    from tilefwk.storage.database import Database
+
+    setup = resolve_setup(settings, calibration, toolchain)
+    return TilingCache(Database(url, read_only=read_only), setup)
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}

@@ -1,0 +1,1 @@
+"""The command line. Commands import their machinery when run, to keep start-up short."""

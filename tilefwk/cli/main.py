@@ -1,0 +1,107 @@
+"""The entry point: the list of commands, and how a failure becomes one line and an exit code."""
+
+import logging
+import os
+import signal
+import sys
+from importlib import import_module
+from typing import Annotated, NoReturn
+
+import typer
+
+from tilefwk.errors import TilefwkError
+
+# command: (module of this package, its function or its own Typer group)
+COMMANDS = {
+    "tune": ("tuning", "tune"),
+    "replay": ("serving", "replay"),
+    "estimate": ("serving", "estimate"),
+    "import": ("inputs", "import_workload"),
+    "flags": ("inputs", "flags"),
+    "split": ("inputs", "split"),
+    "demo": ("tuning", "demo"),
+}
+_INTERRUPTED = 130
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"tilefwk {version('tilefwk')}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Find fast tilings for Ascend NPU kernels without an NPU, and remember them.
+
+    Add --debug to any command for tiling words, the splitter's input and result, and tracebacks.
+
+    Example: tilefwk tune kernel_details.csv --soc 910B4
+    """
+
+
+def build_app(only: str | None = None) -> typer.Typer:
+    """With `only`, no other command's module is imported."""
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    )
+    app.callback()(_root)
+    for name in [only] if only in COMMANDS else COMMANDS:
+        module, attribute = COMMANDS[name]
+        command = getattr(import_module(f"tilefwk.cli.{module}"), attribute)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
+    return app
+
+
+class _StandardError(logging.Handler):
+    """Looks the stream up each time, since a progress bar replaces it while it shows."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from tilefwk.report.text import printable
+
+        for line in record.getMessage().splitlines():
+            print(f"{record.levelname.lower()}: {printable(line)}", file=sys.stderr)
+
+
+def main() -> None:
+    arguments = [each for each in sys.argv[1:] if each != "--debug"]
+    debug = len(arguments) < len(sys.argv) - 1
+    log = logging.getLogger("tilefwk")
+    log.addHandler(_StandardError())
+    log.setLevel(logging.DEBUG if debug else logging.WARNING)
+    log.propagate = False
+    # Our arrays are small: BLAS threads would only take cores from worker processes.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        build_app(arguments[0] if arguments else None)(arguments, prog_name="tilefwk")
+    except SystemExit as exit_request:
+        if exit_request.code == _INTERRUPTED:
+            _exit_interrupted()
+        raise
+    except KeyboardInterrupt:
+        _exit_interrupted()
+    except Exception as error:
+        if debug:
+            raise
+        known = isinstance(error, TilefwkError)
+        log.error("%s", error if known else f"{error!r}; run it with --debug to see where")
+        sys.exit(error.exit_code if isinstance(error, TilefwkError) else 1)
+
+
+def _exit_interrupted() -> NoReturn:
+    """Waits for no thread that is still searching. Child processes follow by themselves."""
+    print("interrupted; all that had finished is kept", file=sys.stderr, flush=True)
+    os._exit(_INTERRUPTED)

@@ -1,0 +1,50 @@
+"""The arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tilefwk.errors import InputError
+
+Input = Annotated[
+    Path,
+    typer.Argument(
+        metavar="INPUT", help="A workload (YAML or JSON), a profiler CSV or its folder."
+    ),
+]
+Soc = Annotated[
+    str | None,
+    typer.Option(metavar="NAME|FILE.ini", help="The chip, such as 910B4; overrides the file's."),
+]
+KvLens = Annotated[
+    str | None,
+    typer.Option(metavar="N[,N...]", help="KV lengths for a profile's paged attention rows."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Top = Annotated[int, typer.Option(min=0, metavar="N", help="Kernels to show; 0 shows all.")]
+Set = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="An AutoFuse setting; `tilefwk flags` lists them."
+    ),
+]
+Calibration = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Constants saved by `calibrate`, else TILEFWK_CALIBRATION."),
+]
+Toolchain = Annotated[
+    str | None,
+    typer.Option(metavar="TAG", help="The tag of measured entries, else TILEFWK_TOOLCHAIN."),
+]
+DEFAULT_TOP = 10
+
+
+def settings_from(assignments: list[str] | None) -> dict[str, object]:
+    settings: dict[str, object] = {}
+    for assignment in assignments or ():
+        key, equals, value = assignment.removeprefix("--").partition("=")
+        if not equals:
+            raise InputError(f"{assignment!r} has no value", "write KEY=VALUE", "--set")
+        settings[key.strip()] = value.strip()
+    return settings

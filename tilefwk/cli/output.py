@@ -1,0 +1,54 @@
+"""Results go to standard output; progress goes to standard error."""
+
+import json
+import shlex
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+_PIPED_COLUMNS = 160
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2, allow_nan=False))
+
+
+def show(parts: Iterable["RenderableType"]) -> None:
+    """Strings are printed as they are, so that a command in one can be copied."""
+    from rich.console import Console
+
+    width = None if sys.stdout.isatty() else _PIPED_COLUMNS
+    console = Console(width=width, markup=False, highlight=False, emoji=False)
+    for part in parts:
+        console.print(part, soft_wrap=isinstance(part, str))
+
+
+def command_line(command: str, path: Path, *flags: str, **options: str | list[str] | None) -> str:
+    """A command that the user can paste, with the options that were given."""
+    words = ["tilefwk", command, str(path)]
+    for name, given in options.items():
+        for value in [given] if isinstance(given, str) else given or ():
+            words += [f"--{name.replace('_', '-')}", value]
+    return shlex.join([*words, *flags])
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[int, int], None]]:
+    """Gives the function to call with (done, total). A log file gets just the last state."""
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+    columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as progress:
+        bar = progress.add_task("Starting", total=None)
+        try:
+            yield lambda done, total: progress.update(
+                bar, description="Tuning", completed=done, total=total
+            )
+        finally:
+            progress.update(bar, visible=bool(progress.tasks[0].total))

@@ -1,0 +1,106 @@
+"""`replay` and `estimate`."""
+
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tilefwk.cli import options
+from tilefwk.cli.output import command_line, print_json, show
+from tilefwk.errors import TilefwkError
+
+if TYPE_CHECKING:
+    from tilefwk.serving.results import Report
+    from tilefwk.workload import Workload
+
+
+def replay(
+    path: options.Input,
+    soc: options.Soc = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Exit with 3 if a kernel was never tuned.")
+    ] = False,
+    execute: Annotated[
+        bool, typer.Option("--execute", help="Also run each plan in NumPy and check its result.")
+    ] = False,
+    read_only: Annotated[
+        bool, typer.Option("--read-only", help="Record no hit and queue no miss.")
+    ] = False,
+    kv_lens: options.KvLens = None,
+    assignments: options.Set = None,
+    calibration: options.Calibration = None,
+    toolchain: options.Toolchain = None,
+    top: options.Top = options.DEFAULT_TOP,
+    as_json: options.Json = False,
+) -> None:
+    """Serve every kernel from the cache and simulate the stored blobs. It never searches.
+
+    Example: tilefwk replay kernel_details.csv --soc 910B4 --strict
+    """
+    from tilefwk import api
+    from tilefwk.serving.execution import DIFFERS
+    from tilefwk.workload import load
+
+    workload = load(path, soc, kv_lens=kv_lens)
+    report = api.replay(
+        workload,
+        execute=execute,
+        read_only=read_only,
+        settings=options.settings_from(assignments),
+        calibration=calibration,
+        toolchain=toolchain,
+    )
+    same = {"soc": soc, "kv_lens": kv_lens, "set": assignments, "calibration": calibration}
+    has_misses = any(kernel.is_miss for kernel in report.kernels)
+    following = [command_line("tune" if has_misses else "explain", path, **same)]
+    print_report(report, workload, top, as_json, following, show_source=True)
+    if wrong := [kernel.name for kernel in report.kernels if kernel.executed == DIFFERS]:
+        raise TilefwkError(f"run tile by tile, these give a wrong result: {', '.join(wrong)}")
+    if strict:
+        api.require_hits(report)
+
+
+def estimate(
+    path: options.Input,
+    soc: options.Soc = None,
+    kv_lens: options.KvLens = None,
+    assignments: options.Set = None,
+    calibration: options.Calibration = None,
+    top: options.Top = options.DEFAULT_TOP,
+    as_json: options.Json = False,
+) -> None:
+    """Time the default, or pinned, tilings on the simulator. It touches no database.
+
+    Example: tilefwk estimate workload.yaml --soc 950PR
+    """
+    from tilefwk import api
+    from tilefwk.workload import load
+
+    workload = load(path, soc, kv_lens=kv_lens)
+    settings = options.settings_from(assignments)
+    report = api.estimate(workload, settings=settings, calibration=calibration)
+    same = {"soc": soc, "kv_lens": kv_lens, "set": assignments, "calibration": calibration}
+    print_report(report, workload, top, as_json, [command_line("tune", path, **same)])
+
+
+def print_report(
+    report: "Report",
+    workload: "Workload",
+    top: int,
+    as_json: bool,
+    following: list[str],
+    *,
+    show_source: bool = False,
+) -> None:
+    """`following` holds the commands to suggest. ATT's own timings come last, if asked for."""
+    from tilefwk.ops.vector.att import take_profile
+
+    if as_json:
+        print_json(report.to_json())
+    else:
+        from tilefwk.report.summary import summary
+
+        show(summary(report, workload.profile, top=top, show_source=show_source))
+        show(["", "Next:", *(f"  {command}" for command in following)])
+    for stage in take_profile():
+        print(f"att_profiling, {stage}", file=sys.stderr)

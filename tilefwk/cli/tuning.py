@@ -1,0 +1,86 @@
+"""`tune`, and `demo`, which tunes the example that ships in the package."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tilefwk.cli import options
+from tilefwk.cli.output import command_line, progress_bar
+from tilefwk.cli.serving import print_report
+
+_EXAMPLE = Path(__file__).parents[1] / "examples" / "qwen3-8b.yaml"
+Direct = Annotated[bool, typer.Option("--direct", help="Run the same steps without Prefect.")]
+
+
+def tune(
+    path: options.Input,
+    soc: options.Soc = None,
+    algo: Annotated[
+        str | None, typer.Option(metavar="core_select|pruning", help="The PGO algorithm.")
+    ] = None,
+    step_max: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="The largest stride between tile sizes under pruning."),
+    ] = None,
+    trials: Annotated[
+        int | None, typer.Option(metavar="N", help="Optuna trials a kernel; 0 turns Optuna off.")
+    ] = None,
+    seed: Annotated[
+        int, typer.Option(metavar="N", help="The same seed gives the same winners.")
+    ] = 0,
+    evaluations: Annotated[
+        int | None, typer.Option(metavar="N", help="The most candidates to time for a kernel.")
+    ] = None,
+    seconds: Annotated[
+        float | None, typer.Option(metavar="N", help="The longest to search for a kernel.")
+    ] = None,
+    workers: Annotated[int, typer.Option(metavar="N", help="Processes that search.")] = 1,
+    direct: Direct = False,
+    kv_lens: options.KvLens = None,
+    assignments: options.Set = None,
+    calibration: options.Calibration = None,
+    toolchain: options.Toolchain = None,
+    top: options.Top = options.DEFAULT_TOP,
+    as_json: options.Json = False,
+) -> None:
+    """Tune each kernel's tiling in a Prefect flow, and store the winners.
+
+    Kernels that were searched before cost nothing, so the same command resumes a broken run.
+
+    Example: tilefwk tune kernel_details.csv --soc 910B4 --algo pruning --step-max 64
+    """
+    from tilefwk import api
+    from tilefwk.workload import load
+
+    workload = load(path, soc, kv_lens=kv_lens)
+    with progress_bar() as progress:
+        report = api.tune(
+            workload,
+            algo=algo,
+            step_max=step_max,
+            trials=trials,
+            seed=seed,
+            evaluations=evaluations,
+            seconds=seconds,
+            workers=workers,
+            direct=direct,
+            settings=options.settings_from(assignments),
+            calibration=calibration,
+            toolchain=toolchain,
+            progress=progress,
+        )
+    same = {"soc": soc, "kv_lens": kv_lens, "set": assignments, "calibration": calibration}
+    following = [
+        command_line("replay", path, "--strict", **same, toolchain=toolchain),
+        command_line("explain", path, **same, toolchain=toolchain),
+    ]
+    print_report(report, workload, top, as_json, following)
+
+
+def demo(soc: options.Soc = None, direct: Direct = False) -> None:
+    """Tune the shipped example: the decode and prefill shapes of Qwen3-8B.
+
+    Example: tilefwk demo --soc 910B4
+    """
+    tune(_EXAMPLE, soc, direct=direct)

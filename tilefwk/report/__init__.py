@@ -1,0 +1,1 @@
+"""Tables, explanations and exports."""

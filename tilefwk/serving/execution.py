@@ -1,0 +1,52 @@
+"""Proof that a plan computes the right thing: run it in NumPy and compare with the untiled op."""
+
+import logging
+
+import numpy as np
+
+from tilefwk.cache.args_binding import bind_launch
+from tilefwk.errors import DamagedEntryError, InputError
+from tilefwk.graph import execute_graph
+from tilefwk.limits import MAX_EXECUTED_ELEMENTS
+from tilefwk.serving.graph_plan import GraphPlan, Plan, called_hash
+from tilefwk.serving.plan import KernelPlan
+
+MATCHES, DIFFERS, TOO_LARGE = "matches", "differs", "too large"
+_TOLERANCE = 1e-6  # both sides compute in float64, and differ only in the order of their sums
+
+log = logging.getLogger(__name__)
+
+
+def execute(plan: Plan) -> str:
+    try:
+        return _execute_graph(plan) if isinstance(plan, GraphPlan) else _execute_kernel(plan)
+    except InputError:  # the only bad input left is a size past a limit
+        return TOO_LARGE
+
+
+def _execute_graph(plan: GraphPlan) -> str:
+    launches = {called_hash(child, plan.target): child.launch for child in plan.children}
+    try:
+        execute_graph(plan.op, plan.blobs, launches, plan.target)
+    except DamagedEntryError as difference:
+        log.warning("%s: %s", plan.op.label, difference)
+        return DIFFERS
+    return MATCHES
+
+
+def _execute_kernel(plan: KernelPlan) -> str:
+    """The kernel gets its inputs in the order of its argument block, as it would on a device."""
+    template = plan.template
+    if sum(each.elements for each in template.inputs + template.outputs) > MAX_EXECUTED_ELEMENTS:
+        return TOO_LARGE
+    slots = bind_launch(plan.launch, template.inputs, template.outputs).slots
+    inputs = template.sample_inputs(np.random.default_rng(0))
+    bound = [inputs[slot.index or 0] for slot in slots if slot.holds == "input"]
+    if [each.shape for each in bound] != [each.shape for each in inputs]:
+        return DIFFERS
+    with np.errstate(all="ignore"):
+        pairs = zip(
+            template.run_tiled(plan.launch, bound), template.run_untiled(inputs), strict=True
+        )
+        agree = all(np.allclose(got, wanted, _TOLERANCE, _TOLERANCE) for got, wanted in pairs)
+    return MATCHES if agree else DIFFERS

@@ -1,0 +1,66 @@
+"""From an op and its target to the function key, and back. No other place builds a key."""
+
+from dataclasses import replace
+from functools import lru_cache
+
+from tilefwk.cache.entry import Entry
+from tilefwk.cache.key import MEASURED, SIMULATED, FunctionKey, canonical_json, digest
+from tilefwk.config import AutoFuseConfig
+from tilefwk.errors import DamagedEntryError, InputError
+from tilefwk.graph import Graph, parse_any_op
+from tilefwk.hardware import Chip
+from tilefwk.ops.record import Op
+from tilefwk.ops.registry import KIND_PACKAGES, kind_named
+from tilefwk.ops.target import Target
+from tilefwk.sim.constants import Calibration
+
+
+def function_key(op: Op, target: Target) -> FunctionKey:
+    """The key of this op's simulated entry."""
+    chip, settings = _chip_json(target.chip), canonical_json(op.hashed_settings(target.config))
+    return FunctionKey(
+        problem=f'{{"chip":{chip},"op":{canonical_json(op.identity())},"settings":{settings}}}',
+        timer=simulated_timer(op.kind, target),
+        family_hash=digest(chip + canonical_json(op.family()) + settings),
+    )
+
+
+def measured_key(key: FunctionKey, target: Target) -> FunctionKey:
+    """For a measured entry, the toolchain tag takes the place of the model and its calibration."""
+    return replace(key, timer=f"{MEASURED}:{target.toolchain}")
+
+
+def baseline_key(op: Op, target: Target) -> str:
+    return digest(canonical_json(op.baseline_settings(target.config)))
+
+
+def simulated_timer(kind: str, target: Target) -> str:
+    """The fingerprint of the formulas and constants that time this kind; a graph has them all."""
+    calibration = target.calibration
+    values = canonical_json(calibration.values) if calibration else ""
+    memo_key = (kind, target.chip.npu_arch, values)
+    if memo_key not in _timers:
+        kinds = map(kind_named, KIND_PACKAGES if kind == Graph.kind else [kind])
+        models = [(each.model.version, each.constants(target)) for each in kinds]
+        _timers[memo_key] = f"{SIMULATED}:{digest(canonical_json(models))}"
+    return _timers[memo_key]
+
+
+def problem_of(entry: Entry, calibration: Calibration | None = None) -> tuple[Op, Target]:
+    """The op and target that an entry was tuned for, under this calibration."""
+    toolchain = entry.key.timer.partition(":")[2] if entry.key.timing == MEASURED else ""
+    try:
+        fields = entry.key.fields()
+        chip, config = Chip(**fields["chip"]), AutoFuseConfig(**entry.config)
+        op = parse_any_op(fields["op"] | {"name": entry.name})
+    except (InputError, ValueError, KeyError, TypeError) as error:
+        raise DamagedEntryError(f"the stored problem cannot be read ({error})") from error
+    return op, Target(chip, config, calibration, toolchain)
+
+
+_timers: dict[tuple[str, int, str], str] = {}
+
+
+@lru_cache(maxsize=64)
+def _chip_json(chip: Chip) -> str:
+    return canonical_json(vars(chip))

@@ -1,0 +1,67 @@
+"""Borrowing a tiling from the nearest tuned shapes."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from tilefwk.cache.key import FunctionKey
+from tilefwk.errors import InputError
+from tilefwk.ops.pinning import parameter_values
+from tilefwk.ops.template import Template
+from tilefwk.serving.plan import KernelPlan, plan_of
+from tilefwk.space import Tiling, as_candidates
+from tilefwk.storage.entries import Relative
+
+MOST_RELATIVES = 2000  # of one family that are held in memory; the newest
+_TILINGS_TRIED = 3
+_RELATIVES_LOOKED_AT = 8
+_LEAST_GAIN = 1.01  # below it, the two forms of the model may disagree on which is faster
+
+
+class Family:
+    """The tuned entries whose tilings mean the same for an op."""
+
+    def __init__(self, relatives: Sequence[Relative], dimensions: int) -> None:
+        self.is_whole = len(relatives) < MOST_RELATIVES
+        self.hashes = {relative.hash for relative in relatives}
+        self._relatives: list[Relative] = []
+        sizes = []
+        for relative in relatives:
+            with suppress(ValueError, TypeError):  # these columns have no checksum
+                sizes.append(np.array(json.loads(relative.sizes_json), float).reshape(dimensions))
+                self._relatives.append(relative)
+        self._log_sizes = np.log1p(np.abs(np.reshape(sizes, (len(sizes), dimensions))))
+
+    def nearest(self, sizes: Sequence[float]) -> list[Relative]:
+        distances = np.abs(self._log_sizes - np.log1p(sizes)).sum(axis=1)
+        order = distances.argsort(kind="stable")[:_RELATIVES_LOOKED_AT]
+        return [self._relatives[index] for index in order.tolist()]
+
+
+def borrowed_plan(template: Template[Any], key: FunctionKey, family: Family) -> KernelPlan:
+    """The best of the neighbours' parameters, planned anew for this shape; else the default."""
+    default = template.default_tiling()
+    tilings = [tiling for tiling in _offers(template, key, family) if tiling != default]
+    if tilings:
+        candidates = as_candidates([default, *tilings])
+        candidates = candidates[template.legal(candidates)]
+        default_us, *times_us = template.batch_time_us(candidates, template.constants).tolist()
+        time_us, tiling = min(zip(times_us, candidates[1:].tolist(), strict=True), default=_NONE)
+        if time_us * _LEAST_GAIN < default_us:
+            return plan_of(template, key, tuple(tiling), "neighbor", default_us - time_us)
+    return plan_of(template, key, default, "default")
+
+
+_NONE: tuple[float, list[int]] = (math.inf, [])
+
+
+def _offers(template: Template[Any], key: FunctionKey, family: Family) -> Iterator[Tiling]:
+    own_hash = key.hash  # if it has a row, that is damaged
+    nearest = (each for each in family.nearest(template.op.sizes()) if each.hash != own_hash)
+    for text in list(dict.fromkeys(each.tiling_json for each in nearest))[:_TILINGS_TRIED]:
+        with suppress(InputError, ValueError, TypeError, AttributeError):
+            yield template.adapt(parameter_values(template, json.loads(text)))

@@ -1,0 +1,152 @@
+"""A kernel with the tiling chosen for it, and where that tiling came from."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, TypeAlias
+
+from tilefwk.cache.args_binding import bind_launch
+from tilefwk.cache.blobs import CacheValue, CoreType, Function, Task, encode_function
+from tilefwk.cache.entry import Entry
+from tilefwk.cache.key import MEASURED, FunctionKey
+from tilefwk.cache.launch import LaunchRecord
+from tilefwk.errors import DamagedEntryError
+from tilefwk.ops.pinning import pinned_tiling
+from tilefwk.ops.record import Op
+from tilefwk.ops.registry import template_for
+from tilefwk.ops.target import Target
+from tilefwk.ops.template import Apply, Baseline, Template
+from tilefwk.serving.keys import baseline_key, function_key
+from tilefwk.sim.program import Simulation
+from tilefwk.space import Tiling, TilingFields
+
+Source: TypeAlias = Literal["tuned", "cache", "neighbor", "default", "pinned"]
+MISSES: tuple[Source, ...] = ("neighbor", "default")
+
+
+@dataclass(frozen=True, eq=False)
+class KernelPlan:
+    """Times are worked out when first read, so that a lookup pays for none."""
+
+    template: Template[Any]
+    key: FunctionKey
+    source: Source
+    tiling: TilingFields
+    launch: LaunchRecord
+    is_default: bool
+    entry: Entry | None = None  # set only where its `default_us` holds for the current settings
+    saved_us: float = 0.0  # over the default, as far as that is known without simulating
+
+    children = ()
+
+    @property
+    def op(self) -> Op:
+        op: Op = self.template.op
+        return op
+
+    @property
+    def hash(self) -> str:
+        return self.key.hash
+
+    @property
+    def timing(self) -> str:
+        return self.key.timing
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self.launch.workspace_bytes
+
+    @property
+    def baseline(self) -> Baseline:
+        return self.template.baseline
+
+    @property
+    def apply(self) -> Apply:
+        return "none" if self.is_default else self.template.apply
+
+    @cached_property
+    def simulation(self) -> Simulation:
+        return self.template.simulate(self.launch)
+
+    @cached_property
+    def default(self) -> "KernelPlan":
+        return plan_of(self.template, self.key, self.template.default_tiling(), "default")
+
+    @property
+    def time_us(self) -> float:
+        if self.entry and self.timing == MEASURED:
+            return self.entry.time_us
+        return self.simulation.time_us
+
+    @property
+    def default_us(self) -> float:
+        if self.entry:
+            return self.entry.default_us
+        return (self if self.is_default else self.default).simulation.time_us
+
+    @property
+    def bound_us(self) -> float:
+        return float(self.template.bound_us())
+
+    def to_entry(self, target: Target, time_us: float, default_us: float) -> Entry:
+        return Entry(
+            key=self.key,
+            value=self.blobs(),
+            name=self.op.label,
+            config=target.changed_settings(),
+            sizes=list(map(float, self.op.sizes())),
+            tiling=self.tiling,
+            is_default=self.is_default,
+            time_us=time_us,
+            default_us=default_us,
+            bound_us=self.bound_us,
+            baseline_key=baseline_key(self.op, target),
+        )
+
+    def blobs(self) -> CacheValue:
+        """A function of one task, whose program is the launch record."""
+        on_vector = all(phase.core_type == "AIV" for phase in self.simulation.phases)
+        task = Task(CoreType.AIV if on_vector else CoreType.AIC, program=0)
+        return encode_function([task], [self.launch.to_bytes()])
+
+
+def plan_of(
+    template: Template[Any], key: FunctionKey, tiling: Tiling, source: Source, saved_us: float = 0.0
+) -> KernelPlan:
+    is_default = source == "default" or tiling == template.default_tiling()
+    fields, launch = template.describe(tiling), template.launch(tiling)
+    return KernelPlan(template, key, source, fields, launch, is_default, saved_us=saved_us)
+
+
+def untuned_plan(op: Op, target: Target, key: FunctionKey | None = None) -> KernelPlan:
+    """The op at its pinned tiling, else at the default one."""
+    template, key = template_for(op, target), key or function_key(op, target)
+    if op.tiling:
+        return plan_of(template, key, pinned_tiling(template, op.tiling), "pinned")
+    return plan_of(template, key, template.default_tiling(), "default")
+
+
+def stored_plan(op: Op, target: Target, entry: Entry, function: Function) -> KernelPlan:
+    """The plan in the stored blobs, checked again. Raises DamagedEntryError if it is unsound."""
+    template = template_for(op, target)
+    if len(function.programs) != 1:
+        raise DamagedEntryError("a kernel's function must hold one program")
+    launch = LaunchRecord.from_bytes(function.programs[0])
+    check_launch(template, launch)
+    if entry.key.timing == MEASURED or entry.baseline_key == baseline_key(op, target):
+        saved_us = entry.default_us - entry.time_us
+        return KernelPlan(
+            template, entry.key, "cache", entry.tiling, launch, entry.is_default, entry, saved_us
+        )
+    # The flags have changed the baseline since, and the baseline wins ties.
+    default = plan_of(template, entry.key, template.default_tiling(), "default")
+    saved_us = default.time_us - template.simulate(launch).time_us
+    if saved_us <= 0:
+        return plan_of(template, entry.key, template.default_tiling(), "cache")
+    return KernelPlan(template, entry.key, "cache", entry.tiling, launch, False, None, saved_us)
+
+
+def check_launch(template: Template[Any], launch: LaunchRecord) -> None:
+    """Raises DamagedEntryError unless it is legal, does all work once, and binds every tensor."""
+    if faults := template.faults(launch):
+        raise DamagedEntryError(f"the plan is unsound ({'; '.join(faults[:3])})")
+    bind_launch(launch, template.inputs, template.outputs)

@@ -1,0 +1,79 @@
+"""What `tune`, `replay` and `estimate` return. `to_json` is what `--json` prints."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from tilefwk.cache.key import MEASURED, SIMULATED
+from tilefwk.serving.plan import MISSES, Source
+from tilefwk.space import TilingFields
+from tilefwk.workload import Skipped
+
+
+@dataclass(frozen=True)
+class KernelResult:
+    """Times are for one launch."""
+
+    name: str
+    kind: str
+    count: int
+    hash: str
+    source: Source
+    timing: str  # of `default_us` and `time_us` alike
+    default_us: float
+    time_us: float
+    bound_us: float
+    measured_us: float | None  # from the profile; never the base of a gain
+    tiling: TilingFields
+    baseline: str
+    apply: str
+    assumed: tuple[str, ...] = ()
+    references_us: dict[str, float] = field(default_factory=dict)
+    """Other yardsticks: the vendor's alternatives, or a graph's `unfused` time."""
+    children: tuple["KernelResult", ...] = ()
+    executed: str | None = None  # under `replay --execute`: `matches`, or why it was not run
+
+    @property
+    def is_miss(self) -> bool:
+        return self.source in MISSES
+
+
+@dataclass(frozen=True)
+class FlagStudy:
+    """The best process-wide AutoFuse settings, with what they alone gain on vector kernels."""
+
+    flags: str
+    default_us: float
+    time_us: float
+    kernels: int
+    autofuse_kernels: int  # 0: the study is of stock kernels, on which the flags do not act
+
+
+@dataclass(frozen=True)
+class Report:
+    soc: str
+    kernels: tuple[KernelResult, ...]
+    skipped: tuple[Skipped, ...]
+    evaluations: int = 0
+    flag_study: FlagStudy | None = None
+
+    @property
+    def timing(self) -> str:
+        """`measured` only if every kernel is; each kernel has a label of its own."""
+        timings = {kernel.timing for kernel in self.kernels}
+        return MEASURED if timings == {MEASURED} else SIMULATED
+
+    @property
+    def default_us(self) -> float:
+        return sum((kernel.count * kernel.default_us for kernel in self.kernels), 0.0)
+
+    @property
+    def time_us(self) -> float:
+        return sum((kernel.count * kernel.time_us for kernel in self.kernels), 0.0)
+
+    @property
+    def autofuse_dfx_flags(self) -> str | None:
+        return self.flag_study.flags if self.flag_study else None
+
+    def to_json(self) -> dict[str, Any]:
+        totals = ("timing", "default_us", "time_us", "autofuse_dfx_flags")
+        return {"soc": self.soc} | {name: getattr(self, name) for name in totals} | asdict(self)

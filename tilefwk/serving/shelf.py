@@ -1,0 +1,78 @@
+"""What has been read from the store at one revision: entries, their blobs, and families."""
+
+import logging
+from collections.abc import Iterable
+
+from tilefwk.cache.blobs import CacheValue
+from tilefwk.cache.entry import Entry
+from tilefwk.cache.function_cache import FunctionCache
+from tilefwk.cache.key import FunctionKey
+from tilefwk.errors import DamagedEntryError
+from tilefwk.ops.record import Op
+from tilefwk.ops.target import Target
+from tilefwk.serving.keys import measured_key
+from tilefwk.serving.neighbors import MOST_RELATIVES, Family
+from tilefwk.serving.plan import KernelPlan, stored_plan
+from tilefwk.storage.database import Database
+from tilefwk.storage.entries import read_entries, read_family
+
+log = logging.getLogger(__name__)
+
+
+class Shelf:
+    """Reads each row at most once. Make a new one to see later changes."""
+
+    def __init__(self, database: Database) -> None:
+        self.functions = FunctionCache(load=self._load_blobs)
+        self.damaged: set[str] = set()
+        self._database = database
+        self._entries: dict[str, Entry | DamagedEntryError | None] = {}
+        self._families: dict[str, Family] = {}
+
+    def fetch(self, hashes: Iterable[str]) -> None:
+        """Read many rows in few queries."""
+        new = [each for each in dict.fromkeys(hashes) if each not in self._entries]
+        self._entries |= dict.fromkeys(new) | read_entries(self._database, new)
+
+    def entry(self, op: Op, key: FunctionKey) -> Entry | None:
+        function_hash = key.hash
+        family = self._families.get(key.family_hash)
+        if family and family.is_whole and function_hash not in family.hashes:
+            return None
+        self.fetch([function_hash])
+        found = self._entries[function_hash]
+        if isinstance(found, DamagedEntryError):
+            self.note_damage(op, function_hash, found)
+            return None
+        return found if found and found.key.canonical == key.canonical else None
+
+    def stored(self, op: Op, target: Target, key: FunctionKey) -> KernelPlan | None:
+        """The plan under exactly this key. A damaged one is a miss for this entry alone."""
+        entry = self.entry(op, key)
+        try:
+            if entry and (function := self.functions.get_function(key.hash)):
+                return stored_plan(op, target, entry, function)
+        except DamagedEntryError as damage:
+            self.note_damage(op, key.hash, damage)
+        return None
+
+    def exact(self, op: Op, target: Target, key: FunctionKey) -> KernelPlan | None:
+        """The measured plan, else the simulated one."""
+        return self.stored(op, target, measured_key(key, target)) or self.stored(op, target, key)
+
+    def family(self, op: Op, key: FunctionKey) -> Family:
+        if key.family_hash not in self._families:
+            relatives = read_family(self._database, key.family_hash, MOST_RELATIVES)
+            self._families[key.family_hash] = Family(relatives, len(op.sizes()))
+        return self._families[key.family_hash]
+
+    def note_damage(self, op: Op, function_hash: str, damage: DamagedEntryError) -> None:
+        if function_hash not in self.damaged:
+            self.damaged.add(function_hash)
+            message = "entry %s of %s is damaged and counts as a miss: %s; tuning it again heals it"
+            log.warning(message, function_hash, op.label, damage)
+
+    def _load_blobs(self, function_hash: str) -> CacheValue | None:
+        self.fetch([function_hash])
+        found = self._entries[function_hash]
+        return found.value if isinstance(found, Entry) else None

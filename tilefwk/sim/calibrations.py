@@ -1,0 +1,51 @@
+"""Named calibrations. They are files in the home folder, since `estimate` opens no database."""
+
+import json
+import math
+import re
+from dataclasses import asdict
+from pathlib import Path
+
+from tilefwk.errors import InputError, TilefwkError, suggest
+from tilefwk.home import home_folder
+from tilefwk.sim.constants import Calibration
+
+_FORMAT_VERSION = 1
+
+
+def calibration_file(name: str) -> Path:
+    if not re.fullmatch(r"\w[\w.-]{0,63}", name):
+        fix = "use up to 64 letters, digits, dots, dashes and underscores"
+        raise InputError(f"{name[:70]!r} cannot name a calibration", fix)
+    return home_folder() / "calibrations" / f"{name}.json"
+
+
+def save_calibration(calibration: Calibration) -> Path:
+    path = calibration_file(calibration.name)
+    draft = path.with_suffix(".draft")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text(json.dumps({"format": _FORMAT_VERSION, **asdict(calibration)}, indent=1))
+        return draft.replace(path)
+    except OSError as error:
+        raise TilefwkError(f"cannot write {path} ({error.strerror}); check TILEFWK_HOME") from error
+
+
+def load_calibration(name: str) -> Calibration:
+    path = calibration_file(name)
+    if not path.is_file():
+        saved = sorted(each.stem for each in path.parent.glob("*.json"))
+        fix = suggest(name, saved) if saved else "make one with `tilefwk calibrate`"
+        raise InputError(f"no calibration is named {name!r}", fix)
+    try:
+        fields = json.loads(path.read_bytes())
+        values = {
+            kind: {constant: float(value) for constant, value in constants.items()}
+            for kind, constants in fields["values"].items()
+        }
+        in_range = all(0 < value < math.inf for each in values.values() for value in each.values())
+        if fields["format"] == _FORMAT_VERSION and in_range:
+            return Calibration(name, int(fields["npu_arch"]), values)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        pass
+    raise InputError("not a valid calibration", "run `tilefwk calibrate` again", file=str(path))

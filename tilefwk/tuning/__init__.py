@@ -1,0 +1,1 @@
+"""The tuning steps, as plain functions: plan, search, store, report."""

@@ -1,0 +1,90 @@
+"""What a tune has to do, worked out from the store as it is at the start."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from tilefwk.cache.key import FunctionKey
+from tilefwk.graph import Graph, fuse
+from tilefwk.ops.record import Op
+from tilefwk.ops.target import Target
+from tilefwk.search.settings import SearchSettings
+from tilefwk.serving.keys import function_key
+from tilefwk.serving.plan import untuned_plan
+from tilefwk.serving.replay import at_op
+from tilefwk.serving.shelf import Shelf
+from tilefwk.storage.database import Database
+from tilefwk.storage.entries import read_same_problems
+from tilefwk.storage.searches import searches_made
+from tilefwk.tuning.kernel import KernelJob
+from tilefwk.tuning.thresholds import ThresholdJob, threshold_job
+from tilefwk.workload import Workload
+
+
+@dataclass(frozen=True)
+class Agenda:
+    workload: Workload
+    target: Target
+    search: SearchSettings
+    jobs: tuple[KernelJob, ...]  # the kernels still to search
+    damaged: tuple[str, ...]  # the hashes of entries to throw away first
+    thresholds: ThresholdJob | None
+    thresholds_are_cached: bool
+
+    @property
+    def is_cached(self) -> bool:
+        return not self.jobs and self.thresholds_are_cached
+
+
+def make_agenda(
+    workload: Workload, target: Target, search: SearchSettings, database: Database
+) -> Agenda:
+    """Bad input fails here, before any search or server starts."""
+    ops: dict[FunctionKey, Op] = {}
+    counts: Counter[FunctionKey] = Counter()
+    places: dict[FunctionKey, int] = {}
+    for index, op in enumerate(workload.ops):
+        with at_op(workload, index):
+            for kernel in _kernels_to_tune(op, target):
+                key = function_key(kernel, target)
+                ops.setdefault(key, kernel)
+                places.setdefault(key, index)
+                counts[key] += op.count
+
+    shelf, hashes = Shelf(database), [key.hash for key in ops]
+    shelf.fetch(hashes)
+    made = searches_made(database, hashes)
+    jobs = []
+    for key, op in ops.items():
+        job = KernelJob(op, target, key, search)
+        with at_op(workload, places[key]):
+            if not shelf.stored(op, target, key) or (key.hash, job.search_key) not in made:
+                untuned_plan(op, target, key)  # fails where a forcing flag does not fit the op
+                jobs.append(job)
+
+    study = threshold_job([(op, counts[key]) for key, op in ops.items()], target, search)
+    return Agenda(
+        workload,
+        target,
+        search,
+        _with_warm_starts(jobs, database),
+        tuple(sorted(shelf.damaged)),
+        study,
+        not study or (study.hash, study.search_key) in searches_made(database, [study.hash]),
+    )
+
+
+def _kernels_to_tune(op: Op, target: Target) -> Iterator[Op]:
+    for kernel in fuse(op, target).kernels if isinstance(op, Graph) else [op]:
+        if kernel.tiling:
+            untuned_plan(kernel, target)  # an illegal pin fails now
+        else:
+            yield kernel
+
+
+def _with_warm_starts(jobs: list[KernelJob], database: Database) -> tuple[KernelJob, ...]:
+    """Earlier winners of the same problem, under any model or calibration, start each search."""
+    earlier = defaultdict(list)
+    for entry in read_same_problems(database, [job.key.problem_hash for job in jobs]):
+        earlier[entry.key.problem].append(entry.tiling)
+    return tuple(replace(job, warm_starts=tuple(earlier[job.key.problem])) for job in jobs)

@@ -1,0 +1,46 @@
+"""Storing graphs as functions that call their kernels, and keeping them up to date."""
+
+from collections.abc import Iterable, Sequence
+
+from tilefwk.cache.entry import Entry
+from tilefwk.errors import DamagedEntryError
+from tilefwk.graph import Graph
+from tilefwk.ops.record import Op
+from tilefwk.ops.target import Target
+from tilefwk.serving.graph_plan import GraphPlan
+from tilefwk.serving.keys import function_key, problem_of
+from tilefwk.serving.planner import serve
+from tilefwk.serving.shelf import Shelf
+from tilefwk.storage.database import Database
+from tilefwk.storage.entries import keep_better, read_entries, read_parents
+
+
+def store_graphs(
+    database: Database, ops: Iterable[Op], target: Target, retuned: Sequence[str]
+) -> None:
+    """Store the graphs among `ops`, and rebuild every stored graph that calls a retuned kernel."""
+    graphs = [(op, target) for op in ops if isinstance(op, Graph)]
+    shelf, changed = Shelf(database), {}
+    for graph, own_target in [*_parents(database, retuned, target), *graphs]:
+        plan = serve(graph, own_target, shelf)
+        if isinstance(plan, GraphPlan) and plan.to_entry() != shelf.entry(graph, plan.key):
+            changed[plan.hash] = plan.to_entry()
+    if changed and not database.read_only:
+        with database.writing() as connection:
+            keep_better(connection, list(changed.values()), replace=True)
+
+
+def _parents(
+    database: Database, children: Sequence[str], target: Target
+) -> list[tuple[Op, Target]]:
+    found = []
+    for entry in read_entries(database, read_parents(database, children)).values():
+        if not isinstance(entry, Entry):
+            continue
+        try:
+            problem = problem_of(entry, target.calibration)
+        except DamagedEntryError:
+            continue
+        if function_key(*problem) == entry.key:  # else it is of another model or calibration
+            found.append(problem)
+    return found

@@ -1,0 +1,92 @@
+"""Tuning one kernel. It touches no database, so it runs in any process or on any machine."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from tilefwk.cache.entry import Entry
+from tilefwk.cache.key import FunctionKey, canonical_json, digest
+from tilefwk.errors import InputError, located
+from tilefwk.ops.pinning import parameter_values
+from tilefwk.ops.record import Op
+from tilefwk.ops.registry import template_for
+from tilefwk.ops.target import Target
+from tilefwk.ops.template import Template
+from tilefwk.search.kernel import SearchResult, search_tilings
+from tilefwk.search.settings import SearchSettings
+from tilefwk.serving.plan import KernelPlan, check_launch, plan_of
+from tilefwk.space import Tiling, TilingFields
+from tilefwk.storage.searches import SearchRecord
+
+_MOST_FINALISTS = 1000  # what `autofuse_pgo_topn=0`, the vendor's "all", is held to
+
+
+@dataclass(frozen=True)
+class KernelJob:
+    op: Op
+    target: Target
+    key: FunctionKey
+    search: SearchSettings
+    warm_starts: tuple[TilingFields, ...] = ()
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """All that makes this search differ from another of the same kernel."""
+        config = self.target.config
+        unused = () if self.search.algo == "pruning" else ("step_max",)
+        search = {name: value for name, value in vars(self.search).items() if name not in unused}
+        return search | {"topn": config.autofuse_pgo_topn} | self.op.baseline_settings(config)
+
+    @property
+    def search_key(self) -> str:
+        return digest(canonical_json(self.settings))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    entry: Entry
+    search: SearchRecord
+
+
+def tune_batch(jobs: Sequence[KernelJob]) -> list[Outcome]:
+    return [tune_kernel(job) for job in jobs]
+
+
+def tune_kernel(job: KernelJob) -> Outcome:
+    """Search in closed form, time the finalists and the baseline again, and check the winner."""
+    with located(place=job.op.label):
+        template = template_for(job.op, job.target)
+        found = search_kernel(job, template)
+    default = plan_of(template, job.key, template.default_tiling(), "default")
+    best = found.best(job.target.config.autofuse_pgo_topn or _MOST_FINALISTS)
+    tilings = dict.fromkeys([*best, *template.reference_tilings().values()])
+    finalists = [plan_of(template, job.key, tiling, "tuned") for tiling in tilings]
+    winner = min([default, *finalists], key=_merit)
+    check_launch(template, winner.launch)
+    summary = {
+        "rejections": found.rejections,
+        "finalists": [{"tiling": each.tiling, "time_us": each.time_us} for each in finalists],
+    }
+    trials = [dict(trial) for trial in found.trials]
+    return Outcome(
+        winner.to_entry(job.target, winner.time_us, default.time_us),
+        SearchRecord(
+            job.key.hash, job.search_key, job.settings, found.evaluations, summary, trials
+        ),
+    )
+
+
+def search_kernel(job: KernelJob, template: Template[Any]) -> SearchResult:
+    starts: list[Tiling] = [template.default_tiling(), *template.reference_tilings().values()]
+    for fields in job.warm_starts:
+        with suppress(InputError):  # its parameters may be those of an older template
+            starts.append(template.complete(parameter_values(template, fields)))
+    return search_tilings(
+        template, lambda rows: template.batch_time_us(rows, template.constants), job.search, starts
+    )
+
+
+def _merit(plan: KernelPlan) -> tuple[float, bool, bytes]:
+    """The baseline wins ties, then the smaller bytes, as in the store."""
+    return plan.time_us, not plan.is_default, plan.launch.to_bytes()

@@ -1,0 +1,97 @@
+"""Carrying out an agenda: search, store each result as it arrives, and report."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import TypeAlias
+
+from tilefwk.serving.replay import result_of, served_plans
+from tilefwk.serving.results import FlagStudy, Report
+from tilefwk.storage.database import Database
+from tilefwk.storage.entries import keep_better, remove_entries
+from tilefwk.storage.runs import add_progress, recorded_run, save_results
+from tilefwk.storage.searches import SearchRecord, read_searches, save_searches
+from tilefwk.tuning.agenda import Agenda
+from tilefwk.tuning.graphs import store_graphs
+from tilefwk.tuning.kernel import KernelJob, Outcome, tune_batch
+from tilefwk.tuning.thresholds import study_thresholds
+from tilefwk.tuning.workers import Runner, Work, run_here
+
+Progress: TypeAlias = Callable[[int, int], None]
+"""Told the kernels searched so far, and how many there are to search."""
+
+# A Prefect task costs about as much as a small search, and Ctrl-C loses the batches under way.
+_LARGEST_BATCH = 12
+_LEAST_BATCHES = 16
+
+
+def carry_out(
+    agenda: Agenda,
+    database: Database,
+    runner: Runner = run_here,
+    progress: Progress | None = None,
+    command: str = "tune",
+) -> Report:
+    if agenda.is_cached and database.read_only:
+        return _report(agenda, database, evaluations=0)
+    workload, target = agenda.workload, agenda.target
+    settings = asdict(agenda.search) | target.changed_settings()
+    with recorded_run(
+        database, command, workload.path, target.chip.name, settings, len(agenda.jobs)
+    ) as run_id:
+        evaluations = _search(agenda, database, runner, progress or (lambda *_: None), run_id)
+        store_graphs(database, workload.ops, target, [job.key.hash for job in agenda.jobs])
+        report = _report(agenda, database, evaluations)
+        with database.writing() as connection:
+            save_results(connection, run_id, report.to_json())
+    return report
+
+
+def _search(
+    agenda: Agenda, database: Database, runner: Runner, progress: Progress, run_id: int
+) -> int:
+    if agenda.damaged:
+        with database.writing() as connection:
+            remove_entries(connection, agenda.damaged)
+    searched = evaluations = 0
+    if agenda.jobs:
+        progress(0, len(agenda.jobs))
+    for result in runner(list(_pieces(agenda))):
+        is_study = isinstance(result, SearchRecord)
+        outcomes: Sequence[Outcome] = () if is_study else result
+        records = [result] if is_study else [outcome.search for outcome in outcomes]
+        spent = sum(record.evaluations for record in records)
+        with database.writing() as connection:
+            keep_better(connection, [outcome.entry for outcome in outcomes])
+            save_searches(connection, records)
+            add_progress(connection, run_id, len(outcomes), spent)
+        searched, evaluations = searched + len(outcomes), evaluations + spent
+        progress(searched, len(agenda.jobs))
+    return evaluations
+
+
+def _pieces(agenda: Agenda) -> Iterator[tuple[str, Work]]:
+    """The threshold study goes second: it is long, and the first results should come quickly."""
+    for index, batch in enumerate(list(_batches(agenda.jobs)) or [()]):
+        if batch:
+            more = f" and {len(batch) - 1} more" if batch[1:] else ""
+            yield batch[0].op.label + more, partial(tune_batch, batch)
+        if index == 0 and agenda.thresholds and not agenda.thresholds_are_cached:
+            yield "AutoFuse thresholds", partial(study_thresholds, agenda.thresholds)
+
+
+def _batches(jobs: Sequence[KernelJob]) -> Iterator[Sequence[KernelJob]]:
+    size = max(1, min(_LARGEST_BATCH, len(jobs) // _LEAST_BATCHES))
+    return (jobs[start : start + size] for start in range(0, len(jobs), size))
+
+
+def _report(agenda: Agenda, database: Database, evaluations: int) -> Report:
+    """From the stored blobs, by the path that a replay takes, so that both give one answer."""
+    workload, tuned = agenda.workload, {job.key.hash for job in agenda.jobs}
+    plans = served_plans(workload, agenda.target, database)
+    kernels = tuple(result_of(op, plan, tuned) for op, plan in plans)
+    study = None
+    if job := agenda.thresholds:
+        records = {each.search_key: each for each in read_searches(database, job.hash)}
+        study = FlagStudy(**records[job.search_key].summary)
+    return Report(workload.chip.name, kernels, workload.skipped, evaluations, study)

@@ -1,0 +1,121 @@
+"""The study of AutoFuse's process-wide settings over all of a workload's vector kernels."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from tilefwk.cache.key import canonical_json, digest
+from tilefwk.config import AutoFuseConfig, dfx_flag_string
+from tilefwk.ops.record import Op
+from tilefwk.ops.registry import template_for
+from tilefwk.ops.target import Target
+from tilefwk.search.discrete import Point, minimize
+from tilefwk.search.settings import SearchSettings
+from tilefwk.serving.keys import function_key
+from tilefwk.serving.results import FlagStudy
+from tilefwk.space import Tiling
+from tilefwk.storage.searches import SearchRecord
+
+_SWITCH = "att_enable_multicore_ub_tradeoff"
+_THRESHOLDS = ("att_ub_threshold", "att_corenum_threshold")
+_VALUES: dict[str, Sequence[Any]] = {
+    _SWITCH: (False, True),
+    "att_ub_threshold": (0, 1, 2, 5, 10, 15, 20, 30, 40, 50, 60, 80, 100),
+    "att_corenum_threshold": tuple(range(0, 101, 10)),
+    "att_accuracy_level": (0, 1),
+    "att_enable_small_shape_strategy": (False, True),
+}
+_SETTINGS_PER_TRIAL = 3  # one study serves every kernel, so it gets more than a kernel's trials
+
+
+@dataclass(frozen=True)
+class ThresholdJob:
+    kernels: tuple[tuple[Op, int], ...]  # with their counts
+    target: Target
+    search: SearchSettings
+    are_autofuse: bool
+
+    @property
+    def hash(self) -> str:
+        counted = sorted((function_key(op, self.target).hash, n) for op, n in self.kernels)
+        return digest(canonical_json(counted))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        baseline = self.kernels[0][0].baseline_settings(self.target.config)
+        return {"trials": self.search.trials, "seed": self.search.seed} | baseline
+
+    @property
+    def search_key(self) -> str:
+        return digest(canonical_json(self.settings))
+
+
+def threshold_job(
+    kernels: Sequence[tuple[Op, int]], target: Target, search: SearchSettings
+) -> ThresholdJob | None:
+    """Over the kernels that AutoFuse compiles; if there are none, over those that ATT can tile."""
+    if not search.trials or target.config.autofuse_att_algorithm != "AxesReorder":
+        return None  # the other solvers ignore the thresholds
+    templates = [(template_for(op, target), n) for op, n in kernels if op.kind == "vector"]
+    solved = [(each, count) for each, count in templates if each.baseline == "vendor"]
+    compiled = [(each, count) for each, count in solved if each.apply == "flags"]
+    chosen = tuple((each.op, count) for each, count in compiled or solved)
+    return ThresholdJob(chosen, target, search, bool(compiled)) if chosen else None
+
+
+def study_thresholds(job: ThresholdJob) -> SearchRecord:
+    """Each setting is judged by the default tilings that it leads to. The current ones win ties."""
+    config = job.target.config
+    times_us: dict[tuple[int, Tiling], float] = {}
+
+    def total_us(point: Point) -> float:
+        target = replace(job.target, config=replace(config, **point))
+        total = 0.0
+        for index, (op, count) in enumerate(job.kernels):
+            template = template_for(op, target)
+            tiling = template.default_tiling()
+            if (index, tiling) not in times_us:
+                times_us[index, tiling] = template.simulate(template.launch(tiling)).time_us
+            total += count * times_us[index, tiling]
+        return total
+
+    current = {name: getattr(config, name) for name in _VALUES}
+    default_us = total_us(current)
+    vendor = {name: getattr(AutoFuseConfig(), name) for name in _VALUES}
+    best = minimize(
+        _VALUES,
+        total_us,
+        constraints={"thresholds act only with the trade-off on": _is_distinct},
+        evaluations=_SETTINGS_PER_TRIAL * job.search.trials,
+        seed=job.search.seed,
+        seconds=job.search.seconds,
+        known=[(current, default_us)],
+        starts=[vendor, vendor | {_SWITCH: True, _THRESHOLDS[0]: 0, _THRESHOLDS[1]: 100}],
+    )
+    point, time_us = (best.point, best.cost) if best.cost < default_us else (current, default_us)
+    study = FlagStudy(
+        _flag_string(point, job.target),
+        default_us,
+        time_us,
+        len(job.kernels),
+        len(job.kernels) if job.are_autofuse else 0,
+    )
+    trials = [
+        {"number": number, "tiling": trial.point, "time_us": trial.cost, "origin": trial.origin}
+        for number, trial in enumerate(best.trials, 1)
+    ]
+    return SearchRecord(
+        job.hash, job.search_key, job.settings, len(times_us), asdict(study), trials
+    )
+
+
+def _is_distinct(point: Point) -> bool:
+    vendor = AutoFuseConfig()
+    return point[_SWITCH] or all(point[name] == getattr(vendor, name) for name in _THRESHOLDS)
+
+
+def _flag_string(point: Point, target: Target) -> str:
+    """The string replaces the user's, so it keeps what else they set that shapes the tilings."""
+    others = {name: v for name, v in target.changed_settings().items() if name.startswith("force_")}
+    acting = {name: v for name, v in point.items() if point[_SWITCH] or name not in _THRESHOLDS}
+    return dfx_flag_string(acting | others)

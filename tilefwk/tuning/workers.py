@@ -1,0 +1,85 @@
+"""Where searches run without Prefect: in this process, or in a pool of processes."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+from tilefwk.errors import TilefwkError
+
+Work: TypeAlias = Callable[[], Any]
+"""A piece of work that can be pickled."""
+Runner: TypeAlias = Callable[[Sequence[tuple[str, Work]]], Iterator[Any]]
+"""Runs named pieces of work, and yields their results in any order."""
+
+
+def run_here(pieces: Sequence[tuple[str, Work]]) -> Iterator[Any]:
+    return (work() for _, work in pieces)
+
+
+class WorkerPool:
+    """Spawned processes that end with their parent. A pool that lost a worker starts afresh."""
+
+    def __init__(self, workers: int) -> None:
+        self._workers = workers
+        self._lock = threading.Lock()
+        self._executor: ProcessPoolExecutor | None = None
+        self._context = multiprocessing.get_context("spawn")
+        self._lifeline, self._held_end = self._context.Pipe(duplex=False)
+
+    def submit(self, work: Work) -> Future[Any]:
+        with self._lock:
+            try:
+                if self._executor:
+                    return self._executor.submit(work)
+            except BrokenProcessPool:
+                self._executor = None
+            self._executor = ProcessPoolExecutor(
+                self._workers, self._context, _follow_parent, (self._lifeline,)
+            )
+            return self._executor.submit(work)
+
+    def run(self, pieces: Sequence[tuple[str, Work]], retries: int = 2) -> Iterator[Any]:
+        futures = {self.submit(work): (name, work) for name, work in pieces}
+        lost = []
+        for future in as_completed(futures):
+            piece = futures.pop(future)
+            try:
+                yield future.result()
+            except BrokenProcessPool:
+                lost.append(piece)
+        if lost and not retries:
+            raise TilefwkError("worker processes keep dying; try again with --workers 1")
+        if lost:
+            yield from self.run(lost, retries - 1)
+
+    def close(self) -> None:
+        """Ends the workers at once, busy or not."""
+        self._held_end.close()
+        if self._executor:
+            self._executor.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def worker_pool(workers: int) -> Iterator[WorkerPool | None]:
+    """None for one worker: the work then needs no other process."""
+    pool = WorkerPool(workers) if workers > 1 else None
+    try:
+        yield pool
+    finally:
+        if pool:
+            pool.close()
+
+
+def _follow_parent(lifeline: Any) -> None:
+    def exit_when_closed() -> None:
+        lifeline.poll(None)
+        os._exit(0)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    threading.Thread(target=exit_when_closed, daemon=True).start()
