@@ -153,6 +153,7 @@ def aliases(levels, width):
         (lambda: "ops: " + "[" * 100_000, "nest"),
         (lambda: "ops:\n" + "- {kind: matmul}\n" * (MAX_OPS + 1), "100,000"),
         (lambda: "ops: [" + "[]," * 2_000_000 + "]", "values"),
+        (lambda: "".join(f"k{n}: 1\n" for n in range(MAX_OPS + 1)), "keys"),
         (lambda: "#" * (MAX_WORKLOAD_BYTES + 1), "larger than"),
     ],
 )
@@ -174,6 +175,25 @@ def test_the_shipped_example_is_written_and_read_back(tmp_path, suffix):
     write_workload(workload, tmp_path / f"copy.{suffix}")
     copy = load(tmp_path / f"copy.{suffix}")
     assert (copy.chip, copy.ops) == (workload.chip, workload.ops)
+
+
+def test_pinned_tilings_and_graphs_are_written_and_read_back(read, tmp_path):
+    workload = read(
+        """
+        soc: 910B2
+        ops:
+          - {kind: vector, op: ReduceSum, dtype: fp32, inputs: [[1000, 8192]], axis: 1,
+             tiling: {block_dim: 40}, l2: warm}
+          - {kind: sparse_indexer_grad, dtype: bf16, layout: BSND, batch: 1, q_lens: 4096,
+             kv_lens: 4096, q_heads: 64, head_dim: 128, topk: 2048, sparse_mode: 3}
+          - kind: graph
+            inputs: {y: {shape: [64, 1024], dtype: fp16}, n: {shape: [64, 1024], dtype: fp16}}
+            nodes: [{name: no, op: Add, inputs: [y, n]}, {name: on, op: Sigmoid, inputs: [no]}]
+            outputs: [on]
+        """
+    )
+    write_workload(workload, tmp_path / "copy.yaml")
+    assert load(tmp_path / "copy.yaml").ops == workload.ops
 
 
 def test_the_input_is_never_overwritten(read):

@@ -194,15 +194,17 @@ class _Builder:
         return items
 
     def section(self, start: Any, depth: int) -> Section:
-        section = Section(start.start_mark.line + 1)
+        section = Section(_line(start))
         while not isinstance(event := self.next_event(), yaml.MappingEndEvent):
             if not isinstance(event, yaml.ScalarEvent):
                 raise _error(event, "a key must be a plain name", "check the brackets and colons")
+            if len(section) == MAX_OPS:
+                raise _error(start, f"the mapping has more than {MAX_OPS:,} keys", "split it")
             key = event.value
             if key in section:
                 problem = f"the key {key[:60]!r} is repeated from line {section.lines[key]}"
                 raise _error(event, problem, "keep one, or start a new op with `-`")
-            section.lines[key] = event.start_mark.line + 1
+            section.lines[key] = _line(event)
             section[key] = self.value(self.next_event(), depth, key in _TEXT_KEYS)
         if "<<" in section:
             _merge(section)
@@ -225,4 +227,8 @@ def _too_deep(event: Any) -> InputError:
 
 
 def _error(event: Any, problem: str, fix: str) -> InputError:
-    return InputError(problem, fix, f"line {event.start_mark.line + 1}")
+    return InputError(problem, fix, f"line {_line(event)}")
+
+
+def _line(event: Any) -> int:
+    return int(event.start_mark.line) + 1

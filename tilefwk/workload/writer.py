@@ -20,7 +20,16 @@ class _Dumper(yaml.SafeDumper):
     """Quotes all text that starts like a number or reads as a word of YAML, in any case."""
 
 
-_Dumper.add_implicit_resolver(  # type: ignore[no-untyped-call]
+def _represent_list(dumper: yaml.SafeDumper, items: list[Any]) -> yaml.Node:
+    """Shapes and lengths stay on one line; ops and sentences get a line each."""
+    inline = not any(
+        isinstance(item, dict) or (type(item) is str and " " in item) for item in items
+    )
+    return dumper.represent_sequence("tag:yaml.org,2002:seq", items, flow_style=inline)
+
+
+_Dumper.add_representer(list, _represent_list)
+_Dumper.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"(?i)[-+.]?[0-9]|(true|false|null)$"), None
 )
 
@@ -46,12 +55,13 @@ def write_workload(workload: Workload, path: str | os.PathLike[str]) -> None:
 
 def _fields(op: Op) -> dict[str, Any]:
     """Without the defaults, but for the dtype; the problem first, then where it came from."""
-    fields = op.model_dump(mode="json", exclude_defaults=True)
-    first = {"kind": op.kind, **op.model_dump(mode="json", include={"dtype"})}
-    if "name" in fields:
-        first = {"name": fields["name"], **first}
-    last = {key: fields.pop(key) for key in Op.model_fields if key in fields and key != "name"}
-    return first | fields | last
+    fields = op.model_dump(mode="json", include={"dtype"})
+    fields |= op.model_dump(mode="json", exclude_defaults=True)
+    if isinstance(dtypes := fields.get("dtype"), list) and len(set(dtypes)) == 1:
+        fields["dtype"] = dtypes[0]
+    name = {"name": fields.pop("name")} if op.name else {}
+    last = {key: fields.pop(key) for key in Op.model_fields if key in fields}
+    return name | {"kind": op.kind} | fields | last
 
 
 def _yaml(document: dict[str, Any]) -> str:
