@@ -3,6 +3,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from support.postgres import new_database, throwaway_postgres
+
 # Before anything imports Prefect, whose analytics start at import.
 os.environ |= {
     "DO_NOT_TRACK": "1",
@@ -38,3 +40,23 @@ def pytest_runtest_makereport():
     if report.skipped and os.environ.get("TILEFWK_NO_SKIPS"):
         report.outcome, report.longrepr = "failed", f"a skip is a failure here: {report.longrepr}"
     return report
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    with throwaway_postgres() as url:
+        yield url
+
+
+@pytest.fixture
+def postgres_url(postgres_server):
+    return new_database(postgres_server)
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database_url(request, tmp_path, monkeypatch):
+    """An empty database of each kind, also named in TILEFWK_DB."""
+    is_sqlite = request.param == "sqlite"
+    url = f"sqlite:///{tmp_path}/store.db" if is_sqlite else request.getfixturevalue("postgres_url")
+    monkeypatch.setenv("TILEFWK_DB", url)
+    return url
