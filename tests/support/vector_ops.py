@@ -1,5 +1,7 @@
 """Workload fields for any op of the vector table."""
 
+from math import prod
+
 from tilefwk.ops.vector.table import OPS
 
 
@@ -16,6 +18,8 @@ def op_fields(name, shape, dtype="fp32", axis=-1):
         by_row, by_col = [*shape[:-1], 1], shape[-1:]
         special = {"rstd": by_row, "mu": by_row, "gamma": by_col, "beta": by_col}
         fields["inputs"] = [special.get(each, shape) for each in names]
+    elif form == "dropout":
+        fields |= {"inputs": [shape, [prod(shape) // 8 + 1]], "dtype": [dtype, "uint8"]}
     elif name == "SwiGluGrad":
         half = list(shape)
         half[axis] //= 2

@@ -1,6 +1,7 @@
 """Vector kernels: cann-bench cases, tiling sweeps, and the rows of two profiles."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ _NAMES = {
 }
 _PROFILES = {"p01": "910B4", "p02": "910B1"}
 _PROFILE_WEIGHT = 0.3  # what they find in L2 is unknown, and their repeats spread by 12-22%
+_SWEEP_TIME_WEIGHT = 0.5  # their timer is not stated
 _SWEEP_WEIGHT = 2.0  # only sweeps say anything about tilings
 
 
@@ -54,10 +56,13 @@ def _sweeps(reference: Path) -> Iterator[Observation]:
         group = "add samples" if is_add else "tiling rank"
         labels = {"group": group, "unit": row["sweep"], "weight": _SWEEP_WEIGHT}
         try:
-            yield observe(fields, soc, float(row["duration_us"]), sweep=row["sweep"], **labels)
+            ranked = observe(fields, soc, float(row["duration_us"]), sweep=row["sweep"], **labels)
         except InputError:
-            if not is_add:  # two of the samples fill the UB, reserve included
-                raise
+            if is_add:  # the double-buffered samples fill the UB, reserve included
+                continue
+            raise
+        yield ranked
+        yield replace(ranked, sweep="", group="sweep times", weight=_SWEEP_TIME_WEIGHT)
 
 
 def _profiles(reference: Path) -> Iterator[Observation]:

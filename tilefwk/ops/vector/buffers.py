@@ -52,7 +52,7 @@ class UbUse:
 @lru_cache(maxsize=4096)
 def ub_use(layout: Layout) -> UbUse:
     streams = layout.loads if layout.kernel.only_copies else (*layout.loads, *layout.stores)
-    queues = Counter((each.name, dtype_bits(each.dtype), each.extent) for each in streams)
+    queues = Counter((each.name, each.element_bits, each.extent) for each in streams)
     steps = [step for step in layout.kernel.steps if step.is_instruction]
     uses_library = any(step.is_reduction or step.primitive in _LIBRARY_ROUTINES for step in steps)
     uses_masks = any(

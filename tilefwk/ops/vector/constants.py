@@ -37,7 +37,7 @@ _TABLE = {
     "row_cycles": ((15, 4, 120), (8, 1, 40), "finishing the reduction of one row"),
     "broadcast_cycles": ((4, 1, 40), (2, 0.5, 20), "applying one row's value to that row"),
     "wide_factor": (
-        (16, 2, 80),
+        (40, 2, 150),
         (4, 2, 16),
         "64-bit arithmetic, which is emulated, against 32-bit",
     ),
@@ -46,8 +46,8 @@ _TABLE = {
     "slow_hbm_share": ((0.95, 0.7, 1), (0.95, 0.7, 1), "the same on parts under 1 TB/s"),
     "turnaround_share": ((0.3, 0.05, 0.8), (0.2, 0.05, 0.8), "HBM time lost to mixing in writes"),
     "l2_write_share": ((0.4, 0.1, 0.9), (0.4, 0.1, 0.9), "the share of L2 where outputs can stay"),
-    "burst_bytes": ((10, 4, 32), (10, 4, 32), "HBM time lost on each contiguous piece"),
-    "straddle_share": ((0.28, 0.1, 0.45), (0.03, 0.01, 0.2), "HBM time lost off the line grid"),
+    "burst_bytes": ((10, 4, 20), (10, 4, 20), "HBM time lost on each contiguous piece"),
+    "straddle_share": ((0.28, 0.1, 0.35), (0.03, 0.01, 0.2), "HBM time lost off the line grid"),
     "overlap": ((4, 2, 8), (4, 2, 8), "how well cores hide contention; see sim.memory"),
 }
 

@@ -22,7 +22,9 @@ def sample_inputs(kernel: Kernel, random: np.random.Generator) -> list[Array]:
     return [
         random.standard_normal(tensor.shape)
         if is_float(tensor.dtype)
-        else np.asarray(random.integers(0, 2 if tensor.dtype == "bool" else 8, tensor.shape), float)
+        else np.asarray(
+            random.integers(0, 2 if tensor.dtype == "bool" else 100, tensor.shape), float
+        )
         for tensor in kernel.inputs
     ]
 
@@ -187,6 +189,9 @@ def _seen(arrays: Sequence[Array], access: Access) -> Array:
         return array.reshape(access.shape)
     if window.form == "concat":
         return np.concatenate(arrays, axis=window.numbers[0])
+    if window.form == "bits":
+        bits = np.unpackbits(array.astype(np.uint8), count=prod(access.shape), bitorder="little")
+        return bits.reshape(access.shape)
     if window.form == "transpose":
         return array.transpose(window.numbers)
     cuts = (

@@ -1,7 +1,7 @@
 """The values that searches try for each parameter."""
 
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tilefwk.arithmetic import ceil_div, round_up
 from tilefwk.hardware import Chip
@@ -17,15 +17,19 @@ _EVEN_SPLITS = (1, 2, 3, 4, 6, 8)
 def parameters(layout: Layout, chip: Chip) -> tuple[Parameter, ...]:
     use, cores = ub_use(layout), chip.vector_cores
     rows, cols = max(layout.rows, 1), max(layout.cols, 1)
-    line = layout.aligned_cols * chip.gm_align_bytes // BLOCK_BYTES
+    aligned = layout.aligned_cols
+    line = aligned * chip.gm_align_bytes // BLOCK_BYTES
     per_doubling = 8 if 1 in (rows, cols) else 3
     tile_rows = _ladder(rows, 1, per_doubling) | _splits(rows, 1, cores)
-    tile_cols = _ladder(min(cols, line), layout.aligned_cols, 2) | _ladder(cols, line, per_doubling)
-    tile_cols |= _splits(cols, layout.aligned_cols, cores) | _splits(cols, line, cores)
+    tile_cols = _ladder(min(cols, line), aligned, 3) | _ladder(cols, line, per_doubling)
+    tile_cols |= _splits(cols, aligned, cores) | _splits(cols, line, cores)
+    # The largest tiles that hold the other axis whole.
+    tile_rows |= {*_fitting(range(1, rows + 1), lambda size: use(size, cols), chip)[-1:]}
+    tile_cols |= {*_fitting(range(aligned, cols, aligned), lambda size: use(rows, size), chip)[-1:]}
     values = (
         tuple(range(1, cores + 1)),
-        _fitting(tile_rows, lambda size: use(size, 1, 1), chip),
-        _fitting(tile_cols, lambda size: use(1, size, 1), chip),
+        tuple(_fitting(sorted(tile_rows), lambda size: use(size, 1, 1), chip)),
+        tuple(_fitting(sorted(tile_cols), lambda size: use(1, size, 1), chip)) or (1,),
         (1, 2),
         (0, 1) if layout.may_spread else (0,),
     )
@@ -43,6 +47,5 @@ def _splits(length: int, unit: int, cores: int) -> set[int]:
     return {min(round_up(ceil_div(length, count), unit), length) for count in counts}
 
 
-def _fitting(sizes: set[int], ub_bytes: Callable[[int], int], chip: Chip) -> tuple[int, ...]:
-    ordered = sorted(sizes)
-    return tuple(ordered[: bisect_right(ordered, ub_limit(chip), key=ub_bytes)]) or (1,)
+def _fitting(sizes: Sequence[int], ub_bytes: Callable[[int], int], chip: Chip) -> Sequence[int]:
+    return sizes[: bisect_right(sizes, ub_limit(chip), key=ub_bytes)]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+from tilefwk.dtypes import dtype_bits
 from tilefwk.ops.record import Tensor
 from tilefwk.ops.vector.primitives import PRIMITIVES
 from tilefwk.ops.vector.shapes import Shape
@@ -18,8 +19,8 @@ from tilefwk.ops.vector.table import OPS
 class Window:
     """How memory maps to the iteration space where that is more than broadcasting."""
 
-    form: Literal["slice", "concat", "transpose"]
-    numbers: Shape  # the offsets, the axis alone, or the permutation
+    form: Literal["slice", "concat", "transpose", "bits"]  # bits: eight elements to a byte
+    numbers: Shape = ()  # the offsets, the axis alone, or the permutation
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,10 @@ class Access:
     shape: Shape
     dtype: str
     window: Window | None = None
+
+    @property
+    def element_bits(self) -> int:
+        return 1 if self.window == Window("bits") else dtype_bits(self.dtype)
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,7 @@ class Step:
         return self.is_instruction and PRIMITIVES[self.primitive].neutral is not None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # tracing is memoised, so equal kernels are one object
 class Kernel:
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]

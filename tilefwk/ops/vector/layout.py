@@ -9,7 +9,7 @@ from functools import lru_cache
 from math import prod
 from typing import Literal, NamedTuple
 
-from tilefwk.dtypes import dtype_bits, dtype_bytes
+from tilefwk.arithmetic import ceil_div
 from tilefwk.ops.record import Tensor
 from tilefwk.ops.vector.kernel import Access, Kernel
 from tilefwk.ops.vector.shapes import Shape
@@ -36,6 +36,7 @@ class Stream:
 
     name: str
     dtype: str
+    element_bits: int
     extent: Extent
     size_bytes: int
     run: int  # neighbouring elements of a row that are neighbours in memory too
@@ -45,10 +46,10 @@ class Stream:
 
     @property
     def element_bytes(self) -> float:
-        return dtype_bits(self.dtype) / 8
+        return self.element_bits / 8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Layout:
     kernel: Kernel
     row_axes: Shape
@@ -81,7 +82,7 @@ class Layout:
     def aligned_cols(self) -> int:
         """The elements that fill one UB block in every tensor."""
         streams = (*self.loads, *self.stores)
-        widths = [dtype_bits(each.dtype) for each in streams if each.extent == FULL]
+        widths = [each.element_bits for each in streams if each.extent == FULL]
         return 8 * BLOCK_BYTES // min(widths, default=32)
 
     def extent(self, shape: Shape) -> Extent:
@@ -115,8 +116,9 @@ def lay_out(kernel: Kernel) -> Layout:
         return Stream(
             f"{name} {access.tensors[0]}",
             access.dtype,
+            access.element_bits,
             _extent(access.shape, space, row_axes, col_axes),
-            dtype_bytes(access.dtype, prod(access.shape)),
+            ceil_div(prod(access.shape) * access.element_bits, 8),
             max(run, 1),
             None if transposed else pitch,
             transposed,
@@ -147,7 +149,7 @@ def _extent(shape: Shape, space: Shape, row_axes: Shape, col_axes: Shape) -> Ext
 def _contiguous_from(access: Access, tensors: tuple[Tensor, ...]) -> int:
     """The first axis of the tail that is one piece of memory."""
     window, axes = access.window, range(len(access.shape))
-    if window is None:
+    if window is None or window.form == "bits":
         return 0
     if window.form == "concat":
         return window.numbers[0]

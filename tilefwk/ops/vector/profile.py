@@ -83,7 +83,7 @@ def _attributes(
     name: str, shapes: Sequence[Shape], kernel: ProfiledKernel, assumed: list[str]
 ) -> dict[str, Any]:
     form = OPS[name].form
-    if form in ("map", "norm"):
+    if form in ("map", "dropout", "norm"):
         if name == "Cast":
             _first_output(kernel)
         return {}

@@ -21,10 +21,11 @@ from tilefwk.errors import InputError, located, suggest
 from tilefwk.limits import MAX_ELEMENTS, MAX_FUSED_NODES, MAX_RANK, MAX_VECTOR_INPUTS
 from tilefwk.ops.record import Dtype, Op, Size, Tensor, input_error
 from tilefwk.ops.vector import att
+from tilefwk.ops.vector.frames import INPUT, GraphNode, Source
 from tilefwk.ops.vector.kernel import Kernel
 from tilefwk.ops.vector.shapes import Call, Inferred, infer
 from tilefwk.ops.vector.table import FUSED, op_name
-from tilefwk.ops.vector.tracing import INPUT, GraphNode, Source, trace
+from tilefwk.ops.vector.tracing import trace
 
 
 def _listed(value: object) -> object:

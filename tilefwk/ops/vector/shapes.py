@@ -19,6 +19,7 @@ OpClass: TypeAlias = Literal["elementwise", "reduce", "row-wise", "data movement
 # By form: the class, and the attributes that it reads besides `out_dtype`.
 _FORMS: dict[Form, tuple[OpClass, tuple[str, ...]]] = {
     "map": ("elementwise", ()),
+    "dropout": ("elementwise", ()),
     "expand": ("elementwise", ("shape",)),
     "reduce": ("reduce", ("axis", "keep_dims")),
     "softmax": ("row-wise", ("axis",)),
@@ -183,6 +184,14 @@ def _halves(call: Call, shapes: Sequence[Shape]) -> tuple[Call, Shape]:
     return replace(call, axis=(axis,)), broadcast(parts)
 
 
+def _dropout(call: Call, shapes: Sequence[Shape]) -> tuple[Call, Shape]:
+    space, mask, *keep = shapes
+    if 8 * prod(mask) < prod(space) or any(shape not in ((), (1,)) for shape in keep):
+        problem = f"{call.op} takes x, a mask with a bit for each element, and a scalar"
+        raise InputError(problem, f"give the mask {-(-prod(space) // 8)} bytes or more", "inputs")
+    return call, broadcast([space, *keep])
+
+
 def _target_shape(call: Call) -> Shape:
     if call.shape is None:
         raise InputError(f"{call.op} needs the shape of its output", "add it", "shape")
@@ -228,6 +237,7 @@ def _transpose(call: Call, shapes: Sequence[Shape]) -> tuple[Call, Shape]:
 
 
 _SPACES = {
+    "dropout": _dropout,
     "norm": _norm,
     "halves": _halves,
     "expand": _expand,

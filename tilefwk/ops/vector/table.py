@@ -15,7 +15,16 @@ from typing import Literal, TypeAlias
 from tilefwk.errors import InputError, suggest
 
 Form: TypeAlias = Literal[
-    "map", "reduce", "softmax", "norm", "halves", "expand", "slice", "concat", "transpose"
+    "map",
+    "dropout",
+    "reduce",
+    "softmax",
+    "norm",
+    "halves",
+    "expand",
+    "slice",
+    "concat",
+    "transpose",
 ]
 """How an op's shapes and attributes relate."""
 
@@ -129,6 +138,9 @@ OPS: dict[str, Definition] = {
     "LogicalNot": _exact("x", "1 - x", "bool"),
     "Select": _exact("mask, a, b", "where(mask, a, b)"),
     "MaskedFill": _exact("x, mask, value=0", "where(mask, value, x)", "x"),
+    "DropOutDoMask": Definition(
+        "dropout", "x, mask, keep=0.9 -> y:x", "y = where(mask, x * reciprocal(keep), 0)"
+    ),
     # Activations and their gradients
     "Relu": _exact("x", "relu(x)"),
     "Relu6": _exact("x", "minimum(relu(x), 6)"),

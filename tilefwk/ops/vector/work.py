@@ -155,7 +155,7 @@ def _transfers(
 
 def _pieces(stream: Stream, chip: Chip, plan: Plan, tile: _Tile) -> tuple[Numbers, ...]:
     """The DMA segments of a tile, if they are unaligned, and the same for pieces of memory."""
-    bits = dtype_bits(stream.dtype)
+    bits = stream.element_bits
     if stream.transposed:
         unaligned = plan.tile_rows * bits % (8 * BLOCK_BYTES) != 0
         return tile.cols, unaligned, tile.rows * stream.element_bytes, unaligned
