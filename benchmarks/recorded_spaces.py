@@ -15,6 +15,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean
+from typing import Any
 
 from tilefwk.search.discrete import Point, minimize
 
@@ -68,8 +69,12 @@ def our_ratios(space: RecordedSpace, seeds: Sequence[int]) -> list[float]:
     return [result.cost / space.optimum_ms for result in results]
 
 
+def kernel_tuner_adapter() -> dict[str, Any]:
+    return runpy.run_path(str(REFERENCE / "tools" / "kt_peer.py"))
+
+
 def peer_ratios(space: RecordedSpace, strategy: str, seeds: Sequence[int]) -> list[float]:
-    adapter = runpy.run_path(str(REFERENCE / "tools" / "kt_peer.py"))
+    adapter = kernel_tuner_adapter()
     peer_space = adapter["make_space"](space.values, space.is_legal)
     if peer_space.size != len(space.times_ms):
         raise RuntimeError(f"Kernel Tuner sees another space than {space.name}")

@@ -30,3 +30,4 @@ MAX_MATMUL_AXIS = 2**31 - 1  # the tiling struct holds each size in a signed 32-
 MAX_EXPERTS = 4096
 MAX_WORKERS = 256
 MAX_INDEXER_TOKENS = 2**22  # queries of one sparse indexer call; twice the documented range
+MAX_PARAMETER_VALUES = 1_000_000  # of one parameter of a space given to `minimize`

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from tilefwk.arithmetic import Floats
 from tilefwk.errors import InputError
-from tilefwk.limits import MAX_SEARCH_EVALUATIONS
+from tilefwk.limits import MAX_PARAMETER_VALUES, MAX_SEARCH_EVALUATIONS
 from tilefwk.search.grid import Grid
 from tilefwk.search.ledger import Ledger
 from tilefwk.search.settings import LARGEST_SEED, require_integer, require_seconds
@@ -65,17 +66,19 @@ def minimize(
 
     require_integer("evaluations", evaluations, 0, MAX_SEARCH_EVALUATIONS)
     require_integer("seed", seed, 0, LARGEST_SEED)
-    seconds = math.inf if seconds is None else seconds
-    require_seconds(seconds)
+    if seconds is not None:
+        require_seconds(seconds)
     space = _ValueSpace(values, constraints)
 
     def batch_cost(rows: Candidates) -> Floats:
         return np.array([_as_cost(cost(point)) for point in space.points(rows)])
 
-    ledger = Ledger(space, batch_cost, evaluations, seconds)
+    ledger = Ledger(space, batch_cost, evaluations, seconds or math.inf)
     earlier = {space.locate(point): _as_cost(result) for point, result in known}
     reused = ledger.fresh(space.rows(earlier))
     ledger.remember(reused, np.array([earlier[as_tiling(row)] for row in reused]))
+    if not evaluations and not len(reused):
+        raise InputError("0 is not allowed without a known result", "give 1 or more", "evaluations")
     for row in ledger.fresh(space.rows(map(space.locate, starts))):
         ledger.spend(row[None], "start", keep_all=True)  # one by one, to heed the time limit
     surrogate, random = Surrogate(space.axes()), np.random.default_rng(seed)
@@ -153,9 +156,11 @@ def _distinct(name: str, choices: Sequence[Hashable]) -> list[Any]:
     if isinstance(choices, str | set | frozenset):  # a set's order differs between processes
         raise InputError(f"a {type(choices).__name__} is not a list of values", place=place)
     try:
-        distinct: list[Any] = list(dict.fromkeys(choices))
+        distinct: list[Any] = list(dict.fromkeys(islice(choices, MAX_PARAMETER_VALUES + 1)))
     except TypeError as error:
         raise InputError(str(error), "give a list of hashable values", place) from error
+    if len(distinct) > MAX_PARAMETER_VALUES:
+        raise InputError(f"more than {MAX_PARAMETER_VALUES:,} values", "use a coarser step", place)
     if not distinct:
         raise InputError("no values", "give at least one", place)
     return sorted(distinct) if _are_numbers(distinct) else distinct

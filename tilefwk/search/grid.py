@@ -9,6 +9,8 @@ import numpy as np
 from tilefwk.arithmetic import Integers
 from tilefwk.space import Candidates, Space
 
+EXTRA_MOVES = 0.7  # parameters that a mutation moves on average, beside its first
+
 
 class Grid:
     def __init__(self, space: Space) -> None:
@@ -30,29 +32,30 @@ class Grid:
         found = [axis.searchsorted(points[:, column]) for column, axis in enumerate(self.axes)]
         return np.minimum(np.stack(found, axis=1), self.lengths - 1)
 
-    def mutate(self, points: Candidates, changes: float, random: np.random.Generator) -> Candidates:
-        """Move one parameter of each row, or `changes` on average, by a short step or anywhere."""
+    def mutate(self, points: Candidates, random: np.random.Generator) -> Candidates:
+        """Move one parameter of each row, or sometimes more, by a short step or anywhere."""
         if not self.free:
             return points
-        moves = random.random(points.shape) < (changes - 1) / len(self.free)
+        moves = random.random(points.shape) < EXTRA_MOVES / len(self.free)
         moves[np.arange(len(points)), random.choice(self.free, len(points))] = True
         near = self.indices(points) + random.choice([-2, -1, -1, 1, 1, 2], points.shape)
         anywhere = random.integers(self.lengths, size=points.shape)
         stays_near = (random.random(points.shape) < 0.5) & (near >= 0) & (near < self.lengths)
         return np.where(moves, self._at(np.where(stays_near, near, anywhere)), points)
 
-    def _sweep(self, point: Integers, columns: Sequence[int], limit: int) -> Candidates:
-        """Combinations of `columns`, the rest held: about `limit` at most, densest near `point`."""
-        axes = [point[column : column + 1] for column in range(len(point))]
-        counts = share_out([len(self.axes[column]) for column in columns], limit)
-        for column, count in zip(columns, counts, strict=True):
-            axes[column] = _around(self.axes[column], int(point[column]), count)
-        return product(axes)
-
     def sweeps(self, point: Integers, width: int, limit: int) -> Candidates:
         """A sweep for every choice of `width` parameters, about `limit` rows in all."""
         groups = list(combinations(self.free, min(width, len(self.free))))
         return np.concatenate([self._sweep(point, each, limit // len(groups)) for each in groups])
+
+    def _sweep(self, point: Integers, columns: Sequence[int], limit: int) -> Candidates:
+        """Combinations of `columns`, the rest held. A long axis is taken densest near `point`."""
+        counts = share_out([len(self.axes[column]) for column in columns], limit)
+        pairs = zip(columns, counts, strict=True)
+        values = product([_around(self.axes[column], point[column], n) for column, n in pairs])
+        rows = np.repeat(point[None], len(values), axis=0)
+        rows[:, columns] = values
+        return rows
 
     def _at(self, indices: Integers) -> Candidates:
         return self._values[self._offsets + indices]

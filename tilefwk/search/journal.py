@@ -36,7 +36,7 @@ def write_journal(path: Path, studies: Mapping[str, Sequence[Mapping[str, Any]]]
 def _distributions(tilings: Sequence[Mapping[str, Any]]) -> dict[str, BaseDistribution]:
     distributions: dict[str, BaseDistribution] = {}
     for name in dict.fromkeys(name for tiling in tilings for name in tiling):
-        values = [tiling[name] for tiling in tilings if name in tiling]
+        values = [_scalar(tiling[name]) for tiling in tilings if name in tiling]
         if all(type(value) is int for value in values):
             distributions[name] = IntDistribution(min(values), max(values))
         else:
@@ -44,11 +44,16 @@ def _distributions(tilings: Sequence[Mapping[str, Any]]) -> dict[str, BaseDistri
     return distributions
 
 
+def _scalar(value: object) -> Any:
+    """Optuna stores no other types."""
+    return value if value is None or isinstance(value, int | float | str) else str(value)
+
+
 def _as_trial(record: Mapping[str, Any], distributions: dict[str, BaseDistribution]) -> FrozenTrial:
     return optuna.create_trial(
         state=TrialState.FAIL if record["time_us"] is None else TrialState.COMPLETE,
         value=record["time_us"],
-        params=dict(record["tiling"]),
+        params={name: _scalar(value) for name, value in record["tiling"].items()},
         distributions={name: distributions[name] for name in record["tiling"]},
         user_attrs={key: record[key] for key in record if key not in ("tiling", "time_us")},
     )

@@ -42,7 +42,7 @@ class Ledger:
         self.costs: Floats = np.empty(0)
         self._cost, self._budget, self._deadline = cost, evaluations, time.monotonic() + seconds
         self._seen_keys: NDArray[np.uint64] = np.empty(0, np.uint64)  # sorted; timed or illegal
-        self._closest_miss: tuple[float, Tiling] | None = None
+        self._closest_miss: tuple[float, Tiling] = math.inf, ()
 
     @property
     def remaining(self) -> int:
@@ -52,11 +52,18 @@ class Ledger:
 
     def unseen(self, candidates: Candidates) -> Candidates:
         """The distinct rows that were neither timed nor rejected, in their order."""
-        keys, first_rows = np.unique(_keys(candidates), return_index=True)
+        if not len(candidates):
+            return candidates
+        # Several times quicker than np.unique, whose stable sort is not vectorised.
+        keys = _keys(candidates)
+        order = keys.argsort()
+        keys = keys[order]
+        runs = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))
+        keys, first_rows = keys[runs], np.minimum.reduceat(order, runs)
         if len(self._seen_keys):
             nearest = self._seen_keys.take(self._seen_keys.searchsorted(keys), mode="clip")
             first_rows = first_rows[nearest != keys]
-        return candidates[np.sort(first_rows)]
+        return candidates.take(np.sort(first_rows), axis=0)
 
     def fresh(self, candidates: Candidates) -> Candidates:
         """The unseen rows that are legal. The others are counted against their constraints."""
@@ -69,9 +76,10 @@ class Ledger:
             if count := int(np.count_nonzero(broken)):
                 self.rejections[check.name] += count if broken.ndim else len(rows)
                 illegal |= broken
-        if illegal.any():
-            self._reject(rows[illegal])
-        return rows[~illegal]
+        if not illegal.any():
+            return rows
+        self._reject(rows.compress(illegal, axis=0))
+        return rows.compress(~illegal, axis=0)
 
     def evaluate(self, candidates: Candidates, origin: str) -> None:
         """Time the fresh rows, as far as the budget goes, and keep each improving step."""
@@ -109,22 +117,22 @@ class Ledger:
     def empty_space_error(self) -> InputError:
         """For a search without a result: what ruled its points out, and which came closest."""
         counts = ", ".join(f"{name}: {count}" for name, count in self.rejections.most_common())
-        problem = f"no legal point was found (rejections by constraint: {counts or 'none'})"
+        found = "no legal point was found"
         if len(self.points):
-            closest = as_tiling(self.points[0])
-        elif self._closest_miss:
-            _, closest = self._closest_miss
-        else:
+            found = f"all {len(self.points)} points that were tried failed"
+        problem = f"{found} (rejections by constraint: {counts or 'none'})"
+        closest = as_tiling(self.points[0]) if len(self.points) else self._closest_miss[1]
+        if not closest or not (reasons := self.space.violations(closest)):
             return InputError(problem)
-        reasons = ", ".join(map(str, self.space.violations(closest))) or "its evaluation failed"
-        return InputError(problem, f"the closest miss is {self.space.describe(closest)}: {reasons}")
+        miss = f"{self.space.describe(closest)}: {', '.join(map(str, reasons))}"
+        return InputError(problem, f"the closest miss is {miss}")
 
     def _reject(self, rows: Candidates) -> None:
         self._mark_seen(rows)
         if not len(self.points):
             distances = excess(self.space, rows)
             miss = float(distances.min()), as_tiling(rows[distances.argmin()])
-            self._closest_miss = min(miss, self._closest_miss or miss)
+            self._closest_miss = min(miss, self._closest_miss)
 
     def _mark_seen(self, rows: Candidates) -> None:
         keys = np.concatenate([self._seen_keys, np.sort(_keys(rows))])

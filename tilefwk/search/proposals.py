@@ -26,7 +26,7 @@ def _walk_to_legal(ledger: Ledger, grid: Grid, random: np.random.Generator) -> C
     walkers = grid.sample(WALKERS, random)
     distances = excess(ledger.space, walkers)
     for _ in range(WALK_STEPS):
-        moved = grid.mutate(walkers, 1.5, random)
+        moved = grid.mutate(walkers, random)
         moved_distances = excess(ledger.space, moved)
         taken = moved_distances <= distances
         walkers[taken], distances[taken] = moved[taken], moved_distances[taken]

@@ -1,20 +1,51 @@
 """Local refinement in batches, for costs that are cheap to work out many at a time."""
 
+import math
+
 import numpy as np
 
-from tilefwk.search.grid import Grid, thin
+from tilefwk.search.grid import Grid
 from tilefwk.search.ledger import Ledger
+from tilefwk.space import Candidates
+
+LISTED_POINTS = 12_000  # timing a grid this small costs no more than searching it
+LARGEST_ROUND = 1500
+ROUNDS_IN_BUDGET = 8
+LEAST_GAIN = 0.001  # a round that gains less counts as idle
+IDLE_ROUNDS = 2  # in a row, that end the search
+IDLE_SMALL_ROUNDS = 4
+MOST_PARENTS = 32
 
 
 def refine(ledger: Ledger, grid: Grid, random: np.random.Generator) -> None:
-    """Time the rest of a small grid; in a large one, sweep around the best point."""
-    if grid.size <= 2 * ledger.remaining:
+    """Time the rest of a small grid. In a large one, work in rounds until they gain nothing."""
+    if grid.size <= min(LISTED_POINTS, 2 * ledger.remaining):
         rest = ledger.fresh(grid.every_point())
         if len(rest) <= ledger.remaining:
             ledger.spend(rest, "refine")
             return
-    ledger.evaluate(grid.sample(ledger.remaining // 8, random), "refine")
-    for width in (1, 2, 1, 2, 1):
-        for point in ledger.points[ledger.best_rows(1)]:
-            share = ledger.remaining // 3
-            ledger.spend(thin(ledger.fresh(grid.sweeps(point, width, share)), share), "refine")
+    size = min(max(ledger.remaining // ROUNDS_IN_BUDGET, 4), LARGEST_ROUND)
+    patience = IDLE_ROUNDS if size == LARGEST_ROUND else IDLE_SMALL_ROUNDS
+    ledger.evaluate(grid.sample(size, random), "refine")
+    idle = 0
+    while ledger.remaining and idle < patience and ledger.best_cost < math.inf:
+        before = ledger.best_cost
+        (best,) = ledger.points[ledger.best_rows(1)]
+        batches = [grid.sweeps(best, 1, 2 * size), _offspring(ledger, grid, size, random)]
+        if idle:
+            batches.append(grid.sweeps(best, 2, 3 * size))
+        ledger.evaluate(np.concatenate(batches), "refine")
+        idle = 0 if ledger.best_cost < before * (1 - LEAST_GAIN) else idle + 1
+
+
+def _offspring(ledger: Ledger, grid: Grid, count: int, random: np.random.Generator) -> Candidates:
+    """Crossings and mutants of points that are each the best with some value of some parameter.
+
+    The best points overall would all come from one valley.
+    """
+    points = ledger.points[np.argsort(ledger.costs, kind="stable")]
+    firsts = [np.unique(column, return_index=True)[1] for column in points.T]
+    parents = points[np.unique(np.concatenate(firsts))[: min(MOST_PARENTS, count // 4)]]
+    mothers, fathers = random.choice(parents, (2, count // 2))
+    crossed = np.where(random.random(mothers.shape) < 0.5, mothers, fathers)
+    return np.concatenate([crossed, grid.mutate(mothers, random)])

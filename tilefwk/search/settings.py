@@ -1,5 +1,6 @@
 """What a kernel's search is told. Importing this loads neither Optuna nor NumPy."""
 
+import math
 from dataclasses import dataclass
 
 from tilefwk.errors import InputError, suggest
@@ -39,5 +40,5 @@ def require_integer(name: str, value: object, lowest: int, highest: int) -> None
 
 
 def require_seconds(value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
         raise InputError(f"{value!r} is not allowed", "give a number above 0", "seconds")

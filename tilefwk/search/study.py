@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import optuna
 from optuna.distributions import BaseDistribution, IntDistribution
-from optuna.trial import FrozenTrial, TrialState
+from optuna.trial import FrozenTrial
 
 from tilefwk.arithmetic import Floats, Integers
 from tilefwk.search.grid import Grid, thin
 from tilefwk.search.ledger import Ledger, rank
 from tilefwk.search.proposals import scattered
 from tilefwk.search.surrogate import Surrogate
-from tilefwk.space import Candidates, Tiling, as_candidates, as_tiling
+from tilefwk.space import Candidates, Tiling, as_candidates
 
 RANDOM_TRIALS = 10  # before the surrogate takes over; fewer under a small budget
 LEADERS = 5  # best trials whose neighbours are candidates
@@ -41,8 +41,6 @@ def run_study(
     sampler = SurrogateSampler(ledger, grid, surrogate, breadth, warm_up, random)
     with quiet_optuna():
         study = optuna.create_study(study_name="search", sampler=sampler)
-        for row in sampler.telling_rows(ledger.costs):
-            study.add_trial(sampler.as_trial(as_tiling(ledger.points[row]), ledger.costs[row]))
         for _ in range(trials):
             if not ledger.remaining:
                 break
@@ -83,6 +81,7 @@ class SurrogateSampler(optuna.samplers.BaseSampler):
     ) -> None:
         self._ledger, self._grid, self._surrogate = ledger, grid, surrogate
         self._breadth, self._warm_up, self._random = breadth, warm_up, random
+        self._seeds, self._first_trial = self._telling_rows(ledger.costs), len(ledger.costs)
         self._pool = ledger.points[:0]
         # Earlier points may lie off the grid, and their neighbours with them.
         ends = np.vstack([ledger.points, [a[0] for a in grid.axes], [a[-1] for a in grid.axes]])
@@ -94,13 +93,6 @@ class SurrogateSampler(optuna.samplers.BaseSampler):
     def as_point(self, params: dict[str, Any]) -> Tiling:
         return tuple(params[name] for name in self.distributions)
 
-    def as_params(self, point: Tiling) -> dict[str, Any]:
-        return dict(zip(self.distributions, point, strict=True))
-
-    def as_trial(self, point: Tiling, cost: float) -> FrozenTrial:
-        params = self.as_params(point)
-        return optuna.create_trial(params=params, distributions=self.distributions, value=cost)
-
     def infer_relative_search_space(
         self, study: optuna.Study, trial: FrozenTrial
     ) -> dict[str, BaseDistribution]:
@@ -109,10 +101,10 @@ class SurrogateSampler(optuna.samplers.BaseSampler):
     def sample_relative(
         self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
     ) -> dict[str, Any]:
-        done = study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
-        points = as_candidates(self.as_point(each.params) for each in done)
-        costs = np.array([each.value for each in done], np.float64)
-        return self.as_params(as_tiling(self._choose(points, costs)))
+        # The ledger holds the study's trials too, as arrays; they follow the points it began with.
+        rows = np.append(self._seeds, self._first_trial + np.arange(trial.number))
+        point = self._choose(self._ledger.points[rows], self._ledger.costs[rows])
+        return dict(zip(self.distributions, point.tolist(), strict=True))
 
     def sample_independent(
         self,
@@ -123,7 +115,7 @@ class SurrogateSampler(optuna.samplers.BaseSampler):
     ) -> Any:
         raise NotImplementedError("parameters are only legal together, so none is sampled alone")
 
-    def telling_rows(self, costs: Floats) -> Integers:
+    def _telling_rows(self, costs: Floats) -> Integers:
         """The few rows to learn from: the best, and an even spread of the others."""
         order, half = np.argsort(costs, kind="stable"), self._breadth // 12
         return np.concatenate([order[:half], thin(order[half:], half)])
@@ -141,7 +133,7 @@ class SurrogateSampler(optuna.samplers.BaseSampler):
             raise _ExhaustedError
         choice = 0
         if is_guided:
-            rows, indices = self.telling_rows(costs), self._grid.indices
+            rows, indices = self._telling_rows(costs), self._grid.indices
             timed = indices(points[rows])
             choice = self._surrogate.most_promising(timed, costs[rows], indices(candidates))
         return np.asarray(candidates[choice])
@@ -154,6 +146,6 @@ class SurrogateSampler(optuna.samplers.BaseSampler):
 
     def _neighbours(self, leaders: Candidates) -> Candidates:
         parents = self._random.choice(leaders, self._breadth * 2 // 3)
-        mutants = self._grid.mutate(parents, 1.7, self._random)
+        mutants = self._grid.mutate(parents, self._random)
         swept = self._grid.sweeps(leaders[0], 1, self._breadth // 3)
         return self._ledger.fresh(np.concatenate([swept, mutants]))
