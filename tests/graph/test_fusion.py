@@ -105,6 +105,15 @@ def test_a_reduction_takes_producers_and_three_followers_but_no_sibling_or_reduc
 
 
 @pytest.mark.parametrize(
+    ("shape", "axis", "kernels"), [([64, 4096], 1, 1), ([64, 4096], 0, 2), ([2, 2**20], 1, 2)]
+)
+def test_a_reduction_is_spread_back_in_its_kernel_only_if_rows_fit_in_ub(shape, axis, kernels):
+    mean = {"axis": axis, "keep_dims": True}
+    graph = make_graph("m = ReduceMean x; d = Sub x m", shapes={"x": shape}, m=mean)
+    assert len(names(graph)) == kernels
+
+
+@pytest.mark.parametrize(
     ("middle", "attributes", "expected"),
     [
         ("Softmax a", {}, ["a", "m", "b"]),

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from math import prod
 
 from tilefwk.graph.dataflow import Buffer, Dataflow, Value, reachable, reversed_edges
 from tilefwk.graph.lowering import Loop, loads
@@ -13,6 +14,7 @@ from tilefwk.ops.target import Target
 _MAX_INPUTS_A2, _MAX_INPUTS_950 = 8, 14  # the vendor's, like the next two
 _MAX_SIBLING_WRITE_BYTES = 13 * 2**30
 _MAX_OPS_AFTER_REDUCE = 3
+_UB_BYTES_PER_ROW_ELEMENT = 16  # an fp32 input and output, each double-buffered
 _NEAREST_READERS = 64  # of one buffer, that each reader is paired with; keeps a round linear
 
 
@@ -65,6 +67,7 @@ class _Solver:
     def __init__(self, flow: Dataflow, loops: Sequence[Loop], target: Target) -> None:
         self._operations, self._config = flow.operations, target.config
         self._max_inputs = _MAX_INPUTS_A2 if target.chip.npu_arch == ARCH_A2 else _MAX_INPUTS_950
+        self._ub_bytes = target.chip.ub_bytes
         self._returned = {value.buffer for value in flow.outputs}
         roots = [flow.operations[loop.root] for loop in loops]
         reads = [loads(flow.operations, loop.members) for loop in loops]
@@ -135,10 +138,21 @@ class _Solver:
         if producer.reduced is None:
             return producer.space == consumer.space
         after = producer.ops_after_reduce + len(consumer.members - producer.members)
-        keeps_axes = len(producer.reduced) == len(producer.space)
-        spaces = (producer.reduced, producer.space) if keeps_axes else (producer.reduced,)
-        return (
-            consumer.reduced is None and after <= _MAX_OPS_AFTER_REDUCE and consumer.space in spaces
+        if consumer.reduced is not None or after > _MAX_OPS_AFTER_REDUCE:
+            return False
+        return consumer.space == producer.reduced or (
+            consumer.space == producer.space and self._holds_rows(producer.space, producer.reduced)
+        )
+
+    def _holds_rows(self, space: tuple[int, ...], reduced: tuple[int, ...]) -> bool:
+        """Whether a reduction's result can be spread back over its input without a second pass.
+
+        That takes kept axes that lead, and room in UB for all that one result is made from.
+        """
+        return any(
+            reduced == space[:kept] + (1,) * (len(space) - kept)
+            and prod(space[kept:]) * _UB_BYTES_PER_ROW_ELEMENT <= self._ub_bytes
+            for kept in range(len(space))
         )
 
     def _may_run_beside(self, one: Group, other: Group) -> bool:
