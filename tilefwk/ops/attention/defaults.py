@@ -49,18 +49,26 @@ def _vendor_latent_tiles(shape: Shape, cores: int) -> tuple[int, int]:
 
 
 def _stand_in_tiles(shape: Shape, cores: int) -> tuple[int, int]:
-    """The largest usual blocks, halved until every core has some."""
-    problem, kernel = shape.problem, shape.kernel
-    queries = shape.s1 * shape.op.group
-    height = min(kernel.max_height, max(16, 1 << (queries - 1).bit_length()))
+    """The largest usual blocks that waste little on the mask, halved until every core has one."""
+    op, problem = shape.op, shape.problem
+    keys = problem.longest_keys
+    height = min(shape.kernel.max_height, max(16, 1 << (shape.s1 * op.group - 1).bit_length()))
     width = 2048 if height <= 32 else 512
+    has_edge = op.sparse_mode > SparseMode.ALL_MASK and shape.s1 > 256
+    short = 512 if shape.chip.npu_arch == ARCH_A2 else 1024  # the 950's hand-offs are cheaper
+    if has_edge and min(keys, sum(op.tokens)) <= short:  # large blocks would be half hidden
+        height = width = 256
+    elif not has_edge and 512 < keys < 1024:  # one block in place of a full one and a stub
+        height, width = min(height, 256), 1024
 
     def blocks() -> int:
-        rows = max(len(problem.q_lens), problem.merged_queries // height)
-        return rows * problem.kv_heads * ceil_div(problem.longest_keys, width)
+        rows: int = max(op.batch, problem.merged_queries // height)
+        return rows * op.kv_heads * ceil_div(keys, width)
 
     while blocks() < 2 * cores and width > 512:
         width //= 2
     while blocks() < cores and height > 128:
         height //= 2
+    while 2 * blocks() <= cores and width > 128:
+        width //= 2
     return height, shape.fitted_width(width, height)

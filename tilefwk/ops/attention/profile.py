@@ -100,10 +100,12 @@ def _training_fields(kernel: ProfiledKernel, backward: bool, assumed: list[str])
     """The softmax statistics, of shape (B, heads, S, 8), give the heads and the layout."""
     query = kernel.inputs[0].shape
     slots = kernel.inputs[4:] if backward else kernel.outputs
-    pairs = (one.shape for one, two in pairwise(slots) if one == two and one.dtype == "fp32")
-    statistics = next(filter(None, pairs), ())
-    if not statistics:
+    found = [each.shape for each in slots if each.dtype == "fp32" and each.shape]
+    if not found:
         raise InputError("the row lacks the softmax statistics that give the head count")
+    statistics = found[0]
+    if found[:2] != [statistics] * 2:
+        raise InputError("the shapes of the softmax maximum and sum contradict each other")
     if len(statistics) == 3:
         layout, q_heads = "TND", statistics[1]
     else:

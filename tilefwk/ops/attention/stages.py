@@ -6,7 +6,7 @@
 from typing import NamedTuple
 
 from tilefwk.arithmetic import Numbers
-from tilefwk.hardware import Chip
+from tilefwk.hardware import ARCH_A2, Chip
 from tilefwk.ops.attention.record import AttentionOp, SparseMode
 from tilefwk.sim.constants import Constants
 from tilefwk.sim.pipeline import Stage
@@ -38,6 +38,7 @@ class Rates(NamedTuple):
     backward: float
     keeps_query: float
     masks_every_block: float
+    loads_weights: float  # P comes back through the workspace; the 950 hands it to L1 directly
     vectors: float  # for each cube core
     clock_mhz: float
     vector_load_cycles: float  # a byte
@@ -47,6 +48,7 @@ class Rates(NamedTuple):
     atomic_cycles: float
     cube_block_cycles: float
     vector_block_cycles: float
+    row_cycles: float
     score_cycles: float
     mask_cycles: float
     softmax_row_cycles: float
@@ -58,23 +60,26 @@ def rates_for(op: AttentionOp, chip: Chip, constants: Constants) -> Rates:
     depth, depth_v = (op.head_dim + 15) // 16 * 16.0, (op.head_dim_v + 15) // 16 * 16.0
     store_cycles = 1 / constants["store_bytes_per_cycle"]
     query_cycles = depth_v * constants["output_cycles"]
-    if op.is_packed:
-        query_cycles += constants["packed_query_cycles"]
+    if op.is_packed or op.training:
+        query_cycles += constants["other_query_cycles"]
+    mac_factor = constants["mac_factor"] * (constants["wide_head_factor"] if depth_v > 128 else 1)
     return Rates(
         depth,
         depth_v,
         float(op.backward),
         float((op.head_dim, op.head_dim_v) in _FAST_HEADS and not op.prefix),
         float(op.is_masked and op.sparse_mode <= SparseMode.ALL_MASK),
+        float(chip.npu_arch == ARCH_A2),
         float(chip.vector_cores_per_cube),
         float(chip.clock_mhz),
         1 / chip.gm_to_ub_bytes_per_cycle,
-        constants["mac_factor"] / chip.fp16_macs_per_cycle,
+        mac_factor / chip.fp16_macs_per_cycle,
         1 / constants["load_bytes_per_cycle"],
         store_cycles,
         store_cycles * constants["atomic_factor"] if op.backward else 0.0,
         float(constants["cube_block_cycles"]),
         float(constants["vector_block_cycles"]),
+        float(constants["row_cycles"]),
         constants["softmax_cycles"] + (constants["gradient_cycles"] if op.backward else 0.0),
         float(constants["mask_cycles"]),
         float(constants["softmax_row_cycles"]),
@@ -107,22 +112,23 @@ def block_cycles(
     softmax = queries * ((width + 31) // 32 * 32 * per_score + rates.softmax_row_cycles)
     idle = rates.vector_block_cycles / 2
     loaded_queries = height * (1 - rates.keeps_query * (1 - closes))
+    weights, opening = height * w * rates.loads_weights, closes * rates.row_cycles
     d, dv = rates.depth, rates.depth_v
     if rates.backward:
         # QK' and dO V' first; then dS K, dS' Q and P' dO, each added into a fp32 workspace.
         loaded = 2 * (width + height) * (d + dv)
         first = cube_cycles(rates, m * w * (d + dv), loaded, 8 * height * w * rates.store_cycles)
-        loaded = 6 * height * w + 2 * width * d + 2 * height * (d + dv)
+        loaded = 6 * weights + 2 * width * d + 2 * height * (d + dv)
         added = 4 * (height * d + width * (d + dv)) * rates.atomic_cycles
         second = cube_cycles(rates, m * w * (2 * d + dv), loaded, added)
-        return first, softmax + idle, second, idle + 0 * softmax
+        return first + opening, softmax + idle, second, idle + 0 * softmax
     loaded = 2 * d * (width + loaded_queries)
     first = cube_cycles(rates, m * w * d, loaded, 4 * height * w * rates.store_cycles)
     value_loads = 1 + (width > 512) * ((height - 1) // 128)  # a wider V does not stay in L1
-    loaded = 2 * (height * w + width * dv * value_loads)
+    loaded = 2 * (weights + width * dv * value_loads)
     second = cube_cycles(rates, m * w * dv, loaded, 4 * height * dv * rates.store_cycles)
     update = queries * (dv * rates.rescale_cycles + closes * rates.query_cycles)
-    return first, softmax + idle, second, update + idle
+    return first + opening, softmax + idle, second, update + idle
 
 
 def part_cycles(rates: Rates, queries: Numbers) -> tuple[Numbers, Numbers]:

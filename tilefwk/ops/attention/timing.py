@@ -87,20 +87,24 @@ def memory_us(shape: Shape, loaded: int, touched: int, cores: int, constants: Co
     head_bytes = token_bytes * op.kv_heads
     first_bytes = head_bytes * min(loaded, touched + op.prefix)
     reread_bytes = head_bytes * loaded - first_bytes
-    query_bytes = head_bytes * problem.merged_queries
+    query_bytes = 2 * op.head_dim * op.kv_heads * problem.merged_queries
+    output_bytes = 2 * op.head_dim_v * op.kv_heads * problem.merged_queries
+    unique_bytes = first_bytes + query_bytes + output_bytes
     # Cores work on different heads, each going over that head's keys again and again.
     distance = min(first_bytes, cores * token_bytes * problem.longest_keys)
-    missed = reread_bytes * (1 - _hit_share(chip, distance))
-    cold = 1 - _hit_share(chip, first_bytes + query_bytes) if op.l2 == "warm" else 1.0
-    from_hbm = missed + cold * (first_bytes + query_bytes)
+    from_hbm = reread_bytes * (1 - _hit_share(chip, distance, constants))
+    # Where all fits, the output stays in L2, and warm inputs are there already.
+    spilled = 1 - _hit_share(chip, unique_bytes, constants)
+    from_hbm += spilled * output_bytes
+    from_hbm += (spilled if op.l2 == "warm" else 1) * (first_bytes + query_bytes)
     time_us = hbm_us(chip, from_hbm, constants["hbm_efficiency"])
     if op.kv_heads > 1 and op.group > 1:
         time_us *= constants["strided_factor"]
-    return float(time_us + l2_us(chip, first_bytes + reread_bytes + query_bytes - from_hbm))
+    return float(time_us + l2_us(chip, unique_bytes + reread_bytes - from_hbm))
 
 
-def _hit_share(chip: Chip, distance_bytes: int) -> float:
-    return 1.0 if distance_bytes <= chip.l2_bytes else float(l2_hit_share(chip, distance_bytes))
+def _hit_share(chip: Chip, distance_bytes: int, constants: Constants) -> float:
+    return float(l2_hit_share(chip, distance_bytes, constants["l2_share"]))
 
 
 def launch_us(cores: int, constants: Constants) -> float:
