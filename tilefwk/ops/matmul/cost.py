@@ -21,6 +21,7 @@ from tilefwk.sim.program import CoreWork, Phase, Program, Run
 # From the pipe times of the vendor's matmul samples.
 _L0_MOVE_CYCLES = 47
 _LOAD_SCALAR_CYCLES = 125
+_ALIASED_PITCH_BYTES = 32 * 1024  # empirical: rows this far apart seem to share a memory bank
 _MERGE_STAGES = (Stage("add slices", "vector"),)
 
 
@@ -129,14 +130,19 @@ def _product(
     per_byte = constants["load_factor"] / chip.gm_to_l1_bytes_per_cycle / steps
     load_a = a_bytes * per_byte * (1 + constants["miss_factor"] * traffic.a_miss_share)
     load_b = b_bytes * per_byte * (1 + constants["miss_factor"] * traffic.b_miss_share)
+    a_pitch, b_pitch = problem.pitch_bytes
+    if a_pitch % _ALIASED_PITCH_BYTES == 0:
+        load_a = load_a * constants["aliased_pitch_factor"]
+    if b_pitch % _ALIASED_PITCH_BYTES == 0:
+        load_b = load_b * constants["aliased_pitch_factor"]
     load = load_a + load_b
 
     scalar = constants["scalar_step_cycles"] + _LOAD_SCALAR_CYCLES * (a_loads + b_loads) / steps
     to_l0 = _L0_MOVE_CYCLES + cube_k * width * (
         cube_rows / chip.l1_to_l0a_bytes_per_cycle + cube_columns / chip.l1_to_l0b_bytes_per_cycle
     )
-    out_width = ACCUMULATOR_BYTES if problem.scales_on_vector else problem.out_bytes
-    out_width = np.where(layout.slices > 1, ACCUMULATOR_BYTES, out_width)
+    leaves_sums = problem.scales_on_vector | (layout.slices > 1)
+    out_width = np.where(leaves_sums, ACCUMULATOR_BYTES, problem.out_bytes)
     out_bytes = rows * _line_bytes(chip, columns, tiles.base_n, problem.n, out_width)
     write = out_bytes * (constants["write_factor"] / chip.fixpipe_bytes_per_cycle) / steps
     cube = (
@@ -148,7 +154,8 @@ def _product(
         + (tiles.l0c_buffers == 1) * constants["write_stall"] * write
     )
 
-    wait = constants["load_wait_cycles"]
+    miss_share = np.maximum(traffic.a_miss_share, traffic.b_miss_share)
+    wait = constants["load_wait_cycles"] + constants["miss_wait_cycles"] * miss_share
     step_wait = wait * np.maximum(a_loads, b_loads) / steps
     # One L1 buffer of several blocks is emptied at the cube's pace, not at that of MTE1.
     paced_by_cube = (tiles.l1_buffers == 1) & (np.minimum(a_loads, b_loads) < steps)
@@ -162,11 +169,11 @@ def _product(
     cycles = [scalar, load, to_l0, cube, write]
     finish = write
     if problem.uses_vector:
-        per_element = constants["vector_cycles"] / chip.vector_cores_per_cube
-        scale = problem.scales_on_vector * rows * columns / steps * per_element
+        scale = problem.scales_on_vector * rows * columns / steps * constants["scale_cycles"]
+        widen = problem.widens_weights * columns * cube_k * constants["widen_cycles"]
         stages.append(Stage("convert", "vector"))
-        cycles.append(scale + problem.widens_weights * columns * cube_k * per_element)
-        finish = write + scale
+        cycles.append((scale + widen) / chip.vector_cores_per_cube)
+        finish = write + scale / chip.vector_cores_per_cube
 
     # Of a long load and the steps that it feeds, the quicker one is left without overlap.
     compute = np.maximum(np.maximum(scalar, to_l0), cube)

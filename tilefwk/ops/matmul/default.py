@@ -19,6 +19,7 @@ from tilefwk.ops.matmul.tiles import (
     most_slices,
     tile_checks,
 )
+from tilefwk.sim.memory import contended_us, least_memory_us
 from tilefwk.space import Tiling, as_tiling
 
 _BLOCK_SIZES = (16, 32, 48, 64, 96, 128, 192, 256)
@@ -28,9 +29,10 @@ _LONGEST_STEP = 8  # the vendor's tuned example loads 8 blocks of A at once
 _LONGEST_BLOCK_ROW_BYTES = 512
 _L2_SHARE = 0.5  # for a band of A; the rest is for what streams past it
 # The rough count, from the published rates of one core.
-_LOAD_BYTES_PER_CYCLE = 110
+_PORT_SHARE = 0.72  # rereads from L2 reach 110 of 153 bytes a cycle
 _STEP_CYCLES = 250
 _MERGE_CYCLES = 5000
+_OVERLAP = 3
 _WORTH_LEAVING = 0.03  # gaps below this are ties, which the larger block wins
 
 
@@ -51,8 +53,8 @@ def choose(problem: Problem, chip: Chip, given: Mapping[str, int]) -> Tiling:
     """The rule's tiling among those with the given parameters; a legal one if it finds any."""
     unit_m, unit_n, _ = problem.alignments
     ladders = {
-        "base_m": block_sizes(_BLOCK_SIZES, problem.rows, unit_m),
-        "base_n": block_sizes(_BLOCK_SIZES, problem.n, unit_n),
+        "base_m": block_sizes(_ladder(problem.rows, chip), problem.rows, unit_m),
+        "base_n": block_sizes(_ladder(problem.n, chip), problem.n, unit_n),
         "split_k": slice_counts(problem, chip),
     }
     kept = {name: min(max(value, 1), LARGEST_FIELD) for name, value in given.items()}
@@ -62,9 +64,9 @@ def choose(problem: Problem, chip: Chip, given: Mapping[str, int]) -> Tiling:
     legal = all_hold(tile_checks(problem, chip, tiles))
     cycles = np.where(legal, _rough_cycles(problem, chip, tiles), np.inf)
     close = cycles <= cycles.min() * (1 + _WORTH_LEAVING)
-    loads_per_mac = 1 / tiles.base_m + 1 / tiles.base_n
-    best = np.lexsort((-tiles.base_n, loads_per_mac, tiles.split_k, ~close))[0]
-    return Tiles(*as_tiling(tiles.as_candidates()[best]))._replace(**given)[:]
+    area, edges = tiles.base_m * tiles.base_n, tiles.base_m + tiles.base_n
+    best = np.lexsort((-tiles.base_n, edges, -area, tiles.split_k, ~close))[0]
+    return tuple(Tiles(*as_tiling(tiles.as_candidates()[best]))._replace(**given))
 
 
 def fill_buffers(problem: Problem, chip: Chip, given: Mapping[str, Numbers]) -> Tiles:
@@ -118,6 +120,12 @@ def l2_passes(problem: Problem, chip: Chip) -> int:
     return min(max(1, ceil_div(a_bytes, int(chip.l2_bytes * _L2_SHARE))), LARGEST_FIELD)
 
 
+def _ladder(length: int, chip: Chip) -> tuple[int, ...]:
+    """The usual sizes, and the one that shares this axis out evenly in the fewest waves."""
+    waves = ceil_div(length, chip.cube_cores * _BLOCK_SIZES[-1])
+    return (*_BLOCK_SIZES, ceil_div(length, chip.cube_cores * waves))
+
+
 def _power_of_two(most: Numbers) -> Integers:
     return np.asarray(1 << np.log2(np.maximum(most, 1)).astype(np.int64))
 
@@ -143,9 +151,13 @@ def _rough_cycles(problem: Problem, chip: Chip, tiles: Tiles) -> Numbers:
     narrow_b = not op.trans_b and op.weight_format == "ND"
     b_bytes = round_up(tiles.base_n * width, line) if narrow_b else columns * width
     cube = rows * columns / (chip.fp16_macs_per_cycle * problem.macs_against_fp16)
-    load = (a_bytes + b_bytes) / _LOAD_BYTES_PER_CYCLE
+    port = chip.gm_to_l1_bytes_per_cycle * _PORT_SHARE
+    load = (a_bytes + b_bytes) / port
     per_k = np.maximum(np.maximum(cube, load), _STEP_CYCLES / tiles.base_k)
+    per_k = per_k + (tiles.l1_buffers * tiles.l0_buffers < 4) * load  # only under a pin
     write = rows * round_up(tiles.base_n * problem.out_bytes, line) / chip.fixpipe_bytes_per_cycle
     partial_bytes = layout.slices * problem.total_rows * problem.n * ACCUMULATOR_BYTES
-    merge = _MERGE_CYCLES + 2 * partial_bytes / (chip.cube_cores * _LOAD_BYTES_PER_CYCLE)
-    return waves * np.maximum(per_k * layout.slice_k, write) + (layout.slices > 1) * merge
+    merge = _MERGE_CYCLES + 2 * partial_bytes / (chip.cube_cores * port)
+    core = waves * np.maximum(per_k * layout.slice_k, write)
+    memory_us = least_memory_us(chip, problem.a_bytes + problem.b_bytes, warm=op.l2 == "warm")
+    return contended_us(core, memory_us * chip.clock_mhz, _OVERLAP) + (layout.slices > 1) * merge

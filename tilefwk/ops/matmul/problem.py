@@ -84,6 +84,14 @@ class Problem:
         return along_m, FRACTAL if self.op.trans_b else contiguous, contiguous
 
     @cached_property
+    def pitch_bytes(self) -> tuple[float, float]:
+        """From one stored row to the next, in A and in B."""
+        a_pitch = (self.rows if self.op.trans_a else self.k) * self.element_bytes
+        if self.op.weight_format == "FRACTAL_NZ":
+            return a_pitch, FRACTAL_ROW_BYTES
+        return a_pitch, (self.k if self.op.trans_b else self.n) * self.weight_bytes
+
+    @cached_property
     def a_bytes(self) -> int:
         return self.op.a.size_bytes
 

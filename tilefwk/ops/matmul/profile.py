@@ -1,10 +1,9 @@
-"""The matmul behind a profiler row. Transposes are never recorded, so shapes must give them away."""
+"""The matmul behind a profiler row. Transposes are not recorded, so shapes must give them away."""
 
 from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
-from tilefwk.arithmetic import round_up
 from tilefwk.errors import InputError
 from tilefwk.limits import MAX_EXPERTS
 from tilefwk.ops.matmul.record import MatmulOp
@@ -69,9 +68,20 @@ def from_profile(kernel: ProfiledKernel) -> MatmulOp | None:
         fields |= _batch(a.stack, b.stack, output.stack, assumed)
     if "FRACTAL_NZ" in (slots[0].format, slots[2].format):
         assumed.append("A and the output are timed as ND, with FRACTAL_NZ's padded sizes")
-    fields["bias"] = _has_bias(kernel, op_type, fields["n"], assumed)
+    fields["bias"] = _has_bias(kernel, op_type, output.columns, assumed)
     fields |= {"dtype": [slots[0].dtype, slots[1].dtype], "out_dtype": slots[2].dtype}
-    return MatmulOp.parse(fields | {"weight_format": slots[1].format, "assumed": assumed})
+    op = MatmulOp.parse(fields | {"weight_format": slots[1].format, "assumed": assumed})
+    return as_in_a_model(op)
+
+
+def as_in_a_model(op: MatmulOp) -> MatmulOp:
+    """With the L2 state that the kernels before it are likely to leave.
+
+    Activations come from the last kernel, and weights from HBM, so the larger side decides. A
+    transposed A marks a weight gradient, whose activations were saved long before.
+    """
+    warm = not op.trans_a and op.a.size_bytes + op.output.size_bytes > op.b.size_bytes
+    return op.model_copy(update={"l2": "warm" if warm else "cold"})
 
 
 def _matrix(slot: Slot) -> _Matrix:
@@ -144,7 +154,7 @@ def _even_tokens(tokens: int, experts: int, assumed: list[str]) -> list[int]:
     return [each + (expert < extra) for expert in range(experts)]
 
 
-def _has_bias(kernel: ProfiledKernel, op_type: str, n: int, assumed: list[str]) -> bool:
+def _has_bias(kernel: ProfiledKernel, op_type: str, columns: _Axis, assumed: list[str]) -> bool:
     position = _BIAS_SLOTS[op_type]
     if position >= len(kernel.inputs):
         return False
@@ -153,10 +163,9 @@ def _has_bias(kernel: ProfiledKernel, op_type: str, n: int, assumed: list[str]) 
         return False
     if op_type.startswith("gemm"):
         assumed.append("the matrix that Gemm adds is timed as a bias")
-    elif bias.format == "ND" and round_up(bias.shape[-1], 32) != round_up(n, 32):
-        raise InputError(
-            f"the shapes contradict each other: a bias of {_shown(bias)} for {n} columns"
-        )
+    elif bias.format == "ND" and not columns.could_be(_Axis(bias.shape[-1])):
+        mismatch = f"a bias of {_shown(bias)} for {columns.length} columns"
+        raise InputError(f"the shapes contradict each other: {mismatch}")
     return True
 
 

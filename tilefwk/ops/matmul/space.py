@@ -1,5 +1,7 @@
 """The grid that searches try."""
 
+from math import prod
+
 from tilefwk.arithmetic import ceil_div
 from tilefwk.hardware import Chip
 from tilefwk.ops.matmul.default import block_sizes, l2_passes, slice_counts
@@ -7,22 +9,42 @@ from tilefwk.ops.matmul.problem import Problem
 from tilefwk.ops.matmul.tiles import LARGEST_FIELD, Tiles
 from tilefwk.space import Parameter
 
-_BLOCK_SIZES = (16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256, 384, 512)
+_BLOCK_LADDERS = (
+    (*range(16, 257, 16), 384, 512),
+    (16, 32, 64, 96, 128, 160, 176, 192, 224, 256, 384),
+    (16, 32, 64, 128, 192, 256),
+)
 _BLOCK_ROW_BYTES = (64, 128, 256, 512, 1024)
 _STEPS = (1, 2, 4, 8, 16)
+_MOST_POINTS = 10**6  # few enough to enumerate
+_LONG_KERNEL_MACS = 2**32  # beyond it, the launch saved by fewer cores is lost in the work
 _L2_HOLDS_ALL = 0.5  # of L2; below it, the order of blocks changes nothing
 
 
 def grid(problem: Problem, chip: Chip, default: Tiles) -> tuple[Parameter, ...]:
-    """Holds the default. Single buffers in L1, L0A and L0B are legal, but never worth a trial."""
+    """The finest grid that is small enough. It holds the default."""
+    for ladder in _BLOCK_LADDERS:
+        values = zip(Tiles._fields, _values(problem, chip, ladder), default, strict=True)
+        parameters = tuple(
+            Parameter(name, tuple(sorted({*own, usual}))) for name, own, usual in values
+        )
+        if prod(len(parameter.values) for parameter in parameters) <= _MOST_POINTS:
+            break
+    return parameters
+
+
+def _values(problem: Problem, chip: Chip, ladder: tuple[int, ...]) -> Tiles:
+    """Single buffers in L1, L0A and L0B are legal, but not worth a trial."""
     unit_m, unit_n, unit_k = problem.alignments
     depths = tuple(int(size / problem.element_bytes) for size in _BLOCK_ROW_BYTES)
     base_k = block_sizes(depths, problem.k, unit_k)
     steps = tuple(step for step in _STEPS if step < 2 * ceil_div(problem.k, base_k[0]))
-    values = Tiles(
-        cores=(ceil_div(2 * chip.cube_cores, 3), chip.cube_cores),
-        base_m=block_sizes(_BLOCK_SIZES, problem.rows, unit_m),
-        base_n=block_sizes(_BLOCK_SIZES, problem.n, unit_n),
+    is_long = problem.padded_rows * problem.n * problem.k > _LONG_KERNEL_MACS
+    thirds = (3,) if is_long else (1, 2, 3)
+    return Tiles(
+        cores=tuple(ceil_div(third * chip.cube_cores, 3) for third in thirds),
+        base_m=block_sizes(ladder, problem.rows, unit_m),
+        base_n=block_sizes(ladder, problem.n, unit_n),
         base_k=base_k,
         step_ka=steps,
         step_kb=steps,
@@ -31,10 +53,6 @@ def grid(problem: Problem, chip: Chip, default: Tiles) -> tuple[Parameter, ...]:
         l0c_buffers=(1, 2),
         l2_passes=_pass_counts(problem, chip),
         split_k=slice_counts(problem, chip),
-    )
-    return tuple(
-        Parameter(name, tuple(sorted({*own, usual})))
-        for name, own, usual in zip(Tiles._fields, values, default, strict=True)
     )
 
 

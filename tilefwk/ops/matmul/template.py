@@ -135,7 +135,7 @@ class DenseTemplate(Template[MatmulOp]):
         return int(lay_out(self.problem, Tiles(*tiling)).cores)
 
     def workspace_bytes(self, tiling: Tiling) -> int:
-        """The partial sums of a split K, and two slots a core for each hand-off to the vector cores."""
+        """The sums of a split K, and two slots a core for each hand-off to the vector cores."""
         problem, tiles = self.problem, Tiles(*tiling)
         layout = lay_out(problem, tiles)
         sums = problem.scales_on_vector * tiles.base_m * ACCUMULATOR_BYTES
@@ -162,7 +162,7 @@ class DenseTemplate(Template[MatmulOp]):
         if len(launch.tiling_data) < WORDS.size:
             return [f"the tiling struct has {len(launch.tiling_data)} bytes, not {WORDS.size}"]
         data = TilingData.from_bytes(launch.tiling_data)
-        tiling = data.tiles()[:]
+        tiling = tuple(data.tiles())
         if violations := self.violations(tiling):
             return [str(violation) for violation in violations]
         wanted = self.launch(tiling)

@@ -1,4 +1,4 @@
-"""The tiling struct: the sizes, then the fields of the vendor's knowledge bank under their names."""
+"""The tiling struct: the sizes, then the fields of the vendor's knowledge bank."""
 
 import struct
 from typing import NamedTuple

@@ -27,11 +27,10 @@ def product_traffic(
     a_missed, b_missed = _missed_bytes(problem, chip, tiles, layout, constants)
     a_missed, b_missed = np.minimum(a_missed, a_loaded), np.minimum(b_missed, b_loaded)
 
-    a_pitch = (op.m if op.trans_a else k) * problem.element_bytes
-    b_pitch = (k if op.trans_b else op.n) * problem.weight_bytes
-    a_weight = constants["odd_pitch_factor"] if a_pitch % FRACTAL_ROW_BYTES else 1.0
-    b_is_odd = op.weight_format == "ND" and b_pitch % FRACTAL_ROW_BYTES
-    b_weight = constants["odd_pitch_factor"] if b_is_odd else 1.0
+    a_weight, b_weight = (
+        constants["odd_pitch_factor"] if pitch % FRACTAL_ROW_BYTES else 1.0
+        for pitch in problem.pitch_bytes
+    )
 
     written = np.where(layout.slices > 1, partial_bytes(problem, layout), problem.output_bytes)
     evicted = _evicted_bytes(chip, written, constants)
