@@ -1,4 +1,4 @@
-"""The default tiling: the vendor's solver where it has a case for the kernel, else a rule of ours."""
+"""The default tiling: the vendor's solver where it has a case, else a rule of ours."""
 
 from bisect import bisect_right
 from collections.abc import Mapping

@@ -1,6 +1,7 @@
-"""The constants of the vector cost model. Starting values are from the vendor's published tables."""
+"""The constants of the vector cost model. Starting values are from the vendor's tables."""
 
 from pathlib import Path
+from typing import TypeAlias
 
 from tilefwk.hardware.chip import ARCH_950, ARCH_A2
 from tilefwk.sim.constants import Constant, CostModel
@@ -16,8 +17,9 @@ FACTORED_OPS = (
 )
 """Ops whose stock kernels were timed often enough to have an empirical factor."""
 
-# name: (physical, low, high) on A2, the same on the 950, meaning
-_TABLE = {
+_Range: TypeAlias = tuple[float, float, float]  # physical, low, high
+# name: on A2, on the 950, meaning
+_TABLE: dict[str, tuple[_Range, _Range, str]] = {
     "launch_us": ((1.3, 0.8, 2.5), (1.2, 0.6, 2.5), "starting a kernel"),
     "core_launch_us": ((0.03, 0.009, 0.06), (0.02, 0.008, 0.05), "more for each core started"),
     "wave_cycles": ((800, 200, 2000), (800, 200, 2000), "starting another block on a used core"),
@@ -37,7 +39,7 @@ _TABLE = {
     "row_cycles": ((15, 4, 120), (8, 1, 40), "finishing the reduction of one row"),
     "broadcast_cycles": ((4, 1, 40), (2, 0.5, 20), "applying one row's value to that row"),
     "wide_factor": (
-        (40, 2, 150),
+        (100, 2, 300),
         (4, 2, 16),
         "64-bit arithmetic, which is emulated, against 32-bit",
     ),
@@ -52,17 +54,20 @@ _TABLE = {
 }
 
 
-def _declared(column: int) -> tuple[Constant, ...]:
+def _declared(npu_arch: int) -> tuple[Constant, ...]:
     factors = (
         Constant(f"{op}_factor", 1, 0.4, 6, f"empirical: on the vector time of {op}")
         for op in FACTORED_OPS
     )
-    tabled = (Constant(name, *row[column], row[2]) for name, row in _TABLE.items())  # type: ignore[call-arg, arg-type]
+    tabled = (
+        Constant(name, *(on_a2 if npu_arch == ARCH_A2 else on_950), meaning)
+        for name, (on_a2, on_950, meaning) in _TABLE.items()
+    )
     return (*tabled, *factors)
 
 
 MODEL = CostModel(
     version=1,
-    declared={ARCH_A2: _declared(0), ARCH_950: _declared(1)},
+    declared={npu_arch: _declared(npu_arch) for npu_arch in (ARCH_A2, ARCH_950)},
     fitted_file=Path(__file__).with_name("fitted.json"),
 )

@@ -1,4 +1,4 @@
-"""The time of a plan's work: in closed form for many candidates, and as a program for the engine."""
+"""The time of a plan's work: in closed form for many candidates, and for the event engine."""
 
 from typing import NamedTuple
 
@@ -9,11 +9,16 @@ from tilefwk.hardware import Chip
 from tilefwk.ops.vector.layout import Layout
 from tilefwk.ops.vector.work import Arithmetic, Transfers, Work
 from tilefwk.sim.constants import Constants
-from tilefwk.sim.memory import contended_us, hbm_us, l2_hit_share, l2_us, least_memory_us
+from tilefwk.sim.memory import (
+    BYTES_PER_US_PER_TBPS,
+    contended_us,
+    hbm_us,
+    l2_hit_share,
+    l2_us,
+    least_memory_us,
+)
 from tilefwk.sim.pipeline import Stage, fill_cycles, period_cycles, pipelined_cycles
 from tilefwk.sim.program import CoreWork, Phase, Program, Run
-
-_PARTIAL_BYTES = 4
 
 
 class Costs(NamedTuple):
@@ -100,7 +105,7 @@ def roofline_us(layout: Layout, chip: Chip, warm: bool) -> float:
         sum(each.size_bytes for each in side) for side in (layout.loads, layout.stores)
     )
     through_hbm_us = least_memory_us(chip, read + max(written - chip.l2_bytes, 0), warm)
-    return max(through_hbm_us, (read + written) / (chip.l2_tbps * 1e6))
+    return max(through_hbm_us, (read + written) / (chip.l2_tbps * BYTES_PER_US_PER_TBPS))
 
 
 def _transfer_cycles(
@@ -149,9 +154,7 @@ def _memory_us(chip: Chip, warm: bool, work: Work, constants: Constants) -> Numb
 
 def _merge_cycles(chip: Chip, work: Work, constants: Constants) -> Numbers:
     """A barrier; then the busy cores read the partial results back, and fold them."""
-    core_bytes = (
-        _PARTIAL_BYTES * work.partial_values / np.minimum(work.busy_blocks, chip.vector_cores)
-    )
+    core_bytes = work.partial_bytes / np.minimum(work.busy_blocks, chip.vector_cores)
     port_bytes_per_cycle = chip.ub_to_gm_bytes_per_cycle * constants["port_share"]
     cycles = constants["merge_cycles"] + 2 * core_bytes / port_bytes_per_cycle
-    return (work.partial_values > 0) * cycles
+    return (work.partial_bytes > 0) * cycles

@@ -92,15 +92,14 @@ class Layout:
 @lru_cache(maxsize=4096)
 def lay_out(kernel: Kernel) -> Layout:
     space, axes = kernel.space, range(len(kernel.space))
-    loads = [(index, access, kernel.inputs) for index, access in kernel.loads]
-    stores = [(index, access, kernel.outputs) for index, access in kernel.stores]
     reduced: Literal["rows", "cols"] | None = None
     if kernel.reduced_axes:
         innermost = max((axis for axis in axes if space[axis] != 1), default=axes[-1])
         reduced = "cols" if innermost in kernel.reduced_axes else "rows"
         col_axes = tuple(a for a in axes if (a in kernel.reduced_axes) == (reduced == "cols"))
     else:
-        starts = [_plain_from(access, tensors, space) for _, access, tensors in loads + stores]
+        starts = [_plain_from(each, kernel.inputs, space) for _, each in kernel.loads]
+        starts += [_plain_from(each, kernel.outputs, space) for _, each in kernel.stores]
         col_axes = tuple(axes[max(starts) :])
     row_axes = tuple(axis for axis in axes if axis not in col_axes)
 
@@ -132,8 +131,11 @@ def lay_out(kernel: Kernel) -> Layout:
         prod(space[axis] for axis in row_axes),
         prod(space[axis] for axis in col_axes),
         reduced,
-        tuple(stream("input", *each, kernel.passes_through(index)) for index, *each in loads),
-        tuple(stream("output", *each, 1) for _, *each in stores),
+        tuple(
+            stream("input", each, kernel.inputs, kernel.passes_through(i))
+            for i, each in kernel.loads
+        ),
+        tuple(stream("output", each, kernel.outputs, 1) for _, each in kernel.stores),
     )
 
 

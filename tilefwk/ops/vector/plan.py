@@ -61,8 +61,8 @@ def deal(
     return plan._replace(tiles_per_block=per_block)
 
 
-def partial_values(layout: Layout, plan: Plan, blocks: Numbers) -> Numbers:
-    """How many fp32 partial results `blocks` busy blocks leave in the workspace."""
+def partial_bytes(layout: Layout, plan: Plan, blocks: Numbers) -> Numbers:
+    """The partial results, in fp32, that `blocks` busy blocks leave in the workspace."""
     if layout.reduced is None:
         return 0
     kept, reduced = plan.tile_rows, plan.cols
@@ -71,4 +71,4 @@ def partial_values(layout: Layout, plan: Plan, blocks: Numbers) -> Numbers:
     reductions = [step.primitive for step in layout.kernel.steps if step.is_reduction]
     across = reductions.count("sum_across")
     shared = plan.spread * (strips(layout, plan)[0] + blocks - 1) * kept
-    return (blocks > 1) * (shared * (len(reductions) - across) + blocks * reduced * across)
+    return 4 * (blocks > 1) * (shared * (len(reductions) - across) + blocks * reduced * across)

@@ -60,9 +60,10 @@ def from_profile(kernel: ProfiledKernel) -> VectorOp | None:
 
 def _data_slots(name: str, kernel: ProfiledKernel) -> list[Slot]:
     definition, slots = OPS[name], list(kernel.inputs)
-    if padded := {slot.format for slot in (*slots, *kernel.outputs) if slot.shape} - {"ND"}:
-        if definition.form != "map" or len({slot.shape for slot in slots if slot.shape}) > 1:
-            raise InputError(f"format {min(padded)} hides the real axes")
+    padded = {slot.format for slot in (*slots, *kernel.outputs) if slot.shape} - {"ND"}
+    is_flat = definition.form == "map" and len({slot.shape for slot in slots if slot.shape}) <= 1
+    if padded and not is_flat:
+        raise InputError(f"format {min(padded)} hides the real axes")
     if name == "Fill":
         return []
     if name in _SLOTS and len(slots) > _SLOTS[name][-1]:

@@ -1,4 +1,4 @@
-"""The record of a vector op: one op of the table, or a small graph of them fused into one kernel."""
+"""The record of a vector op: one op of the table, or a small fused graph of them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
@@ -122,9 +122,9 @@ class VectorOp(Op, Attributes):
     def _graph(self) -> tuple[tuple[GraphNode, ...], tuple[Source, ...]]:
         tensors = self.tensors()
         if self.op != FUSED:
-            inferred = infer(self.call(), tensors)
-            node = GraphNode(inferred, tuple((INPUT, index) for index in range(len(tensors))))
-            return (node,), tuple((0, index) for index in range(len(inferred.outputs)))
+            only = infer(self.call(), tensors)
+            node = GraphNode(only, tuple((INPUT, index) for index in range(len(tensors))))
+            return (node,), tuple((0, index) for index in range(len(only.outputs)))
         if not self.outputs:
             raise InputError("a fused op needs outputs", "list the names of nodes", "outputs")
         known: dict[int | str, tuple[Source, Tensor]] = {

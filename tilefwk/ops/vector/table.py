@@ -3,8 +3,9 @@
 A signature is `inputs -> outputs`. An input with `=` is optional. An output is
 `name:dtype:extent`, where dtype may name an input, and extent is one of `full` (the default),
 `reduced` (without the reduced axes), `stat` (with them, as 1) and `across` (only them).
-In a formula, `x[0]` and `x[1]` are the halves of x along the axis, and a pair is a result in halves.
-Attribute values such as epsilon change no tiling, so the formulas fix them.
+In a formula, `x[0]` and `x[1]` are the halves of x along the axis, a pair is a result in halves,
+and `position` is the index along the reduced axes. Attribute values such as epsilon change no
+tiling, so the formulas fix them.
 """
 
 import re

@@ -1,13 +1,14 @@
 """The one tiling template of vector kernels."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 
 import numpy as np
 
 from tilefwk.arithmetic import Floats, Integers, Mask, ceil_div
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.errors import InputError
+from tilefwk.hardware import Chip
 from tilefwk.limits import MAX_BLOCKS
 from tilefwk.ops.record import Tensor
 from tilefwk.ops.target import Target
@@ -15,8 +16,8 @@ from tilefwk.ops.template import Apply, Array, Baseline, Template
 from tilefwk.ops.vector import att, cost, execution, grid
 from tilefwk.ops.vector.baseline import ruled_tiling, solved_tiling, ub_limit, vendor_problem
 from tilefwk.ops.vector.buffers import ub_use
-from tilefwk.ops.vector.layout import lay_out
-from tilefwk.ops.vector.plan import STRUCT, Plan, deal, partial_values, plane, strips
+from tilefwk.ops.vector.layout import Layout, lay_out
+from tilefwk.ops.vector.plan import STRUCT, Plan, deal, partial_bytes, plane, strips
 from tilefwk.ops.vector.record import VectorOp
 from tilefwk.ops.vector.work import Work, count_work
 from tilefwk.sim.constants import Constants
@@ -31,7 +32,6 @@ class VectorTemplate(Template[VectorOp]):
         super().__init__(op, target, constants)
         self.layout = lay_out(op.kernel())
         self.ub_use = ub_use(self.layout)
-        self._work_of_one: dict[Tiling, Work] = {}
         if (needed := self.ub_use(1, 1, 1)) > ub_limit(self.chip):
             problem = f"one element needs {needed:,} bytes of UB, of {ub_limit(self.chip):,}"
             raise InputError(problem, "split the op into smaller ones")
@@ -69,15 +69,12 @@ class VectorTemplate(Template[VectorOp]):
         return ruled_tiling(self.layout, self.chip, given)
 
     def adapt(self, given: Mapping[str, int]) -> Tiling:
-        layout, kept = self.layout, dict(given)
-        sides = {
-            "tile_rows": layout.rows,
-            "tile_cols": layout.cols,
-            "spread": int(layout.may_spread),
+        most = {
+            "tile_rows": max(self.layout.rows, 1),
+            "tile_cols": max(self.layout.cols, 1),
+            "spread": int(self.layout.may_spread),
         }
-        for name in sides.keys() & kept.keys():
-            kept[name] = min(kept[name], sides[name] if name == "spread" else max(sides[name], 1))
-        return self.complete(kept)
+        return self.complete({name: min(n, most.get(name, n)) for name, n in given.items()})
 
     # The space
 
@@ -138,13 +135,13 @@ class VectorTemplate(Template[VectorOp]):
         return TileAxis(max(self.layout.rows, 1), 1), TileAxis(max(self.layout.cols, 1), 1)
 
     def tiles_fit(self, tiles: Integers) -> Mask:
-        sides = np.minimum(tiles, _LARGEST_SIDE).T
-        return np.asarray(self.ub_use(*sides, self._default[3]) <= ub_limit(self.chip))
+        rows, cols = np.minimum(tiles, _LARGEST_SIDE).T
+        return np.asarray(self.ub_use(rows, cols, self._default[3]) <= ub_limit(self.chip))
 
     def tilings_for_tiles(self, tiles: Integers) -> Candidates:
         """Of the vendor's five choices for a block dim, the most even: the others end later."""
         layout, found = self.layout, []
-        count, length = strips(layout, deal(layout, 1, *tiles.T, 1, 0))
+        count, length = strips(layout, deal(layout, 1, tiles[:, 0], tiles[:, 1], 1, 0))
         for spread in range(1 + layout.may_spread):
             units = count if layout.reduced and not spread else count * length
             index, per_block, block_dim = att.block_choices(units, self.core_count)
@@ -172,7 +169,7 @@ class VectorTemplate(Template[VectorOp]):
         return tiling[0]
 
     def workspace_bytes(self, tiling: Tiling) -> int:
-        return 4 * int(partial_values(self.layout, deal(self.layout, *tiling), tiling[0]))
+        return int(partial_bytes(self.layout, deal(self.layout, *tiling), tiling[0]))
 
     def tiling_key(self, tiling: Tiling) -> int:
         """The kernel's variant: 10 for a spread reduction, plus 1 for a single buffer."""
@@ -204,15 +201,11 @@ class VectorTemplate(Template[VectorOp]):
     def batch_time_us(self, candidates: Candidates, constants: Constants) -> Floats:
         if self.layout.is_empty:
             return np.asarray(cost.launch_cost_us(self.chip, candidates[:, 0], constants))
-        if len(candidates) != 1:
-            work = count_work(
-                self.layout, self.chip, deal(self.layout, *candidates.T), candidates[:, 0]
-            )
-        elif (tiling := as_tiling(candidates[0])) in self._work_of_one:  # as during a fit
-            work = self._work_of_one[tiling]
+        if len(candidates) == 1:
+            work = _work_of_one(self.layout, self.chip, as_tiling(candidates[0]))
         else:
-            work = count_work(self.layout, self.chip, deal(self.layout, *tiling), tiling[0])
-            self._work_of_one = {tiling: work}
+            plan = deal(self.layout, *candidates.T)
+            work = count_work(self.layout, self.chip, plan, candidates[:, 0])
         return np.atleast_1d(cost.closed_form_us(self.chip, work, self._costs(work, constants)))
 
     def program(self, launch: LaunchRecord, constants: Constants) -> Program:
@@ -241,6 +234,11 @@ class VectorTemplate(Template[VectorOp]):
 
     def run_tiled(self, launch: LaunchRecord, inputs: Sequence[Array]) -> list[Array]:
         return execution.run_tiled(self.layout, _decode(launch), launch.block_dim, inputs)
+
+
+@lru_cache(maxsize=4096)  # a fit times the same tilings under many sets of constants
+def _work_of_one(layout: Layout, chip: Chip, tiling: Tiling) -> Work:
+    return count_work(layout, chip, deal(layout, *tiling), tiling[0])
 
 
 def _decode(launch: LaunchRecord) -> Plan:

@@ -21,7 +21,7 @@ from tilefwk.ops.vector.layout import (
     Layout,
     Stream,
 )
-from tilefwk.ops.vector.plan import Plan, partial_values, strips
+from tilefwk.ops.vector.plan import Plan, partial_bytes, strips
 from tilefwk.ops.vector.primitives import PRIMITIVES
 
 _FP32_PER_REGISTER = 64
@@ -65,7 +65,7 @@ class Work:
     loads: Transfers
     stores: Transfers
     arithmetic: dict[str, Arithmetic]  # by the op whose factor applies, or ""
-    partial_values: Numbers
+    partial_bytes: Numbers
 
 
 class _Tile(NamedTuple):
@@ -95,7 +95,7 @@ def count_work(layout: Layout, chip: Chip, plan: Plan, block_dim: Numbers) -> Wo
         _transfers(layout.loads, chip, plan, tile, tile_count, repeats),
         _transfers(layout.stores, chip, plan, tile, tile_count, repeats),
         _arithmetic(layout, chip, tile, repeats),
-        partial_values(layout, plan, busy),
+        partial_bytes(layout, plan, busy),
     )
 
 
@@ -161,11 +161,10 @@ def _pieces(stream: Stream, chip: Chip, plan: Plan, tile: _Tile) -> tuple[Number
         return tile.cols, unaligned, tile.rows * stream.element_bytes, unaligned
     run = np.minimum(stream.run, plan.cols)
     width = np.minimum(plan.tile_cols, run)
-    # Every segment starts at a multiple of each of these, in bits.
-    starts = (width | run | (stream.pitch or 0)) * bits
     whole = (plan.tile_cols >= plan.cols) & (run == plan.cols) & (stream.pitch is None)
-    if np.ndim(plan.rows) == 0 and plan.rows == 1 and stream.run >= plan.cols:
-        starts = np.where(whole, 0, width * bits)  # one row: only the last segment is ragged
+    # Every segment starts at a multiple of the lowest set bit of `starts`, in bits.
+    one_run = (plan.rows == 1) & (run == plan.cols)
+    starts = np.where(one_run, np.where(whole, 0, width), width | run | (stream.pitch or 0)) * bits
     unaligned = starts % (8 * BLOCK_BYTES) != 0
     row_segments = np.maximum(tile.cols / run, 1)
     segments = np.where(whole & ~unaligned, 1, tile.rows * row_segments)
