@@ -28,6 +28,11 @@ def test_a_row_too_long_for_the_ub_gets_a_stand_in_on_every_core():
     assert (template.baseline, template.default_tiling()[0]) == ("stand-in", 48)
 
 
+def test_a_concat_within_rows_gets_a_stand_in_with_whole_rows():
+    template = make_template(op_fields("Concat", [4096, 100], "bf16"))
+    assert (template.baseline, template.default_tiling()[2]) == ("stand-in", 300)
+
+
 def test_a_pin_gets_one_buffer_where_two_do_not_fit():
     template = make_template(op_fields("RealDiv", [1 << 20]))
     assert pinned_tiling(template, {"tile_cols": 4096})[3] == 2

@@ -22,7 +22,13 @@ def ub_limit(chip: Chip) -> int:
 
 @lru_cache(maxsize=4096)
 def vendor_problem(layout: Layout, chip: Chip) -> att.Problem | None:
-    """None where a row-wise kernel's reduced axis does not fit: ATT has no case with two passes."""
+    """None for a concat within rows, and for a row-wise kernel whose reduced axis does not fit.
+
+    The vendor keeps a concat's axis whole by rules that are not published, and never makes two
+    passes. Solving either as a plain case would give a weaker baseline than the real one.
+    """
+    if layout.rows > 1 and any(len(access.tensors) > 1 for _, access in layout.kernel.loads):
+        return None
     use = ub_use(layout)
     smallest = (1, 1)
     if layout.is_row_wise:
