@@ -12,7 +12,7 @@ from tilefwk.arithmetic import Numbers, ceil_div, round_up
 from tilefwk.hardware import Chip
 from tilefwk.ops.matmul.problem import ACCUMULATOR_BYTES, FRACTAL, Problem
 from tilefwk.ops.matmul.tiles import Layout, Tiles, lay_out
-from tilefwk.ops.matmul.traffic import merge_traffic_us, partial_bytes, product_traffic
+from tilefwk.ops.matmul.traffic import Traffic, merge_traffic_us, partial_bytes, product_traffic
 from tilefwk.sim.constants import Constants
 from tilefwk.sim.memory import contended_us, least_memory_us
 from tilefwk.sim.pipeline import Stage, pipelined_cycles
@@ -25,11 +25,22 @@ _ALIASED_PITCH_BYTES = 32 * 1024  # empirical: rows this far apart seem to share
 _MERGE_STAGES = (Stage("add slices", "vector"),)
 
 
+class _Task(NamedTuple):
+    rows: Numbers
+    columns: Numbers
+    k: Numbers
+    cube_rows: Numbers  # padded to whole fractals, as the cube works
+    cube_columns: Numbers
+    cube_k: Numbers  # of one step
+    steps: Numbers
+    a_loads: Numbers
+    b_loads: Numbers
+
+
 class _Product(NamedTuple):
     stages: tuple[Stage, ...]
     cycles: tuple[Numbers, ...]  # of one step, for each stage
     task_steps: Numbers
-    waves: Numbers
     head_cycles: Numbers  # the rest of the first load
     tail_cycles: Numbers  # the rest of the last write
     memory_us: Numbers
@@ -41,7 +52,7 @@ def closed_form_us(problem: Problem, chip: Chip, tiles: Tiles, constants: Consta
     if problem.empty:
         return time_us
     product = _product(problem, chip, tiles, layout, constants)
-    cycles = pipelined_cycles(product.stages, product.cycles, product.waves * product.task_steps)
+    cycles = pipelined_cycles(product.stages, product.cycles, layout.waves * product.task_steps)
     core_us = (product.head_cycles + cycles + product.tail_cycles) / chip.clock_mhz
     time_us = time_us + contended_us(core_us, product.memory_us, constants["overlap"])
     if np.any(layout.slices > 1):
@@ -59,7 +70,7 @@ def event_program(problem: Problem, chip: Chip, tiles: Tiles, constants: Constan
         return Program(chip.clock_mhz, launch_us, ())
     product = _product(problem, chip, tiles, layout, constants)
     last_write = Run(1, (*[0.0] * (len(product.stages) - 1), product.tail_cycles))
-    waves = int(product.waves)
+    waves = int(layout.waves)
     busiest = int(layout.tasks - (waves - 1) * layout.cores)
     work = [
         CoreWork(
@@ -92,67 +103,25 @@ def roofline_us(problem: Problem, chip: Chip) -> float:
 def _product(
     problem: Problem, chip: Chip, tiles: Tiles, layout: Layout, constants: Constants
 ) -> _Product:
-    op, width, k = problem.op, problem.element_bytes, layout.slice_k
     traffic = product_traffic(problem, chip, tiles, layout, constants)
-    waves, steps = ceil_div(layout.tasks, layout.cores), ceil_div(k, tiles.base_k)
-
-    def extent(base: Numbers, length: int, total: int, blocks: Numbers) -> Numbers:
-        """On the busiest core: one whole block, and blocks of mean size in the other waves."""
-        mean = total / blocks
-        return mean + (np.minimum(base, length) - mean) / waves
-
-    rows = extent(tiles.base_m, problem.rows, problem.total_rows, layout.row_blocks)
-    columns = extent(tiles.base_n, problem.n, problem.n, layout.column_blocks)
-    whole_m, whole_n = round_up(problem.rows, FRACTAL), round_up(problem.n, FRACTAL)
-    cube_rows = extent(tiles.base_m, whole_m, problem.padded_rows, layout.row_blocks)
-    cube_columns = extent(tiles.base_n, whole_n, whole_n, layout.column_blocks)
-    cube_k = round_up(k, problem.fractal_k) / steps
-
-    a_loads, b_loads = ceil_div(steps, tiles.step_ka), ceil_div(steps, tiles.step_kb)
-    if op.trans_a:
-        a_bytes = k * _line_bytes(chip, rows, tiles.base_m, problem.rows, width)
-    else:
-        a_bytes = (
-            rows
-            * a_loads
-            * _line_bytes(chip, k / a_loads, tiles.step_ka * tiles.base_k, problem.k, width)
-        )
-    if op.weight_format == "FRACTAL_NZ" or problem.widens_weights:
-        b_bytes = cube_columns * cube_k * steps * width
-    elif op.trans_b:
-        b_bytes = (
-            columns
-            * b_loads
-            * _line_bytes(chip, k / b_loads, tiles.step_kb * tiles.base_k, problem.k, width)
-        )
-    else:
-        b_bytes = k * _line_bytes(chip, columns, tiles.base_n, problem.n, width)
-    per_byte = constants["load_factor"] / chip.gm_to_l1_bytes_per_cycle / steps
-    load_a = a_bytes * per_byte * (1 + constants["miss_factor"] * traffic.a_miss_share)
-    load_b = b_bytes * per_byte * (1 + constants["miss_factor"] * traffic.b_miss_share)
-    a_pitch, b_pitch = problem.pitch_bytes
-    if a_pitch % _ALIASED_PITCH_BYTES == 0:
-        load_a = load_a * constants["aliased_pitch_factor"]
-    if b_pitch % _ALIASED_PITCH_BYTES == 0:
-        load_b = load_b * constants["aliased_pitch_factor"]
-    load = load_a + load_b
+    task = _typical_task(problem, tiles, layout)
+    steps, a_loads, b_loads = task.steps, task.a_loads, task.b_loads
 
     scalar = constants["scalar_step_cycles"] + _LOAD_SCALAR_CYCLES * (a_loads + b_loads) / steps
-    to_l0 = _L0_MOVE_CYCLES + cube_k * width * (
-        cube_rows / chip.l1_to_l0a_bytes_per_cycle + cube_columns / chip.l1_to_l0b_bytes_per_cycle
+    load_a, load_b = _load_cycles(problem, chip, tiles, task, traffic, constants)
+    load = load_a + load_b
+    to_l0 = _L0_MOVE_CYCLES + task.cube_k * problem.element_bytes * (
+        task.cube_rows / chip.l1_to_l0a_bytes_per_cycle
+        + task.cube_columns / chip.l1_to_l0b_bytes_per_cycle
     )
     leaves_sums = problem.scales_on_vector | (layout.slices > 1)
     out_width = np.where(leaves_sums, ACCUMULATOR_BYTES, problem.out_bytes)
-    out_bytes = rows * _line_bytes(chip, columns, tiles.base_n, problem.n, out_width)
+    out_bytes = task.rows * _line_bytes(chip, task.columns, tiles.base_n, problem.n, out_width)
     write = out_bytes * (constants["write_factor"] / chip.fixpipe_bytes_per_cycle) / steps
-    cube = (
-        cube_rows
-        * cube_columns
-        * cube_k
-        * (constants["cube_factor"] / _macs_per_cycle(problem, chip))
-        + constants["cube_step_cycles"]
-        + (tiles.l0c_buffers == 1) * constants["write_stall"] * write
-    )
+    macs = task.cube_rows * task.cube_columns * task.cube_k
+    cube = macs * (constants["cube_factor"] / _macs_per_cycle(problem, chip))
+    stall = (tiles.l0c_buffers == 1) * constants["write_stall"] * write
+    cube = cube + constants["cube_step_cycles"] + stall
 
     miss_share = np.maximum(traffic.a_miss_share, traffic.b_miss_share)
     wait = constants["load_wait_cycles"] + constants["miss_wait_cycles"] * miss_share
@@ -169,18 +138,80 @@ def _product(
     cycles = [scalar, load, to_l0, cube, write]
     finish = write
     if problem.uses_vector:
-        scale = problem.scales_on_vector * rows * columns / steps * constants["scale_cycles"]
-        widen = problem.widens_weights * columns * cube_k * constants["widen_cycles"]
+        scale, widen = _vector_cycles(problem, chip, task, constants)
         stages.append(Stage("convert", "vector"))
-        cycles.append((scale + widen) / chip.vector_cores_per_cube)
-        finish = write + scale / chip.vector_cores_per_cube
+        cycles.append(scale + widen)
+        finish = write + scale
 
     # Of a long load and the steps that it feeds, the quicker one is left without overlap.
     compute = np.maximum(np.maximum(scalar, to_l0), cube)
     first_load = steps * (load_a / a_loads + load_b / b_loads) - load
     head = first_load * np.minimum(compute / load, 1) + wait - step_wait
     tail = (steps - 1) * np.minimum(finish, np.maximum(compute, load))
-    return _Product(tuple(stages), tuple(cycles), steps, waves, head, tail, traffic.time_us)
+    return _Product(tuple(stages), tuple(cycles), steps, head, tail, traffic.time_us)
+
+
+def _typical_task(problem: Problem, tiles: Tiles, layout: Layout) -> _Task:
+    """On the busiest core: one whole block, and blocks of mean size in the other waves."""
+
+    def extent(base: Numbers, length: int, total: int, blocks: Numbers) -> Numbers:
+        mean = total / blocks
+        return mean + (np.minimum(base, length) - mean) / layout.waves
+
+    whole_m, whole_n = round_up(problem.rows, FRACTAL), round_up(problem.n, FRACTAL)
+    steps = ceil_div(layout.slice_k, tiles.base_k)
+    return _Task(
+        rows=extent(tiles.base_m, problem.rows, problem.total_rows, layout.row_blocks),
+        columns=extent(tiles.base_n, problem.n, problem.n, layout.column_blocks),
+        k=layout.slice_k,
+        cube_rows=extent(tiles.base_m, whole_m, problem.padded_rows, layout.row_blocks),
+        cube_columns=extent(tiles.base_n, whole_n, whole_n, layout.column_blocks),
+        cube_k=round_up(layout.slice_k, problem.fractal_k) / steps,
+        steps=steps,
+        a_loads=ceil_div(steps, tiles.step_ka),
+        b_loads=ceil_div(steps, tiles.step_kb),
+    )
+
+
+def _load_cycles(
+    problem: Problem, chip: Chip, tiles: Tiles, task: _Task, traffic: Traffic, constants: Constants
+) -> tuple[Numbers, Numbers]:
+    """A step's share of the loads of A and of B into L1."""
+    op, width = problem.op, problem.element_bytes
+
+    def row_bytes(loads: Numbers, step: Numbers) -> Numbers:
+        return loads * _line_bytes(chip, task.k / loads, step * tiles.base_k, problem.k, width)
+
+    def cycles(moved_bytes: Numbers, pitch_bytes: float, miss_share: Numbers) -> Numbers:
+        per_byte = constants["load_factor"] / chip.gm_to_l1_bytes_per_cycle
+        if pitch_bytes % _ALIASED_PITCH_BYTES == 0:
+            per_byte *= constants["aliased_pitch_factor"]
+        return moved_bytes * per_byte * (1 + constants["miss_factor"] * miss_share) / task.steps
+
+    if op.trans_a:
+        a_bytes = task.k * _line_bytes(chip, task.rows, tiles.base_m, problem.rows, width)
+    else:
+        a_bytes = task.rows * row_bytes(task.a_loads, tiles.step_ka)
+    if op.weight_format == "FRACTAL_NZ" or problem.widens_weights:
+        b_bytes = task.cube_columns * task.cube_k * task.steps * width
+    elif op.trans_b:
+        b_bytes = task.columns * row_bytes(task.b_loads, tiles.step_kb)
+    else:
+        b_bytes = task.k * _line_bytes(chip, task.columns, tiles.base_n, problem.n, width)
+    a_pitch, b_pitch = problem.pitch_bytes
+    return cycles(a_bytes, a_pitch, traffic.a_miss_share), cycles(
+        b_bytes, b_pitch, traffic.b_miss_share
+    )
+
+
+def _vector_cycles(
+    problem: Problem, chip: Chip, task: _Task, constants: Constants
+) -> tuple[Numbers, Numbers]:
+    """A step's share of scaling the sums, and of widening the weights."""
+    columns = task.columns / chip.vector_cores_per_cube
+    sums = problem.scales_on_vector * task.rows * columns / task.steps
+    weights = problem.widens_weights * columns * task.cube_k
+    return sums * constants["scale_cycles"], weights * constants["widen_cycles"]
 
 
 def _line_bytes(

@@ -144,7 +144,7 @@ def _rough_cycles(problem: Problem, chip: Chip, tiles: Tiles) -> Numbers:
     op, width, line = problem.op, problem.element_bytes, chip.gm_align_bytes
     rows = problem.padded_rows / layout.row_blocks
     columns = round_up(problem.n, FRACTAL) / layout.column_blocks
-    waves = ceil_div(layout.tasks, layout.cores)
+    waves = layout.waves
     rows, columns = rows + (tiles.base_m - rows) / waves, columns + (tiles.base_n - columns) / waves
     # An operand that is contiguous along M or N is read in whole lines, however narrow the block.
     a_bytes = round_up(tiles.base_m * width, line) if op.trans_a else rows * width

@@ -46,6 +46,7 @@ class Layout(NamedTuple):
     slices: Numbers
     tasks: Numbers
     cores: Numbers
+    waves: Numbers  # tasks on the busiest core
     band_blocks: Numbers  # row blocks in a band
     bands: Numbers  # in the largest group
 
@@ -58,7 +59,10 @@ def lay_out(problem: Problem, tiles: Tiles) -> Layout:
     group_blocks = ceil_div(problem.rows, tiles.base_m)
     band_blocks = ceil_div(group_blocks, tiles.l2_passes)
     cores, bands = np.minimum(tiles.cores, tasks), ceil_div(group_blocks, band_blocks)
-    return Layout(row_blocks, column_blocks, slice_k, slices, tasks, cores, band_blocks, bands)
+    waves = ceil_div(tasks, cores)
+    return Layout(
+        row_blocks, column_blocks, slice_k, slices, tasks, cores, waves, band_blocks, bands
+    )
 
 
 def most_slices(problem: Problem, chip: Chip) -> int:
