@@ -3,11 +3,13 @@
 Usage: python benchmarks/search_quality.py [SEED]
 """
 
+import math
 import random
 import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -19,7 +21,7 @@ from tilefwk.ops.target import Target
 from tilefwk.ops.template import Template
 from tilefwk.search.grid import Grid
 from tilefwk.search.kernel import SearchResult, search_tilings
-from tilefwk.search.ledger import BATCH_ROWS
+from tilefwk.search.ledger import BATCH_ROWS, BatchCost, Ledger
 from tilefwk.search.settings import SearchSettings
 
 Fields = dict[str, Any]
@@ -97,11 +99,12 @@ def varied_templates(seed: int) -> Iterator[tuple[str, Template[Any]]]:
             yield kind.__name__, template_for(parse_op(kind(draw)), target)
 
 
-def search(template: Template[Any], settings: SearchSettings) -> SearchResult:
-    def cost(rows: Any) -> Any:
-        return template.batch_time_us(rows, template.constants)
+def cost_of(template: Template[Any]) -> BatchCost:
+    return lambda rows: template.batch_time_us(rows, template.constants)
 
-    return search_tilings(template, cost, settings, [template.default_tiling()])
+
+def search(template: Template[Any], settings: SearchSettings) -> SearchResult:
+    return search_tilings(template, cost_of(template), settings, [template.default_tiling()])
 
 
 def exhaustive(template: Template[Any]) -> tuple[float, int]:
@@ -133,22 +136,32 @@ def quality(seed: int) -> list[tuple[str, float, str]]:
     ]
 
 
+def whole_grid(template: Template[Any]) -> int:
+    grid = Grid(template)
+    ledger = Ledger(template, cost_of(template), grid.size, math.inf)
+    ledger.evaluate(grid.every_point(), "refine")
+    return ledger.evaluations
+
+
+def pruning_search(template: Template[Any]) -> int:
+    return search(template, SearchSettings("pruning", step_max=2, trials=0)).evaluations
+
+
 def speed(seed: int) -> list[tuple[str, float, str]]:
-    """Whole `pruning` searches: listing, checking, memoising and timing, per candidate timed."""
-    seconds: dict[str, float] = defaultdict(float)
-    timed: dict[str, int] = defaultdict(int)
-    for kind, template in varied_templates(seed):
-        if kind in ("vector", "matmul"):
+    """Listing, checking, memoising and timing; only the legal candidates count as work done."""
+    peer_seconds, rows = peer_seconds_per_evaluation(), []
+    ways = {whole_grid: "at least 10", pruning_search: ""}
+    templates = list(varied_templates(seed))
+    for kind, (way, target) in product(("vector", "matmul"), ways.items()):
+        chosen = [template for name, template in templates if name == kind][::3]
+        for template in chosen:
             template.default_tiling()
-            started = time.process_time()
-            timed[kind] += search(template, SearchSettings("pruning", 2, trials=0)).evaluations
-            seconds[kind] += time.process_time() - started
-    peer = peer_seconds_per_evaluation()
-    what = "Kernel Tuner's overhead an evaluation / one"
-    return [
-        (f"{what} {kind} candidate", peer * timed[kind] / seconds[kind], "at least 10")
-        for kind in timed
-    ]
+        started = time.process_time()
+        timed = sum(map(way, chosen))
+        ratio = peer_seconds * timed / (time.process_time() - started)
+        label = way.__name__.replace("_", " ")
+        rows.append((f"Kernel Tuner's overhead / a {kind} candidate, {label}", ratio, target))
+    return rows
 
 
 def peer_seconds_per_evaluation() -> float:

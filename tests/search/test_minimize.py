@@ -56,6 +56,13 @@ def test_a_huge_space_with_tight_constraints_is_not_listed():
     assert result.cost < 160  # the optimum is 140, and the mean of the legal points 254
 
 
+def test_rules_that_no_single_walk_would_meet_together_are_met():
+    constraints = [lambda p, pair=pair: p[pair[0]] == p[pair[1]] for pair in ("ab", "cd", "ef")]
+    values = dict.fromkeys("abcdef", range(3000))
+    result = minimize(values, lambda p: p["a"], constraints=constraints, evaluations=3)
+    assert all(holds(result.point) for holds in constraints)
+
+
 @pytest.mark.parametrize("failure", [None, math.nan, -math.inf])
 def test_failures_are_charged_and_never_win(failure):
     result = minimize(VALUES, lambda p: failure if p["x"] > 15 else bowl(p), evaluations=30)
@@ -87,6 +94,12 @@ def test_starts_come_first_and_win_ties():
     result = minimize(VALUES, lambda _: 1, evaluations=15, starts=[start, start])
     assert [trial.origin for trial in result.trials] == ["start"] + ["optuna"] * 14
     assert result.point == start
+
+
+def test_a_start_outside_the_values_gets_a_warning(caplog):
+    result = minimize({"x": [1, 2]}, lambda p: p["x"], starts=[{"x": 0}, {"x": [1]}])
+    assert result.point == {"x": 1}
+    assert caplog.text.count("passed over") == 2
 
 
 def test_the_seed_decides_the_trials():

@@ -1,5 +1,6 @@
 """The budgeted search for any discrete space and any cost function."""
 
+import logging
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ Point: TypeAlias = dict[str, Any]
 Constraint: TypeAlias = Callable[[Point], object]
 
 STUDY_BREADTH = 1024  # an evaluation may take seconds on a device, so the sampler looks widely
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,7 @@ def minimize(
     ledger.remember(reused, np.array([earlier[as_tiling(row)] for row in reused]))
     if not evaluations and not len(reused):
         raise InputError("0 is not allowed without a known result", "give 1 or more", "evaluations")
-    for row in ledger.fresh(space.rows(map(space.locate, starts))):
+    for row in ledger.fresh(space.rows(_locate_start(space, start) for start in starts)):
         ledger.spend(row[None], "start", keep_all=True)  # one by one, to heed the time limit
     surrogate, random = Surrogate(space.axes()), np.random.default_rng(seed)
     run_study(ledger, Grid(space), surrogate, evaluations, STUDY_BREADTH, random)
@@ -142,13 +145,23 @@ class _ValueSpace(Space):
         return [dict(zip(self._values, row, strict=True)) for row in zip(*columns, strict=True)]
 
     def locate(self, point: Mapping[str, Any]) -> Tiling | None:
-        if point.keys() != self._indices.keys():
+        """The indices of a point's values; None if it is not of this space."""
+        if not isinstance(point, Mapping):
+            raise InputError(f"{point!r} is not a point", "map each parameter to a value")
+        is_hashable = all(isinstance(value, Hashable) for value in point.values())
+        if point.keys() != self._indices.keys() or not is_hashable:
             return None
         found = tuple(indices.get(point[name], -1) for name, indices in self._indices.items())
         return None if -1 in found else found
 
     def rows(self, located: Iterable[Tiling | None]) -> Candidates:
         return np.array([row for row in located if row], np.int64).reshape(-1, len(self._values))
+
+
+def _locate_start(space: _ValueSpace, start: Mapping[str, Any]) -> Tiling | None:
+    if (found := space.locate(start)) is None:
+        log.warning("the start %r is passed over: it is not among the given values", start)
+    return found
 
 
 def _distinct(name: str, choices: Sequence[Hashable]) -> list[Any]:

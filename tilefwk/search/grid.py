@@ -10,6 +10,7 @@ from tilefwk.arithmetic import Integers
 from tilefwk.space import Candidates, Space
 
 EXTRA_MOVES = 0.7  # parameters that a mutation moves on average, beside its first
+_SHORT_STEPS = np.array([-2, -1, -1, 1, 1, 2])
 
 
 class Grid:
@@ -25,23 +26,24 @@ class Grid:
         return product(self.axes)
 
     def sample(self, count: int, random: np.random.Generator) -> Candidates:
-        return self._at(random.integers(self.lengths, size=(count, len(self.axes))))
+        return self._at((random.random((count, len(self.axes))) * self.lengths).astype(np.int64))
 
     def indices(self, points: Candidates) -> Integers:
         """Where each value stands on its axis; one that lies off the grid counts as the next."""
         found = [axis.searchsorted(points[:, column]) for column, axis in enumerate(self.axes)]
-        return np.minimum(np.stack(found, axis=1), self.lengths - 1)
+        return np.stack(found, axis=1).clip(max=self.lengths - 1)
 
     def mutate(self, points: Candidates, random: np.random.Generator) -> Candidates:
         """Move one parameter of each row, or sometimes more, by a short step or anywhere."""
         if not self.free:
             return points
-        moves = random.random(points.shape) < EXTRA_MOVES / len(self.free)
-        moves[np.arange(len(points)), random.choice(self.free, len(points))] = True
-        near = self.indices(points) + random.choice([-2, -1, -1, 1, 1, 2], points.shape)
-        anywhere = random.integers(self.lengths, size=points.shape)
-        stays_near = (random.random(points.shape) < 0.5) & (near >= 0) & (near < self.lengths)
-        return np.where(moves, self._at(np.where(stays_near, near, anywhere)), points)
+        count, shape = len(points), points.shape
+        moves = random.random(shape) < EXTRA_MOVES / len(self.free)
+        moves[np.arange(count), np.take(self.free, random.integers(len(self.free), size=count))] = 1
+        near = self.indices(points) + _SHORT_STEPS[random.integers(len(_SHORT_STEPS), size=shape)]
+        stays_near = (random.random(shape) < 0.5) & (near >= 0) & (near < self.lengths)
+        moved = np.where(stays_near, self._at(near * stays_near), self.sample(count, random))
+        return np.where(moves, moved, points)
 
     def sweeps(self, point: Integers, width: int, limit: int) -> Candidates:
         """A sweep for every choice of `width` parameters, about `limit` rows in all."""
@@ -58,16 +60,22 @@ class Grid:
         return rows
 
     def _at(self, indices: Integers) -> Candidates:
-        return self._values[self._offsets + indices]
+        return np.asarray(self._values[self._offsets + indices])
+
+
+def cross(mothers: Candidates, fathers: Candidates, random: np.random.Generator) -> Candidates:
+    """Each value from either parent. Parameters that a rule ties together can move together so."""
+    return np.where(random.random(mothers.shape) < 0.5, mothers, fathers)
 
 
 def product(axes: Sequence[Integers]) -> Integers:
     """Every combination, a row each, with the last axis changing fastest."""
-    size = run = math.prod(map(len, axes))
-    rows = np.empty((size, len(axes)), np.int64)
-    for column, axis in enumerate(axes if size else ()):
-        run //= len(axis)
-        rows.reshape(-1, len(axis), run, len(axes))[..., column] = axis[:, None]
+    rows = np.array([[axis[0] for axis in axes]], np.int64)
+    for column in reversed(range(len(axes))):  # whole rows copy far faster than columns fill
+        if len(axes[column]) > 1:
+            blocks = np.repeat(rows[None], len(axes[column]), axis=0)
+            blocks[:, :, column] = axes[column][:, None]
+            rows = blocks.reshape(-1, len(axes))
     return rows
 
 

@@ -12,7 +12,7 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
 from tilefwk.errors import InputError
-from tilefwk.search.study import quiet_optuna
+from tilefwk.search.study import create_study
 
 
 def write_journal(path: Path, studies: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:
@@ -21,11 +21,11 @@ def write_journal(path: Path, studies: Mapping[str, Sequence[Mapping[str, Any]]]
     A record has `tiling` and `time_us`; its other fields become the trial's user attributes.
     """
     try:
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder, quiet_optuna():
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             draft = Path(folder, path.name)
             storage = JournalStorage(JournalFileBackend(os.fspath(draft)))
             for name, records in studies.items():
-                study = optuna.create_study(storage=storage, study_name=name)
+                study = create_study(name, storage=storage)
                 distributions = _distributions([record["tiling"] for record in records])
                 study.add_trials(_as_trial(record, distributions) for record in records)
             draft.replace(path)

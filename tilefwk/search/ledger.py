@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import TypeAlias
 
 import numpy as np
@@ -42,11 +43,11 @@ class Ledger:
         self.costs: Floats = np.empty(0)
         self._cost, self._budget, self._deadline = cost, evaluations, time.monotonic() + seconds
         self._seen_keys: NDArray[np.uint64] = np.empty(0, np.uint64)  # sorted; timed or illegal
-        self._closest_miss: tuple[float, Tiling] = math.inf, ()
+        self._misses: list[Candidates] = []  # batches with illegal rows, until a point is timed
 
     @property
     def remaining(self) -> int:
-        """Evaluations left; none once the time is up, provided that there is a result."""
+        """Evaluations left; none once the time is up, provided that there was one."""
         is_late = self.evaluations > 0 and time.monotonic() > self._deadline
         return 0 if is_late else self._budget - self.evaluations
 
@@ -54,6 +55,7 @@ class Ledger:
         """The distinct rows that were neither timed nor rejected, in their order."""
         if not len(candidates):
             return candidates
+        candidates = np.asarray(candidates, np.int64)
         # Several times quicker than np.unique, whose stable sort is not vectorised.
         keys = _keys(candidates)
         order = keys.argsort()
@@ -70,27 +72,26 @@ class Ledger:
         rows = self.unseen(candidates)
         if not len(rows):
             return rows
-        illegal: Mask = np.zeros(len(rows), np.bool_)
-        for check in self.space.checks(rows):
-            broken = np.asarray(check.used > check.limit)
-            if count := int(np.count_nonzero(broken)):
-                self.rejections[check.name] += count if broken.ndim else len(rows)
-                illegal |= broken
+        batches = (rows[start : start + BATCH_ROWS] for start in range(0, len(rows), BATCH_ROWS))
+        illegal = np.concatenate([self._count_broken(batch) for batch in batches])
         if not illegal.any():
             return rows
-        self._reject(rows.compress(illegal, axis=0))
+        self._mark_seen(_keys(rows)[illegal])
+        if not len(self.points):
+            self._misses.append(rows)
         return rows.compress(~illegal, axis=0)
 
     def evaluate(self, candidates: Candidates, origin: str) -> None:
         """Time the fresh rows, as far as the budget goes, and keep each improving step."""
         self.spend(self.fresh(candidates), origin)
 
-    def spend(self, fresh: Candidates, origin: str, *, keep_all: bool = False) -> None:
-        """As `evaluate`, for rows that came from `fresh` since the last evaluation."""
+    def spend(self, fresh: Candidates, origin: str, *, keep_all: bool = False) -> int:
+        """As `evaluate`, for rows known to be fresh. Returns how many were timed."""
+        before = self.evaluations
         for start in range(0, len(fresh), BATCH_ROWS):
             rows = fresh[start : start + min(BATCH_ROWS, self.remaining)]
             if not len(rows):
-                return
+                break
             costs = np.asarray(self._cost(rows), np.float64)
             costs = np.where(np.isfinite(costs), costs, np.inf)
             best_before = np.minimum.accumulate(np.append(self.best_cost, costs[:-1]))
@@ -102,10 +103,11 @@ class Ledger:
                 self.rejections[LATE_FAILURE] += failures
             self.evaluations += len(rows)
             self.remember(rows, costs)
+        return self.evaluations - before
 
     def remember(self, rows: Candidates, costs: Floats) -> None:
         """Take in results free of charge."""
-        self._mark_seen(rows)
+        self._mark_seen(_keys(rows))
         self.points = np.concatenate([self.points, rows])
         self.costs = np.concatenate([self.costs, costs])
         self.best_cost = float(costs.min(initial=self.best_cost))
@@ -121,22 +123,27 @@ class Ledger:
         if len(self.points):
             found = f"all {len(self.points)} points that were tried failed"
         problem = f"{found} (rejections by constraint: {counts or 'none'})"
-        closest = as_tiling(self.points[0]) if len(self.points) else self._closest_miss[1]
-        if not closest or not (reasons := self.space.violations(closest)):
+        misses = self.points if len(self.points) else np.vstack([self.points, *self._misses])
+        if not len(misses):
+            return InputError(problem)
+        closest = as_tiling(misses[excess(self.space, misses).argmin()])
+        if not (reasons := self.space.violations(closest)):
             return InputError(problem)
         miss = f"{self.space.describe(closest)}: {', '.join(map(str, reasons))}"
         return InputError(problem, f"the closest miss is {miss}")
 
-    def _reject(self, rows: Candidates) -> None:
-        self._mark_seen(rows)
-        if not len(self.points):
-            distances = excess(self.space, rows)
-            miss = float(distances.min()), as_tiling(rows[distances.argmin()])
-            self._closest_miss = min(miss, self._closest_miss)
+    def _count_broken(self, rows: Candidates) -> Mask:
+        illegal = np.zeros(len(rows), np.bool_)
+        for check in self.space.checks(rows):
+            broken = np.asarray(check.used > check.limit)
+            if count := int(np.count_nonzero(broken)):
+                self.rejections[check.name] += count if broken.ndim else len(rows)
+                illegal |= broken
+        return illegal
 
-    def _mark_seen(self, rows: Candidates) -> None:
-        keys = np.concatenate([self._seen_keys, np.sort(_keys(rows))])
-        self._seen_keys = np.sort(keys, kind="stable")  # merges two sorted runs in linear time
+    def _mark_seen(self, keys: NDArray[np.uint64]) -> None:
+        both = np.concatenate([self._seen_keys, np.sort(keys)])
+        self._seen_keys = np.sort(both, kind="stable")  # merges two sorted runs in linear time
 
 
 def rank(points: Candidates, costs: Floats, count: int) -> Integers:
@@ -158,9 +165,9 @@ def excess(space: Space, rows: Candidates) -> Floats:
 
 def _keys(rows: Candidates) -> NDArray[np.uint64]:
     """A 64-bit hash of each row. A collision would skip a point; it cannot mix up results."""
-    keys = np.zeros(len(rows), np.uint64)
-    for column in rows.view(np.uint64).T:
-        keys += column
-        keys *= np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio
-        keys ^= keys >> np.uint64(29)
-    return keys
+    return np.asarray(np.einsum("ij,j->i", rows.view(np.uint64), _multipliers(rows.shape[1])))
+
+
+@cache
+def _multipliers(count: int) -> NDArray[np.uint64]:
+    return np.random.default_rng(0).integers(2**64, size=count, dtype=np.uint64) | np.uint64(1)

@@ -9,8 +9,8 @@ from tilefwk.search.grid import product, share_out, spread, thin
 from tilefwk.search.settings import DEFAULT_STEP_MAX
 from tilefwk.space import Candidates, TileAxis, TilingSpace
 
-OVERSAMPLING = 4  # rows listed for each one that the budget can time, as many prove illegal
-PROBE_ROWS = 32  # rows of tile sizes completed to learn how many tilings each gives
+OVERSAMPLING = 4  # combinations listed for each evaluation, as many do not fit
+PROBE_ROWS = 64  # rows of tile sizes completed to learn how many legal tilings each gives
 
 
 def core_select(space: TilingSpace) -> Candidates:
@@ -31,8 +31,8 @@ def pruning(space: TilingSpace, step_max: int, budget: int) -> Candidates:
     if not len(tiles):
         return np.empty((0, len(space.parameters)), np.int64)
     probe = thin(tiles, PROBE_ROWS)
-    tilings_per_row = max(1.0, len(space.tilings_for_tiles(probe)) / len(probe))
-    return space.tilings_for_tiles(thin(tiles, max(1, int(limit / tilings_per_row))))
+    legal = np.count_nonzero(space.legal(space.tilings_for_tiles(probe)))
+    return space.tilings_for_tiles(thin(tiles, ceil_div(budget * len(probe), max(int(legal), 1))))
 
 
 def ladder(axis: TileAxis, step_max: int, limit: int) -> Integers:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tilefwk.search.grid import Grid
+from tilefwk.search.grid import Grid, cross
 from tilefwk.search.ledger import Ledger
 from tilefwk.space import Candidates
 
@@ -47,5 +47,4 @@ def _offspring(ledger: Ledger, grid: Grid, count: int, random: np.random.Generat
     firsts = [np.unique(column, return_index=True)[1] for column in points.T]
     parents = points[np.unique(np.concatenate(firsts))[: min(MOST_PARENTS, count // 4)]]
     mothers, fathers = random.choice(parents, (2, count // 2))
-    crossed = np.where(random.random(mothers.shape) < 0.5, mothers, fathers)
-    return np.concatenate([crossed, grid.mutate(mothers, random)])
+    return np.concatenate([cross(mothers, fathers, random), grid.mutate(mothers, random)])

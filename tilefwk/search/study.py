@@ -1,8 +1,7 @@
 """The Optuna study behind every search: in memory, and only ever offered legal unseen points."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
 from typing import Any
 
 import numpy as np
@@ -11,14 +10,17 @@ from optuna.distributions import BaseDistribution, IntDistribution
 from optuna.trial import FrozenTrial
 
 from tilefwk.arithmetic import Floats, Integers
-from tilefwk.search.grid import Grid, thin
+from tilefwk.search.grid import Grid, cross, thin
 from tilefwk.search.ledger import Ledger, rank
 from tilefwk.search.proposals import scattered
 from tilefwk.search.surrogate import Surrogate
 from tilefwk.space import Candidates, Tiling, as_candidates
 
 RANDOM_TRIALS = 10  # before the surrogate takes over; fewer under a small budget
+TRIALS_PER_DRAW = 8  # random points are checked in bulk, as each call of the checks is dear
 LEADERS = 5  # best trials whose neighbours are candidates
+
+_verbosity_lock = threading.Lock()
 
 
 class _ExhaustedError(Exception):
@@ -39,32 +41,29 @@ def run_study(
     """
     warm_up = min(RANDOM_TRIALS, 2 + (len(ledger.costs) + trials) // 5)
     sampler = SurrogateSampler(ledger, grid, surrogate, breadth, warm_up, random)
-    with quiet_optuna():
-        study = optuna.create_study(study_name="search", sampler=sampler)
-        for _ in range(trials):
-            if not ledger.remaining:
-                break
-            try:
-                trial = study.ask(sampler.distributions)
-            except _ExhaustedError:
-                break
-            # Checked again, as Optuna asks no sampler when no parameter has a choice.
-            point = ledger.fresh(as_candidates([sampler.as_point(trial.params)]))
-            spent = ledger.evaluations
-            ledger.spend(point, "optuna", keep_all=True)
-            if ledger.evaluations == spent:
-                break
-            study.tell(trial, float(ledger.costs[-1]))
+    study = create_study("search", sampler=sampler)
+    for _ in range(min(trials, ledger.remaining)):
+        try:
+            trial = study.ask(sampler.distributions)
+        except _ExhaustedError:
+            return
+        point = as_candidates([sampler.as_point(trial.params)])
+        if not grid.free:  # Optuna asks no sampler when no parameter has a choice
+            point = ledger.fresh(point)
+        if not ledger.spend(point, "optuna", keep_all=True):
+            return
+        study.tell(trial, float(ledger.costs[-1]))
 
 
-@contextmanager
-def quiet_optuna() -> Iterator[None]:
-    verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
-    try:
-        yield
-    finally:
-        optuna.logging.set_verbosity(verbosity)
+def create_study(name: str, **options: Any) -> optuna.Study:
+    """As Optuna's, but without its line on stderr."""
+    with _verbosity_lock:
+        verbosity = optuna.logging.get_verbosity()
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        try:
+            return optuna.create_study(study_name=name, **options)
+        finally:
+            optuna.logging.set_verbosity(verbosity)
 
 
 class SurrogateSampler(optuna.samplers.BaseSampler):
@@ -84,7 +83,7 @@ class SurrogateSampler(optuna.samplers.BaseSampler):
         self._seeds, self._first_trial = self._telling_rows(ledger.costs), len(ledger.costs)
         self._pool = ledger.points[:0]
         # Earlier points may lie off the grid, and their neighbours with them.
-        ends = np.vstack([ledger.points, [a[0] for a in grid.axes], [a[-1] for a in grid.axes]])
+        ends = np.vstack([ledger.points, np.array([axis[[0, -1]] for axis in grid.axes]).T])
         self.distributions: dict[str, BaseDistribution] = {
             parameter.name: IntDistribution(int(column.min()), int(column.max()))
             for parameter, column in zip(ledger.space.parameters, ends.T, strict=True)
@@ -101,6 +100,8 @@ class SurrogateSampler(optuna.samplers.BaseSampler):
     def sample_relative(
         self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
     ) -> dict[str, Any]:
+        if trial.number % TRIALS_PER_DRAW == 0:
+            self._top_up_pool()
         # The ledger holds the study's trials too, as arrays; they follow the points it began with.
         rows = np.append(self._seeds, self._first_trial + np.arange(trial.number))
         point = self._choose(self._ledger.points[rows], self._ledger.costs[rows])
@@ -122,7 +123,8 @@ class SurrogateSampler(optuna.samplers.BaseSampler):
 
     def _choose(self, points: Candidates, costs: Floats) -> Integers:
         is_guided = len(costs) >= self._warm_up and costs.min() < math.inf
-        candidates = self._from_anywhere()
+        self._pool = self._ledger.unseen(self._pool)
+        candidates = self._pool[self._random.permutation(len(self._pool))[: self._breadth // 3]]
         if is_guided:
             near = self._neighbours(points[rank(points, costs, LEADERS)])
             candidates = np.concatenate([near, candidates])
@@ -138,14 +140,16 @@ class SurrogateSampler(optuna.samplers.BaseSampler):
             choice = self._surrogate.most_promising(timed, costs[rows], indices(candidates))
         return np.asarray(candidates[choice])
 
-    def _from_anywhere(self) -> Candidates:
-        """Legal draws are pooled from trial to trial, as tight constraints make them rare."""
-        drawn = self._ledger.fresh(self._grid.sample(self._breadth // 3, self._random))
-        self._pool = self._ledger.unseen(np.concatenate([drawn, self._pool]))[: 4 * self._breadth]
-        return self._random.permutation(self._pool)[: self._breadth // 3]
+    def _top_up_pool(self) -> None:
+        """Legal draws are kept from trial to trial, as tight constraints make them rare."""
+        drawn = self._grid.sample(TRIALS_PER_DRAW * self._breadth // 3, self._random)
+        self._pool = np.concatenate([self._ledger.fresh(drawn), self._pool])[: 4 * self._breadth]
 
     def _neighbours(self, leaders: Candidates) -> Candidates:
-        parents = self._random.choice(leaders, self._breadth * 2 // 3)
-        mutants = self._grid.mutate(parents, self._random)
-        swept = self._grid.sweeps(leaders[0], 1, self._breadth // 3)
-        return self._ledger.fresh(np.concatenate([swept, mutants]))
+        grid, random = self._grid, self._random
+        parents = random.choice(leaders, self._breadth * 2 // 3)
+        mothers = parents[: self._breadth // 4]
+        fathers = random.choice(np.concatenate([leaders, self._pool]), len(mothers))
+        swept = grid.sweeps(leaders[0], 1, self._breadth // 3)
+        near = [swept, grid.mutate(parents, random), cross(mothers, fathers, random)]
+        return self._ledger.fresh(np.concatenate(near))

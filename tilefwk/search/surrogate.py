@@ -98,7 +98,8 @@ def _features(axis: NDArray[Any]) -> list[tuple[NDArray[Any], float]]:
 def _gaps(left: Features, right: Features) -> Features:
     """By feature, left point and right point. The cap makes all unequal indices equally far."""
     gaps = left[:, :, None] - right[:, None, :]
-    return np.minimum(np.abs(gaps, out=gaps), 1, out=gaps)
+    np.minimum(np.abs(gaps, out=gaps), 1, out=gaps)
+    return gaps
 
 
 def _similarity(gaps: Features, weights: Floats) -> Floats:
