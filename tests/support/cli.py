@@ -21,6 +21,19 @@ ATTENTION = {
     "kv_lens": [300, 2900, 700],
     "sparse_mode": 3,
 }
+GRAPH = {
+    "kind": "graph",
+    "inputs": {
+        "x": {"shape": [200, 640], "dtype": "fp16"},
+        "w": {"shape": [640, 384], "dtype": "fp16"},
+    },
+    "nodes": [
+        {"name": "y", "op": "MatMul", "inputs": ["x", "w"]},
+        {"name": "s", "op": "Sigmoid", "inputs": ["y"]},
+        {"name": "out", "op": "Mul", "inputs": ["s", "y"]},
+    ],
+    "outputs": ["out"],
+}
 
 
 def write_ops(folder, ops=(ADD, MATMUL, ATTENTION), soc="910B2", name="workload.json"):

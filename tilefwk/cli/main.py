@@ -17,6 +17,7 @@ COMMANDS = {
     "replay": ("serving", "replay"),
     "estimate": ("serving", "estimate"),
     "import": ("inputs", "import_workload"),
+    "cache": ("cache", "app"),
     "flags": ("inputs", "flags"),
     "split": ("inputs", "split"),
     "demo": ("tuning", "demo"),

@@ -1,5 +1,6 @@
 """Which plan an op gets, with a store and without one."""
 
+from dataclasses import replace
 from functools import partial
 
 from tilefwk.cache.blobs import CacheValue
@@ -53,7 +54,11 @@ def _serve_graph(graph: Graph, target: Target, key: FunctionKey, shelf: Shelf) -
         child.source in MISSES for child in children
     ):
         source = "cache"
-    return GraphPlan(graph, target, key, source, kernel_graph, children, blobs)
+    plan = GraphPlan(graph, target, key, source, kernel_graph, children, blobs)
+    if not pinned and plan.time_us > plan.default_us:  # faster kernels on more cores overlap less
+        defaults = {child: child.default for child in children}
+        return replace(plan, children=tuple(defaults[child] for child in children))
+    return plan
 
 
 def _is_stored_whole(

@@ -31,10 +31,14 @@ def save_calibration(calibration: Calibration) -> Path:
         raise TilefwkError(f"cannot write {path} ({error.strerror}); check TILEFWK_HOME") from error
 
 
+def saved_calibration_names() -> list[str]:
+    return sorted(each.stem for each in (home_folder() / "calibrations").glob("*.json"))
+
+
 def load_calibration(name: str) -> Calibration:
     path = calibration_file(name)
     if not path.is_file():
-        saved = sorted(each.stem for each in path.parent.glob("*.json"))
+        saved = saved_calibration_names()
         fix = suggest(name, saved) if saved else "make one with `tilefwk calibrate`"
         raise InputError(f"no calibration is named {name!r}", fix)
     try:

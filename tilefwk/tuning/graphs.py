@@ -11,6 +11,7 @@ from tilefwk.serving.graph_plan import GraphPlan
 from tilefwk.serving.keys import function_key, problem_of
 from tilefwk.serving.planner import serve
 from tilefwk.serving.shelf import Shelf
+from tilefwk.sim.constants import Calibration
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import keep_better, read_entries, read_parents
 
@@ -19,10 +20,20 @@ def store_graphs(
     database: Database, ops: Iterable[Op], target: Target, retuned: Sequence[str]
 ) -> None:
     """Store the graphs among `ops`, and rebuild every stored graph that calls a retuned kernel."""
-    graphs = [(op, target) for op in ops if isinstance(op, Graph)]
+    _store(database, [(op, target) for op in ops if isinstance(op, Graph)])
+    rebuild_parents(database, retuned, target.calibration)
+
+
+def rebuild_parents(
+    database: Database, children: Sequence[str], calibration: Calibration | None
+) -> None:
+    _store(database, _parents(database, children, calibration))
+
+
+def _store(database: Database, graphs: Sequence[tuple[Op, Target]]) -> None:
     shelf, changed = Shelf(database), {}
-    for graph, own_target in [*_parents(database, retuned, target), *graphs]:
-        plan = serve(graph, own_target, shelf)
+    for graph, target in graphs:
+        plan = serve(graph, target, shelf)
         if isinstance(plan, GraphPlan) and plan.to_entry() != shelf.entry(graph, plan.key):
             changed[plan.hash] = plan.to_entry()
     if changed and not database.read_only:
@@ -31,14 +42,14 @@ def store_graphs(
 
 
 def _parents(
-    database: Database, children: Sequence[str], target: Target
+    database: Database, children: Sequence[str], calibration: Calibration | None
 ) -> list[tuple[Op, Target]]:
     found = []
     for entry in read_entries(database, read_parents(database, children)).values():
         if not isinstance(entry, Entry):
             continue
         try:
-            problem = problem_of(entry, target.calibration)
+            problem = problem_of(entry, calibration)
         except DamagedEntryError:
             continue
         if function_key(*problem) == entry.key:  # else it is of another model or calibration

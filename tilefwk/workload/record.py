@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tilefwk.hardware import Chip
+from tilefwk.hardware.chip import known_chips
 from tilefwk.ops.record import Op
 
 
@@ -56,4 +57,6 @@ class Workload:
 
     @property
     def soc(self) -> str:
-        return self.chip.name
+        """Text from which `lookup` finds this very chip: its name, unless it is a user's own."""
+        is_stock = known_chips().get(self.chip.name) == self.chip
+        return self.chip.name if is_stock else self.soc_text or self.chip.name

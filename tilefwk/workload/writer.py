@@ -38,7 +38,7 @@ def write_workload(workload: Workload, path: str | os.PathLike[str]) -> None:
     """Writes YAML, or JSON where the name ends in .json."""
     path = Path(path)
     document: dict[str, Any] = {
-        "soc": workload.soc_text or workload.soc,
+        "soc": workload.soc,
         "ops": [_fields(op) for op in workload.ops],
     }
     if workload.skipped:

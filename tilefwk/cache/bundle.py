@@ -1,0 +1,74 @@
+"""A bundle: entries in one file, to carry to a machine with no access to the store.
+
+After the magic and the version come records, each a length and a container, then a length of zero.
+"""
+
+import struct
+from collections.abc import Iterable, Iterator
+from itertools import count
+from pathlib import Path
+from typing import BinaryIO
+
+from tilefwk.cache.entry import Entry
+from tilefwk.errors import DamagedEntryError, InputError
+
+_MAGIC = b"TFWKBNDL"
+_VERSION = 1
+_WORD = struct.Struct("<I")
+_MAX_ENTRY_BYTES = 64 * 2**20
+_FIX = "copy it again, or make it again with `tilefwk cache export`"
+
+
+def write_bundle(path: Path, entries: Iterable[Entry]) -> int:
+    """Returns how many were written. A file of that name stays whole until the new one is."""
+    draft, written = path.with_name(f".{path.name}.draft"), 0
+    try:
+        with draft.open("wb") as file:
+            file.write(_MAGIC + _WORD.pack(_VERSION))
+            for entry in entries:
+                data = entry.to_bytes()
+                file.write(_WORD.pack(len(data)) + data)
+                written += 1
+            file.write(_WORD.pack(0))
+        draft.replace(path)
+    except OSError as error:
+        problem = f"cannot be written ({error.strerror})"
+        raise InputError(problem, "choose another file", file=str(path)) from error
+    finally:
+        if draft.exists():
+            draft.unlink()
+    return written
+
+
+def read_bundle(path: Path) -> Iterator[Entry]:
+    try:
+        with path.open("rb") as file:
+            if file.read(len(_MAGIC)) != _MAGIC:
+                raise InputError("this is not a bundle", "make one with `tilefwk cache export`")
+            if (version := _read_word(file)) != _VERSION:
+                raise InputError(f"its format is {version}", "upgrade tilefwk, or " + _FIX)
+            yield from _read_entries(file)
+    except OSError as error:
+        problem = f"cannot be read ({error.strerror})"
+        raise InputError(problem, "check the path", file=str(path)) from error
+    except InputError as error:
+        raise InputError(error.problem, error.fix, error.place, str(path)) from None
+
+
+def _read_entries(file: BinaryIO) -> Iterator[Entry]:
+    for number in count(1):
+        if not (length := _read_word(file)):
+            break
+        try:
+            yield Entry.from_bytes(file.read(min(length, _MAX_ENTRY_BYTES)))
+        except DamagedEntryError as damage:
+            raise InputError(str(damage), _FIX, f"entry {number}") from None
+    if file.read(1):
+        raise InputError("there are bytes after its end", _FIX)
+
+
+def _read_word(file: BinaryIO) -> int:
+    data = file.read(_WORD.size)
+    if len(data) < _WORD.size:
+        raise InputError("the bundle is cut short", _FIX)
+    return int(_WORD.unpack(data)[0])

@@ -1,0 +1,188 @@
+"""`cache list|show|stats|verify|why`, which only read. The others are in cache_upkeep.py."""
+
+import json
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from tilefwk.cli import cache_upkeep, options
+from tilefwk.cli.output import print_json, show
+from tilefwk.errors import InputError, TilefwkError
+
+app = typer.Typer(
+    help="Look into the store and look after it.\n\nExample: tilefwk cache stats",
+    no_args_is_help=True,
+)
+
+
+@app.command("list")
+def list_command(
+    kind: cache_upkeep.Kind = None,
+    soc: cache_upkeep.OnlySoc = None,
+    name: cache_upkeep.NamePart = None,
+    limit: Annotated[int, typer.Option(min=0, metavar="N", help="0 lists all.")] = 50,
+    as_json: options.Json = False,
+) -> None:
+    """List the entries, newest first.
+
+    Example: tilefwk cache list --kind attention --soc 910B4
+    """
+    from tilefwk.report.text import add_row, gain_text, new_table, time_text
+    from tilefwk.storage.database import Database
+    from tilefwk.storage.inventory import list_entries
+
+    with Database(read_only=True) as database:
+        rows = list_entries(database, cache_upkeep.selection(kind, soc, name), limit or None)
+    for row in rows:
+        row |= {"timing": row["timer"].partition(":")[0], "tiling": json.loads(row["tiling"])}
+    if as_json:
+        print_json({"entries": rows})
+        return
+    table = new_table("hash", "kernel", "soc", ">default us", ">tuned us", ">gain", "timing")
+    for row in rows:
+        times_us = row["default_us"], row["time_us"]
+        figures = (*map(time_text, times_us), gain_text(*times_us))
+        add_row(table, row["hash"], row["name"][:60], row["soc"], *figures, row["timing"])
+    more = [f"These are the newest {limit}; --limit 0 lists all."] * (len(rows) == limit)
+    show([table, *more] if rows else ["No entries. `tilefwk tune` makes some."])
+
+
+@app.command("show")
+def show_command(
+    hash_prefix: Annotated[str, typer.Argument(metavar="HASH", help="A hash, or its start.")],
+    as_json: options.Json = False,
+) -> None:
+    """Show one entry: its problem, tiling, launch records and searches.
+
+    Example: tilefwk cache show 3fa9
+    """
+    from tilefwk.cache.entry import Entry
+    from tilefwk.report.entry import entry_fields, entry_lines
+    from tilefwk.storage.database import Database
+    from tilefwk.storage.entries import read_entries
+    from tilefwk.storage.inventory import Selection, list_entries
+    from tilefwk.storage.searches import read_searches
+
+    with Database(read_only=True) as database:
+        rows = list_entries(database, Selection(hash_prefix=hash_prefix), 2)
+        if len(rows) != 1:
+            problem = (
+                f"{'several entries start' if rows else 'no entry starts'} with {hash_prefix!r}"
+            )
+            raise InputError(problem, "`tilefwk cache list` shows the whole hashes")
+        ((function_hash, entry),) = read_entries(database, [rows[0]["hash"]]).items()
+        if not isinstance(entry, Entry):
+            raise TilefwkError(f"entry {function_hash} is damaged: {entry}; tune it again")
+        fields = entry_fields(entry, read_searches(database, function_hash))
+    if as_json:
+        print_json(fields)
+    else:
+        show(entry_lines(fields))
+
+
+@app.command()
+def stats(as_json: options.Json = False) -> None:
+    """Count the entries, the lookups and the queued misses.
+
+    Example: tilefwk cache stats --json
+    """
+    from tilefwk.report.text import add_row, new_table, printable
+    from tilefwk.serving.plan import MISSES
+    from tilefwk.serving.verification import is_stale, live_timers
+    from tilefwk.storage import inventory
+    from tilefwk.storage.database import Database
+
+    with Database(read_only=True) as database:
+        groups, lookups = inventory.count_entries(database), inventory.count_lookups(database)
+        queued = inventory.count_queued_misses(database)
+    timers = live_timers()
+    for group in groups:
+        group["stale"] = is_stale(group["timer"], timers)
+    hits, misses = lookups.get("cache", 0), sum(lookups.get(source, 0) for source in MISSES)
+    totals: dict[str, Any] = {
+        "store": database.name,
+        "entries": sum(group["entries"] for group in groups),
+        "stale": sum(group["entries"] for group in groups if group["stale"]),
+        "bytes": sum(int(group["bytes"]) for group in groups),
+        "hit_rate": f"{hits}/{hits + misses}",
+        "queued_misses": queued,
+    }
+    if as_json:
+        print_json(totals | {"lookups": lookups, "groups": groups})
+        return
+    table = new_table("soc", "kind", "timing", ">entries")
+    for group in groups:
+        timing = group["timer"] + " (stale)" * group["stale"]
+        add_row(table, group["soc"], group["kind"], timing, group["entries"])
+    lines = [printable(f"{name.replace('_', ' ')}: {value}") for name, value in totals.items()]
+    show([*lines, "", table] if groups else lines)
+
+
+@app.command()
+def verify(as_json: options.Json = False) -> None:
+    """Check every entry's checksum and legality, and replay it. Exits with 1 on a fault.
+
+    Example: tilefwk cache verify
+    """
+    from tilefwk.report.text import printable
+    from tilefwk.serving.verification import verify_store
+    from tilefwk.storage.database import Database
+
+    with Database(read_only=True) as database:
+        found = verify_store(database)
+    if as_json:
+        print_json(asdict(found))
+    else:
+        show(printable(f"{each.hash} {each.name}: {each.what}") for each in found.problems)
+        print(
+            f"Entries: {found.checked} checked, {len(found.problems)} damaged, {found.stale} stale."
+        )
+    if found.problems:
+        raise TilefwkError(
+            "the store has damaged entries; `tilefwk cache prune --damaged` removes them, "
+            "and the next tune makes them again"
+        )
+
+
+@app.command()
+def why(
+    path: options.Input,
+    soc: options.Soc = None,
+    kv_lens: options.KvLens = None,
+    assignments: options.Set = None,
+    calibration: options.Calibration = None,
+    toolchain: options.Toolchain = None,
+    as_json: options.Json = False,
+) -> None:
+    """For each kernel that misses, name the fields in which the nearest entry differs.
+
+    Example: tilefwk cache why workload.yaml
+    """
+    from tilefwk.report.entry import miss_lines
+    from tilefwk.serving.plan import MISSES
+    from tilefwk.serving.replay import served_plans
+    from tilefwk.serving.targets import resolve_setup
+    from tilefwk.serving.why import MissExplainer
+    from tilefwk.storage.database import Database
+    from tilefwk.workload import load
+
+    workload = load(path, soc, kv_lens=kv_lens)
+    setup = resolve_setup(options.settings_from(assignments), calibration, toolchain)
+    with Database(read_only=True) as database:
+        explainer = MissExplainer(database)
+        misses = [
+            (op.label, explainer.reason(op, plan.key))
+            for op, plan in served_plans(workload, setup.target(workload.chip), database)
+            if plan.source in MISSES
+        ]
+    if as_json:
+        print_json({"misses": [{"name": name} | asdict(reason) for name, reason in misses]})
+        return
+    show(line for name, reason in misses for line in miss_lines(name, reason))
+    print(f"Kernels that miss: {len(misses)} of {len(workload.ops)}.")
+
+
+app.command()(cache_upkeep.prune)
+app.command("export")(cache_upkeep.export_command)
+app.command("import")(cache_upkeep.import_command)

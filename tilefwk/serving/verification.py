@@ -1,0 +1,119 @@
+"""Checking stored entries: their bytes, their legality, and that they replay to the stored time."""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from tilefwk.cache.blobs import decode_function
+from tilefwk.cache.entry import Entry
+from tilefwk.cache.key import SIMULATED
+from tilefwk.errors import DamagedEntryError, InputError
+from tilefwk.graph import Graph
+from tilefwk.hardware.chip import known_chips
+from tilefwk.ops.registry import KIND_PACKAGES
+from tilefwk.ops.target import Target
+from tilefwk.serving.keys import function_key, problem_of, simulated_timer
+from tilefwk.serving.plan import stored_plan
+from tilefwk.serving.planner import serve
+from tilefwk.serving.shelf import Shelf
+from tilefwk.sim.calibrations import load_calibration, saved_calibration_names
+from tilefwk.sim.constants import Calibration
+from tilefwk.storage.database import Database
+from tilefwk.storage.entries import columns_of, decode_row
+from tilefwk.storage.inventory import Selection, walk_entries
+
+Timers: TypeAlias = Mapping[str, Calibration | None]
+_TIME_TOLERANCE = 1e-6  # floating point differs a little between machines
+
+
+@dataclass(frozen=True)
+class Problem:
+    hash: str
+    name: str
+    what: str
+
+
+@dataclass(frozen=True)
+class Verification:
+    checked: int
+    stale: int  # sound, but of a model or calibration that is gone, so their time is unchecked
+    problems: tuple[Problem, ...]
+
+
+def live_timers(calibration: Calibration | None = None) -> Timers:
+    """The fingerprints of today's model, as shipped and under each saved calibration."""
+    calibrations = [calibration]
+    for name in saved_calibration_names():
+        with suppress(InputError):
+            calibrations.append(load_calibration(name))
+    chips = {chip.npu_arch: chip for chip in known_chips().values()}.values()
+    return {
+        simulated_timer(kind, Target(chip, calibration=each)): each
+        for each in [*calibrations, None]
+        for chip in chips
+        for kind in [*KIND_PACKAGES, Graph.kind]
+    }
+
+
+def is_stale(timer: str, timers: Timers) -> bool:
+    return timer.startswith(SIMULATED) and timer not in timers
+
+
+def verify_store(database: Database, calibration: Calibration | None = None) -> Verification:
+    timers, problems = live_timers(calibration), []
+    checked = stale = 0
+    for row in walk_entries(database, Selection()):
+        checked += 1
+        try:
+            entry = _whole_entry(row)
+            check_entry(entry, timers)
+            _check_graph(entry, timers, database)
+            stale += is_stale(entry.key.timer, timers)
+        except DamagedEntryError as damage:
+            problems.append(Problem(row["hash"], str(row["name"]), str(damage)))
+    return Verification(checked, stale, tuple(problems))
+
+
+def check_entry(entry: Entry, timers: Timers) -> None:
+    """All that can be checked of one entry alone. Raises DamagedEntryError."""
+    op, target = problem_of(entry, timers.get(entry.key.timer))
+    function = decode_function(entry.value)
+    if isinstance(op, Graph):
+        return
+    try:
+        plan = stored_plan(op, target, entry, function)
+    except InputError as error:
+        raise DamagedEntryError(f"its op can no longer be tiled ({error})") from error
+    if entry.key.timer in timers:
+        _check_time(entry, plan.time_us, plan.default.time_us)
+
+
+def _whole_entry(row: dict[str, Any]) -> Entry:
+    entry = decode_row(row["hash"], row["blob"])
+    if isinstance(entry, DamagedEntryError):
+        raise entry
+    if wrong := [name for name, value in columns_of(entry).items() if row[name] != value]:
+        raise DamagedEntryError(f"these columns differ from the entry's bytes: {', '.join(wrong)}")
+    return entry
+
+
+def _check_graph(entry: Entry, timers: Timers, database: Database) -> None:
+    graph, target = problem_of(entry, timers.get(entry.key.timer))
+    if isinstance(graph, Graph) and function_key(graph, target) == entry.key:
+        plan = serve(graph, target, Shelf(database))
+        if plan.source != "cache":
+            raise DamagedEntryError("a kernel that this graph calls is missing or damaged")
+        _check_time(entry, plan.time_us, plan.default_us)
+
+
+def _check_time(entry: Entry, time_us: float, default_us: float) -> None:
+    for what, now_us, stored_us in (
+        ("it", time_us, entry.time_us),
+        ("its default", default_us, entry.default_us),
+    ):
+        if not math.isclose(now_us, stored_us, rel_tol=_TIME_TOLERANCE):
+            raise DamagedEntryError(
+                f"regression: {what} replays in {now_us:.3f} us, not the stored {stored_us:.3f} us"
+            )
