@@ -121,11 +121,7 @@ def test_the_timed_policy_finds_the_best_partition_under_the_cap_on_parts(case, 
 @pytest.mark.parametrize(("ticks_per_part", "parts"), [(0, 24), (2, 12), (500, 0)])
 def test_the_timed_policy_cuts_a_row_only_as_far_as_the_merge_pays(ticks_per_part, parts):
     problem = SplitProblem((1,), (24 * 512,))
-
-    def merge_ticks(plan):
-        return ticks_per_part * plan.max_s2_split_num
-
-    times = BlockTimes(even_rows(problem, 10), merge_ticks)
+    times = BlockTimes(even_rows(problem, 10), np.array([0, ticks_per_part, 0]))
     assert split(problem, TILES, 24, 2, "timed", times).max_s2_split_num == parts
 
 

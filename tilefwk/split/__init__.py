@@ -2,7 +2,7 @@
 
 from tilefwk.split.grid import Grid, describe_grid
 from tilefwk.split.loops import block_weight
-from tilefwk.split.policies import POLICIES, BlockTimes, Policy, split
+from tilefwk.split.policies import POLICIES, BlockTimes, Policy, split, split_words
 from tilefwk.split.problem import UNLIMITED_TOKENS, SplitProblem, TileParams
 from tilefwk.split.result import (
     EndPoint,
@@ -10,6 +10,7 @@ from tilefwk.split.result import (
     SplitResult,
     end_point_faults,
     flash_decode_records,
+    unpack,
 )
 from tilefwk.split.runner import Loop, compile_splitter
 
@@ -31,4 +32,6 @@ __all__ = [
     "end_point_faults",
     "flash_decode_records",
     "split",
+    "split_words",
+    "unpack",
 ]

@@ -25,8 +25,12 @@ ROW_WORDS = 9
 USED_CORES, MAX_COST, TASKS, USED_VECTORS, ARRAYS = range(5)
 END_HEAD, END_ROW, END_COLUMN, START_PART, TASK_HEAD, TASK_ROW, PARTS, SLICES, LAST_SLICE = range(9)
 VECTOR_ENDS = 9
+# The words of a merge's cost on one vector: once, for each part of a slice, for each of its rows.
+MERGE_ONCE, MERGE_PART, MERGE_ROW = range(3)
 
 FAR = 2**40  # further than any key lies from any query
+TIMED_PRECISION = 4096  # on block times, bisection stops within this fraction of the mean load
+SMALL_MERGE = 128  # a merge under this fraction of the load is not worth trying to avoid
 VENDOR = 0  # as `max_parts`: the vendor's sweep instead of the best partition
 
 
@@ -358,37 +362,69 @@ def empty_plan(width: int, ratio: int) -> Words:
     return zeros(ARRAYS + width * (VECTOR_ENDS + 2 * ratio))
 
 
+def merge_cost(plan: Words, width: int, ratio: int, f: int, merge: Words) -> Numbers:
+    """What the merge costs its busiest vector."""
+    task_ends = ARRAYS + VECTOR_ENDS * width
+    busiest = load = vector = 0
+    for task in range(plan[TASKS]):
+        parts, slices = plan[ARRAYS + PARTS * width + task], plan[ARRAYS + SLICES * width + task]
+        for piece in range(slices):
+            height = f if piece + 1 < slices else plan[ARRAYS + LAST_SLICE * width + task]
+            load += parts * (merge[MERGE_PART] + height * merge[MERGE_ROW])
+            busiest = max(busiest, merge[MERGE_ONCE] + load)
+            while vector < plan[USED_VECTORS] and (task, piece) == (
+                plan[task_ends + vector],
+                plan[task_ends + width * ratio + vector],
+            ):
+                load, vector = 0, vector + 1
+    return busiest
+
+
 def make_plan(
     problem: Words,
     rows: Words,
+    merge: Words,
     m: int,
     s: int,
     f: int,
     cores: int,
     ratio: int,
     max_parts: int,
-    slack: int,
 ) -> Words:
-    """A plan's words. Without `rows`, blocks cost the vendor's weight."""
-    batch, plan, first = problem[BATCH], empty_plan(cores, ratio), first_rows(problem, m)
+    """A plan's words. Without `rows`, blocks cost the vendor's weight.
+
+    With them, it is the best of the partitions with ever fewer parts to a row, merge included.
+    """
+    batch, first, slack = problem[BATCH], first_rows(problem, m), 0
     if len(rows) == 0:
         rows = weigh_rows(problem, first, m, s)
-    if total_cost(problem, first, rows) == 0:
-        plan[USED_CORES], plan[ARRAYS] = 1, batch * problem[HEADS]
-        for at in range(LENGTHS, LENGTHS + batch):
-            if max_parts == VENDOR and problem[at] > 0 and problem[at + batch] > 0:
-                plan[ARRAYS] = 0  # where the mask hides everything, the vendor ends at the start
-    elif max_parts == VENDOR:
-        sweep_cores(problem, first, rows, cores, plan)
     else:
-        balance(problem, first, rows, cores, max_parts, slack, plan)
-    record_cuts(problem, m, s, f, plan, cores)
-    share_reductions(ratio, plan, cores)
-    return plan
+        slack = total_cost(problem, first, rows) // (cores * TIMED_PRECISION)
+    best, best_cost = zeros(0), 0
+    while True:
+        plan = empty_plan(cores, ratio)
+        if total_cost(problem, first, rows) == 0:
+            plan[USED_CORES], plan[ARRAYS] = 1, batch * problem[HEADS]
+            for at in range(LENGTHS, LENGTHS + batch):
+                if max_parts == VENDOR and problem[at] > 0 and problem[at + batch] > 0:
+                    plan[ARRAYS] = 0  # where the mask hides all, the vendor ends at the start
+        elif max_parts == VENDOR:
+            sweep_cores(problem, first, rows, cores, plan)
+        else:
+            balance(problem, first, rows, cores, max_parts, slack, plan)
+        record_cuts(problem, m, s, f, plan, cores)
+        share_reductions(ratio, plan, cores)
+        merging = merge_cost(plan, cores, ratio, f, merge) if len(merge) else 0
+        if len(best) == 0 or plan[MAX_COST] + merging <= best_cost:
+            best, best_cost = plan, plan[MAX_COST] + merging
+        if merging <= plan[MAX_COST] // SMALL_MERGE or plan[MAX_COST] > best_cost:
+            return best
+        parts = ARRAYS + PARTS * cores
+        max_parts = (max(plan[parts : parts + plan[TASKS]]) + 1) // 2
 
 
 HELPERS: tuple[Callable[..., Any], ...] = (
     *(smaller, row_tokens, reach, row_span, block_weight, first_rows, weigh_rows, locate),
     *(total_cost, set_end, deal, sweep_cores, row_offset, fill, balance, record_cuts),
-    *(share_reductions, empty_plan, clear_span),
+    *(share_reductions, empty_plan, clear_span, merge_cost),
 )

@@ -4,7 +4,14 @@ These loops are written like the splitter's, on whose axis of cost they work: on
 Python runs on lists and numba on arrays. Times are whole ticks, so both forms agree.
 """
 
-from tilefwk.ops.attention.stages import Rates, block_cycles, cube_cycles
+from tilefwk.ops.attention.space import MAX_FD_SLICE
+from tilefwk.ops.attention.stages import (
+    BARRIER_CYCLES,
+    Rates,
+    block_cycles,
+    cube_cycles,
+    part_cycles,
+)
 from tilefwk.split import Loop, loops
 from tilefwk.split.loops import (
     BATCH,
@@ -41,10 +48,10 @@ def fill(cycles: Cycles) -> float:
 
 def _weigh_rows(
     problem: Words, m: int, s: int, prefix: int, rates: Rates
-) -> tuple[Words, Words, int, int]:
+) -> tuple[Words, Words, Words, int, int]:
     """The splitter's rows with block times, and two fill times a row: in a run, and alone.
 
-    Then, for one head of each request, the keys that are loaded and the own ones among them.
+    Then the merge's words; and for one head of each request, the keys loaded and the own ones among them.
     """
     batch, first = problem[BATCH], loops.first_rows(problem, m)
     rows, fills = loops.zeros((first[batch] + 1) * ROW_WORDS), loops.zeros(2 * first[batch])
@@ -81,7 +88,19 @@ def _weigh_rows(
             fills[2 * index + 1] = int(min(alone[0] + alone[2], alone[1] + alone[3]) * TICKS)
             keys += (hi - lo - 1) * s + width
         loaded, touched = loaded + keys, touched + min(keys, k - prefix)
-    return rows, fills, loaded, touched
+    return rows, fills, merge_words(rates), loaded, touched
+
+
+def merge_words(rates: Rates) -> Words:
+    """Loads bound the merge. Its last step, taken to be of half a slice, writes the result."""
+    merge = loops.zeros(0 if rates.backward else 3)
+    if not rates.backward:
+        empty, single = part_cycles(rates, 0.0)[0], part_cycles(rates, 1.0)[0]
+        load, weigh = part_cycles(rates, MAX_FD_SLICE / 2)
+        merge[loops.MERGE_ONCE] = int((BARRIER_CYCLES + load + weigh) * TICKS)
+        merge[loops.MERGE_PART] = int(empty * TICKS)
+        merge[loops.MERGE_ROW] = int((single - empty) * TICKS)
+    return merge
 
 
 def cost_before(rows: Words, at: int, column: int) -> int:
@@ -91,12 +110,23 @@ def cost_before(rows: Words, at: int, column: int) -> int:
     return int(blocks + rows[at + EXTRA])
 
 
-def _slowest_core(problem: Words, m: int, rows: Words, fills: Words, ends: Words) -> int:
-    """`ends` holds every core's end head, then their rows, then their columns."""
-    first, heads, cores = loops.first_rows(problem, m), problem[HEADS], len(ends) // 3
+def _time_plan(
+    problem: Words,
+    rows: Words,
+    fills: Words,
+    merge: Words,
+    plan: Words,
+    m: int,
+    f: int,
+    width: int,
+    ratio: int,
+) -> tuple[int, int]:
+    """The slowest core's time, and the merge's, for the words of a plan for `width` cores."""
+    first, heads = loops.first_rows(problem, m), problem[HEADS]
     slowest = start = entry = 0
-    for core in range(cores):
-        head, row, column = ends[core], ends[cores + core], ends[2 * cores + core]
+    for end in range(loops.ARRAYS, loops.ARRAYS + plan[loops.USED_CORES]):
+        head, row = plan[end + loops.END_HEAD * width], plan[end + loops.END_ROW * width]
+        column = plan[end + loops.END_COLUMN * width]
         until, next_entry = loops.total_cost(problem, first, rows), 0
         if head < heads * problem[BATCH]:
             at = (first[head // heads] + row) * ROW_WORDS
@@ -110,8 +140,8 @@ def _slowest_core(problem: Words, m: int, rows: Words, fills: Words, ends: Words
             both = fills[opening // ROW_WORDS * 2 + alone] + fills[ending // ROW_WORDS * 2 + alone]
             slowest = max(slowest, until - start + entry + both // 2)
         start, entry = until, next_entry
-    return slowest
+    return slowest, loops.merge_cost(plan, width, ratio, f, merge) if len(merge) else 0
 
 
-_HELPERS = (cube_cycles, block_cycles, period, fill, cost_before)
-weigh_rows, slowest_core = Loop(_weigh_rows, _HELPERS), Loop(_slowest_core, _HELPERS)
+_HELPERS = (cube_cycles, block_cycles, period, fill, cost_before, part_cycles, merge_words)
+weigh_rows, time_plan = Loop(_weigh_rows, _HELPERS), Loop(_time_plan, _HELPERS)

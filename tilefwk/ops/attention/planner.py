@@ -1,6 +1,5 @@
 """Splits one op under any settings, and times the plans in closed form."""
 
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from tilefwk.ops.attention.stages import Rates, rates_for
 from tilefwk.ops.attention.tiling_data import NO_TASKS, Plan
 from tilefwk.sim.constants import Constants
 from tilefwk.sim.memory import contended_us
-from tilefwk.split import POLICIES, BlockTimes, SplitResult, split
+from tilefwk.split import POLICIES, BlockTimes, loops, split_words, unpack
 
 _KEPT_ROWS = 2**18  # in all cached grids together
 _KEPT_PLANS = 1024
@@ -23,6 +22,7 @@ class _Weighed(NamedTuple):
 
     rows: Integers
     fills: Integers
+    merge: Integers
     loaded_keys: int
     own_keys: int
 
@@ -33,63 +33,65 @@ class Planner:
     def __init__(self, shape: Shape, constants: Constants) -> None:
         self.shape, self.constants = shape, constants
         self.rates = rates_for(shape.op, shape.chip, constants)
-        self._ticks_per_us = loads.TICKS * shape.chip.clock_mhz
-        self._plans: dict[Settings, Plan] = {}
+        self._words: dict[Settings, Integers] = {}
+        self._last: tuple[Settings, Plan] | None = None
         self._grids: dict[tuple[int, int], _Weighed] = {}
         self._grid_rows = 0
 
     def plan(self, settings: Settings) -> Plan:
-        if (plan := self._plans.get(settings)) is None:
-            if len(self._plans) >= _KEPT_PLANS:
-                self._plans.clear()
-            result = self._split(settings)
+        last = self._last
+        if last is None or last[0] != settings:
+            words = tuple(self._split(settings).tolist())
+            result = unpack(words, settings.cores, self.shape.vectors)
             tasks = result.fd_res if self.shape.kernel.merges else NO_TASKS
-            plan = Plan(*settings[:2], settings.fd_slice, result.ends, tasks)
-            self._plans[settings] = plan
-        return plan
+            last = self._last = settings, Plan(*settings[:2], settings.fd_slice, result.ends, tasks)
+        return last[1]
 
     def time_us(self, settings: Settings, constants: Constants) -> float:
-        shape, plan = self.shape, self.plan(settings)
-        merge = shape.merge_check(plan.tasks, plan.fd_slice)
-        if merge.used > merge.limit:
-            return float("inf")
-        m, s, cores = plan.m_base_size, plan.s2_base_size, len(plan.ends)
+        shape, (m, s, cores, _, fd_slice) = self.shape, settings
+        if cores * fd_slice > shape.merge_rows:
+            check = shape.merge_check(self.plan(settings).tasks, fd_slice)
+            if check.used > check.limit:
+                return float("inf")
         if constants is self.constants:
-            rates, weighed = self.rates, self._own_rows(m, s)
+            weighed = self._own_rows(m, s)
         else:
-            rates = rates_for(shape.op, shape.chip, constants)
-            weighed = self._rows(m, s, rates)
-        ends = np.fromiter(chain(*zip(*plan.ends, strict=True)), np.int64, 3 * cores)
-        ticks = loads.slowest_core(shape.row_count(m), shape.problem.words, m, *weighed[:2], ends)
-        memory_us = timing.memory_us(shape, weighed.loaded_keys, weighed.own_keys, cores, constants)
-        blocks_us = contended_us(ticks / self._ticks_per_us, memory_us, constants["overlap"])
-        merge_us = timing.merge_us(plan.tasks, plan.fd_slice, rates)
-        return float(timing.launch_us(cores, constants) + blocks_us + merge_us)
+            weighed = self._rows(m, s, rates_for(shape.op, shape.chip, constants))
+        words, sizes = self._split(settings), (m, fd_slice, cores, shape.vectors)
+        core_ticks, merge_ticks = loads.time_plan(
+            shape.row_count(m), shape.problem.words, *weighed[:3], words, *sizes
+        )
+        used, ticks_per_us = int(words[loops.USED_CORES]), loads.TICKS * shape.chip.clock_mhz
+        memory_us = timing.memory_us(shape, weighed.loaded_keys, weighed.own_keys, used, constants)
+        blocks_us = contended_us(core_ticks / ticks_per_us, memory_us, constants["overlap"])
+        return float(timing.launch_us(used, constants) + blocks_us + merge_ticks / ticks_per_us)
 
     def _rows(self, m: int, s: int, rates: Rates) -> _Weighed:
         problem = self.shape.problem
-        rows, fills, *keys = loads.weigh_rows(
+        rows, fills, merge, loaded_keys, own_keys = loads.weigh_rows(
             self.shape.row_count(m), problem.words, m, s, problem.prefix, rates
         )
-        return _Weighed(np.asarray(rows, np.int64), np.asarray(fills, np.int64), *keys)
+        arrays = np.asarray(rows), np.asarray(fills, np.int64), np.asarray(merge)
+        return _Weighed(*arrays, loaded_keys, own_keys)
 
     def _own_rows(self, m: int, s: int) -> _Weighed:
-        if (m, s) not in self._grids:
+        if (weighed := self._grids.get((m, s))) is None:
             if self._grid_rows > _KEPT_ROWS:
                 self._grids, self._grid_rows = {}, 0
             self._grid_rows += self.shape.row_count(m)
-            self._grids[m, s] = self._rows(m, s, self.rates)
-        return self._grids[m, s]
+            weighed = self._grids[m, s] = self._rows(m, s, self.rates)
+        return weighed
 
-    def _split(self, settings: Settings) -> SplitResult:
-        shape, (m, s, cores, policy, fd_slice) = self.shape, settings
-
-        def merge_ticks(result: SplitResult) -> float:
-            return timing.merge_us(result.fd_res, fd_slice, self.rates) * self._ticks_per_us
-
-        times = None
-        if policy == TIMED and shape.kernel.merges:
-            times = BlockTimes(self._own_rows(m, s).rows, merge_ticks, shape.merge_rows // fd_slice)
-        elif policy == TIMED:
-            times = BlockTimes(self._own_rows(m, s).rows)
-        return split(shape.problem, settings.tiles, cores, shape.vectors, POLICIES[policy], times)
+    def _split(self, settings: Settings) -> Integers:
+        if (words := self._words.get(settings)) is None:
+            if len(self._words) >= _KEPT_PLANS:
+                self._words = {}
+            shape, (m, s, cores, policy, fd_slice), times = self.shape, settings, None
+            if policy == TIMED:
+                weighed = self._own_rows(m, s)
+                max_parts = shape.merge_rows // fd_slice if shape.kernel.merges else cores
+                times = BlockTimes(weighed.rows, weighed.merge, max_parts)
+            words = self._words[settings] = split_words(
+                shape.problem, settings.tiles, cores, shape.vectors, POLICIES[policy], times
+            )
+        return words

@@ -92,7 +92,7 @@ def cube_cycles(rates: Rates, macs: Numbers, loaded_bytes: Numbers, store: Numbe
     """A cube core's three pipes overlap, but stall each other where their times are close."""
     mac, load = macs * rates.mac_cycles, loaded_bytes * rates.load_cycles
     mac, load, store = mac * mac, load * load, store * store
-    norm = (mac * mac + load * load + store * store) ** 0.25
+    norm = ((mac * mac + load * load + store * store) ** 0.5) ** 0.5
     return norm + rates.cube_block_cycles / 2
 
 

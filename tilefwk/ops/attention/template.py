@@ -136,7 +136,8 @@ class AttentionTemplate(Template[AttentionOp]):
     def legal(self, candidates: Candidates) -> Mask:
         if len(candidates) > _FEW_CANDIDATES:
             return super().legal(candidates)
-        return np.array([self.shape.allows(Settings(*row)) for row in candidates.tolist()], bool)
+        few = (Settings(*row) for row in candidates.tolist())
+        return np.array([each == self._default or self.shape.allows(each) for each in few], bool)
 
     def violations(self, tiling: Tiling) -> list[Violation]:
         late_checks = self.late_checks(tiling)

@@ -91,10 +91,10 @@ def memory_us(shape: Shape, loaded: int, touched: int, cores: int, constants: Co
     output_bytes = 2 * op.head_dim_v * op.kv_heads * problem.merged_queries
     unique_bytes = first_bytes + query_bytes + output_bytes
     # Cores work on different heads, each going over that head's keys again and again.
-    distance = min(first_bytes, cores * token_bytes * problem.longest_keys)
-    from_hbm = reread_bytes * (1 - _hit_share(chip, distance, constants))
+    distance = min(reread_bytes and first_bytes, cores * token_bytes * problem.longest_keys)
+    from_hbm = reread_bytes * _miss_share(chip, distance, constants)
     # Where all fits, the output stays in L2, and warm inputs are there already.
-    spilled = 1 - _hit_share(chip, unique_bytes, constants)
+    spilled = _miss_share(chip, unique_bytes, constants)
     from_hbm += spilled * output_bytes
     from_hbm += (spilled if op.l2 == "warm" else 1) * (first_bytes + query_bytes)
     time_us = hbm_us(chip, from_hbm, constants["hbm_efficiency"])
@@ -103,15 +103,18 @@ def memory_us(shape: Shape, loaded: int, touched: int, cores: int, constants: Co
     return float(time_us + l2_us(chip, unique_bytes + reread_bytes - from_hbm))
 
 
-def _hit_share(chip: Chip, distance_bytes: int, constants: Constants) -> float:
-    return float(l2_hit_share(chip, distance_bytes, constants["l2_share"]))
+def _miss_share(chip: Chip, distance_bytes: int, constants: Constants) -> float:
+    usable = constants["l2_share"]
+    if distance_bytes <= chip.l2_bytes * usable:  # the common case, without NumPy
+        return 0.0
+    return 1 - float(l2_hit_share(chip, distance_bytes, usable))
 
 
 def launch_us(cores: int, constants: Constants) -> float:
     return constants["launch_us"] + cores * constants["core_launch_us"]
 
 
-def merge_runs(tasks: FlashDecodeResult, fd_slice: int) -> list[tuple[int, float]]:
+def _merge_runs(tasks: FlashDecodeResult, fd_slice: int) -> list[tuple[int, float]]:
     """For each vector core of the merge: the parts that it adds, and their mean height."""
     runs, task, piece = [], 0, 0
     for last_task, last_piece in zip(
@@ -135,17 +138,8 @@ def merge_work(tasks: FlashDecodeResult, fd_slice: int, rates: Rates) -> list[Co
     """One more step than parts, which writes the result."""
     return [
         CoreWork([Run(parts + 1, part_cycles(rates, height))], len(list(same)), BARRIER_CYCLES)
-        for (parts, height), same in groupby(merge_runs(tasks, fd_slice))
+        for (parts, height), same in groupby(_merge_runs(tasks, fd_slice))
     ]
-
-
-def merge_us(tasks: FlashDecodeResult, fd_slice: int, rates: Rates) -> float:
-    """The closed form of `merge_work`."""
-    slowest = 0.0
-    for parts, height in set(merge_runs(tasks, fd_slice)):
-        load, weigh = part_cycles(rates, height)
-        slowest = max(slowest, BARRIER_CYCLES + load + weigh + parts * max(load, weigh))
-    return slowest / rates.clock_mhz
 
 
 def gradient_pass_bytes(shape: Shape) -> tuple[int, int]:
