@@ -10,7 +10,7 @@ LISTED_POINTS = 200_000  # a grid this small is listed whole before it is called
 WALKERS = 256
 WALK_STEPS = 1000
 LONE_STEPS = 200  # walks stay apart this long, so that they end far apart if they can
-SELECTION_STEPS = 20  # then the nearer half replaces the other half this often
+SELECTION_STEPS = 20  # then, until one is legal, the nearer half replaces the rest this often
 
 
 def scattered(ledger: Ledger, grid: Grid, count: int, random: np.random.Generator) -> Candidates:
@@ -28,7 +28,7 @@ def _walk_to_legal(ledger: Ledger, grid: Grid, random: np.random.Generator) -> C
     walkers = grid.sample(WALKERS, random)
     distances = excess(ledger.space, walkers)
     for step in range(WALK_STEPS):
-        if step >= LONE_STEPS and step % SELECTION_STEPS == 0:
+        if step >= LONE_STEPS and step % SELECTION_STEPS == 0 and distances.min() > 0:
             leading = np.tile(np.argsort(distances, kind="stable")[: WALKERS // 2], 2)
             walkers, distances = walkers[leading], distances[leading]
         moved = grid.mutate(walkers, random)
