@@ -3,7 +3,7 @@
 import json
 import math
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import blake2b
 from itertools import accumulate, pairwise
 from typing import Any
@@ -27,6 +27,7 @@ _MANIFEST = {
     "default_us": float,
     "bound_us": float,
     "baseline_key": str,
+    "gain_range": list,
 }
 
 
@@ -43,6 +44,7 @@ class Entry:
     default_us: float
     bound_us: float
     baseline_key: str  # of the settings under which `default_us` holds
+    gain_range: list[float] = field(default_factory=list)  # least and most; empty if measured
 
     def to_bytes(self) -> bytes:
         manifest = {"key": vars(self.key)} | {
@@ -93,4 +95,8 @@ def _read_manifest(text: bytes) -> tuple[FunctionKey, dict[str, Any]]:
         raise DamagedEntryError("a field of the manifest has the wrong type")
     if not all(0 <= fields[name] < math.inf for name in ("time_us", "default_us", "bound_us")):
         raise DamagedEntryError("a stored time is negative or not finite")
+    gains = fields["gain_range"]
+    are_gains = all(isinstance(gain, float) and 0 < gain < math.inf for gain in gains)
+    if len(gains) not in (0, 2) or not are_gains:
+        raise DamagedEntryError("the stored range of the gain is not two positive numbers")
     return key, fields

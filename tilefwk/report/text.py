@@ -1,12 +1,12 @@
 """Figures and names as reports print them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from rich import box
 from rich.table import Table
 from rich.text import Text
 
-TIE_RATIO = 1.03  # published timings of one kernel under two tilings differ this much by chance
+from tilefwk.serving.gains import gain_of, is_tie
 
 
 def printable(text: str) -> str:
@@ -20,9 +20,13 @@ def time_text(time_us: float | None) -> str:
     return f"{time_us:,.0f}" if time_us >= 1000 else f"{time_us:.{1 if time_us >= 10 else 2}f}"
 
 
-def gain_text(default_us: float, time_us: float) -> str:
-    gain = default_us / time_us if time_us else 1.0
-    return "tie" if 1 / TIE_RATIO < gain < TIE_RATIO else f"{gain:.2f}x"
+def gain_text(default_us: float, time_us: float, gain_range: Sequence[float] | None = None) -> str:
+    is_noise = is_tie(default_us, time_us, gain_range)
+    return "tie" if is_noise else f"{gain_of(default_us, time_us):.2f}x"
+
+
+def range_text(gain_range: Sequence[float] | None) -> str:
+    return "{:.2f}-{:.2f}".format(*gain_range) if gain_range else "-"
 
 
 def ratio_text(time_us: float, bound_us: float) -> str:

@@ -12,6 +12,7 @@ from tilefwk.graph import Graph, KernelGraph, encode_graph, schedule_graph, unfu
 from tilefwk.ops.record import Op
 from tilefwk.ops.target import Target
 from tilefwk.ops.template import Apply, Baseline
+from tilefwk.serving.gains import GainRange, gain_of, pooled_range
 from tilefwk.serving.keys import baseline_key, function_key
 from tilefwk.serving.plan import KernelPlan, Source, untuned_plan
 from tilefwk.space import TilingFields
@@ -65,6 +66,15 @@ class GraphPlan:
     def default_us(self) -> float:
         """The fused kernels at their default tilings."""
         return _makespan_us(self.blobs, self.children, self.target, lambda child: child.default)
+
+    @cached_property
+    def gain_range(self) -> GainRange:
+        """Its gain, moved by as much as the ranges of its kernels move their summed gain."""
+        kernels = self.children
+        summed = gain_of(sum(k.default_us for k in kernels), sum(k.time_us for k in kernels))
+        least, most = pooled_range([(k.default_us, k.time_us, k.gain_range) for k in kernels])
+        gain = gain_of(self.default_us, self.time_us)
+        return gain * min(least / summed, 1.0), gain * max(most / summed, 1.0)
 
     @cached_property
     def unfused_us(self) -> float:

@@ -10,14 +10,16 @@ from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import MEASURED, FunctionKey
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.errors import DamagedEntryError
-from tilefwk.ops.pinning import pinned_tiling
+from tilefwk.ops.pinning import parameter_values, pinned_tiling
 from tilefwk.ops.record import Op
-from tilefwk.ops.registry import template_for
+from tilefwk.ops.registry import kind_named, template_for
 from tilefwk.ops.target import Target
 from tilefwk.ops.template import Apply, Baseline, Template
+from tilefwk.serving.gains import GainRange, gain_of
 from tilefwk.serving.keys import baseline_key, function_key
+from tilefwk.sim.plausible import plausible_constants
 from tilefwk.sim.program import Simulation
-from tilefwk.space import Tiling, TilingFields
+from tilefwk.space import Tiling, TilingFields, as_candidates
 
 Source: TypeAlias = Literal["tuned", "cache", "neighbor", "default", "pinned"]
 MISSES: tuple[Source, ...] = ("neighbor", "default")
@@ -84,6 +86,23 @@ class KernelPlan:
         return (self if self.is_default else self.default).simulation.time_us
 
     @property
+    def values(self) -> Tiling:
+        """The tiling as its template takes it."""
+        values = parameter_values(self.template, self.tiling)
+        return tuple(values[parameter.name] for parameter in self.template.parameters)
+
+    @cached_property
+    def gain_range(self) -> GainRange | None:
+        """The gain under other plausible constants. A measured gain depends on none."""
+        if self.timing == MEASURED:
+            return None
+        if self.is_default:
+            return 1.0, 1.0
+        if self.entry and self.entry.gain_range:
+            return self.entry.gain_range[0], self.entry.gain_range[1]
+        return _simulated_range(self.template, self.values, gain_of(self.default_us, self.time_us))
+
+    @property
     def bound_us(self) -> float:
         return float(self.template.bound_us())
 
@@ -100,6 +119,7 @@ class KernelPlan:
             default_us=default_us,
             bound_us=self.bound_us,
             baseline_key=baseline_key(self.op, target),
+            gain_range=list(self.gain_range or ()),
         )
 
     def blobs(self) -> CacheValue:
@@ -107,6 +127,17 @@ class KernelPlan:
         on_vector = all(phase.core_type == "AIV" for phase in self.simulation.phases)
         task = Task(CoreType.AIV if on_vector else CoreType.AIC, program=0)
         return encode_function([task], [self.launch.to_bytes()])
+
+
+def _simulated_range(template: Template[Any], tiling: Tiling, gain: float) -> GainRange:
+    """The simulated `gain`, moved as far as other constants move the closed form's gain."""
+    declared = kind_named(template.op.kind).model.declared[template.chip.npu_arch]
+    pair = as_candidates([template.default_tiling(), tiling])
+    gains = [
+        gain_of(*template.batch_time_us(pair, constants).tolist())
+        for constants in (template.constants, *plausible_constants(declared, template.constants))
+    ]
+    return gain * (min(gains) / gains[0]), gain * (max(gains) / gains[0])
 
 
 def plan_of(

@@ -10,6 +10,7 @@ from tilefwk.errors import located
 from tilefwk.ops.record import Op
 from tilefwk.ops.target import Target
 from tilefwk.serving.execution import execute
+from tilefwk.serving.gains import is_tie
 from tilefwk.serving.graph_plan import GraphPlan, Plan
 from tilefwk.serving.keys import function_key, measured_key
 from tilefwk.serving.plan import plan_of
@@ -75,6 +76,8 @@ def result_of(
         references_us=_references_us(plan),
         children=children,
         executed=executed,
+        gain_range=plan.gain_range,
+        is_tie=is_tie(plan.default_us, plan.time_us, plan.gain_range),
     )
 
 

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from tilefwk.cache.key import MEASURED, SIMULATED
+from tilefwk.serving.gains import GainRange
 from tilefwk.serving.plan import MISSES, Source
 from tilefwk.space import TilingFields
 from tilefwk.workload import Skipped
@@ -31,6 +32,8 @@ class KernelResult:
     """Other yardsticks: the vendor's alternatives, or a graph's `unfused` time."""
     children: tuple["KernelResult", ...] = ()
     executed: str | None = None  # under `replay --execute`: `matches`, or why it was not run
+    gain_range: GainRange | None = None  # under other plausible constants; None if measured
+    is_tie: bool = False  # the gain lies inside the noise, so nothing is worth applying
 
     @property
     def is_miss(self) -> bool:

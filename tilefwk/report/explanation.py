@@ -1,0 +1,147 @@
+"""Why a kernel has the tiling it has, as a record that any front door can show."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from tilefwk.cache.key import MEASURED
+from tilefwk.report.anatomy import Anatomy, anatomy_of
+from tilefwk.serving.gains import TIE_RATIO, GainRange, gain_of, is_tie
+from tilefwk.serving.plan import KernelPlan
+
+_NOTABLE_SHARE = 0.02  # of the default's time: a cost that moves less goes unmentioned
+_NOTABLE_IMBALANCE = 0.05
+_MOST_CAUSES = 3
+_MEANINGS = {
+    "launch": "starting the kernel",
+    "memory": "traffic through HBM and L2",
+    "MTE1": "the MTE1 pipe (L1 to L0)",
+    "MTE2": "the MTE2 pipe (loads)",
+    "MTE3": "the MTE3 pipe (stores)",
+}
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Times are for one launch. `chosen` is the tuned, borrowed, pinned or default tiling."""
+
+    name: str
+    kind: str
+    hash: str
+    source: str
+    timing: str  # of both `time_us`
+    baseline: str
+    apply: str
+    bound_us: float
+    default: Anatomy
+    chosen: Anatomy
+    gain: float
+    gain_range: GainRange | None  # None where the times are measured
+    is_tie: bool
+    reasons: tuple[str, ...]  # sentences: the verdict, its causes, and what bounds the kernel
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def explain_kernel(plan: KernelPlan) -> Explanation:
+    default, chosen = anatomy_of(plan.default, plan.default_us), anatomy_of(plan, plan.time_us)
+    reasons = [_verdict(plan)]
+    if not plan.is_default:
+        reasons += [_changes(default, chosen), *_causes(default, chosen)]
+    if chosen.bottleneck:
+        reasons.append(_limit(chosen.bottleneck, chosen, plan.bound_us))
+    if plan.timing == MEASURED and chosen.bottleneck:
+        reasons.append("Only the two totals are measured: pipes and cores are the model's view.")
+    return Explanation(
+        name=plan.op.label,
+        kind=plan.op.kind,
+        hash=plan.hash,
+        source=plan.source,
+        timing=plan.timing,
+        baseline=plan.baseline,
+        apply=plan.apply,
+        bound_us=plan.bound_us,
+        default=default,
+        chosen=chosen,
+        gain=gain_of(plan.default_us, plan.time_us),
+        gain_range=plan.gain_range,
+        is_tie=is_tie(plan.default_us, plan.time_us, plan.gain_range),
+        reasons=tuple(reasons),
+    )
+
+
+def _verdict(plan: KernelPlan) -> str:
+    if plan.source == "default":
+        return "This kernel has not been tuned, so this is its default tiling."
+    if plan.is_default:
+        is_pinned = plan.source == "pinned"
+        return "The pinned tiling is the default." if is_pinned else "No tiling beat the default."
+    subjects = {"pinned": "The pinned tiling", "neighbor": "A tiling borrowed from a similar shape"}
+    gain = gain_of(plan.default_us, plan.time_us)
+    verdict = f"{subjects.get(plan.source, 'The tuned tiling')} runs at {gain:.2f}x the default's"
+    verdict += f" speed, {plan.timing}"
+    if plan.gain_range:
+        verdict += " ({:.2f}x to {:.2f}x under other plausible constants)".format(*plan.gain_range)
+    if is_tie(plan.default_us, plan.time_us):
+        return f"{verdict}. Under {TIE_RATIO - 1:.0%} is a tie: there is nothing worth applying."
+    if is_tie(plan.default_us, plan.time_us, plan.gain_range):
+        return f"{verdict}. The range reaches 1, so it is a tie until a device says otherwise."
+    return f"{verdict}."
+
+
+def _changes(default: Anatomy, chosen: Anatomy) -> str:
+    changes = (
+        f"{name} from {default.tiling.get(name)} to {value}"
+        for name, value in chosen.tiling.items()
+        if value != default.tiling.get(name)
+    )
+    return f"It changes {', '.join(changes)}."
+
+
+def _causes(default: Anatomy, chosen: Anatomy) -> Iterator[str]:
+    if not chosen.bottleneck:
+        return
+    if len(chosen.core_us) != len(default.core_us):
+        yield f"The work runs on {len(chosen.core_us)} cores instead of {len(default.core_us)}."
+    if abs(chosen.imbalance - default.imbalance) > _NOTABLE_IMBALANCE:
+        before, after = (f"{each.imbalance - 1:.0%}" for each in (default, chosen))
+        yield f"The busiest core works {after} longer than the average one; by default, {before}."
+    before_us, after_us = default.costs_us, chosen.costs_us
+    moves = {
+        name: after_us.get(name, 0.0) - before_us.get(name, 0.0) for name in before_us | after_us
+    }
+    notable = [name for name in moves if abs(moves[name]) > _NOTABLE_SHARE * default.time_us]
+    bounding = (default.bottleneck, chosen.bottleneck)
+    notable.sort(key=lambda name: (name not in bounding, -abs(moves[name])))
+    for name in notable[:_MOST_CAUSES]:
+        yield (
+            f"Time for {_meaning(name)} {'falls' if moves[name] < 0 else 'rises'} from "
+            f"{before_us.get(name, 0.0):,.2f} to {after_us.get(name, 0.0):,.2f} us."
+        )
+    hidden_before, hidden_after = _unhidden_us(default), _unhidden_us(chosen)
+    if abs(hidden_after - hidden_before) > _NOTABLE_SHARE * default.time_us:
+        yield (
+            f"Loads, work and stores overlap {'better' if hidden_after < hidden_before else 'less'}"
+            f": the time beyond the largest cost goes from {hidden_before:,.2f} to "
+            f"{hidden_after:,.2f} us."
+        )
+
+
+def _unhidden_us(anatomy: Anatomy) -> float:
+    """Filling and draining the pipeline, waits for buffers, and contention."""
+    largest_us = max([anatomy.memory_us, *anatomy.pipe_us.values()])
+    return max(sum(anatomy.phase_us.values()) - largest_us, 0.0)
+
+
+def _limit(bottleneck: str, chosen: Anatomy, bound_us: float) -> str:
+    simulated_us = chosen.launch_us + sum(chosen.phase_us.values())
+    share = chosen.costs_us[bottleneck] / simulated_us if simulated_us else 1.0
+    return (
+        f"It is bound by {_meaning(bottleneck)}, which takes {share:.0%} of its time; "
+        f"no tiling can beat the roofline of {bound_us:,.2f} us."
+    )
+
+
+def _meaning(cost: str) -> str:
+    return _MEANINGS.get(cost, f"the {cost} pipe")
