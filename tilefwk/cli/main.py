@@ -18,6 +18,8 @@ COMMANDS = {
     "estimate": ("serving", "estimate"),
     "import": ("inputs", "import_workload"),
     "cache": ("cache", "app"),
+    "dashboard": ("dashboard", "dashboard"),
+    "studies": ("dashboard", "studies"),
     "flags": ("inputs", "flags"),
     "split": ("inputs", "split"),
     "demo": ("tuning", "demo"),

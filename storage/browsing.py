@@ -1,0 +1,186 @@
+"""What the dashboard reads: sorted and searched pages of rows, and totals."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from sqlalchemy import ColumnElement, Double, Table, cast, func, or_, select
+
+from tilefwk.storage.database import Database, in_batches
+from tilefwk.storage.runs import COMPLETED, RUNNING, RunRecord, read_runs
+from tilefwk.storage.tables import entries, lookups, measurements, results, runs, searches
+
+Fields: TypeAlias = dict[str, Any]
+_Orders: TypeAlias = Mapping[str, ColumnElement[Any]]
+_MOST_RUNNING = 1000  # runs whose processes are looked at in one go
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Which rows of a table are wanted. `sort` names an order; a leading `-` reverses it."""
+
+    search: str = ""
+    sort: str = ""
+    skip: int = 0
+    most: int = 50
+
+
+@dataclass(frozen=True)
+class Page:
+    rows: list[Fields]
+    total: int  # of all the rows that match
+
+
+def _shared_orders(table: Table) -> _Orders:
+    gain = func.coalesce(table.c.default_us / func.nullif(table.c.time_us, 0), 1)
+    plain = {name: table.c[name] for name in ("kind", "default_us", "time_us")}
+    return {**plain, "name": func.lower(table.c.name), "gain": gain}
+
+
+ENTRY_ORDERS: _Orders = {
+    **_shared_orders(entries),
+    "soc": entries.c.soc,
+    "updated_at": entries.c.updated_at,
+}
+RESULT_ORDERS: _Orders = {
+    **_shared_orders(results),
+    **{name: results.c[name] for name in ("position", "count", "source", "apply")},
+    "measured_us": func.coalesce(results.c.measured_us, 0),
+    "total_us": results.c["count"] * results.c.default_us,
+    "roofline": func.coalesce(results.c.time_us / func.nullif(results.c.bound_us, 0), 0),
+}
+# SQLite lets a damaged row hold text where a number belongs, which must not spoil a whole page.
+_ENTRY_COLUMNS = [
+    *(entries.c[name] for name in ("hash", "name", "kind", "soc", "timer")),
+    *(
+        cast(entries.c[name], Double).label(name)
+        for name in ("default_us", "time_us", "bound_us", "updated_at")
+    ),
+]
+
+
+def entry_page(database: Database, listing: Listing) -> Page:
+    """Only hashes are sorted and skipped, since whole rows hold blobs."""
+    conditions = _kernel_matches(entries, listing.search)
+    order = _order(ENTRY_ORDERS, listing.sort or "-updated_at")
+    query = select(entries.c.hash).where(*conditions).order_by(order, entries.c.hash)
+    hashes = [row.hash for row in database.rows(query.offset(listing.skip).limit(listing.most))]
+    found = {
+        row.hash: row._asdict()
+        for some in in_batches(hashes)
+        for row in database.rows(select(*_ENTRY_COLUMNS).where(entries.c.hash.in_(some)))
+    }
+    rows = [found[each] for each in hashes if each in found]
+    return Page(rows, _count(database, entries, conditions))
+
+
+def result_page(database: Database, run_id: int, listing: Listing) -> Page:
+    conditions = [results.c.run_id == run_id, *_kernel_matches(results, listing.search)]
+    order = _order(RESULT_ORDERS, listing.sort or "-total_us")
+    query = select(results).where(*conditions).order_by(order, results.c.position)
+    rows = database.rows(query.offset(listing.skip).limit(listing.most))
+    return Page([row._asdict() for row in rows], _count(database, results, conditions))
+
+
+def run_page(database: Database, listing: Listing) -> Page:
+    """The newest first."""
+    conditions = _word_matches(listing.search, runs.c.command, runs.c.input, runs.c.soc)
+    found = read_runs(database, *conditions, most=listing.most, skip=listing.skip)
+    return Page([vars(run) for run in found], _count(database, runs, conditions))
+
+
+def find_run(database: Database, run_id: int) -> RunRecord | None:
+    return next(iter(read_runs(database, runs.c.id == run_id, most=1)), None)
+
+
+def last_run(database: Database, command: str) -> RunRecord | None:
+    return next(iter(read_runs(database, runs.c.command == command, most=1)), None)
+
+
+def failed_runs(database: Database, most: int) -> list[RunRecord]:
+    """The newest that failed, were interrupted or were killed."""
+    unfinished = read_runs(database, runs.c.status != COMPLETED, most=most + _MOST_RUNNING)
+    return [run for run in unfinished if run.status != RUNNING][:most]
+
+
+def count_runs(database: Database) -> Counter[str]:
+    """By status. A killed run still says that it is running, so those are read one by one."""
+    ended = select(runs.c.status, func.count()).where(runs.c.status != RUNNING)
+    counts = Counter({row[0]: row[1] for row in database.rows(ended.group_by(runs.c.status))})
+    running = read_runs(database, runs.c.status == RUNNING, most=_MOST_RUNNING)
+    return counts + Counter(run.status for run in running)
+
+
+def run_totals(database: Database, run_ids: Sequence[int]) -> list[Fields]:
+    """Count-weighted times of each run, with measured and simulated kernels apart."""
+    sums = [
+        func.sum(results.c["count"] * results.c[name]).label(name)
+        for name in ("default_us", "time_us")
+    ]
+    groups = (results.c.run_id, results.c.timing)
+    query = select(*groups, func.count().label("kernels"), *sums).group_by(*groups)
+    return _fields(database, query.where(results.c.run_id.in_(run_ids)).order_by(*groups))
+
+
+def entry_counts(database: Database) -> list[Fields]:
+    groups = (entries.c.kind, entries.c.timer)
+    return _fields(database, select(*groups, func.count().label("entries")).group_by(*groups))
+
+
+def lookup_sums(database: Database, since_minute: int, step_minutes: int) -> list[Fields]:
+    """Lookups and time saved by source, in steps numbered from 0 at `since_minute`."""
+    step = ((lookups.c.minute - since_minute) // step_minutes).label("step")
+    sums = [func.sum(lookups.c[name]).label(name) for name in ("count", "saved_us")]
+    query = select(step, lookups.c.source, *sums).where(lookups.c.minute >= since_minute)
+    rows = _fields(database, query.group_by("step", lookups.c.source).order_by("step"))
+    return [row | {"count": int(row["count"])} for row in rows]  # PostgreSQL sums to a decimal
+
+
+def results_of_kernel(database: Database, function_hash: str, most: int) -> list[Fields]:
+    """What the newest runs reported for it."""
+    query = select(results).where(results.c.hash == function_hash)
+    return _fields(database, query.order_by(results.c.run_id.desc()).limit(most))
+
+
+def measurements_of_kernel(database: Database, function_hash: str) -> list[Fields]:
+    query = select(measurements).where(measurements.c.hash == function_hash)
+    return _fields(database, query.order_by(measurements.c.created_at))
+
+
+def newest_searches(database: Database, hash_prefix: str, most: int) -> list[Fields]:
+    """With their trials and their kernel's name, which a threshold study does not have."""
+    query = (
+        select(searches.c.hash, searches.c.search_key, searches.c.trials, entries.c.name)
+        .outerjoin(entries, entries.c.hash == searches.c.hash)
+        .where(searches.c.hash.startswith(hash_prefix, autoescape=True))
+        .order_by(searches.c.created_at.desc(), searches.c.hash)
+    )
+    return _fields(database, query.limit(most))
+
+
+def _fields(database: Database, query: Any) -> list[Fields]:
+    return [row._asdict() for row in database.rows(query)]
+
+
+def _count(database: Database, table: Table, conditions: Sequence[Any]) -> int:
+    query = select(func.count()).select_from(table).where(*conditions)
+    return sum(row[0] for row in database.rows(query))
+
+
+def _order(orders: _Orders, sort: str) -> ColumnElement[Any]:
+    column = orders[sort.removeprefix("-")]
+    return column.desc() if sort.startswith("-") else column
+
+
+def _kernel_matches(table: Table, search: str) -> list[Any]:
+    searched = [table.c[name] for name in ("name", "kind", "soc", "hash") if name in table.c]
+    return _word_matches(search, *searched)
+
+
+def _word_matches(search: str, *columns: ColumnElement[Any]) -> list[Any]:
+    """Each word must be in one of the columns. `%` and `_` stand for themselves."""
+    return [
+        or_(*(column.icontains(word, autoescape=True) for column in columns))
+        for word in search.split()
+    ]

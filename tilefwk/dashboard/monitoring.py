@@ -1,0 +1,84 @@
+"""/healthz and Prometheus /metrics. Every figure is read from the store when it is asked for."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+
+from fastapi import APIRouter, Response
+from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from tilefwk.dashboard.inputs import Store
+from tilefwk.dashboard.overview import HIT
+from tilefwk.errors import StoreError
+from tilefwk.serving.plan import MISSES
+from tilefwk.serving.verification import is_stale, live_timers
+from tilefwk.storage import browsing, runs
+from tilefwk.storage.database import Database
+from tilefwk.storage.entries import read_revision
+from tilefwk.storage.inventory import count_queued_misses
+
+router = APIRouter()
+
+
+@router.api_route("/healthz", methods=["GET", "HEAD"], include_in_schema=False)
+def health(database: Store) -> dict[str, str]:
+    """503 if the store cannot be read. One that does not exist yet is empty, and healthy."""
+    read_revision(database)
+    return {"status": "ok"}
+
+
+@router.get("/metrics", include_in_schema=False)
+def metrics(database: Store) -> Response:
+    return Response(generate_latest(_StoreCollector(database)), media_type=CONTENT_TYPE_LATEST)
+
+
+class _StoreCollector(Collector):
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def collect(self) -> Iterator[Metric]:
+        try:
+            found = [*_entries(self._database), *_lookups(self._database), _runs(self._database)]
+        except StoreError:
+            found = []
+        yield GaugeMetricFamily("tilefwk_store_up", "1 if the store can be read.", bool(found))
+        yield from found
+
+
+def _entries(database: Database) -> Iterator[Metric]:
+    groups, timers = browsing.entry_counts(database), live_timers()
+    counts: Counter[tuple[str, str]] = Counter()
+    for group in groups:
+        counts[group["kind"], group["timer"].partition(":")[0]] += group["entries"]
+    entries = GaugeMetricFamily("tilefwk_entries", "Tuned entries.", labels=["kind", "timing"])
+    for labels, count in sorted(counts.items()):
+        entries.add_metric(labels, count)
+    yield entries
+    stale = sum(group["entries"] for group in groups if is_stale(group["timer"], timers))
+    yield GaugeMetricFamily("tilefwk_stale_entries", "Entries of another cost model.", stale)
+
+
+def _lookups(database: Database) -> Iterator[Metric]:
+    rows = browsing.lookup_sums(database, since_minute=0, step_minutes=int(time.time()))
+    counts = dict.fromkeys([HIT, *MISSES], 0) | {row["source"]: row["count"] for row in rows}
+    lookups = CounterMetricFamily("tilefwk_lookups", "Lookups served.", labels=["source"])
+    for source, count in counts.items():
+        lookups.add_metric([source], count)
+    yield lookups
+    yield CounterMetricFamily(
+        "tilefwk_saved_seconds",
+        "Time saved over the default tilings: simulated, except by measured entries.",
+        sum(row["saved_us"] for row in rows) / 1e6,
+    )
+    queued = count_queued_misses(database)
+    yield GaugeMetricFamily("tilefwk_queued_misses", "Buckets of shapes that await tuning.", queued)
+
+
+def _runs(database: Database) -> Metric:
+    counts = browsing.count_runs(database)
+    family = GaugeMetricFamily("tilefwk_runs", "Runs in the store.", labels=["status"])
+    for status in (runs.RUNNING, runs.COMPLETED, runs.FAILED, runs.INTERRUPTED):
+        family.add_metric([status], counts[status])
+    return family

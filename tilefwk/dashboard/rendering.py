@@ -1,0 +1,75 @@
+"""Templates, and the filters through which they print figures. Every value is escaped."""
+
+import time
+from datetime import UTC, datetime
+from pathlib import PurePath
+from typing import Any
+from urllib.parse import urlencode
+
+from fastapi import Request
+from fastapi.responses import HTMLResponse
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from tilefwk.report import text
+
+_SECONDS_IN = {"d": 86_400, "h": 3600, "min": 60, "s": 1}
+_LAST_MOMENT = 2**35  # far ahead, and still a date that Python can print
+
+
+def render(request: Request, template: str, status: int = 200, **values: Any) -> HTMLResponse:
+    def query(**changes: object) -> str:
+        """This page's query with some fields changed; None drops one."""
+        fields = {**request.query_params, **changes}
+        return "?" + urlencode({name: v for name, v in fields.items() if v not in (None, "")})
+
+    page = _environment.get_template(template).render(
+        path=request.url.path,
+        store_name=request.app.state.store_name,
+        status=status,
+        query=query,
+        **values,
+    )
+    return HTMLResponse(page, status)
+
+
+def _long_time(time_us: float) -> str:
+    """A sum of kernel times, in the unit that suits it."""
+    for unit, size_us in (("s", 1e6), ("ms", 1e3)):
+        if time_us >= size_us:
+            return f"{text.time_text(time_us / size_us)} {unit}"
+    return f"{text.time_text(time_us)} µs"
+
+
+def _duration(seconds: float) -> str:
+    unit = next((unit for unit, size in _SECONDS_IN.items() if seconds >= size), "s")
+    return f"{seconds / _SECONDS_IN[unit]:.0f} {unit}"
+
+
+def _relative(moment: float) -> str:
+    ahead = moment - time.time()
+    return f"in {_duration(ahead)}" if ahead >= 1 else f"{_duration(abs(ahead))} ago"
+
+
+def _utc(moment: float) -> str:
+    return f"{datetime.fromtimestamp(min(max(moment, 0), _LAST_MOMENT), UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+_environment = Environment(
+    loader=PackageLoader("tilefwk.dashboard"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_environment.globals |= {"gain_text": text.gain_text, "ratio_text": text.ratio_text}
+_environment.filters |= {
+    "us": text.time_text,
+    "tiling": text.tiling_text,
+    "counted": text.counted,
+    "number": "{:,}".format,
+    "file_name": lambda path: PurePath(path).name or path,
+    "long_time": _long_time,
+    "duration": _duration,
+    "relative": _relative,
+    "utc": _utc,
+}
