@@ -5,11 +5,13 @@ from pathlib import Path
 from tilefwk.hardware import ARCH_950, ARCH_A2
 from tilefwk.sim.constants import Constant, CostModel
 
+_Range = tuple[float, float, float]
+
 # Timings of whole shapes hardly show what a tile's shape costs. So the A2 cube is held near the
 # 4,100 cycles published for a 128 x 256 block, and what a query costs in each block is held low:
 # left free, both promise large gains from low, wide blocks that no measurement supports.
 # Name, meaning, then (physical, low, high) on A2/A3 and on the 950
-_TABLE = (
+_TABLE: tuple[tuple[str, str, _Range, _Range], ...] = (
     ("launch_us", "starting the kernel", (18, 5, 32), (6, 2, 12)),
     ("core_launch_us", "starting one cube core", (0.06, 0.05, 0.1), (0.06, 0.05, 0.1)),
     ("hbm_efficiency", "share of HBM's peak", (0.75, 0.55, 0.9), (0.9, 0.7, 1)),

@@ -51,7 +51,7 @@ def _weigh_rows(
 ) -> tuple[Words, Words, Words, int, int]:
     """The splitter's rows with block times, and two fill times a row: in a run, and alone.
 
-    Then the merge's words; and for one head of each request, the keys loaded and the own ones among them.
+    Then the merge's words, and the two counts of `timing.loaded_keys`.
     """
     batch, first = problem[BATCH], loops.first_rows(problem, m)
     rows, fills = loops.zeros((first[batch] + 1) * ROW_WORDS), loops.zeros(2 * first[batch])

@@ -71,7 +71,7 @@ class Planner:
         rows, fills, merge, loaded_keys, own_keys = loads.weigh_rows(
             self.shape.row_count(m), problem.words, m, s, problem.prefix, rates
         )
-        arrays = np.asarray(rows), np.asarray(fills, np.int64), np.asarray(merge)
+        arrays = np.asarray(rows), np.asarray(fills, np.int64), np.asarray(merge, np.int64)
         return _Weighed(*arrays, loaded_keys, own_keys)
 
     def _own_rows(self, m: int, s: int) -> _Weighed:

@@ -1,7 +1,7 @@
 """The attention op: heads, a length for each request, and a mask."""
 
 from enum import IntEnum
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, StrictBool, StrictInt, model_validator
 
@@ -82,7 +82,7 @@ class AttentionOp(Op):
     batch: Annotated[StrictInt, Field(ge=1, le=MAX_BATCH)] = 0  # left out: as many as the lengths
     q_lens: Lengths
     kv_lens: Lengths
-    sparse_mode: Annotated[Literal[0, 1, 2, 3, 4, 9], BeforeValidator(_parse_mode)] = 0
+    sparse_mode: Annotated[int, BeforeValidator(_parse_mode)] = 0
     pre_token: StrictInt | None = None  # None: unlimited
     next_token: StrictInt | None = None
     prefix: Tokens = 0  # keys that all requests share, ahead of their own

@@ -32,7 +32,7 @@ def sums_up_to(
     def ahead_of(column: Integers, at: Integers | slice) -> Floats:
         clear = np.maximum(np.minimum(column, clear_hi[at]) - clear_lo[at], 0)[:, None]
         blocks = np.maximum(column - lo[at], 0)[:, None]
-        return clear * plain[at] + (blocks - clear) * crossed[at]
+        return np.asarray(clear * plain[at] + (blocks - clear) * crossed[at])
 
     whole = ahead_of(hi - 1, slice(None)) + (hi > lo)[:, None] * tail
     before = whole.cumsum(axis=0) - whole
