@@ -31,3 +31,5 @@ MAX_EXPERTS = 4096
 MAX_WORKERS = 256
 MAX_INDEXER_TOKENS = 2**22  # queries of one sparse indexer call; twice the documented range
 MAX_PARAMETER_VALUES = 1_000_000  # of one parameter of a space given to `minimize`
+MIN_INTERVAL_SECONDS = 5  # of a schedule; each run is a new process, which takes seconds to start
+MAX_INTERVAL_SECONDS = 90 * 86_400  # Prefect plans runs no more than 100 days ahead
