@@ -3,27 +3,30 @@
 import os
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any, Self
 
-from sqlalchemy import Connection, Engine, Executable, Row, Table
+from sqlalchemy import Connection, Engine, Executable, Row, Table, inspect, text
 from sqlalchemy.exc import DBAPIError
 
 from tilefwk.errors import StoreError
 from tilefwk.home import database_url
-from tilefwk.storage import engines, schema
-from tilefwk.storage.tables import SCHEMA_VERSION
+from tilefwk.storage import engines
+from tilefwk.storage.tables import SCHEMA_VERSION, VERSION_TABLE
 
+WAIT_SECONDS = 60.0  # for another writer
+SHORT_WAIT_SECONDS = 2.0  # for a write that can be done without
 _MAX_PARAMETERS = 500  # in one IN list
 # A phrase in the driver's message: what to do about it.
 _FIXES = {
     "not a database": "point TILEFWK_DB at a tilefwk store, or move this file away",
     "malformed": "restore it from a copy, or move it away and tune again",
-    "full": "free some space and run the command again",
-    "space": "free some space and run the command again",
+    "is full": "free some space and run the command again",
+    "no space": "free some space and run the command again",
     "disk i/o": "check the disk and its free space, and run the command again",
-    "locked": "wait for the other writer, and run the command again",
+    "is locked": "wait for the other writer, and run the command again",
+    "lock timeout": "wait for the other writer, and run the command again",
     "read-only": "choose a writable TILEFWK_HOME or TILEFWK_DB",
     "connect": "check that the server is up, and the address and login in TILEFWK_DB",
 }
@@ -34,9 +37,11 @@ class Database:
 
     def __init__(self, url: str | None = None, *, read_only: bool = False) -> None:
         self._url = engines.parse_url(url or database_url())
+        self._file = engines.sqlite_file(self._url)
         self.name = engines.display_name(self._url)
         self.read_only = read_only or engines.is_write_protected(self._url)
         self._has_schema = False
+        self._opened_by, self._opened_inode = os.getpid(), self._inode()
 
     def __enter__(self) -> Self:
         return self
@@ -45,28 +50,34 @@ class Database:
         self.close()
 
     def close(self) -> None:
+        self._has_schema = False
         # The writer goes last: only it can fold SQLite's log back into the file.
         for opened in ("_reader", "_writer"):
             if engine := self.__dict__.pop(opened, None):
-                engine.dispose()
+                engine.dispose(close=self._opened_by == os.getpid())  # else they are the parent's
 
     def rows(self, query: Executable, parameters: dict[str, Any] | None = None) -> list[Row[Any]]:
         with self._one_line_errors():
-            if not self._has_schema and not self._find_schema():
+            if not self._find_schema():
                 return []
             with self._reader.connect() as connection:
                 return list(connection.execute(query, parameters))
 
     @contextmanager
-    def writing(self) -> Iterator[Connection]:
-        """One transaction. The first creates or migrates the schema."""
+    def writing(self, wait_seconds: float = WAIT_SECONDS) -> Iterator[Connection]:
+        """One transaction, and the only one that writes meanwhile. The first creates the schema."""
         if self.read_only:
             raise StoreError(f"the store {self.name} is read-only; {_FIXES['read-only']}")
         with self._one_line_errors():
-            if not self._has_schema and not self._find_schema():
-                self._migrate()
-            with self._transaction() as connection:
+            if not self._find_schema():
+                from tilefwk.storage.schema import upgrade
+
+                with engines.sole_writer(self._writer, wait_seconds) as connection:
+                    upgrade(connection)
+                    connection.commit()
+            with engines.sole_writer(self._writer, wait_seconds) as connection:
                 yield connection
+                connection.commit()
 
     @cached_property
     def _reader(self) -> Engine:
@@ -76,43 +87,49 @@ class Database:
     def _writer(self) -> Engine:
         return engines.make_engine(self._url, writes=True)
 
-    @contextmanager
-    def _transaction(self) -> Iterator[Connection]:
-        with self._writer.begin() as connection:
-            if connection.dialect.name == "sqlite":  # wait for the lock now, not halfway through
-                connection.exec_driver_sql("BEGIN IMMEDIATE")
-            yield connection
+    def _inode(self) -> int | None:
+        with suppress(OSError):
+            return self._file.stat().st_ino if self._file else None
+        return None
 
     def _find_schema(self) -> bool:
-        path = engines.sqlite_file(self._url)
-        if path is not None and not os.path.lexists(path):
-            return False
-        try:
-            with self._reader.connect() as connection:
-                version = schema.stored_version(connection)
-        except DBAPIError as error:
-            # A writer was killed while it created the file; the next one rolls that back.
-            if getattr(error.orig, "sqlite_errorcode", 0) != sqlite3.SQLITE_READONLY_ROLLBACK:
-                raise
-            return False
+        """Starts afresh after a fork, and once the file has been removed or replaced."""
+        if (now := (os.getpid(), self._inode())) != (self._opened_by, self._opened_inode):
+            self.close()
+            self._opened_by, self._opened_inode = now
+        if self._has_schema:
+            return True
+        version = self._stored_version()
         if version not in (None, SCHEMA_VERSION):
             raise StoreError(
                 f"the store {self.name} has format {version}, from a newer tilefwk "
                 f"(this one reads {SCHEMA_VERSION}); upgrade tilefwk, or choose another TILEFWK_DB"
             )
         self._has_schema = version is not None
-        return self._has_schema
+        return version is not None
 
-    def _migrate(self) -> None:
-        with self._transaction() as connection:
-            schema.upgrade(connection)
-        self._has_schema = True
+    def _stored_version(self) -> str | None:
+        try:
+            if self._file:
+                self._file.lstat()  # any other failure is no proof that there is no store
+            with self._reader.connect() as connection:
+                if not inspect(connection).has_table(VERSION_TABLE):
+                    return None
+                return connection.execute(text(f"SELECT version_num FROM {VERSION_TABLE}")).scalar()
+        except FileNotFoundError:
+            return None
+        except DBAPIError as error:
+            # A writer was killed while it created the file; the next one rolls that back.
+            if getattr(error.orig, "sqlite_errorcode", 0) != sqlite3.SQLITE_READONLY_ROLLBACK:
+                raise
+            return None
 
     @contextmanager
     def _one_line_errors(self) -> Iterator[None]:
         try:
             yield
         except (DBAPIError, OSError) as error:
+            self._has_schema = False  # what comes back may be another database
             cause = getattr(error, "orig", error)
             reason = " ".join(str(cause).partition("\n")[0].split())
             fix = next(

@@ -1,24 +1,42 @@
 """SQLAlchemy engines for SQLite and PostgreSQL, with the settings that concurrent use needs."""
 
 import os
+import re
 import sqlite3
 import time
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from sqlalchemy import URL, Engine, QueuePool, create_engine, make_url
-from sqlalchemy.exc import ArgumentError
+from sqlalchemy import URL, Connection, Engine, NullPool, QueuePool, create_engine, make_url
+from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from tilefwk.errors import InputError, StoreError
+from tilefwk.storage.column_types import decode_json, encode_json
 
-_BUSY_TIMEOUT_SECONDS = 60
-_CONNECT_TIMEOUT_SECONDS = 5
+_READER_WAIT_SECONDS = 10  # in WAL mode, only a recovery or a last checkpoint holds a reader up
+_LOCK_ATTEMPT_SECONDS = 0.2  # SQLite hears no Ctrl-C while it waits
+_RETRY_SECONDS = 0.02
+_POSTGRES_LOCK = int.from_bytes(b"tilefwk", "big")
+# Unless the URL says otherwise. A server that vanishes is given up after 15 s, not TCP's 15 min.
+_POSTGRES_OPTIONS = {
+    "client_encoding": "utf8",
+    "connect_timeout": "5",
+    "keepalives_idle": "5",
+    "keepalives_interval": "5",
+    "tcp_user_timeout": "15000",
+}
+_JSON: dict[str, Any] = {"json_serializer": encode_json, "json_deserializer": decode_json}
 _URL_FIX = "set TILEFWK_DB to sqlite:///FILE or postgresql://USER@HOST/NAME"
 
 
 def parse_url(text: str) -> URL:
     """Errors never repeat the text, which may hold a password."""
+    # The rest of such a password would be shown as the host.
+    if re.match(r"postgres[^:]*://[^:/]*:[^@]*@.*@", text):
+        raise InputError("the database URL has two @", "write an @ in a password as %40")
     try:
-        url = make_url(text.replace("postgres://", "postgresql://", 1))
+        url = make_url(re.sub("^postgres://", "postgresql://", text))
     except (ArgumentError, ValueError):
         raise InputError("the database URL cannot be read", _URL_FIX) from None
     backend = url.get_backend_name()
@@ -26,9 +44,7 @@ def parse_url(text: str) -> URL:
         path = Path(str(url.database).removeprefix("file:")).expanduser().absolute()
         return url.set(database=str(path))
     if backend == "postgresql":
-        if "@" in (url.host or ""):  # the rest of a password, which would be shown as the host
-            raise InputError("the database URL has two @", "write an @ in a password as %40")
-        return url.set(drivername="postgresql+psycopg") if url.drivername == backend else url
+        return url.set(drivername="postgresql+psycopg", query={**_POSTGRES_OPTIONS, **url.query})
     raise InputError("the database is neither a SQLite file nor PostgreSQL", _URL_FIX)
 
 
@@ -55,42 +71,72 @@ def is_write_protected(url: URL) -> bool:
 
 def make_engine(url: URL, *, writes: bool) -> Engine:
     if path := sqlite_file(url):
-        frozen = is_write_protected(url)
+        if is_write_protected(url):
+            # Its owner may change it unseen, so no connection outlives one read.
+            frozen = partial(_sqlite_reader, path, frozen=True)
+            return create_engine("sqlite://", creator=frozen, poolclass=NullPool, **_JSON)
+        connect = partial(_sqlite_writer if writes else _sqlite_reader, path)
         return create_engine(
-            "sqlite://",
-            creator=lambda: _sqlite_writer(path) if writes else _sqlite_reader(path, frozen),
-            poolclass=QueuePool,
-            max_overflow=-1,
+            "sqlite://", creator=connect, poolclass=QueuePool, max_overflow=-1, **_JSON
         )
     try:
-        engine = create_engine(
-            url, connect_args={"connect_timeout": _CONNECT_TIMEOUT_SECONDS}, pool_pre_ping=True
-        )
+        engine = create_engine(url, pool_pre_ping=True, **_JSON)
     except ImportError:
         raise StoreError(
             "PostgreSQL needs its driver; install tilefwk's `postgres` extra"
         ) from None
+    except ArgumentError:
+        raise InputError("the database URL cannot be read", _URL_FIX) from None
     return engine if writes else engine.execution_options(postgresql_readonly=True)
 
 
-def _sqlite_reader(path: Path, frozen: bool) -> sqlite3.Connection:
+def sole_writer(engine: Engine, wait_seconds: float) -> Connection:
+    """A connection in a transaction that holds the store's one write lock."""
+    deadline = time.monotonic() + wait_seconds
+    while True:
+        try:
+            return _lock(engine, wait_seconds)
+        except DBAPIError as error:
+            # On a new file, SQLite's switch to WAL fails at once instead of waiting for the lock.
+            if "is locked" not in str(error.orig) or time.monotonic() > deadline:
+                raise
+            time.sleep(_RETRY_SECONDS)
+
+
+def _lock(engine: Engine, wait_seconds: float) -> Connection:
+    connection = engine.connect()
+    try:
+        if engine.dialect.name == "sqlite":
+            connection.exec_driver_sql("BEGIN IMMEDIATE")
+        else:
+            connection.exec_driver_sql(
+                "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;"  # to see the last writer's rows
+                f"SET LOCAL lock_timeout = {round(1000 * wait_seconds)};"
+                f"SELECT pg_advisory_xact_lock({_POSTGRES_LOCK})"
+            )
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def _sqlite_reader(path: Path, frozen: bool = False) -> sqlite3.Connection:
     # Reading in WAL mode creates side files, which a protected store must do without.
     immutable = frozen and not Path(f"{path}-wal").exists()
-    uri = f"{path.as_uri()}?mode=ro&immutable={int(immutable)}"
-    return sqlite3.connect(uri, _BUSY_TIMEOUT_SECONDS, uri=True, check_same_thread=False)
+    return _connect(path, f"mode=ro&immutable={int(immutable)}", _READER_WAIT_SECONDS)
 
 
 def _sqlite_writer(path: Path) -> sqlite3.Connection:
     path.parent.mkdir(parents=True, exist_ok=True)
-    connection = sqlite3.connect(path, _BUSY_TIMEOUT_SECONDS, check_same_thread=False)
-    deadline = time.monotonic() + _BUSY_TIMEOUT_SECONDS
-    while True:  # on a new file, the switch to WAL fails at once instead of waiting for the lock
-        try:
-            connection.execute("PRAGMA journal_mode=wal")
-            break
-        except sqlite3.OperationalError as error:
-            if "locked" not in str(error) or time.monotonic() > deadline:
-                raise
-            time.sleep(0.02)
+    connection = _connect(path, "mode=rwc", _LOCK_ATTEMPT_SECONDS)
+    connection.execute("PRAGMA journal_mode=wal")
     connection.execute("PRAGMA synchronous=normal")
+    return connection
+
+
+def _connect(path: Path, options: str, wait_seconds: float) -> sqlite3.Connection:
+    uri = f"{path.as_uri()}?{options}"
+    connection = sqlite3.connect(uri, wait_seconds, uri=True, check_same_thread=False)
+    # Else one damaged cell would fail a whole query.
+    connection.text_factory = lambda data: data.decode(errors="replace")
     return connection

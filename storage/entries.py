@@ -1,16 +1,17 @@
 """Tuned entries: checked on every read, and replaced only by better ones."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, delete, or_, select, update
+from sqlalchemy import Connection, bindparam, delete, insert, select, update
 
 from tilefwk.cache.blobs import callee_of, decode_function
 from tilefwk.cache.entry import Entry
-from tilefwk.cache.key import canonical_json
+from tilefwk.cache.key import FunctionKey, canonical_json
 from tilefwk.errors import DamagedEntryError
+from tilefwk.storage.column_types import storable
 from tilefwk.storage.database import Database, in_batches, upsert
 from tilefwk.storage.tables import calls, entries, misses, revision, searches
 
@@ -78,27 +79,31 @@ def read_revision(database: Database) -> int:
     return max((int(row.number) for row in database.rows(_REVISION)), default=0)
 
 
+def read_miscopied(database: Database, hashes: Sequence[str]) -> list[Entry]:
+    """The sound entries whose other columns are damaged. Storing them again mends those."""
+    queries = (select(entries).where(entries.c.hash.in_(some)) for some in in_batches(hashes))
+    rows = (row._asdict() for query in queries for row in database.rows(query))
+    found = ((row, decode_row(row["hash"], row["blob"])) for row in rows)
+    return [each for row, each in found if isinstance(each, Entry) and wrong_columns(row, each)]
+
+
 def keep_better(connection: Connection, new: Sequence[Entry], *, replace: bool = False) -> None:
     """Store each entry unless a faster one is there. Ties go to the default, then by bytes.
 
     `replace` is for a task graph, whose time follows its children's and is no contest.
     """
+    for some in in_batches([entry.key.hash for entry in new]):
+        connection.execute(delete(misses).where(misses.c.hash.in_(some)))
+    new = new if replace else _winners(connection, new)
     if not new:
         return
     _raise_revision(connection)
-    insert = upsert(connection, entries)
-    offered = insert.excluded
-    better = or_(
-        offered.time_us < entries.c.time_us,
-        (offered.time_us == entries.c.time_us) & (offered.tie_break < entries.c.tie_break),
-    )
-    statement = insert.on_conflict_do_update(
+    offer = upsert(connection, entries)
+    statement = offer.on_conflict_do_update(
         index_elements=["hash"],
-        set_={column.name: offered[column.name] for column in entries.c if column.name != "hash"},
-        where=None if replace else better,
+        set_={each.name: offer.excluded[each.name] for each in entries.c if each.name != "hash"},
     )
-    rows = [columns_of(entry) | {"updated_at": time.time()} for entry in new]
-    connection.execute(statement, rows)
+    connection.execute(statement, [columns_of(each) | {"updated_at": time.time()} for each in new])
     edges = [
         {"parent_hash": entry.key.hash, "child_hash": callee}
         for entry in new
@@ -107,8 +112,6 @@ def keep_better(connection: Connection, new: Sequence[Entry], *, replace: bool =
     ]
     if edges:
         connection.execute(upsert(connection, calls).on_conflict_do_nothing(), edges)
-    for some in in_batches([entry.key.hash for entry in new]):
-        connection.execute(delete(misses).where(misses.c.hash.in_(some)))
 
 
 def remove_entries(connection: Connection, hashes: Sequence[str]) -> None:
@@ -125,20 +128,45 @@ def columns_of(entry: Entry) -> dict[str, Any]:
         "hash": key.hash,
         "problem_hash": key.problem_hash,
         "family_hash": key.family_hash,
-        "timer": key.timer,
+        "timer": storable(key.timer),
         "kind": fields["op"]["kind"],
-        "soc": fields["chip"]["name"],
-        "name": entry.name,
+        "soc": storable(fields["chip"]["name"]),
+        "name": storable(entry.name),
         "time_us": entry.time_us,
         "default_us": entry.default_us,
         "bound_us": entry.bound_us,
         "sizes": canonical_json(entry.sizes),
         "tiling": canonical_json(entry.tiling),
-        "tie_break": bytes([not entry.is_default]) + entry.value.bins,
         "blob": entry.to_bytes(),
     }
 
 
+def wrong_columns(row: Mapping[str, Any], entry: Entry) -> list[str]:
+    return [name for name, value in columns_of(entry).items() if row[name] != value]
+
+
+def _winners(connection: Connection, new: Sequence[Entry]) -> list[Entry]:
+    """Judged by the stored bytes, not by columns, so that no damage can keep an entry out.
+
+    Reading and then writing is safe, since the transaction holds the store's write lock.
+    """
+    best: dict[FunctionKey, Entry] = {}
+    for some in in_batches([entry.key.hash for entry in new]):
+        for row in connection.execute(_BY_HASH, {"hashes": some}):
+            if isinstance(stored := decode_row(row.hash, row.blob), Entry):
+                best[stored.key] = stored
+    winners = {}
+    for entry in new:
+        rival = best.get(entry.key, entry)
+        if entry == rival or _merit(entry) < _merit(rival):
+            best[entry.key] = winners[entry.key] = entry
+    return list(winners.values())
+
+
+def _merit(entry: Entry) -> tuple[float, bool, bytes]:
+    return entry.time_us, not entry.is_default, entry.value.bins
+
+
 def _raise_revision(connection: Connection) -> None:
-    """Comes first in a transaction: its row lock also keeps PostgreSQL writers from deadlock."""
-    connection.execute(update(revision).values(number=revision.c.number + 1))
+    if not connection.execute(update(revision).values(number=revision.c.number + 1)).rowcount:
+        connection.execute(insert(revision).values(number=1))

@@ -10,7 +10,7 @@ from tilefwk.storage.database import Database
 from tilefwk.storage.tables import calls, entries, lookups, misses
 
 _PAGE_ROWS = 500
-_LISTED = [column for column in entries.c if column.name not in ("blob", "tie_break", "sizes")]
+_LISTED = [column for column in entries.c if column.name not in ("blob", "sizes")]
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,11 @@ def walk_entries(database: Database, selection: Selection) -> Iterator[dict[str,
     """Whole rows, a page at a time, so that no read holds a large store or a long transaction."""
     query = select(entries).where(*selection.conditions()).order_by(entries.c.hash)
     last = ""
-    while page := database.rows(query.where(entries.c.hash > last).limit(_PAGE_ROWS)):
+    while True:
+        page = database.rows(query.where(entries.c.hash > last).limit(_PAGE_ROWS))
         yield from (row._asdict() for row in page)
+        if len(page) < _PAGE_ROWS:
+            return
         last = page[-1].hash
 
 

@@ -11,11 +11,12 @@ from typing import Any
 from sqlalchemy import Connection, insert, select, update
 
 from tilefwk.errors import StoreError
-from tilefwk.storage.database import Database
+from tilefwk.storage.database import SHORT_WAIT_SECONDS, Database
 from tilefwk.storage.tables import results, runs
 
 RUNNING, COMPLETED, FAILED, INTERRUPTED = "running", "completed", "failed", "interrupted"
 _SILENT_SECONDS = 3600  # after which a run on another host is taken for dead
+_INTERRUPTED_WAIT_SECONDS = 0.1
 _CLOCK_SLACK_SECONDS = 2  # process start times are rounded
 
 
@@ -37,7 +38,7 @@ class RunRecord:
     evaluations: int
     default_us: float | None
     time_us: float | None
-    summary: dict[str, Any] | None
+    summary: dict[str, Any]  # empty until it has completed
 
 
 @contextmanager
@@ -71,7 +72,9 @@ def recorded_run(
         yield run_id
     except BaseException as error:
         status = FAILED if isinstance(error, Exception) else INTERRUPTED
-        with suppress(StoreError), database.writing() as connection:  # the store may be the cause
+        # The store may be the cause. Ctrl-C waits least: a dead run shows as interrupted anyway.
+        wait_seconds = SHORT_WAIT_SECONDS if status == FAILED else _INTERRUPTED_WAIT_SECONDS
+        with suppress(StoreError), database.writing(wait_seconds) as connection:
             _update(connection, run_id, status=status, error=str(error) or None)
         raise
     with database.writing() as connection:
@@ -123,6 +126,8 @@ def _is_dead(run: Mapping[str, Any]) -> bool:
         return bool(id_was_reused or process.status() == psutil.STATUS_ZOMBIE)
     except psutil.NoSuchProcess:
         return True
+    except psutil.AccessDenied:  # another user's, so at least it exists
+        return False
 
 
 def _update(connection: Connection, run_id: int, **values: Any) -> None:

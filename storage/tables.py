@@ -3,18 +3,9 @@
 Moments are seconds since the epoch. A change here needs a migration in migrations/versions/.
 """
 
-from sqlalchemy import (
-    JSON,
-    BigInteger,
-    Column,
-    Double,
-    Integer,
-    LargeBinary,
-    MetaData,
-    String,
-    Table,
-    Text,
-)
+from sqlalchemy import BigInteger, Column, Double, Integer, LargeBinary, MetaData, String, Table
+
+from tilefwk.storage.column_types import AnyText, Json
 
 SCHEMA_VERSION = "0001"
 VERSION_TABLE = "tilefwk_alembic_version"
@@ -29,17 +20,16 @@ entries = Table(
     Column("hash", _Hash, primary_key=True),
     Column("problem_hash", _Hash, nullable=False, index=True),
     Column("family_hash", _Hash, nullable=False, index=True),
-    Column("timer", Text, nullable=False),
-    Column("kind", Text, nullable=False),
-    Column("soc", Text, nullable=False),
-    Column("name", Text, nullable=False),
+    Column("timer", AnyText, nullable=False),
+    Column("kind", AnyText, nullable=False),
+    Column("soc", AnyText, nullable=False),
+    Column("name", AnyText, nullable=False),
     Column("time_us", Double, nullable=False),
     Column("default_us", Double, nullable=False),
     Column("bound_us", Double, nullable=False),
     Column("updated_at", Double, nullable=False, index=True),
-    Column("sizes", Text, nullable=False),
-    Column("tiling", Text, nullable=False),
-    Column("tie_break", LargeBinary, nullable=False),
+    Column("sizes", AnyText, nullable=False),
+    Column("tiling", AnyText, nullable=False),
     Column("blob", LargeBinary, nullable=False),
 )
 
@@ -60,24 +50,25 @@ searches = Table(
     metadata,
     Column("hash", _Hash, primary_key=True),
     Column("search_key", _Hash, primary_key=True),
-    Column("settings", JSON, nullable=False),
+    Column("settings", Json(dict), nullable=False),
     Column("evaluations", BigInteger, nullable=False),
     Column("created_at", Double, nullable=False, index=True),
-    Column("summary", JSON, nullable=False),
-    Column("trials", JSON, nullable=False),
+    Column("summary", Json(dict), nullable=False),
+    Column("checksum", _Hash, nullable=False),  # of all but the trials, which may be dropped
+    Column("trials", Json(list), nullable=False),
 )
 
 runs = Table(
     "tilefwk_runs",
     metadata,
     Column("id", Integer, primary_key=True),
-    Column("command", Text, nullable=False),
-    Column("input", Text, nullable=False),
-    Column("soc", Text, nullable=False),
-    Column("settings", JSON, nullable=False),
-    Column("status", Text, nullable=False),
-    Column("error", Text),
-    Column("host", Text, nullable=False),
+    Column("command", AnyText, nullable=False),
+    Column("input", AnyText, nullable=False),
+    Column("soc", AnyText, nullable=False),
+    Column("settings", Json(dict), nullable=False),
+    Column("status", AnyText, nullable=False),
+    Column("error", AnyText),
+    Column("host", AnyText, nullable=False),
     Column("process_id", Integer, nullable=False),
     Column("started_at", Double, nullable=False, index=True),
     Column("updated_at", Double, nullable=False),
@@ -86,7 +77,7 @@ runs = Table(
     Column("evaluations", BigInteger, nullable=False),
     Column("default_us", Double),
     Column("time_us", Double),
-    Column("summary", JSON),
+    Column("summary", Json(dict)),
     sqlite_autoincrement=True,
 )
 
@@ -96,18 +87,18 @@ results = Table(
     Column("run_id", Integer, primary_key=True),
     Column("position", Integer, primary_key=True),
     Column("hash", _Hash, nullable=False, index=True),
-    Column("name", Text, nullable=False),
-    Column("kind", Text, nullable=False),
+    Column("name", AnyText, nullable=False),
+    Column("kind", AnyText, nullable=False),
     Column("count", BigInteger, nullable=False),
-    Column("source", Text, nullable=False),
-    Column("timing", Text, nullable=False),
-    Column("baseline", Text, nullable=False),
-    Column("apply", Text, nullable=False),
+    Column("source", AnyText, nullable=False),
+    Column("timing", AnyText, nullable=False),
+    Column("baseline", AnyText, nullable=False),
+    Column("apply", AnyText, nullable=False),
     Column("default_us", Double, nullable=False),
     Column("time_us", Double, nullable=False),
     Column("bound_us", Double, nullable=False),
     Column("measured_us", Double),
-    Column("tiling", JSON, nullable=False),
+    Column("tiling", Json(dict), nullable=False),
 )
 
 # Lookups that found no exact entry, by bucket of similar shapes. `request` is the latest one.
@@ -116,20 +107,20 @@ misses = Table(
     metadata,
     Column("bucket", _Hash, primary_key=True),
     Column("hash", _Hash, nullable=False, index=True),
-    Column("name", Text, nullable=False),
-    Column("kind", Text, nullable=False),
-    Column("soc", Text, nullable=False),
+    Column("name", AnyText, nullable=False),
+    Column("kind", AnyText, nullable=False),
+    Column("soc", AnyText, nullable=False),
     Column("count", BigInteger, nullable=False),
     Column("cost_us", Double, nullable=False, index=True),  # count x the default tiling's time
     Column("updated_at", Double, nullable=False),
-    Column("request", JSON, nullable=False),
+    Column("request", Json(dict), nullable=False),
 )
 
 lookups = Table(
     "tilefwk_lookups",
     metadata,
     Column("minute", BigInteger, primary_key=True, autoincrement=False),
-    Column("source", Text, primary_key=True),
+    Column("source", AnyText, primary_key=True),
     Column("count", BigInteger, nullable=False),
     Column("saved_us", Double, nullable=False),
 )
@@ -140,8 +131,8 @@ measurements = Table(
     metadata,
     Column("hash", _Hash, primary_key=True),
     Column("candidate_hash", _Hash, primary_key=True),
-    Column("tiling", JSON, nullable=False),
-    Column("samples_us", JSON, nullable=False),
-    Column("failure", Text),
+    Column("tiling", Json(dict), nullable=False),
+    Column("samples_us", Json(list), nullable=False),
+    Column("failure", AnyText),
     Column("created_at", Double, nullable=False),
 )

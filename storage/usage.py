@@ -58,7 +58,7 @@ def costliest_misses(database: Database, most: int) -> list[Miss]:
         .order_by(misses.c.cost_us.desc(), misses.c.bucket)
         .limit(most)
     )
-    return [Miss(**row._asdict()) for row in database.rows(query)]
+    return [Miss(**row._asdict()) for row in database.rows(query) if row.request]  # else damaged
 
 
 def remove_misses(connection: Connection, buckets: Sequence[str]) -> None:

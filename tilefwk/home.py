@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from urllib.parse import quote
 
 from platformdirs import user_data_path
 
@@ -13,4 +14,4 @@ def home_folder() -> Path:
 
 
 def database_url() -> str:
-    return os.environ.get("TILEFWK_DB") or f"sqlite:///{home_folder() / 'tilefwk.db'}"
+    return os.environ.get("TILEFWK_DB") or f"sqlite:///{quote(str(home_folder()))}/tilefwk.db"

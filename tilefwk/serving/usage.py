@@ -12,7 +12,7 @@ from tilefwk.ops.record import Op
 from tilefwk.ops.target import Target
 from tilefwk.serving.graph_plan import Plan
 from tilefwk.serving.plan import MISSES
-from tilefwk.storage.database import Database
+from tilefwk.storage.database import SHORT_WAIT_SECONDS, Database
 from tilefwk.storage.usage import Miss, add_lookups, queue_misses
 
 MAX_WAITING = 10_000  # distinct lookups between two writes; further ones are counted, not queued
@@ -67,7 +67,7 @@ class UsageWriter:
 
     def _write(self, by_source: dict[str, tuple[int, float]], misses: list[Miss]) -> None:
         try:
-            with self._database.writing() as connection:
+            with self._database.writing(SHORT_WAIT_SECONDS) as connection:
                 add_lookups(connection, by_source)
                 queue_misses(connection, misses)
         except StoreError as error:
@@ -88,7 +88,7 @@ def _add_miss(misses: dict[str, Miss], tally: Tally, count: int) -> None:
         )
         return
     request = {"op": op.identity() | {"name": op.name}, "target": tally.target.to_json()}
-    cost_us = count * op.count * plan.default_us
+    cost_us = count * op.count * (plan.default_us if plan.is_timed else op.measured_us or 0.0)
     misses[bucket] = Miss(
         bucket, plan.hash, op.label, op.kind, tally.target.chip.name, count, cost_us, request
     )

@@ -21,7 +21,7 @@ from tilefwk.serving.shelf import Shelf
 from tilefwk.sim.calibrations import load_calibration, saved_calibration_names
 from tilefwk.sim.constants import Calibration
 from tilefwk.storage.database import Database
-from tilefwk.storage.entries import columns_of, decode_row
+from tilefwk.storage.entries import decode_row, wrong_columns
 from tilefwk.storage.inventory import Selection, walk_entries
 
 Timers: TypeAlias = Mapping[str, Calibration | None]
@@ -94,7 +94,7 @@ def _whole_entry(row: dict[str, Any]) -> Entry:
     entry = decode_row(row["hash"], row["blob"])
     if isinstance(entry, DamagedEntryError):
         raise entry
-    if wrong := [name for name, value in columns_of(entry).items() if row[name] != value]:
+    if wrong := wrong_columns(row, entry):
         raise DamagedEntryError(f"these columns differ from the entry's bytes: {', '.join(wrong)}")
     return entry
 
@@ -102,7 +102,7 @@ def _whole_entry(row: dict[str, Any]) -> Entry:
 def _check_graph(entry: Entry, timers: Timers, database: Database) -> None:
     graph, target = problem_of(entry, timers.get(entry.key.timer))
     if isinstance(graph, Graph) and function_key(graph, target) == entry.key:
-        plan = serve(graph, target, Shelf(database))
+        plan = serve(graph, target, Shelf(database, measured=False))
         if plan.source != "cache":
             raise DamagedEntryError("a kernel that this graph calls is missing or damaged")
         _check_time(entry, plan.time_us, plan.default_us)

@@ -30,7 +30,6 @@ def upgrade() -> None:
         sa.Column("updated_at", sa.Double(), nullable=False),
         sa.Column("sizes", sa.Text(), nullable=False),
         sa.Column("tiling", sa.Text(), nullable=False),
-        sa.Column("tie_break", sa.LargeBinary(), nullable=False),
         sa.Column("blob", sa.LargeBinary(), nullable=False),
         sa.PrimaryKeyConstraint("hash"),
     )
@@ -122,6 +121,7 @@ def upgrade() -> None:
         sa.Column("evaluations", sa.BigInteger(), nullable=False),
         sa.Column("created_at", sa.Double(), nullable=False),
         sa.Column("summary", sa.JSON(), nullable=False),
+        sa.Column("checksum", sa.String(length=16), nullable=False),
         sa.Column("trials", sa.JSON(), nullable=False),
         sa.PrimaryKeyConstraint("hash", "search_key"),
     )
