@@ -16,7 +16,7 @@ _NAMES = {
     "DivBroadcastRow": "RealDiv",
     "SubBroadcastCol": "Sub",
 }
-_PROFILES = {"p01": "910B4", "p02": "910B1"}
+_PROFILES = {"p01": "910B4,clock_mhz=1650", "p02": "910B1"}
 _PROFILE_WEIGHT = 0.3  # what they find in L2 is unknown, and their repeats spread by 12-22%
 _SWEEP_TIME_WEIGHT = 0.5  # their timer is not stated
 _SWEEP_WEIGHT = 2.0  # only sweeps say anything about tilings

@@ -6,16 +6,26 @@ from typing import TypeAlias
 from tilefwk.hardware.chip import ARCH_950, ARCH_A2
 from tilefwk.sim.constants import Constant, CostModel
 
-FACTORED_OPS = (
-    "Gelu",
-    "Mish",
-    "SwiGlu",
-    "Softmax",
-    "RmsNorm",
-    "DynamicQuant",
-    "AddRmsNormDynamicQuant",
-)
-"""Ops whose stock kernels were timed often enough to have an empirical factor."""
+_FACTORS = {
+    "gelu_factor": ("Gelu",),
+    "mish_factor": ("Mish",),
+    "gated_factor": ("SwiGlu", "GeGlu"),
+    "softmax_factor": ("Softmax", "LogSoftmax", "ScaledMaskedSoftmax"),
+    "norm_factor": ("RmsNorm", "AddRmsNorm", "LayerNorm", "AddLayerNorm"),
+    "gradient_factor": (
+        "RmsNormGrad",
+        "LayerNormGrad",
+        "SoftmaxGrad",
+        "LogSoftmaxGrad",
+        "SwiGluGrad",
+    ),
+    "quant_factor": ("DynamicQuant",),
+    "norm_quant_factor": ("AddRmsNormDynamicQuant",),
+}
+FACTOR_OF = {op: factor for factor, ops in _FACTORS.items() for op in ops}
+"""The empirical factor of each op whose stock kernel, or a like one, has published timings."""
+ROW_BY_ROW_FACTORS = ("quant_factor", "norm_quant_factor")
+"""These kernels cost hundreds of cycles a row, as if each scale went through the scalar unit."""
 
 _Range: TypeAlias = tuple[float, float, float]  # physical, low, high
 # name: on A2, on the 950, meaning
@@ -28,16 +38,18 @@ _TABLE: dict[str, tuple[_Range, _Range, str]] = {
         (1, 0.1, 4),
         "empirical: the set-up of stock softmax, norm and gated kernels",
     ),
+    "reduce_setup_us": ((2, 0.5, 5), (1, 0.1, 4), "empirical: the set-up of a stock reduction"),
     "latency_cycles": ((300, 120, 700), (400, 160, 900), "from a transfer to what waits for it"),
     "tile_cycles": ((30, 20, 300), (30, 20, 300), "loop and flags, for each tile"),
     "port_share": ((0.7, 0.35, 1), (0.7, 0.3, 1), "the share of a core's port rate reached"),
     "segment_cycles": ((4, 1, 10), (2, 0.5, 10), "each contiguous piece of a transfer"),
-    "unaligned_cycles": ((30, 8, 60), (4, 0.5, 30), "more for a piece off the 32-byte grid"),
+    "unaligned_cycles": ((40, 8, 100), (4, 0.5, 30), "more for a piece off the 32-byte grid"),
     "instruction_cycles": ((22, 12, 45), (4, 1, 30), "starting a vector instruction"),
     "vector_factor": ((1, 0.8, 1.5), (0.6, 0.3, 1.5), "on the tabled cycles per element"),
     "reduce_factor": ((2.5, 1, 5.3), (1.5, 1, 4), "a reduction against an elementwise pass"),
     "row_cycles": ((15, 4, 120), (8, 1, 40), "finishing the reduction of one row"),
-    "broadcast_cycles": ((4, 1, 40), (2, 0.5, 20), "applying one row's value to that row"),
+    "quant_row_cycles": ((200, 20, 600), (8, 1, 100), "empirical: more for that when quantising"),
+    "broadcast_cycles": ((4, 1, 12), (2, 0.5, 20), "applying one row's value to that row"),
     "wide_factor": (
         (100, 2, 300),
         (4, 2, 16),
@@ -56,8 +68,8 @@ _TABLE: dict[str, tuple[_Range, _Range, str]] = {
 
 def _declared(npu_arch: int) -> tuple[Constant, ...]:
     factors = (
-        Constant(f"{op}_factor", 1, 0.4, 6, f"empirical: on the vector time of {op}")
-        for op in FACTORED_OPS
+        Constant(name, 1, 0.4, 6, f"empirical: on the vector time of {', '.join(ops)}")
+        for name, ops in _FACTORS.items()
     )
     tabled = (
         Constant(name, *(on_a2 if npu_arch == ARCH_A2 else on_950), meaning)
@@ -67,7 +79,7 @@ def _declared(npu_arch: int) -> tuple[Constant, ...]:
 
 
 MODEL = CostModel(
-    version=1,
+    version=2,
     declared={npu_arch: _declared(npu_arch) for npu_arch in (ARCH_A2, ARCH_950)},
     fitted_file=Path(__file__).with_name("fitted.json"),
 )

@@ -6,7 +6,9 @@ import numpy as np
 
 from tilefwk.arithmetic import Numbers
 from tilefwk.hardware import Chip
+from tilefwk.ops.vector.constants import ROW_BY_ROW_FACTORS
 from tilefwk.ops.vector.layout import Layout
+from tilefwk.ops.vector.record import VectorOp
 from tilefwk.ops.vector.work import Arithmetic, Transfers, Work
 from tilefwk.sim.constants import Constants
 from tilefwk.sim.memory import (
@@ -31,7 +33,7 @@ class Costs(NamedTuple):
     overlap: float
 
 
-def stage_costs(layout: Layout, chip: Chip, warm: bool, work: Work, constants: Constants) -> Costs:
+def stage_costs(op: VectorOp, layout: Layout, chip: Chip, work: Work, constants: Constants) -> Costs:
     latency = constants["latency_cycles"]
     stages = (
         Stage("load", "MTE2", work.buffers, held_for=2 if layout.kernel.only_copies else 1),
@@ -39,9 +41,8 @@ def stage_costs(layout: Layout, chip: Chip, warm: bool, work: Work, constants: C
         Stage("store", "MTE3", work.buffers),
     )
     vector_cycles = constants["tile_cycles"] * work.passes
-    for op, arithmetic in work.arithmetic.items():
-        factor = constants[f"{op}_factor"] if op else 1.0
-        vector_cycles = vector_cycles + factor * _vector_cycles(arithmetic, constants)
+    for factor, arithmetic in work.arithmetic.items():
+        vector_cycles = vector_cycles + _vector_cycles(factor, arithmetic, constants)
     cycles = (
         _transfer_cycles(work.loads, chip.gm_to_ub_bytes_per_cycle, constants),
         vector_cycles,
@@ -51,12 +52,14 @@ def stage_costs(layout: Layout, chip: Chip, warm: bool, work: Work, constants: C
     launch_us = launch_cost_us(chip, work.blocks, constants)
     if layout.kernel.is_library_row_op:
         launch_us = launch_us + constants["row_op_setup_us"]
+    elif layout.reduced and not op.autofuse:
+        launch_us = launch_us + constants["reduce_setup_us"]
     return Costs(
         launch_us,
         stages,
         cycles,
         constants["wave_cycles"] + drain_cycles,
-        _memory_us(chip, warm, work, constants),
+        _memory_us(op, chip, work, constants),
         _merge_cycles(chip, work, constants) if layout.reduced else 0.0,
         constants["overlap"],
     )
@@ -118,21 +121,27 @@ def _transfer_cycles(
     )
 
 
-def _vector_cycles(work: Arithmetic, constants: Constants) -> Numbers:
+def _vector_cycles(factor: str, work: Arithmetic, constants: Constants) -> Numbers:
     element_cycles = (
         work.element_cycles
         + work.reduce_cycles * constants["reduce_factor"]
         + work.wide_cycles * constants["wide_factor"]
     )
-    return (
+    cycles = (
         work.instructions * constants["instruction_cycles"]
         + element_cycles * constants["vector_factor"]
-        + work.reduced_rows * constants["row_cycles"]
+    )
+    row_cycles = constants["row_cycles"]
+    if factor in ROW_BY_ROW_FACTORS:
+        row_cycles += constants["quant_row_cycles"]
+    return (
+        cycles * (constants[factor] if factor else 1.0)
+        + work.reduced_rows * row_cycles
         + work.broadcast_rows * constants["broadcast_cycles"]
     )
 
 
-def _memory_us(chip: Chip, warm: bool, work: Work, constants: Constants) -> Numbers:
+def _memory_us(op: VectorOp, chip: Chip, work: Work, constants: Constants) -> Numbers:
     """First touches go to HBM, but for what is warm and the last outputs; all passes through L2."""
     loads, stores = work.loads, work.stores
     read_bytes, written_bytes = (
@@ -141,11 +150,12 @@ def _memory_us(chip: Chip, warm: bool, work: Work, constants: Constants) -> Numb
         + side.straddling_bytes * constants["straddle_share"]
         for side in (loads, stores)
     )
-    evicted_share = 1 - chip.l2_bytes * constants["l2_write_share"] / max(stores.first_bytes, 1)
+    staying_bytes = 0 if op.write_back else chip.l2_bytes * constants["l2_write_share"]
+    evicted_share = 1 - staying_bytes / max(stores.first_bytes, 1)
     evicted_bytes = written_bytes * max(evicted_share, 0)
     turnaround_bytes = np.minimum(read_bytes, evicted_bytes) * constants["turnaround_share"]
     hbm_bytes = read_bytes + evicted_bytes + turnaround_bytes
-    if warm:
+    if op.l2 == "warm":
         hbm_bytes = hbm_bytes * (1 - l2_hit_share(chip, loads.first_bytes + stores.first_bytes))
     l2_bytes = read_bytes + written_bytes + loads.repeated_bytes + stores.repeated_bytes
     share = constants["slow_hbm_share" if chip.hbm_tbps < 1 else "hbm_share"]

@@ -51,6 +51,8 @@ def from_profile(kernel: ProfiledKernel) -> VectorOp | None:
         "inputs": [slot.shape for slot in slots],
         "out_dtype": kernel.outputs[0].dtype if kernel.outputs else None,
         "autofuse": False,
+        # Flat tensors are an optimiser's, whose kernels stream through far more than L2 holds.
+        "write_back": max((len(slot.shape) for slot in slots), default=0) == 1,
         **_attributes(name, [slot.shape for slot in slots], kernel, assumed),
     }
     op = VectorOp.parse(fields | {"assumed": assumed})

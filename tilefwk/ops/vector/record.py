@@ -73,6 +73,7 @@ class VectorOp(Op, Attributes):
     nodes: Annotated[tuple[Node, ...], Field(max_length=MAX_FUSED_NODES)] = ()
     outputs: Annotated[tuple[str, ...], Field(max_length=MAX_FUSED_NODES)] = ()
     autofuse: StrictBool | None = None  # whether AutoFuse compiles it; by default, if it can
+    write_back: StrictBool = False  # L2 is full of earlier results, so every write reaches HBM
 
     @model_validator(mode="after")
     def _normalise(self) -> Self:

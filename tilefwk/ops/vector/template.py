@@ -222,7 +222,7 @@ class VectorTemplate(Template[VectorOp]):
         return cost.roofline_us(self.layout, self.chip, self.op.l2 == "warm")
 
     def _costs(self, work: Work, constants: Constants) -> cost.Costs:
-        return cost.stage_costs(self.layout, self.chip, self.op.l2 == "warm", work, constants)
+        return cost.stage_costs(self.op, self.layout, self.chip, work, constants)
 
     # Execution
 

@@ -10,7 +10,7 @@ import numpy as np
 from tilefwk.arithmetic import Numbers, ceil_div
 from tilefwk.dtypes import dtype_bits
 from tilefwk.hardware.chip import ARCH_A2, Chip
-from tilefwk.ops.vector.constants import FACTORED_OPS
+from tilefwk.ops.vector.constants import FACTOR_OF
 from tilefwk.ops.vector.layout import (
     BLOCK_BYTES,
     BY_COL,
@@ -64,7 +64,7 @@ class Work:
     buffers: Numbers
     loads: Transfers
     stores: Transfers
-    arithmetic: dict[str, Arithmetic]  # by the op whose factor applies, or ""
+    arithmetic: dict[str, Arithmetic]  # by the name of the factor that applies, or ""
     partial_bytes: Numbers
 
 
@@ -177,11 +177,11 @@ def _pieces(stream: Stream, chip: Chip, plan: Plan, tile: _Tile) -> tuple[Number
 def _arithmetic(layout: Layout, chip: Chip, tile: _Tile, repeats: Numbers) -> dict[str, Arithmetic]:
     padded_cols = np.ceil(tile.cols / layout.aligned_cols) * layout.aligned_cols
     result: dict[str, Arithmetic] = defaultdict(Arithmetic)
-    for (op, extent, passes), rates in _rates(layout, chip.npu_arch).items():
+    for (factor, extent, passes), rates in _rates(layout, chip.npu_arch).items():
         times = tile.frequency[extent] * (1 + repeats * (passes - 1))
         rows = times * (tile.rows if extent.rows else 1)
         elements = rows * (padded_cols if extent.cols else 1)
-        total = result[op]
+        total = result[factor]
         total.instructions += times * rates.instructions
         total.element_cycles += elements * rates.element_cycles
         total.reduce_cycles += elements * rates.reduce_cycles
@@ -193,7 +193,7 @@ def _arithmetic(layout: Layout, chip: Chip, tile: _Tile, repeats: Numbers) -> di
 
 @lru_cache(maxsize=4096)
 def _rates(layout: Layout, npu_arch: int) -> dict[tuple[str, Extent, int], Arithmetic]:
-    """The work per element or per row, summed over steps of one op, extent and number of passes."""
+    """The work per element or per row, summed over steps of one factor, extent and pass count."""
     kernel = layout.kernel
     result: dict[tuple[str, Extent, int], Arithmetic] = defaultdict(Arithmetic)
     for index, step in enumerate(kernel.steps):
@@ -202,7 +202,7 @@ def _rates(layout: Layout, npu_arch: int) -> dict[tuple[str, Extent, int], Arith
         primitive, operands = PRIMITIVES[step.primitive], [kernel.steps[i] for i in step.operands]
         extent = layout.extent(operands[0].shape if step.is_reduction else step.shape)
         passes = kernel.passes_through(index) if extent == FULL else 1
-        rates = result[step.op if step.op in FACTORED_OPS else "", extent, passes]
+        rates = result[FACTOR_OF.get(step.op, ""), extent, passes]
         cycles = (
             primitive.a2_cycles if npu_arch == ARCH_A2 else primitive.slots_950 / _FP32_PER_REGISTER
         )
