@@ -1,6 +1,5 @@
 """`cache list|show|stats|verify|why`, which only read. The others are in cache_upkeep.py."""
 
-import json
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -29,13 +28,14 @@ def list_command(
     Example: tilefwk cache list --kind attention --soc 910B4
     """
     from tilefwk.report.text import add_row, gain_text, new_table, time_text
+    from tilefwk.storage.column_types import decode_json
     from tilefwk.storage.database import Database
     from tilefwk.storage.inventory import list_entries
 
     with Database(read_only=True) as database:
         rows = list_entries(database, cache_upkeep.selection(kind, soc, name), limit or None)
     for row in rows:
-        row |= {"timing": row["timer"].partition(":")[0], "tiling": json.loads(row["tiling"])}
+        row |= {"timing": row["timer"].partition(":")[0], "tiling": decode_json(row["tiling"])}
     if as_json:
         print_json({"entries": rows})
         return

@@ -1,5 +1,7 @@
 """The entry point: the list of commands, and how a failure becomes one line and an exit code."""
 
+import errno
+import io
 import logging
 import os
 import signal
@@ -17,9 +19,11 @@ COMMANDS = {
     "replay": ("serving", "replay"),
     "estimate": ("serving", "estimate"),
     "import": ("inputs", "import_workload"),
+    "calibrate": ("calibrate", "calibrate"),
     "cache": ("cache", "app"),
     "dashboard": ("dashboard", "dashboard"),
     "studies": ("dashboard", "studies"),
+    "runs": ("runs", "runs"),
     "flags": ("inputs", "flags"),
     "split": ("inputs", "split"),
     "demo": ("tuning", "demo"),
@@ -88,20 +92,51 @@ def main() -> None:
     # Our arrays are small: BLAS threads would only take cores from worker processes.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        build_app(arguments[0] if arguments else None)(arguments, prog_name="tilefwk")
-    except SystemExit as exit_request:
-        if exit_request.code == _INTERRUPTED:
-            _exit_interrupted()
-        raise
+        _run(arguments)
     except KeyboardInterrupt:
         _exit_interrupted()
     except Exception as error:
         if debug:
             raise
-        known = isinstance(error, TilefwkError)
-        log.error("%s", error if known else f"{error!r}; run it with --debug to see where")
+        log.error("%s", _one_line(error))
         sys.exit(error.exit_code if isinstance(error, TilefwkError) else 1)
+
+
+def _run(arguments: list[str]) -> None:
+    """Typer and Rich turn Ctrl-C and a closed pipe into silent exits. This turns them back."""
+    try:
+        build_app(arguments[0] if arguments else None)(arguments, prog_name="tilefwk")
+    except SystemExit as exit_request:
+        if exit_request.code == _INTERRUPTED:
+            raise KeyboardInterrupt from None
+        if isinstance(exit_request.__context__, BrokenPipeError):
+            raise exit_request.__context__ from None
+        raise
+    finally:
+        _flush_output()
+
+
+def _flush_output() -> None:
+    try:
+        print(end="", flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # else Python tries again at exit
+        raise
+
+
+def _one_line(error: Exception) -> str:
+    if isinstance(error, TilefwkError):
+        return str(error)
+    if isinstance(error, BrokenPipeError):
+        return "the output was closed before all of it was written; what was stored is kept"
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"cannot write ({error.strerror}); free some space and run the command again"
+    if isinstance(error, MemoryError):
+        return "out of memory; split the input, or use fewer workers"
+    return f"{error!r}; run it with --debug to see where"
 
 
 def _exit_interrupted() -> NoReturn:
