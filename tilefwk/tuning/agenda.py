@@ -30,6 +30,7 @@ class Agenda:
     damaged: tuple[str, ...]  # the hashes of entries to throw away first
     thresholds: ThresholdJob | None
     thresholds_are_cached: bool
+    hashes: tuple[str, ...] = ()  # of all its kernels and graphs, searched or not
 
     @property
     def is_cached(self) -> bool:
@@ -71,6 +72,7 @@ def make_agenda(
         tuple(sorted(shelf.damaged)),
         study,
         not study or (study.hash, study.search_key) in searches_made(database, [study.hash]),
+        (*hashes, *(function_key(op, target).hash for op in workload.ops if isinstance(op, Graph))),
     )
 
 

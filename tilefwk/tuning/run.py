@@ -1,14 +1,14 @@
 """Carrying out an agenda: search, store each result as it arrives, and report."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import TypeAlias
 
-from tilefwk.serving.replay import result_of, served_plans
+from tilefwk.serving.replay import report_of, result_of, served_plans
 from tilefwk.serving.results import FlagStudy, Report
 from tilefwk.storage.database import Database
-from tilefwk.storage.entries import keep_better, remove_entries
+from tilefwk.storage.entries import keep_better, read_miscopied, remove_entries
 from tilefwk.storage.runs import add_progress, recorded_run, save_results
 from tilefwk.storage.searches import SearchRecord, read_searches, save_searches
 from tilefwk.tuning.agenda import Agenda
@@ -40,7 +40,8 @@ def carry_out(
         database, command, workload.path, target.chip.name, settings, len(agenda.jobs)
     ) as run_id:
         evaluations = _search(agenda, database, runner, progress or (lambda *_: None), run_id)
-        store_graphs(database, workload.ops, target, [job.key.hash for job in agenda.jobs])
+        # All kernels, since a run that was killed may have stored some and not their callers.
+        store_graphs(database, workload.ops, target, agenda.hashes)
         report = _report(agenda, database, evaluations)
         with database.writing() as connection:
             save_results(connection, run_id, report.to_json())
@@ -50,8 +51,10 @@ def carry_out(
 def _search(
     agenda: Agenda, database: Database, runner: Runner, progress: Progress, run_id: int
 ) -> int:
-    if agenda.damaged:
+    miscopied = read_miscopied(database, agenda.hashes)
+    if agenda.damaged or miscopied:
         with database.writing() as connection:
+            keep_better(connection, miscopied)
             remove_entries(connection, agenda.damaged)
     searched = evaluations = 0
     if agenda.jobs:
@@ -89,9 +92,9 @@ def _report(agenda: Agenda, database: Database, evaluations: int) -> Report:
     """From the stored blobs, by the path that a replay takes, so that both give one answer."""
     workload, tuned = agenda.workload, {job.key.hash for job in agenda.jobs}
     plans = served_plans(workload, agenda.target, database)
-    kernels = tuple(result_of(op, plan, tuned) for op, plan in plans)
+    report = report_of(workload, plans, partial(result_of, tuned=tuned))
     study = None
     if job := agenda.thresholds:
         records = {each.search_key: each for each in read_searches(database, job.hash)}
         study = FlagStudy(**records[job.search_key].summary)
-    return Report(workload.chip.name, kernels, workload.skipped, evaluations, study)
+    return replace(report, evaluations=evaluations, flag_study=study)
