@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilefwk.arithmetic import Integers, ceil_div
-from tilefwk.split import loops
+from tilefwk.split import geometry
 from tilefwk.split.problem import SplitProblem, TileParams, checked_row_count
 
 
@@ -31,16 +31,16 @@ class Grid:
 def describe_grid(problem: SplitProblem, params: TileParams) -> Grid:
     checked_row_count(problem, params)
     m, s = params.m_base_size, params.s2_base_size
-    header = problem.words[: loops.LENGTHS].tolist()
-    q_lens, key_counts = problem.words[loops.LENGTHS :].reshape(2, -1)
+    header = problem.words[: geometry.LENGTHS].tolist()
+    q_lens, key_counts = problem.words[geometry.LENGTHS :].reshape(2, -1)
     counts = ceil_div(q_lens * problem.group_size, m)
     first_row = np.concatenate(([0], counts.cumsum()))
     request = np.arange(len(counts)).repeat(counts)
     row = np.arange(len(request)) - first_row[request]
     q, k = q_lens[request], key_counts[request]
-    height, lo, hi = loops.row_span(header, q, k, row, m, s)
+    height, lo, hi = geometry.row_span(header, q, k, row, m, s)
     clear_lo, clear_hi = lo, hi
     if problem.masked:
-        clear_lo, clear_hi = loops.clear_span(header, q, k, row, m, s)
+        clear_lo, clear_hi = geometry.clear_span(header, q, k, row, m, s)
     tail_width = np.minimum(s, k - (hi - 1) * s) * (hi > lo)
     return Grid(first_row, request, row, height, lo, hi, clear_lo, clear_hi, tail_width)

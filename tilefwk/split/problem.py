@@ -9,7 +9,7 @@ import numpy as np
 from tilefwk import limits
 from tilefwk.arithmetic import Integers
 from tilefwk.errors import InputError
-from tilefwk.split import loops
+from tilefwk.split import geometry
 
 UNLIMITED_TOKENS = 2**31 - 1  # the vendor's "no limit" for pre_token and next_token
 MAX_WORD = 2**32 - 1  # lengths and end points are uint32 in the tiling data
@@ -74,7 +74,7 @@ class SplitProblem:
         )
         words = np.array(header + q_lens + kv_lens, np.int64)
         if prefix:
-            words[loops.LENGTHS + batch :] += prefix
+            words[geometry.LENGTHS + batch :] += prefix
         assign = object.__setattr__
         assign(self, "q_lens", q_lens)
         assign(self, "kv_lens", kv_lens)
@@ -89,7 +89,7 @@ class SplitProblem:
 
 
 def _tokens(name: str, value: Any) -> int:
-    return max(-loops.FAR, min(whole_number(name, value, -(2**63), 2**63 - 1), loops.FAR))
+    return max(-geometry.FAR, min(whole_number(name, value, -(2**63), 2**63 - 1), geometry.FAR))
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tilefwk.errors import InputError
-from tilefwk.split import loops
+from tilefwk.split import geometry, loops
 from tilefwk.split.problem import SplitProblem, TileParams
 
 EndPoint = tuple[int, int, int]
@@ -95,15 +95,15 @@ def end_point_faults(
 
 
 def _on_grid(words: list[int], params: TileParams, head: int, row: int, column: int) -> bool:
-    batch, request = words[loops.BATCH], head // words[loops.HEADS]
-    if (row, column) == (0, 0) and 0 <= head <= batch * words[loops.HEADS]:
+    batch, request = words[geometry.BATCH], head // words[geometry.HEADS]
+    if (row, column) == (0, 0) and 0 <= head <= batch * words[geometry.HEADS]:
         return True  # a head's start; the vendor also ends here when the head has no rows
     if not 0 <= request < batch:
         return False
-    q, k = words[loops.LENGTHS + request], words[loops.LENGTHS + batch + request]
-    if not 0 <= row * params.m_base_size < q * words[loops.GROUP]:
+    q, k = words[geometry.LENGTHS + request], words[geometry.LENGTHS + batch + request]
+    if not 0 <= row * params.m_base_size < q * words[geometry.GROUP]:
         return False
-    _, lo, hi = loops.row_span(words, q, k, row, params.m_base_size, params.s2_base_size)
+    _, lo, hi = geometry.row_span(words, q, k, row, params.m_base_size, params.s2_base_size)
     return bool(lo <= column < max(hi, 1))
 
 

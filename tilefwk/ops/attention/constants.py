@@ -26,7 +26,7 @@ _TABLE: tuple[tuple[str, str, _Range, _Range], ...] = (
     ("vector_block_cycles", "the same on a vector core", (660, 200, 1500), (330, 100, 1000)),
     ("row_cycles", "starting a row on a cube core", (800, 200, 3000), (800, 100, 1500)),
     ("softmax_cycles", "a score", (0.12, 0.07, 0.2), (0.05, 0.025, 0.12)),
-    ("mask_cycles", "masking a score", (0.05, 0.02, 0.22), (0.03, 0.01, 0.12)),
+    ("mask_cycles", "empirical: masking a score", (0.05, 0.02, 0.22), (0.03, 0.01, 0.12)),
     ("softmax_row_cycles", "a query in a block", (15, 5, 25), (5, 1, 40)),
     ("rescale_cycles", "a running output", (0.042, 0.02, 0.05), (0.02, 0.01, 0.06)),
     ("output_cycles", "a final output", (0.1, 0.04, 0.4), (0.04, 0.02, 0.15)),

@@ -4,7 +4,6 @@ These loops are written like the splitter's, on whose axis of cost they work: on
 Python runs on lists and numba on arrays. Times are whole ticks, so both forms agree.
 """
 
-from tilefwk.ops.attention.space import MAX_FD_SLICE
 from tilefwk.ops.attention.stages import (
     BARRIER_CYCLES,
     Rates,
@@ -12,22 +11,19 @@ from tilefwk.ops.attention.stages import (
     cube_cycles,
     part_cycles,
 )
-from tilefwk.split import Loop, loops
+from tilefwk.split import Loop, geometry, loops
+from tilefwk.split.geometry import BATCH, HEADS, LENGTHS, Words
 from tilefwk.split.loops import (
-    BATCH,
     BEFORE,
     CLEAR_HI,
     CLEAR_LO,
     CROSSED,
     EXTRA,
-    HEADS,
     HI,
-    LENGTHS,
     LO,
     PLAIN,
     ROW_WORDS,
     TAIL,
-    Words,
 )
 
 TICKS = 16  # to a cycle: fine enough for a fit's derivatives, and int64 still holds years
@@ -62,11 +58,11 @@ def _weigh_rows(
         keys = 0
         for index in range(first[request], first[request + 1]):
             at, row = index * ROW_WORDS, index - first[request]
-            height, lo, hi = loops.row_span(problem, q, k, row, m, s)
+            height, lo, hi = geometry.row_span(problem, q, k, row, m, s)
             rows[at + ROW_WORDS + BEFORE] = rows[at + BEFORE]
             if hi == lo:
                 continue
-            clear_lo, clear_hi = loops.clear_span(problem, q, k, row, m, s)
+            clear_lo, clear_hi = geometry.clear_span(problem, q, k, row, m, s)
             width, is_crossed = min(s, k - (hi - 1) * s), 0 if clear_lo < hi == clear_hi else 1
             if height != last_height:
                 plain = block_cycles(rates, float(height), float(s), 0.0, 0.0)
@@ -92,11 +88,11 @@ def _weigh_rows(
 
 
 def merge_words(rates: Rates) -> Words:
-    """Loads bound the merge. Its last step, taken to be of half a slice, writes the result."""
+    """Loads bound the merge. Its last step, taken to be of four queries, writes the result."""
     merge = loops.zeros(0 if rates.backward else 3)
     if not rates.backward:
         empty, single = part_cycles(rates, 0.0)[0], part_cycles(rates, 1.0)[0]
-        load, weigh = part_cycles(rates, MAX_FD_SLICE / 2)
+        load, weigh = part_cycles(rates, 4.0)
         merge[loops.MERGE_ONCE] = int((BARRIER_CYCLES + load + weigh) * TICKS)
         merge[loops.MERGE_PART] = int(empty * TICKS)
         merge[loops.MERGE_ROW] = int((single - empty) * TICKS)

@@ -10,7 +10,7 @@ from tilefwk.hardware import ARCH_A2, Chip
 from tilefwk.ops.attention.record import AttentionOp, SparseMode
 from tilefwk.sim.constants import Constants
 from tilefwk.sim.pipeline import Stage
-from tilefwk.split.loops import smaller
+from tilefwk.split.geometry import smaller
 
 
 def _two_slot_stages(*names: str) -> tuple[Stage, ...]:

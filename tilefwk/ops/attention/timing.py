@@ -15,7 +15,7 @@ from tilefwk.sim.constants import Constants
 from tilefwk.sim.memory import hbm_us, l2_hit_share, l2_us, least_memory_us
 from tilefwk.sim.program import CoreWork, Run
 from tilefwk.split import EndPoint, FlashDecodeResult, Grid, TileParams
-from tilefwk.split.loops import reach
+from tilefwk.split.geometry import LENGTHS, reach
 
 
 def sums_up_to(
@@ -152,7 +152,7 @@ def gradient_pass_bytes(shape: Shape) -> tuple[int, int]:
 def bound_us(shape: Shape) -> float:
     """Only the scores that the mask leaves, and only the keys that some query sees."""
     op, chip, problem = shape.op, shape.chip, shape.problem
-    header, pairs, keys = problem.words[:8].tolist(), 0, 0
+    header, pairs, keys = problem.words[:LENGTHS].tolist(), 0, 0
     for (q, own), count in Counter(zip(problem.q_lens, problem.kv_lens, strict=True)).items():
         k = own + op.prefix
         back, ahead = reach(header, q, k)
