@@ -98,6 +98,7 @@ results = Table(
     Column("time_us", Double, nullable=False),
     Column("bound_us", Double, nullable=False),
     Column("measured_us", Double),
+    Column("gain_range", JSON),
     Column("tiling", Json(dict), nullable=False),
 )
 

@@ -85,6 +85,7 @@ def upgrade() -> None:
         sa.Column("time_us", sa.Double(), nullable=False),
         sa.Column("bound_us", sa.Double(), nullable=False),
         sa.Column("measured_us", sa.Double(), nullable=True),
+        sa.Column("gain_range", sa.JSON(), nullable=True),
         sa.Column("tiling", sa.JSON(), nullable=False),
         sa.PrimaryKeyConstraint("run_id", "position"),
     )
