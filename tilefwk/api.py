@@ -13,6 +13,7 @@ from tilefwk.serving.targets import resolve_setup
 from tilefwk.workload import Workload
 
 if TYPE_CHECKING:
+    from tilefwk.calibrate.calibration import CalibrationReport
     from tilefwk.serving.lookup import TilingCache
 
 Settings = Mapping[str, object]
@@ -60,10 +61,11 @@ def replay(
 
 
 def require_hits(report: Report) -> None:
-    if missed := [kernel.name for kernel in report.kernels if kernel.is_miss]:
+    if missed := report.missed:
+        count = len(report.kernels) + len(report.untimed)
         names = ", ".join(missed[:3]) + (", ..." if missed[3:] else "")
         raise MissError(
-            f"{len(missed)} of {len(report.kernels)} kernels are not in the cache ({names}); "
+            f"{len(missed)} of {count} kernels are not in the cache ({names}); "
             "run `tilefwk tune` on this input, or `tilefwk cache why` to see what differs"
         )
 
@@ -118,6 +120,24 @@ def tune(
         from tilefwk.flows.launch import tune_in_flow
 
         return tune_in_flow(agenda, database, workers, progress)
+
+
+def fit_calibration(
+    *workloads: Workload,
+    name: str | None = None,
+    url: str | None = None,
+    settings: Settings | None = None,
+    toolchain: str | None = None,
+) -> "CalibrationReport":
+    """Fit the cost model to these workloads' measured times, and the store's for their chips.
+
+    The kinds that it predicts better are saved under `name`, by default that of the chip.
+    """
+    from tilefwk.storage.database import Database
+    from tilefwk.tuning.calibration import calibrate
+
+    with Database(url, read_only=True) as database:
+        return calibrate(workloads, name, resolve_setup(settings, "", toolchain), database)
 
 
 def open_cache(

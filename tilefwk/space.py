@@ -6,7 +6,7 @@ Op kinds describe a space and searches walk it; neither imports the other.
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -26,7 +26,7 @@ class Parameter:
 
     name: str
     values: tuple[int, ...]
-    labels: tuple[str, ...] = ()  # for a choice by name; a value then indexes these
+    labels: tuple[Any, ...] = ()  # for a choice by name; a value then indexes these
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,14 @@ from typing import Any
 
 MEASURED = "measured"
 SIMULATED = "simulated"
+UNTIMED = "untimed"  # a plan that has neither a cost model nor a measurement; never in a key
 
 canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False).encode
 
 
 def digest(text: str) -> str:
     """64 bits, like the vendor's hash, as 16 hex digits: half the values overflow a SQL integer."""
-    return blake2b(text.encode(), digest_size=8).hexdigest()
+    return blake2b(text.encode(errors="surrogatepass"), digest_size=8).hexdigest()
 
 
 @dataclass(frozen=True)

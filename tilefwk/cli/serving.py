@@ -51,8 +51,7 @@ def replay(
         toolchain=toolchain,
     )
     same = {"soc": soc, "kv_lens": kv_lens, "set": assignments, "calibration": calibration}
-    has_misses = any(kernel.is_miss for kernel in report.kernels)
-    following = [command_line("tune" if has_misses else "explain", path, **same)]
+    following = [command_line("tune" if report.missed else "explain", path, **same)]
     print_report(report, workload, top, as_json, following, show_source=True)
     if wrong := [kernel.name for kernel in report.kernels if kernel.executed == DIFFERS]:
         raise TilefwkError(f"run tile by tile, these give a wrong result: {', '.join(wrong)}")

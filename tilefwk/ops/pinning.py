@@ -23,8 +23,9 @@ def parameter_values(space: Space, fields: Mapping[str, int | str]) -> dict[str,
             raise InputError("unknown tiling parameter", suggest(name, parameters), place)
         if labels := parameters[name].labels:
             if value not in labels:
-                raise InputError(f"unknown choice {value!r}", suggest(str(value), labels), place)
-            values[name] = labels.index(str(value))
+                fix = suggest(str(value), map(str, labels))
+                raise InputError(f"unknown choice {value!r}", fix, place)
+            values[name] = labels.index(value)
         elif isinstance(value, int) and 0 <= value <= _LARGEST_VALUE:
             values[name] = value
         else:

@@ -28,6 +28,8 @@ class Op(BaseModel):
     kind: ClassVar[str]
     size_fields: ClassVar[frozenset[str]] = frozenset()
     """The fields in which a neighbour may differ."""
+    has_model: ClassVar[bool] = True
+    """False for a kind that nothing simulates, whose only times are measured ones."""
 
     name: Annotated[str, Field(max_length=1000, coerce_numbers_to_str=True)] = ""
     count: Annotated[StrictInt, Field(ge=1, le=MAX_COUNT)] = 1
@@ -63,6 +65,10 @@ class Op(BaseModel):
     def family(self) -> dict[str, Any]:
         """What a neighbour must share for its tiling to mean the same here."""
         return {key: value for key, value in self.identity().items() if key not in self.size_fields}
+
+    def measured_identity(self) -> dict[str, Any]:
+        """All that changes how long one tiling takes on a device."""
+        return self.identity()
 
     def hashed_settings(self, config: AutoFuseConfig) -> dict[str, Any]:
         """The settings that change which tilings this op may have, such as a forcing flag."""

@@ -22,7 +22,7 @@ from tilefwk.sim.program import Program, Simulation
 from tilefwk.space import Candidates, Tiling, TilingSpace
 
 OpT = TypeVar("OpT", bound=Op)
-Baseline: TypeAlias = Literal["vendor", "stand-in"]
+Baseline: TypeAlias = Literal["vendor", "stand-in", "user"]
 Apply: TypeAlias = Literal["flags", "own-kernel", "rebuild", "none"]
 Array: TypeAlias = NDArray[Any]
 
@@ -48,7 +48,7 @@ class Template(TilingSpace, Generic[OpT]):
     @property
     @abstractmethod
     def baseline(self) -> Baseline:
-        """Whether `default_tiling` is the vendor's own rule or a strong rule of ours."""
+        """Whether `default_tiling` is the vendor's own rule, a rule of ours, or the user's."""
 
     @property
     @abstractmethod

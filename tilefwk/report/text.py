@@ -31,6 +31,8 @@ def range_text(gain_range: Sequence[float] | None) -> str:
 
 def ratio_text(time_us: float, bound_us: float) -> str:
     """A kernel that is nearly all launch cost is very far from its roofline."""
+    if not bound_us:
+        return "-"
     if time_us >= 100 * bound_us:
         return ">99x"
     return f"{time_us / bound_us:.{1 if time_us >= 10 * bound_us else 2}f}x"

@@ -12,12 +12,15 @@ from tilefwk.serving.graph_plan import GraphPlan, Plan, called_hash
 from tilefwk.serving.plan import KernelPlan
 
 MATCHES, DIFFERS, TOO_LARGE = "matches", "differs", "too large"
+NO_REFERENCE = "no reference"
 _TOLERANCE = 1e-6  # both sides compute in float64, and differ only in the order of their sums
 
 log = logging.getLogger(__name__)
 
 
 def execute(plan: Plan) -> str:
+    if not plan.has_simulation:
+        return NO_REFERENCE
     try:
         return _execute_graph(plan) if isinstance(plan, GraphPlan) else _execute_kernel(plan)
     except InputError:  # the only bad input left is a size past a limit

@@ -29,6 +29,7 @@ class GraphPlan:
     blobs: CacheValue
 
     timing = SIMULATED
+    has_simulation = is_timed = True
     launch = None
 
     @property
@@ -130,7 +131,7 @@ def task_blobs(
 
 def called_hash(child: KernelPlan, target: Target) -> str:
     """A graph calls the simulated entry, also where a measured one is served in its place."""
-    return child.hash if child.timing == SIMULATED else function_key(child.op, target).hash
+    return child.hash if child.key.timing == SIMULATED else function_key(child.op, target).hash
 
 
 def _makespan_us(

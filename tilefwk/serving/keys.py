@@ -16,18 +16,25 @@ from tilefwk.sim.constants import Calibration
 
 
 def function_key(op: Op, target: Target) -> FunctionKey:
-    """The key of this op's simulated entry."""
+    """The key of this op's simulated entry; for a kind without a model, of its measured one."""
     chip, settings = _chip_json(target.chip), canonical_json(op.hashed_settings(target.config))
-    return FunctionKey(
-        problem=f'{{"chip":{chip},"op":{canonical_json(op.identity())},"settings":{settings}}}',
-        timer=simulated_timer(op.kind, target),
-        family_hash=digest(chip + canonical_json(op.family()) + settings),
-    )
+    problem = f'{{"chip":{chip},"op":{canonical_json(op.identity())},"settings":{settings}}}'
+    family = chip + canonical_json(op.family()) + settings
+    if op.has_model:
+        return FunctionKey(problem, simulated_timer(op.kind, target), digest(family))
+    timer = _measured_timer(target)  # in the family too: no model vets another toolchain's tiling
+    return FunctionKey(problem, timer, digest(family + timer))
 
 
 def measured_key(key: FunctionKey, target: Target) -> FunctionKey:
     """For a measured entry, the toolchain tag takes the place of the model and its calibration."""
-    return replace(key, timer=f"{MEASURED}:{target.toolchain}")
+    return replace(key, timer=_measured_timer(target))
+
+
+def measurements_hash(op: Op, target: Target) -> str:
+    """What single device runs are kept under. It stays the same when a search space grows."""
+    parts = [vars(target.chip), op.measured_identity(), _measured_timer(target)]
+    return digest(canonical_json(parts))
 
 
 def baseline_key(op: Op, target: Target) -> str:
@@ -41,7 +48,8 @@ def simulated_timer(kind: str, target: Target) -> str:
     memo_key = (kind, target.chip.npu_arch, values)
     if memo_key not in _timers:
         kinds = map(kind_named, KIND_PACKAGES if kind == Graph.kind else [kind])
-        models = [(each.model.version, each.constants(target)) for each in kinds]
+        modelled = (each for each in kinds if each.record.has_model)
+        models = [(each.model.version, each.constants(target)) for each in modelled]
         _timers[memo_key] = f"{SIMULATED}:{digest(canonical_json(models))}"
     return _timers[memo_key]
 
@@ -56,6 +64,10 @@ def problem_of(entry: Entry, calibration: Calibration | None = None) -> tuple[Op
     except (InputError, ValueError, KeyError, TypeError) as error:
         raise DamagedEntryError(f"the stored problem cannot be read ({error})") from error
     return op, Target(chip, config, calibration, toolchain)
+
+
+def _measured_timer(target: Target) -> str:
+    return f"{MEASURED}:{target.toolchain}"
 
 
 _timers: dict[tuple[str, int, str], str] = {}

@@ -45,6 +45,10 @@ class Family:
 def borrowed_plan(template: Template[Any], key: FunctionKey, family: Family) -> KernelPlan:
     """The best of the neighbours' parameters, planned anew for this shape; else the default."""
     default = template.default_tiling()
+    if not template.op.has_model:  # nothing can rank the offers, so the nearest legal one stands
+        legal = (each for each in _offers(template, key, family) if not template.violations(each))
+        nearest = next(legal, None)
+        return plan_of(template, key, nearest or default, "neighbor" if nearest else "default")
     tilings = [tiling for tiling in _offers(template, key, family) if tiling != default]
     if tilings:
         candidates = as_candidates([default, *tilings])

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 from tilefwk.cache.args_binding import bind_launch
 from tilefwk.cache.blobs import CacheValue, CoreType, Function, Task, encode_function
 from tilefwk.cache.entry import Entry
-from tilefwk.cache.key import MEASURED, FunctionKey
+from tilefwk.cache.key import MEASURED, SIMULATED, UNTIMED, FunctionKey
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.errors import DamagedEntryError
 from tilefwk.ops.pinning import parameter_values, pinned_tiling
@@ -27,7 +27,10 @@ MISSES: tuple[Source, ...] = ("neighbor", "default")
 
 @dataclass(frozen=True, eq=False)
 class KernelPlan:
-    """Times are worked out when first read, so that a lookup pays for none."""
+    """Times are worked out when first read, so that a lookup pays for none.
+
+    Reading `simulation` without `has_simulation`, or a time without `is_timed`, raises InputError.
+    """
 
     template: Template[Any]
     key: FunctionKey
@@ -50,8 +53,20 @@ class KernelPlan:
         return self.key.hash
 
     @property
+    def has_simulation(self) -> bool:
+        """False for a user's own kernel. It has no roofline either: its `bound_us` is 0."""
+        return self.op.has_model
+
+    @property
     def timing(self) -> str:
-        return self.key.timing
+        """Where `time_us` and `default_us` come from."""
+        if self.entry and self.key.timing == MEASURED:
+            return MEASURED
+        return SIMULATED if self.has_simulation else UNTIMED
+
+    @property
+    def is_timed(self) -> bool:
+        return self.timing != UNTIMED
 
     @property
     def workspace_bytes(self) -> int:
@@ -124,7 +139,8 @@ class KernelPlan:
 
     def blobs(self) -> CacheValue:
         """A function of one task, whose program is the launch record."""
-        on_vector = all(phase.core_type == "AIV" for phase in self.simulation.phases)
+        phases = self.simulation.phases if self.has_simulation else ()
+        on_vector = all(phase.core_type == "AIV" for phase in phases)
         task = Task(CoreType.AIV if on_vector else CoreType.AIC, program=0)
         return encode_function([task], [self.launch.to_bytes()])
 
@@ -163,10 +179,14 @@ def stored_plan(op: Op, target: Target, entry: Entry, function: Function) -> Ker
         raise DamagedEntryError("a kernel's function must hold one program")
     launch = LaunchRecord.from_bytes(function.programs[0])
     check_launch(template, launch)
-    if entry.key.timing == MEASURED or entry.baseline_key == baseline_key(op, target):
+    is_current = entry.baseline_key == baseline_key(op, target)
+    if is_current or entry.key.timing == MEASURED:  # only a device can time another baseline
+        is_default = (
+            entry.is_default if is_current else launch == template.launch(template.default_tiling())
+        )
         saved_us = entry.default_us - entry.time_us
         return KernelPlan(
-            template, entry.key, "cache", entry.tiling, launch, entry.is_default, entry, saved_us
+            template, entry.key, "cache", entry.tiling, launch, is_default, entry, saved_us
         )
     # The flags have changed the baseline since, and the baseline wins ties.
     default = plan_of(template, entry.key, template.default_tiling(), "default")

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from tilefwk.cache.blobs import CacheValue
-from tilefwk.cache.key import FunctionKey
+from tilefwk.cache.key import MEASURED, FunctionKey
 from tilefwk.errors import DamagedEntryError
 from tilefwk.graph import Graph, fuse
 from tilefwk.ops.record import Op
@@ -55,7 +55,8 @@ def _serve_graph(graph: Graph, target: Target, key: FunctionKey, shelf: Shelf) -
     ):
         source = "cache"
     plan = GraphPlan(graph, target, key, source, kernel_graph, children, blobs)
-    if not pinned and plan.time_us > plan.default_us:  # faster kernels on more cores overlap less
+    is_free = not pinned and all(child.timing != MEASURED for child in children)
+    if is_free and plan.time_us > plan.default_us:  # faster kernels on more cores overlap less
         defaults = {child: child.default for child in children}
         return replace(plan, children=tuple(defaults[child] for child in children))
     return plan

@@ -1,7 +1,7 @@
 """Reports on a whole workload: from the store (`replay`) or without it (`estimate`)."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
@@ -15,28 +15,56 @@ from tilefwk.serving.graph_plan import GraphPlan, Plan
 from tilefwk.serving.keys import function_key, measured_key
 from tilefwk.serving.plan import plan_of
 from tilefwk.serving.planner import serve, unserved
-from tilefwk.serving.results import KernelResult, Report
+from tilefwk.serving.results import KernelResult, Report, UntimedKernel
 from tilefwk.serving.shelf import Shelf
 from tilefwk.serving.usage import Tally, UsageWriter
 from tilefwk.storage.database import Database
-from tilefwk.workload import Workload
+from tilefwk.workload import Skipped, Workload
+
+_NO_MODEL = "no cost model times a custom kernel"
+_UNMEASURED = f"{_NO_MODEL}; measure it with `tilefwk tune --measure COMMAND`, then `replay` it"
+_PINNED = f"{_NO_MODEL}, and a pinned one is not measured; remove its `tiling` to tune it"
 
 
 def estimate_workload(workload: Workload, target: Target) -> Report:
     plans = _each_op(workload, lambda _, op: unserved(op, target))
-    return _report(workload, tuple(result_of(op, plan) for op, plan in plans))
+    return report_of(workload, plans, result_of)
 
 
 def replay_workload(
     workload: Workload, target: Target, database: Database, *, run_in_numpy: bool = False
 ) -> Report:
     """Serve every op, simulate the served bytes, and record the hits and misses."""
-    usage, kernels = UsageWriter(database), []
-    for op, plan in served_plans(workload, target, database):
-        usage.note(Tally(op, target, plan, count=1))
-        kernels.append(result_of(op, plan, executed=execute(plan) if run_in_numpy else None))
+    usage = UsageWriter(database)
+
+    def noted_plans() -> Iterator[tuple[Op, Plan]]:
+        for op, plan in served_plans(workload, target, database):
+            usage.note(Tally(op, target, plan, count=1))
+            yield op, plan
+
+    def result(op: Op, plan: Plan) -> KernelResult:
+        return result_of(op, plan, executed=execute(plan) if run_in_numpy else None)
+
+    report = report_of(workload, noted_plans(), result)
     usage.flush()
-    return _report(workload, tuple(kernels))
+    return report
+
+
+def report_of(
+    workload: Workload, plans: Iterable[tuple[Op, Plan]], result: Callable[[Op, Plan], KernelResult]
+) -> Report:
+    """A plan without a time is listed as untimed and as skipped, and never reaches `result`."""
+    kernels, untimed, skipped = [], [], list(workload.skipped)
+    for op, plan in plans:
+        if plan.is_timed:
+            kernels.append(result(op, plan))
+            continue
+        untimed.append(
+            UntimedKernel(op.label, op.kind, op.count, plan.hash, plan.source, plan.tiling)
+        )
+        reason = _PINNED if op.tiling else _UNMEASURED
+        skipped.append(Skipped(op.label, op.count, op.count * (op.measured_us or 0.0), reason))
+    return Report(workload.chip.name, tuple(kernels), tuple(skipped), untimed=tuple(untimed))
 
 
 def served_plans(
@@ -101,7 +129,3 @@ def _each_op(workload: Workload, plan: Callable[[int, Op], Plan]) -> Iterator[tu
         with at_op(workload, index):
             planned = plan(index, op)
         yield op, planned
-
-
-def _report(workload: Workload, kernels: tuple[KernelResult, ...]) -> Report:
-    return Report(workload.chip.name, kernels, workload.skipped)

@@ -9,6 +9,8 @@ from tilefwk.serving.plan import MISSES, Source
 from tilefwk.space import TilingFields
 from tilefwk.workload import Skipped
 
+MIXED = "mixed"
+
 
 @dataclass(frozen=True)
 class KernelResult:
@@ -22,7 +24,7 @@ class KernelResult:
     timing: str  # of `default_us` and `time_us` alike
     default_us: float
     time_us: float
-    bound_us: float
+    bound_us: float  # 0 for a kernel that has no model
     measured_us: float | None  # from the profile; never the base of a gain
     tiling: TilingFields
     baseline: str
@@ -38,6 +40,37 @@ class KernelResult:
     @property
     def is_miss(self) -> bool:
         return self.source in MISSES
+
+
+@dataclass(frozen=True)
+class UntimedKernel:
+    """A kernel with a tiling, but neither a model nor a measurement. It counts as skipped too."""
+
+    name: str
+    kind: str
+    count: int
+    hash: str
+    source: Source
+    tiling: TilingFields
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A tiling that gave no time on the device."""
+
+    kernel: str
+    tiling: TilingFields
+    reason: str
+
+
+@dataclass(frozen=True)
+class DeviceUse:
+    """What `tune --measure` did on the device."""
+
+    runs: int  # made by this tune; they count as evaluations too
+    budget: int
+    failures: tuple[Failure, ...]
+    unmeasured: dict[str, str]  # kernel: why it has no measured result
 
 
 @dataclass(frozen=True)
@@ -58,12 +91,33 @@ class Report:
     skipped: tuple[Skipped, ...]
     evaluations: int = 0
     flag_study: FlagStudy | None = None
+    untimed: tuple[UntimedKernel, ...] = ()
+    device: DeviceUse | None = None
+
+    @property
+    def missed(self) -> list[str]:
+        """The names of the kernels without an exact entry, timed or not."""
+        served: list[KernelResult | UntimedKernel] = [*self.kernels, *self.untimed]
+        return [kernel.name for kernel in served if kernel.source in MISSES]
 
     @property
     def timing(self) -> str:
-        """`measured` only if every kernel is; each kernel has a label of its own."""
-        timings = {kernel.timing for kernel in self.kernels}
-        return MEASURED if timings == {MEASURED} else SIMULATED
+        """`mixed` if the kernels' own labels differ; `totals` then keeps the two apart."""
+        timings = {kernel.timing for kernel in self.kernels} or {SIMULATED}
+        return MIXED if len(timings) > 1 else timings.pop()
+
+    @property
+    def totals(self) -> dict[str, dict[str, float]]:
+        """The count-weighted times of the measured kernels, and of the simulated ones."""
+        parts = {
+            timing: Report(self.soc, tuple(k for k in self.kernels if k.timing == timing), ())
+            for timing in (MEASURED, SIMULATED)
+        }
+        return {
+            timing: {"default_us": part.default_us, "time_us": part.time_us}
+            for timing, part in parts.items()
+            if part.kernels
+        }
 
     @property
     def default_us(self) -> float:
@@ -78,5 +132,5 @@ class Report:
         return self.flag_study.flags if self.flag_study else None
 
     def to_json(self) -> dict[str, Any]:
-        totals = ("timing", "default_us", "time_us", "autofuse_dfx_flags")
+        totals = ("timing", "default_us", "time_us", "totals", "autofuse_dfx_flags")
         return {"soc": self.soc} | {name: getattr(self, name) for name in totals} | asdict(self)

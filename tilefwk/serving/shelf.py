@@ -22,7 +22,9 @@ log = logging.getLogger(__name__)
 class Shelf:
     """Reads each row at most once. Make a new one to see later changes."""
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, *, measured: bool = True) -> None:
+        """Without `measured`, `exact` passes over measured entries."""
+        self._measured = measured
         self.functions = FunctionCache(load=self._load_blobs)
         self.damaged: set[str] = set()
         self._database = database
@@ -58,7 +60,8 @@ class Shelf:
 
     def exact(self, op: Op, target: Target, key: FunctionKey) -> KernelPlan | None:
         """The measured plan, else the simulated one."""
-        return self.stored(op, target, measured_key(key, target)) or self.stored(op, target, key)
+        measured = self.stored(op, target, measured_key(key, target)) if self._measured else None
+        return measured or self.stored(op, target, key)
 
     def family(self, op: Op, key: FunctionKey) -> Family:
         if key.family_hash not in self._families:

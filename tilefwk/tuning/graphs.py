@@ -31,7 +31,7 @@ def rebuild_parents(
 
 
 def _store(database: Database, graphs: Sequence[tuple[Op, Target]]) -> None:
-    shelf, changed = Shelf(database), {}
+    shelf, changed = Shelf(database, measured=False), {}  # a graph's entry is a simulated one
     for graph, target in graphs:
         plan = serve(graph, target, shelf)
         if isinstance(plan, GraphPlan) and plan.to_entry() != shelf.entry(graph, plan.key):
