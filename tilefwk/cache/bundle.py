@@ -3,8 +3,10 @@
 After the magic and the version come records, each a length and a container, then a length of zero.
 """
 
+import os
 import struct
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import BinaryIO
@@ -21,7 +23,9 @@ _FIX = "copy it again, or make it again with `tilefwk cache export`"
 
 def write_bundle(path: Path, entries: Iterable[Entry]) -> int:
     """Returns how many were written. A file of that name stays whole until the new one is."""
-    draft, written = path.with_name(f".{path.name}.draft"), 0
+    if os.path.exists(path) and not path.is_file():  # noqa: PTH110 (Path.exists may raise)
+        raise InputError("this is not a file", "choose another name", file=str(path))
+    draft, written = path.with_name(f".{path.name}.{os.getpid()}.draft"), 0
     try:
         with draft.open("wb") as file:
             file.write(_MAGIC + _WORD.pack(_VERSION))
@@ -30,18 +34,24 @@ def write_bundle(path: Path, entries: Iterable[Entry]) -> int:
                 file.write(_WORD.pack(len(data)) + data)
                 written += 1
             file.write(_WORD.pack(0))
+            file.flush()
+            os.fsync(file.fileno())  # it is often written to a stick that is pulled out next
         draft.replace(path)
     except OSError as error:
         problem = f"cannot be written ({error.strerror})"
-        raise InputError(problem, "choose another file", file=str(path)) from error
+        raise InputError(
+            problem, "free some space, or choose another file", file=str(path)
+        ) from error
     finally:
-        if draft.exists():
+        with suppress(OSError):
             draft.unlink()
     return written
 
 
 def read_bundle(path: Path) -> Iterator[Entry]:
     try:
+        if path.exists() and not path.is_file():  # a pipe would hang the second reading
+            raise InputError("this is not a file", "save the bundle, and give its path")
         with path.open("rb") as file:
             if file.read(len(_MAGIC)) != _MAGIC:
                 raise InputError("this is not a bundle", "make one with `tilefwk cache export`")

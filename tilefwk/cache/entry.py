@@ -1,7 +1,7 @@
 """A tuned result, and the checksummed container in which it is stored and moved."""
 
 import json
-import math
+import re
 import struct
 from dataclasses import dataclass, field
 from hashlib import blake2b
@@ -9,13 +9,14 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from tilefwk.cache.blobs import CacheValue
-from tilefwk.cache.key import FunctionKey, canonical_json
+from tilefwk.cache.key import MEASURED, SIMULATED, FunctionKey, canonical_json
 from tilefwk.errors import DamagedEntryError
 
 CONTAINER_VERSION = 1
 _MAGIC = b"TFWK"
 _PREFIX = struct.Struct("<4sI5I")  # magic, version; lengths of the manifest and the four blobs
 _CHECKSUM_BYTES = 16
+_LARGEST_AMOUNT = 1e100  # so that no sum of times overflows
 # What the manifest holds beside the key, by JSON type.
 _MANIFEST = {
     "name": str,
@@ -45,6 +46,13 @@ class Entry:
     bound_us: float
     baseline_key: str  # of the settings under which `default_us` holds
     gain_range: list[float] = field(default_factory=list)  # least and most; empty if measured
+
+    def __post_init__(self) -> None:
+        if not all(map(_is_amount, (self.time_us, self.default_us, self.bound_us, *self.sizes))):
+            raise DamagedEntryError("a time or a size is negative or not finite")
+        gains = self.gain_range
+        if len(gains) not in (0, 2) or not all(_is_amount(gain) and gain for gain in gains):
+            raise DamagedEntryError("the range of the gain is not two positive numbers")
 
     def to_bytes(self) -> bytes:
         manifest = {"key": vars(self.key)} | {
@@ -83,20 +91,37 @@ def _checksum(body: bytes) -> bytes:
     return blake2b(body, digest_size=_CHECKSUM_BYTES).digest()
 
 
+def _is_amount(value: object) -> bool:
+    return isinstance(value, int | float) and 0 <= value <= _LARGEST_AMOUNT
+
+
 def _read_manifest(text: bytes) -> tuple[FunctionKey, dict[str, Any]]:
+    """A checksum shows that the bytes are as written, not that their writer was right."""
     try:
         manifest = json.loads(text)
         key = FunctionKey(**manifest["key"])
         fields = {name: manifest[name] for name in _MANIFEST}
+        is_typed = _is_key(key) and _are_typed(fields)
     except (ValueError, KeyError, TypeError, RecursionError):
         raise DamagedEntryError("the manifest cannot be read") from None
-    typed = all(isinstance(fields[name], json_type) for name, json_type in _MANIFEST.items())
-    if not typed or not all(isinstance(part, str) for part in vars(key).values()):
+    if not is_typed:
         raise DamagedEntryError("a field of the manifest has the wrong type")
-    if not all(0 <= fields[name] < math.inf for name in ("time_us", "default_us", "bound_us")):
-        raise DamagedEntryError("a stored time is negative or not finite")
-    gains = fields["gain_range"]
-    are_gains = all(isinstance(gain, float) and 0 < gain < math.inf for gain in gains)
-    if len(gains) not in (0, 2) or not are_gains:
-        raise DamagedEntryError("the stored range of the gain is not two positive numbers")
     return key, fields
+
+
+def _is_key(key: FunctionKey) -> bool:
+    problem = key.fields()
+    texts = (key.timer, problem["op"]["kind"], problem["chip"]["name"])
+    return (
+        all(isinstance(text, str) for text in texts)
+        and isinstance(problem["settings"], dict)
+        and key.timing in (MEASURED, SIMULATED)
+        and re.fullmatch("[0-9a-f]{16}", key.family_hash) is not None
+    )
+
+
+def _are_typed(fields: dict[str, Any]) -> bool:
+    if not all(isinstance(fields[name], json_type) for name, json_type in _MANIFEST.items()):
+        return False
+    canonical_json(fields["config"])  # refuses NaN
+    return all(isinstance(value, int | str) for value in fields["tiling"].values())

@@ -12,10 +12,11 @@ from tilefwk.cache.key import SIMULATED
 from tilefwk.errors import DamagedEntryError, InputError
 from tilefwk.graph import Graph
 from tilefwk.hardware.chip import known_chips
+from tilefwk.ops.pinning import pinned_tiling
 from tilefwk.ops.registry import KIND_PACKAGES
 from tilefwk.ops.target import Target
 from tilefwk.serving.keys import function_key, problem_of, simulated_timer
-from tilefwk.serving.plan import stored_plan
+from tilefwk.serving.plan import KernelPlan, stored_plan
 from tilefwk.serving.planner import serve
 from tilefwk.serving.shelf import Shelf
 from tilefwk.sim.calibrations import load_calibration, saved_calibration_names
@@ -88,6 +89,19 @@ def check_entry(entry: Entry, timers: Timers) -> None:
         raise DamagedEntryError(f"its op can no longer be tiled ({error})") from error
     if entry.key.timer in timers:
         _check_time(entry, plan.time_us, plan.default.time_us)
+        _check_description(entry, plan, target)
+
+
+def _check_description(entry: Entry, plan: KernelPlan, target: Target) -> None:
+    """Reports, exports and neighbours go by the manifest, so it must tell the truth."""
+    try:
+        launch = plan.template.launch(pinned_tiling(plan.template, entry.tiling))
+    except InputError as error:
+        raise DamagedEntryError(f"its tiling is not valid ({error.problem})") from error
+    if launch != plan.launch:
+        raise DamagedEntryError("its tiling is not the one in its launch record")
+    if function_key(plan.op, target) != entry.key:
+        raise DamagedEntryError("its key is not that of its op")
 
 
 def _whole_entry(row: dict[str, Any]) -> Entry:
