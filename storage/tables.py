@@ -98,7 +98,7 @@ results = Table(
     Column("time_us", Double, nullable=False),
     Column("bound_us", Double, nullable=False),
     Column("measured_us", Double),
-    Column("gain_range", JSON),
+    Column("gain_range", Json(list)),
     Column("tiling", Json(dict), nullable=False),
 )
 
