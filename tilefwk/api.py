@@ -13,8 +13,11 @@ from tilefwk.serving.targets import resolve_setup
 from tilefwk.workload import Workload
 
 if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+
     from tilefwk.calibrate.calibration import CalibrationReport
     from tilefwk.serving.lookup import TilingCache
+    from tilefwk.tuning.workers import Pool
 
 Settings = Mapping[str, object]
 
@@ -80,6 +83,7 @@ def tune(
     evaluations: int | None = None,
     seconds: float | None = None,
     workers: int = 1,
+    dask: str | None = None,
     direct: bool = False,
     url: str | None = None,
     settings: Settings | None = None,
@@ -90,36 +94,36 @@ def tune(
     """Tune every kernel that the store lacks, as a Prefect flow unless `direct` is set.
 
     `trials`, `evaluations` and `seconds` are budgets for each kernel. `settings` are AutoFuse's,
-    by flag name; they outrank AUTOFUSE_FLAGS and AUTOFUSE_DFX_FLAGS.
+    by flag name; they outrank AUTOFUSE_FLAGS and AUTOFUSE_DFX_FLAGS. `dask` is the address of a
+    Dask scheduler, whose workers then search.
     """
-    from tilefwk.search.settings import SearchSettings
     from tilefwk.storage.database import Database
-    from tilefwk.tuning.agenda import make_agenda
+    from tilefwk.tuning.agenda import make_agenda, search_settings
     from tilefwk.tuning.run import carry_out
-    from tilefwk.tuning.workers import run_here, worker_pool
+    from tilefwk.tuning.workers import run_here
 
     if not 1 <= workers <= MAX_WORKERS:
         fix = f"give 1 to {MAX_WORKERS}; this machine has {os.cpu_count()} cores"
         raise InputError(f"{workers} is not allowed", fix, "workers")
+    if dask is not None and workers > 1:
+        raise InputError("a Dask cluster has its own workers", "leave one of them out", "workers")
     pgo = _given(autofuse_enable_pgo=True, autofuse_pgo_algo=algo, autofuse_pgo_step_max=step_max)
     target = resolve_setup({**(settings or {}), **pgo}, calibration, toolchain).target(
         workload.chip
     )
-    search = SearchSettings(
-        target.config.autofuse_pgo_algo,
-        target.config.autofuse_pgo_step_max,
-        **_given(trials=trials, seed=seed, evaluations=evaluations, seconds=seconds),
+    search = search_settings(
+        target.config, trials=trials, seed=seed, evaluations=evaluations, seconds=seconds
     )
     with Database(url) as database:
         agenda = make_agenda(workload, target, search, database)
         if agenda.is_cached:
             return carry_out(agenda, database)
-        if direct:
-            with worker_pool(workers) as pool:
+        with _pool(workers, dask) as pool:
+            if direct:
                 return carry_out(agenda, database, pool.run if pool else run_here, progress)
-        from tilefwk.flows.launch import tune_in_flow
+            from tilefwk.flows.launch import tune_in_flow
 
-        return tune_in_flow(agenda, database, workers, progress)
+            return tune_in_flow(agenda, database, pool, progress)
 
 
 def fit_calibration(
@@ -154,6 +158,16 @@ def open_cache(
 
     setup = resolve_setup(settings, calibration, toolchain)
     return TilingCache(Database(url, read_only=read_only), setup)
+
+
+def _pool(workers: int, dask: str | None) -> "AbstractContextManager[Pool | None]":
+    from tilefwk.tuning.workers import worker_pool
+
+    if dask is None:
+        return worker_pool(workers)
+    from tilefwk.flows.dask_pool import dask_pool
+
+    return dask_pool(dask)
 
 
 def _given(**options: Any) -> dict[str, Any]:

@@ -1,16 +1,29 @@
 """Where tilefwk keeps its state."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
 from platformdirs import user_data_path
+
+from tilefwk.errors import TilefwkError
 
 
 def home_folder() -> Path:
     """TILEFWK_HOME, else the user's data folder. Writers create it; readers do not."""
     chosen = os.environ.get("TILEFWK_HOME")
     return Path(chosen).expanduser().absolute() if chosen else user_data_path("tilefwk")
+
+
+@contextmanager
+def home_write_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        problem = f"cannot write to {home_folder()} ({error.strerror})"
+        raise TilefwkError(f"{problem}; choose a writable TILEFWK_HOME") from error
 
 
 def database_url() -> str:

@@ -36,6 +36,9 @@ def tune(
         float | None, typer.Option(metavar="N", help="The longest to search for a kernel.")
     ] = None,
     workers: Annotated[int, typer.Option(metavar="N", help="Processes that search.")] = 1,
+    dask: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Search on this Dask cluster's workers.")
+    ] = None,
     direct: Direct = False,
     kv_lens: options.KvLens = None,
     assignments: options.Set = None,
@@ -64,6 +67,7 @@ def tune(
             evaluations=evaluations,
             seconds=seconds,
             workers=workers,
+            dask=dask,
             direct=direct,
             settings=options.settings_from(assignments),
             calibration=calibration,

@@ -3,8 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tilefwk.cache.key import FunctionKey
+from tilefwk.config import AutoFuseConfig
 from tilefwk.graph import Graph, fuse
 from tilefwk.ops.record import Op
 from tilefwk.ops.target import Target
@@ -35,6 +37,12 @@ class Agenda:
     @property
     def is_cached(self) -> bool:
         return not self.jobs and self.thresholds_are_cached
+
+
+def search_settings(config: AutoFuseConfig, **options: Any) -> SearchSettings:
+    """An option that is None keeps its default."""
+    given = {name: value for name, value in options.items() if value is not None}
+    return SearchSettings(config.autofuse_pgo_algo, config.autofuse_pgo_step_max, **given)
 
 
 def make_agenda(

@@ -39,13 +39,25 @@ def carry_out(
     with recorded_run(
         database, command, workload.path, target.chip.name, settings, len(agenda.jobs)
     ) as run_id:
-        evaluations = _search(agenda, database, runner, progress or (lambda *_: None), run_id)
-        # All kernels, since a run that was killed may have stored some and not their callers.
-        store_graphs(database, workload.ops, target, agenda.hashes)
+        evaluations = search_and_store(agenda, database, runner, run_id, progress)
         report = _report(agenda, database, evaluations)
         with database.writing() as connection:
             save_results(connection, run_id, report.to_json())
     return report
+
+
+def search_and_store(
+    agenda: Agenda,
+    database: Database,
+    runner: Runner,
+    run_id: int,
+    progress: Progress | None = None,
+) -> int:
+    """The work of a run that is already recorded. Gives the evaluations made."""
+    evaluations = _search(agenda, database, runner, progress or (lambda *_: None), run_id)
+    # All kernels, since a run that was killed may have stored some and not their callers.
+    store_graphs(database, agenda.workload.ops, agenda.target, agenda.hashes)
+    return evaluations
 
 
 def _search(

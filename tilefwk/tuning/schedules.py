@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field, ValidationError
 
 from tilefwk.errors import InputError, TilefwkError, suggest
-from tilefwk.home import home_folder
+from tilefwk.home import home_folder, home_write_errors
 from tilefwk.tuning.triggers import Cron, Interval
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
@@ -34,7 +34,7 @@ class TuneJob(BaseModel, frozen=True, extra="forbid"):
 
 class MissesJob(BaseModel, frozen=True, extra="forbid"):
     kind: Literal["misses"] = "misses"
-    budget_seconds: int = 600
+    budget_seconds: int
     trials: int | None = None
     calibration: str | None = None
 
@@ -45,7 +45,7 @@ class VerifyJob(BaseModel, frozen=True, extra="forbid"):
 
 class RetentionJob(BaseModel, frozen=True, extra="forbid"):
     kind: Literal["retention"] = "retention"
-    keep_seconds: int = 30 * 86_400
+    keep_seconds: int
 
 
 Job: TypeAlias = TuneJob | MissesJob | VerifyJob | RetentionJob
@@ -56,11 +56,6 @@ class Schedule(BaseModel, frozen=True, extra="forbid"):
     job: Annotated[Job, Field(discriminator="kind")]
     trigger: Cron | Interval
 
-    @property
-    def command(self) -> str:
-        """What its runs are recorded as."""
-        return f"schedule {self.name}"
-
 
 class AlreadyRunningError(TilefwkError):
     """Another run of the same schedule has not ended."""
@@ -68,7 +63,7 @@ class AlreadyRunningError(TilefwkError):
 
 def save_schedule(schedule: Schedule, *, replace: bool = False) -> None:
     path = _file(schedule.name)
-    with _home_errors():
+    with home_write_errors():
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.parent / ".edit.lock"):
             if path.exists() and not replace:
@@ -80,7 +75,7 @@ def save_schedule(schedule: Schedule, *, replace: bool = False) -> None:
 
 
 def remove_schedule(name: str) -> None:
-    with _home_errors():
+    with home_write_errors():
         _existing_file(name).unlink()
 
 
@@ -111,7 +106,7 @@ def read_schedules() -> list[Schedule]:
 def only_run_of(schedule: Schedule) -> Iterator[None]:
     """The system frees the lock however its holder ends."""
     lock = FileLock(_file(schedule.name).with_suffix(".lock"))
-    with _home_errors():
+    with home_write_errors():
         try:
             lock.acquire(blocking=False)
         except Timeout:
@@ -144,12 +139,3 @@ def _existing_file(name: str) -> Path:
         fix = suggest(name, names) if names else "add one with `tilefwk schedule add`"
         raise InputError(f"there is no schedule {name}", fix)
     return path
-
-
-@contextmanager
-def _home_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        problem = f"cannot write to {_folder()} ({error.strerror})"
-        raise TilefwkError(f"{problem}; choose a writable TILEFWK_HOME") from error

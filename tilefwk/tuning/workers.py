@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from tilefwk.errors import TilefwkError
 
@@ -22,11 +22,21 @@ def run_here(pieces: Sequence[tuple[str, Work]]) -> Iterator[Any]:
     return (work() for _, work in pieces)
 
 
+class Pool(Protocol):
+    """Workers in other processes, on this machine or in a Dask cluster."""
+
+    size: int
+
+    def submit(self, work: Work) -> Future[Any]: ...
+
+    def run(self, pieces: Sequence[tuple[str, Work]]) -> Iterator[Any]: ...
+
+
 class WorkerPool:
     """Spawned processes that end with their parent. A pool that lost a worker starts afresh."""
 
     def __init__(self, workers: int) -> None:
-        self._workers = workers
+        self.size = workers
         self._lock = threading.Lock()
         self._executor: ProcessPoolExecutor | None = None
         self._context = multiprocessing.get_context("spawn")
@@ -40,7 +50,7 @@ class WorkerPool:
             except BrokenProcessPool:
                 self._executor = None
             self._executor = ProcessPoolExecutor(
-                self._workers, self._context, _follow_parent, (self._lifeline,)
+                self.size, self._context, _follow_parent, (self._lifeline,)
             )
             return self._executor.submit(work)
 

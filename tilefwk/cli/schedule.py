@@ -1,0 +1,216 @@
+"""`schedule add|list|remove|run`."""
+
+import os
+import time
+from dataclasses import asdict
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tilefwk.cli import options
+from tilefwk.cli.output import print_json, show
+from tilefwk.cli.tuning import Direct
+from tilefwk.errors import InputError, TilefwkError, suggest
+
+if TYPE_CHECKING:
+    from tilefwk.tuning.schedules import Job
+    from tilefwk.tuning.summary import JobSummary
+
+app = typer.Typer(
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    help="""Manage the jobs that `tilefwk serve` runs.
+
+    Example: tilefwk schedule add hourly misses --every 1h
+    """,
+)
+
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The schedule's name.")]
+# What each job takes beside its trigger.
+_JOB_OPTIONS = {
+    "tune": ("INPUT", "--soc", "--kv-lens", "--set", "--trials", "--calibration"),
+    "misses": ("--budget", "--trials", "--calibration"),
+    "verify": (),
+    "retention": ("--keep",),
+}
+_SHOWN_ROWS = 30
+_NOT_SERVED = "Nothing fires until `tilefwk serve` runs."
+
+
+def _text(metavar: str, description: str) -> Any:
+    return typer.Option(metavar=metavar, help=description)
+
+
+@app.command()
+def add(
+    name: Name,
+    job: Annotated[str, typer.Argument(metavar="JOB", help="tune, misses, verify or retention.")],
+    path: Annotated[
+        Path | None, typer.Argument(metavar="[INPUT]", help="For tune: a file, or a drop folder.")
+    ] = None,
+    cron: Annotated[str | None, _text("TEXT", "Five cron fields, such as '30 2 * * *'.")] = None,
+    every: Annotated[str | None, _text("DURATION", "An interval, such as 15m, 6h or 1d.")] = None,
+    timezone: Annotated[str | None, _text("ZONE", "Of --cron; else this machine's.")] = None,
+    soc: options.Soc = None,
+    kv_lens: options.KvLens = None,
+    assignments: options.Set = None,
+    trials: Annotated[int | None, _text("N", "Optuna trials a kernel.")] = None,
+    calibration: options.Calibration = None,
+    budget: Annotated[str | None, _text("DURATION", "For misses: a run's time (10m).")] = None,
+    keep: Annotated[str | None, _text("DURATION", "For retention: what stays (30d).")] = None,
+    replace: Annotated[bool, typer.Option("--replace", help="If the name is taken.")] = False,
+) -> None:
+    """Add a schedule, whether or not `tilefwk serve` is running.
+
+    tune: tune a file, or the profiles and logs in a folder. misses: tune what lookups missed, then
+    stale entries. verify: replay the whole cache. retention: drop old runs, trials and counters.
+
+    Example: tilefwk schedule add nightly tune profiles/ --soc 910B4 --cron '30 2 * * *'
+    """
+    from tilefwk.flows.address import service_api_url
+    from tilefwk.tuning.schedules import Schedule, save_schedule
+    from tilefwk.tuning.triggers import parse_trigger
+
+    given = {
+        "INPUT": path,
+        "--soc": soc,
+        "--kv-lens": kv_lens,
+        "--set": assignments or None,
+        "--trials": trials,
+        "--calibration": calibration,
+        "--budget": budget,
+        "--keep": keep,
+    }
+    trigger = parse_trigger(cron, every, timezone, time.time())
+    save_schedule(Schedule(name=name, job=_job(job, given), trigger=trigger), replace=replace)
+    following = f"Next run: {_moment(trigger.next_after(time.time()))}."
+    print(f"Added {name}: {job}, {trigger}. {following if service_api_url() else _NOT_SERVED}")
+
+
+@app.command("list")
+def list_command(as_json: options.Json = False) -> None:
+    """List the schedules, with their last and next runs.
+
+    Example: tilefwk schedule list
+    """
+    from tilefwk.flows.schedule_status import schedule_statuses
+    from tilefwk.report.text import add_row, new_table
+    from tilefwk.storage.database import Database
+    from tilefwk.storage.schedule_runs import last_run
+
+    with Database(read_only=True) as database:
+        found = [(status, last_run(database, status.name)) for status in schedule_statuses()]
+    if as_json:
+        listed = [asdict(status) | {"last_run": run and asdict(run)} for status, run in found]
+        print_json({"schedules": listed})
+    elif not found:
+        print("There are no schedules; add one with `tilefwk schedule add`.")
+    else:
+        table = new_table("Name", "Job", "Trigger", "Next run", "Last run", "Result")
+        for status, run in found:
+            said = run and (run.error or run.summary.get("headline"))
+            result = (f"{run.status}: {said}" if said else run.status) if run else "-"
+            moments = _moment(status.next_at), _moment(run.started_at if run else None)
+            add_row(table, status.name, status.job, status.trigger, *moments, result)
+        show([table] if found[0][0].is_served else [table, _NOT_SERVED])
+
+
+@app.command()
+def remove(name: Name) -> None:
+    """Remove a schedule. A run under way goes on to its end.
+
+    Example: tilefwk schedule remove nightly
+    """
+    from tilefwk.tuning.schedules import remove_schedule
+
+    remove_schedule(name)
+    print(f"Removed {name}.")
+
+
+@app.command()
+def run(name: Name, direct: Direct = False, as_json: options.Json = False) -> None:
+    """Run a schedule's job now, and wait for it. It fails if a run is already under way.
+
+    Example: tilefwk schedule run nightly
+    """
+    from tilefwk.flows.launch import run_schedule_in_flow
+    from tilefwk.tuning.jobs import run_schedule
+    from tilefwk.tuning.schedules import read_schedule
+
+    schedule = read_schedule(name)
+    summary = run_schedule(schedule) if direct else run_schedule_in_flow(name)
+    if as_json:
+        print_json(asdict(summary))
+    else:
+        _print_summary(summary)
+    if summary.has_failed:
+        raise TilefwkError(f"the run of {name} failed")
+
+
+def _job(kind: str, given: dict[str, Any]) -> "Job":
+    from tilefwk.tuning.jobs import setup_of
+    from tilefwk.tuning.schedules import MissesJob, RetentionJob, TuneJob, VerifyJob
+    from tilefwk.tuning.triggers import parse_duration
+
+    if kind not in _JOB_OPTIONS:
+        raise InputError(f"unknown job {kind!r}", suggest(kind, _JOB_OPTIONS))
+    for option, value in given.items():
+        if value is not None and option not in _JOB_OPTIONS[kind]:
+            raise InputError(f"the {kind} job does not take this", "leave it out", option)
+    if kind == "verify":
+        return VerifyJob()
+    if kind == "retention":
+        return RetentionJob(keep_seconds=parse_duration(given["--keep"] or "30d", "--keep"))
+    search = {"trials": given["--trials"], "calibration": given["--calibration"]}
+    job: TuneJob | MissesJob
+    if kind == "misses":
+        budget_seconds = parse_duration(given["--budget"] or "10m", "--budget")
+        job = MissesJob(budget_seconds=budget_seconds, **search)
+    else:
+        job = TuneJob(
+            path=_input_path(given["INPUT"]),
+            soc=given["--soc"] and _soc_from_anywhere(given["--soc"]),
+            kv_lens=given["--kv-lens"],
+            settings=options.settings_from(given["--set"]),
+            **search,
+        )
+    setup_of(job)
+    return job
+
+
+def _input_path(path: Path | None) -> str:
+    if path is None:
+        raise InputError("the tune job needs an input", "name a file or a folder after `tune`")
+    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
+        raise InputError("there is no such file or folder", "create it first", file=str(path))
+    return str(path.absolute())
+
+
+def _soc_from_anywhere(soc: str) -> str:
+    """Scheduled runs have another working folder."""
+    from tilefwk.workload.fields import choose_chip
+
+    return choose_chip(soc, None, Path(), "--soc")[1]
+
+
+def _print_summary(summary: "JobSummary") -> None:
+    from tilefwk.report.text import add_row, new_table, time_text
+
+    if not summary.rows:
+        print(summary.headline)
+        return
+    columns = [column for column in summary.rows[0] if column != "contents"]
+    table = new_table(*(column.replace("_", " ").capitalize() for column in columns))
+    for row in summary.rows[:_SHOWN_ROWS]:
+        add_row(
+            table,
+            *(time_text(row[each]) if each.endswith("_us") else row[each] for each in columns),
+        )
+    more = ["--json lists more rows."] if summary.rows[_SHOWN_ROWS:] else []
+    show([table, *more, summary.headline])
+
+
+def _moment(epoch_seconds: float | None) -> str:
+    return f"{datetime.fromtimestamp(epoch_seconds):%Y-%m-%d %H:%M:%S}" if epoch_seconds else "-"

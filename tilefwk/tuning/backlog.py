@@ -1,0 +1,140 @@
+"""The scheduled job that tunes what lookups missed, then what a new cost model made stale."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from tilefwk.cache.entry import Entry
+from tilefwk.cache.key import SIMULATED
+from tilefwk.errors import DamagedEntryError, InputError
+from tilefwk.graph import Graph, parse_any_op
+from tilefwk.hardware.chip import known_chips
+from tilefwk.ops.record import Op
+from tilefwk.ops.registry import KIND_PACKAGES
+from tilefwk.ops.target import Target
+from tilefwk.serving.keys import problem_of, simulated_timer
+from tilefwk.serving.verification import live_timers
+from tilefwk.sim.constants import Calibration
+from tilefwk.storage.database import Database
+from tilefwk.storage.entries import read_entries
+from tilefwk.storage.inventory import Selection, list_entries
+from tilefwk.storage.usage import MAX_QUEUED_BUCKETS, Miss, costliest_misses, remove_misses
+from tilefwk.tuning.agenda import make_agenda, search_settings
+from tilefwk.tuning.run import search_and_store
+from tilefwk.tuning.schedules import MissesJob
+from tilefwk.tuning.summary import JobSummary
+from tilefwk.tuning.workers import Runner
+from tilefwk.workload import Workload
+
+_MOST_ROWS = 200
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Wanted:
+    name: str
+    reason: str  # miss or stale
+    read_problem: Callable[[], tuple[Op, Target]]
+    bucket: str | None = None
+
+
+def tune_backlog(
+    job: MissesJob, calibration: Calibration | None, database: Database, runner: Runner, run_id: int
+) -> JobSummary:
+    """No search starts once the budget is spent, but each run tunes at least one kernel."""
+    deadline = time.monotonic() + job.budget_seconds
+    backlog = [*_misses(database), *_stale_entries(database, calibration)]
+    rows: list[dict[str, Any]] = []
+    for wanted in backlog:
+        try:
+            outcome = _tune(*wanted.read_problem(), job.trials, database, runner, run_id)
+        except (InputError, DamagedEntryError) as error:
+            log.warning("%s cannot be tuned: %s", wanted.name, error)
+            outcome = f"failed: {error}"
+        if wanted.bucket:  # a failed one too, or it would lead the queue for ever
+            with database.writing() as connection:
+                remove_misses(connection, [wanted.bucket])
+        rows.append({"kernel": wanted.name, "reason": wanted.reason, "outcome": outcome})
+        if outcome == "tuned" and time.monotonic() > deadline:
+            break
+    tuned = Counter(row["reason"] for row in rows if row["outcome"] == "tuned")
+    headline = (
+        f"Misses tuned: {tuned['miss']}. Stale entries tuned again: {tuned['stale']}. "
+        f"Not tuned: {len(rows) - tuned.total()}. Left for later: {len(backlog) - len(rows)}."
+    )
+    return JobSummary(headline, rows[:_MOST_ROWS])
+
+
+def _tune(
+    op: Op, target: Target, trials: int | None, database: Database, runner: Runner, run_id: int
+) -> str:
+    if not op.has_model:
+        return "needs a device"
+    search = search_settings(target.config, trials=trials)
+    agenda = make_agenda(Workload(target.chip, (op,)), target, search, database)
+    alone = replace(agenda, thresholds=None, thresholds_are_cached=True)  # those are a workload's
+    search_and_store(alone, database, runner, run_id)
+    return "tuned"
+
+
+def _misses(database: Database) -> list[_Wanted]:
+    return [
+        _Wanted(miss.name, "miss", partial(_requested, miss), miss.bucket)
+        for miss in costliest_misses(database, MAX_QUEUED_BUCKETS)
+    ]
+
+
+def _requested(miss: Miss) -> tuple[Op, Target]:
+    """The settings and calibration are those of the lookup, so that its next one hits."""
+    try:
+        return parse_any_op(miss.request["op"]), Target.from_json(miss.request["target"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise DamagedEntryError(f"the queued request cannot be read ({error})") from error
+
+
+def _stale_entries(database: Database, calibration: Calibration | None) -> Sequence[_Wanted]:
+    """One entry of each problem that has only outdated ones, the slowest first."""
+    rows = [
+        row
+        for row in list_entries(database, Selection(), None)
+        if row["timer"].startswith(SIMULATED)
+    ]
+    current = _current_timers(calibration)
+    done = {row["problem_hash"] for row in rows if row["timer"] in current}
+    left = {row["problem_hash"]: row for row in reversed(rows) if row["problem_hash"] not in done}
+    return [
+        _Wanted(row["name"], "stale", partial(_stored, database, row["hash"], calibration))
+        for row in sorted(left.values(), key=lambda row: -row["default_us"])
+    ]
+
+
+def _stored(
+    database: Database, function_hash: str, calibration: Calibration | None
+) -> tuple[Op, Target]:
+    entry = read_entries(database, [function_hash]).get(function_hash)
+    if not isinstance(entry, Entry):
+        raise entry or DamagedEntryError("the entry has been removed")
+    op, target = problem_of(entry)
+    return op, _calibrated(target, calibration)
+
+
+def _calibrated(target: Target, calibration: Calibration | None) -> Target:
+    """A calibration is for one chip family."""
+    fits = calibration and calibration.npu_arch == target.chip.npu_arch
+    return replace(target, calibration=calibration) if fits else target
+
+
+def _current_timers(calibration: Calibration | None) -> set[str]:
+    """Without a calibration, entries of the saved ones count as current too."""
+    if calibration is None:
+        return set(live_timers())
+    return {
+        simulated_timer(kind, _calibrated(Target(chip), calibration))
+        for chip in known_chips().values()
+        for kind in [*KIND_PACKAGES, Graph.kind]
+    }
