@@ -66,13 +66,17 @@ def entry_page(database: Database, listing: Listing) -> Page:
     order = _order(ENTRY_ORDERS, listing.sort or "-updated_at")
     query = select(entries.c.hash).where(*conditions).order_by(order, entries.c.hash)
     hashes = [row.hash for row in database.rows(query.offset(listing.skip).limit(listing.most))]
+    return Page(entry_columns(database, hashes), _count(database, entries, conditions))
+
+
+def entry_columns(database: Database, hashes: Sequence[str]) -> list[Fields]:
+    """Of those that are stored, in the order given."""
     found = {
         row.hash: row._asdict()
         for some in in_batches(hashes)
         for row in database.rows(select(*_ENTRY_COLUMNS).where(entries.c.hash.in_(some)))
     }
-    rows = [found[each] for each in hashes if each in found]
-    return Page(rows, _count(database, entries, conditions))
+    return [found[each] for each in hashes if each in found]
 
 
 def result_page(database: Database, run_id: int, listing: Listing) -> Page:
@@ -92,10 +96,6 @@ def run_page(database: Database, listing: Listing) -> Page:
 
 def find_run(database: Database, run_id: int) -> RunRecord | None:
     return next(iter(read_runs(database, runs.c.id == run_id, most=1)), None)
-
-
-def last_run(database: Database, command: str) -> RunRecord | None:
-    return next(iter(read_runs(database, runs.c.command == command, most=1)), None)
 
 
 def failed_runs(database: Database, most: int) -> list[RunRecord]:

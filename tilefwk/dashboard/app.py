@@ -1,7 +1,6 @@
 """The web application: its routes, its guard, and how a failure becomes a page or a JSON error."""
 
 from collections.abc import Awaitable, Callable
-from importlib.resources import files
 from pathlib import Path
 from urllib.parse import quote, urlencode
 
@@ -14,11 +13,12 @@ from starlette.exceptions import HTTPException
 from tilefwk import home
 from tilefwk.dashboard import json_api, monitoring, pages
 from tilefwk.dashboard.guard import SECURITY_HEADERS, TOKEN_COOKIE, Access
-from tilefwk.dashboard.rendering import render
+from tilefwk.dashboard.rendering import PLOTLY_SCRIPT, render
 from tilefwk.errors import StoreError
 from tilefwk.storage.database import Database
 
-_FOR_PROGRAMS = ("/api/", "/healthz", "/metrics")
+_FOR_PROGRAMS = ("/api/", "/metrics")
+_WITHOUT_TOKEN = ("/static/", "/healthz")
 
 
 def create_app(database_url: str | None = None, access: Access | None = None) -> FastAPI:
@@ -38,8 +38,7 @@ def create_app(database_url: str | None = None, access: Access | None = None) ->
 
 
 def _plotly() -> FileResponse:
-    script = files("plotly") / "package_data" / "plotly.min.js"
-    return FileResponse(str(script), headers={"Cache-Control": "max-age=86400"})
+    return FileResponse(str(PLOTLY_SCRIPT), headers={"Cache-Control": "max-age=86400"})
 
 
 async def _guard(request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Response:
@@ -49,7 +48,7 @@ async def _guard(request: Request, answer: Callable[[Request], Awaitable[Respons
         response = PlainTextResponse("this dashboard answers only as localhost", 400)
     elif access.is_token(request.query_params.get("token", "")):
         response = _sign_in(request)
-    elif access.admits(request) or request.url.path.startswith("/static/"):
+    elif access.admits(request) or request.url.path.startswith(_WITHOUT_TOKEN):
         response = await answer(request)
     else:
         response = _failure(request, 401, "this dashboard needs its token")

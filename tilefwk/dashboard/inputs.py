@@ -1,10 +1,12 @@
-"""What routes take from a request: the store, a run, and which page of a table is wanted."""
+"""What routes take from a request: the store, a run or kernel, and which page of a table."""
 
+import re
 from collections.abc import Collection, Iterator
 from typing import Annotated, Any
 
 from fastapi import Depends, HTTPException, Path, Query, Request
 
+from tilefwk.dashboard.kernel import Kernel, read_kernel
 from tilefwk.dashboard.overview import WINDOWS
 from tilefwk.errors import suggest
 from tilefwk.storage.browsing import ENTRY_ORDERS, RESULT_ORDERS, Listing, find_run
@@ -31,6 +33,14 @@ def _run(database: Store, run_id: Annotated[int, Path(ge=0, le=_LARGEST_INTEGER)
     raise HTTPException(404, f"there is no run {run_id}; old runs may have been pruned")
 
 
+def _kernel(database: Store, function_hash: str) -> Kernel:
+    if re.fullmatch("[0-9a-f]{16}", function_hash) and (
+        kernel := read_kernel(database, function_hash)
+    ):
+        return kernel
+    raise HTTPException(404, "no entry and no run has a kernel of this hash")
+
+
 def _listing(orders: Collection[str], default_sort: str) -> Any:
     def read(
         q: Annotated[str, Query(max_length=_LONGEST_SEARCH)] = "",
@@ -40,8 +50,7 @@ def _listing(orders: Collection[str], default_sort: str) -> Any:
     ) -> Listing:
         if sort != default_sort and sort.removeprefix("-") not in orders:
             raise HTTPException(400, f"cannot sort by {sort[:40]!r}; {suggest(sort, orders)}")
-        search = q.replace("\0", " ")  # which PostgreSQL cannot hold
-        return Listing(search, sort, (page - 1) * per_page, per_page)
+        return Listing(q, sort, (page - 1) * per_page, per_page)
 
     return Depends(read)
 
@@ -54,7 +63,7 @@ def _window(window: str = "24h") -> str:
 
 Run = Annotated[RunRecord, Depends(_run)]
 Window = Annotated[str, Depends(_window)]
-Hash = Annotated[str, Path(pattern="^[0-9a-f]{16}$")]
+StoredKernel = Annotated[Kernel, Depends(_kernel)]
 EntryListing = Annotated[Listing, _listing(ENTRY_ORDERS, "-updated_at")]
 ResultListing = Annotated[Listing, _listing(RESULT_ORDERS, "-total_us")]
 RunListing = Annotated[Listing, _listing(["-id"], "-id")]

@@ -1,7 +1,10 @@
 """What the pages show, as JSON."""
 
+from dataclasses import asdict
+
 from fastapi import APIRouter
 
+from tilefwk.dashboard import inputs
 from tilefwk.dashboard.inputs import EntryListing, ResultListing, Run, RunListing, Store, Window
 from tilefwk.dashboard.overview import read_overview
 from tilefwk.dashboard.tables import entry_rows, run_rows, with_totals
@@ -33,3 +36,8 @@ def kernels_of_run(database: Store, run: Run, listing: ResultListing) -> Page:
 @router.get("/entries")
 def entries(database: Store, listing: EntryListing) -> Page:
     return entry_rows(database, listing)
+
+
+@router.get("/kernels/{function_hash}")
+def kernel(kernel: inputs.StoredKernel) -> Fields:
+    return asdict(kernel)

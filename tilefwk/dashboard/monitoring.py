@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from fastapi import APIRouter, Response
+from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
@@ -23,10 +24,13 @@ router = APIRouter()
 
 
 @router.api_route("/healthz", methods=["GET", "HEAD"], include_in_schema=False)
-def health(database: Store) -> dict[str, str]:
-    """503 if the store cannot be read. One that does not exist yet is empty, and healthy."""
-    read_revision(database)
-    return {"status": "ok"}
+def health(database: Store) -> Response:
+    """It needs no token, so it gives no reason. A store that does not exist yet is healthy."""
+    try:
+        read_revision(database)
+    except StoreError:
+        return JSONResponse({"status": "the store cannot be read"}, 503)
+    return JSONResponse({"status": "ok"})
 
 
 @router.get("/metrics", include_in_schema=False)

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from tilefwk.cache.key import MEASURED
+from tilefwk.flows.schedule_status import schedule_statuses
 from tilefwk.serving.plan import MISSES
 from tilefwk.serving.verification import is_stale, live_timers
 from tilefwk.storage import browsing
@@ -12,6 +13,7 @@ from tilefwk.storage.browsing import Fields
 from tilefwk.storage.database import Database
 from tilefwk.storage.inventory import count_queued_misses
 from tilefwk.storage.usage import costliest_misses
+from tilefwk.storage.schedule_runs import last_run
 
 HIT = "cache"
 # name: (minutes in a step, steps)
@@ -26,9 +28,16 @@ def read_overview(database: Database, window: str) -> Fields:
         "queued_misses": count_queued_misses(database),
         "top_misses": [vars(miss) for miss in costliest_misses(database, _MOST_ROWS)],
         "runs": browsing.count_runs(database),
-        "schedules": [],
+        "schedules": _schedules(database),
         "failures": [vars(run) for run in browsing.failed_runs(database, _MOST_ROWS)],
     }
+
+
+def _schedules(database: Database) -> list[Fields]:
+    return [
+        vars(status) | {"last_run": last_run(database, status.name)}
+        for status in schedule_statuses()
+    ]
 
 
 def _entries(database: Database) -> Fields:

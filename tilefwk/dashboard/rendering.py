@@ -1,7 +1,10 @@
 """Templates, and the filters through which they print figures. Every value is escaped."""
 
+import re
 import time
 from datetime import UTC, datetime
+from functools import cache
+from importlib.resources import files
 from pathlib import PurePath
 from typing import Any
 from urllib.parse import urlencode
@@ -12,6 +15,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from tilefwk.report import text
 
+PLOTLY_SCRIPT = files("plotly") / "package_data" / "plotly.min.js"
 _SECONDS_IN = {"d": 86_400, "h": 3600, "min": 60, "s": 1}
 _LAST_MOMENT = 2**35  # far ahead, and still a date that Python can print
 
@@ -32,12 +36,23 @@ def render(request: Request, template: str, status: int = 200, **values: Any) ->
     return HTMLResponse(page, status)
 
 
+@cache
+def _map_style_ids() -> list[str]:
+    """Plotly inlines a style sheet for maps, which our policy forbids, unless its id is taken."""
+    found = re.findall(rb'getElementById\("([0-9a-f]{64})"\)', PLOTLY_SCRIPT.read_bytes())
+    return [each.decode() for each in found]
+
+
 def _long_time(time_us: float) -> str:
     """A sum of kernel times, in the unit that suits it."""
     for unit, size_us in (("s", 1e6), ("ms", 1e3)):
         if time_us >= size_us:
             return f"{text.time_text(time_us / size_us)} {unit}"
     return f"{text.time_text(time_us)} µs"
+
+
+def _size(size_bytes: int) -> str:
+    return f"{size_bytes / 1024:,.1f} KiB" if size_bytes >= 1024 else f"{size_bytes} B"
 
 
 def _duration(seconds: float) -> str:
@@ -61,7 +76,13 @@ _environment = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_environment.globals |= {"gain_text": text.gain_text, "ratio_text": text.ratio_text}
+_environment.globals |= {
+    "gain_text": text.gain_text,
+    "range_text": text.range_text,
+    "ratio_text": text.ratio_text,
+    "map_style_ids": _map_style_ids,
+    "apply_meanings": text.APPLY_MEANINGS,
+}
 _environment.filters |= {
     "us": text.time_text,
     "tiling": text.tiling_text,
@@ -69,6 +90,7 @@ _environment.filters |= {
     "number": "{:,}".format,
     "file_name": lambda path: PurePath(path).name or path,
     "long_time": _long_time,
+    "size": _size,
     "duration": _duration,
     "relative": _relative,
     "utc": _utc,

@@ -1,20 +1,36 @@
 """Entries and runs, with what their rows need beside the stored columns."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
+from tilefwk.cache.entry import Entry
 from tilefwk.serving.verification import is_stale, live_timers
 from tilefwk.storage import browsing
 from tilefwk.storage.browsing import Fields, Listing, Page
 from tilefwk.storage.database import Database
+from tilefwk.storage.entries import read_entries
+
+CURRENT, STALE, DAMAGED, ABSENT = "current", "stale", "damaged", "absent"
 
 
 def entry_rows(database: Database, listing: Listing) -> Page:
-    page, timers = browsing.entry_page(database, listing), live_timers()
-    rows = [
-        row | {"timing": row["timer"].partition(":")[0], "stale": is_stale(row["timer"], timers)}
-        for row in page.rows
-    ]
-    return replace(page, rows=rows)
+    page = browsing.entry_page(database, listing)
+    return replace(page, rows=_with_state(database, page.rows))
+
+
+def entry_rows_of(database: Database, hashes: Sequence[str]) -> list[Fields]:
+    return _with_state(database, browsing.entry_columns(database, hashes))
+
+
+def _with_state(database: Database, rows: list[Fields]) -> list[Fields]:
+    entries, timers = read_entries(database, [row["hash"] for row in rows]), live_timers()
+    for row in rows:
+        entry = entries.get(row["hash"])
+        row |= {"timing": row["timer"].partition(":")[0], "state": DAMAGED, "gain_range": None}
+        if isinstance(entry, Entry):
+            row["state"] = STALE if is_stale(entry.key.timer, timers) else CURRENT
+            row["gain_range"] = entry.gain_range or None
+    return rows
 
 
 def run_rows(database: Database, listing: Listing) -> Page:
@@ -25,8 +41,10 @@ def run_rows(database: Database, listing: Listing) -> Page:
 def with_totals(database: Database, runs: list[Fields]) -> list[Fields]:
     """`totals` takes the place of a run's own two, which add measured and simulated times up."""
     totals = browsing.run_totals(database, [run["id"] for run in runs])
-    return [
-        {name: value for name, value in run.items() if name not in ("default_us", "time_us")}
-        | {"totals": [each for each in totals if each["run_id"] == run["id"]]}
-        for run in runs
-    ]
+    rows = []
+    for run in runs:
+        own = [each for each in totals if each["run_id"] == run["id"]]
+        gain_range = run["summary"].get("gain_range") if len(own) == 1 else None
+        kept = {name: value for name, value in run.items() if name not in ("default_us", "time_us")}
+        rows.append(kept | {"totals": [each | {"gain_range": gain_range} for each in own]})
+    return rows

@@ -1,0 +1,165 @@
+"""Plotly figures, as the plain data that its script takes. static/dashboard.js adds the theme."""
+
+import html
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC, datetime
+from itertools import accumulate, cycle
+from typing import Any
+
+from tilefwk.dashboard.landscape import Landscape
+from tilefwk.dashboard.timeline import Bar
+from tilefwk.report.explanation import Explanation
+from tilefwk.report.text import tiling_text
+from tilefwk.storage.browsing import Fields
+from tilefwk.storage.searches import SearchRecord
+
+_GREY, _BLUE, _GREEN, _AMBER = "#a3aec2", "#4f7cf7", "#22b89a", "#f2a93b"
+_PALETTE = (_BLUE, _GREEN, _AMBER, "#a474e8", "#ec6f8b", "#3fb6dd", "#9bb83d", "#b98458")
+_SOURCES = {
+    "cache": ("exact hit", _GREEN),
+    "neighbor": ("miss: neighbour's tiling", _AMBER),
+    "default": ("miss: default tiling", _GREY),
+}
+_ORIGINS = {"start": _GREY, "pgo": _AMBER, "optuna": _BLUE, "refine": _GREEN}
+_TOP_DOWN = {"autorange": "reversed", "showgrid": False, "zeroline": False}
+_LONGEST_LABEL = 34
+_MOST_TRIALS = 2000
+
+
+def hit_rate(series: Sequence[Fields]) -> Fields:
+    moments = [f"{datetime.fromtimestamp(step['at'], UTC):%Y-%m-%d %H:%M}" for step in series]
+    bars = [
+        _trace("bar", name, color, x=moments, y=[s["by_source"].get(source, 0) for s in series])
+        for source, (name, color) in _SOURCES.items()
+    ]
+    rates = [step["hit_rate"] for step in series]
+    line = _trace("scatter", "hit rate", _BLUE, x=moments, y=rates, yaxis="y2")
+    share = {"overlaying": "y", "side": "right", "range": [0, 1.05], "tickformat": ".0%"}
+    return _figure(
+        [*bars, line | {"mode": "lines+markers"}],
+        "UTC",
+        "lookups",
+        barmode="stack",
+        hovermode="x unified",
+        yaxis2=share | {"showgrid": False, "zeroline": False, "dtick": 0.25},
+    )
+
+
+def heaviest(rows: Sequence[Fields], timing: str) -> Fields:
+    """Default against tuned over all launches, for kernels that have a `count`."""
+    places = list(range(len(rows)))  # names may repeat
+    bars = [
+        _trace("bar", name, color, x=[row["count"] * row[column] for row in rows], y=places)
+        | {"orientation": "h", "hovertemplate": f"%{{x:,.1f}} µs {timing}"}
+        for name, color, column in (("default", _GREY, "default_us"), ("tuned", _BLUE, "time_us"))
+    ]
+    figure = _figure(bars, f"µs over all launches, {timing}", "", height=100 + 28 * len(rows))
+    labels = [_label(row["name"]) for row in rows]
+    figure["layout"]["yaxis"] |= {"tickvals": places, "ticktext": labels} | _TOP_DOWN
+    return figure
+
+
+def core_load(explanation: Explanation) -> Fields:
+    bars = [
+        _trace("bar", name, color, y=anatomy.core_us)
+        | {"hovertemplate": "core %{x}: %{y:,.2f} µs simulated"}
+        for name, color, anatomy in (
+            ("default", _GREY, explanation.default),
+            ("tuned", _BLUE, explanation.chosen),
+        )
+    ]
+    return _figure(bars, f"{explanation.chosen.core_type} core", "µs, simulated")
+
+
+def pipe_timeline(timelines: Mapping[str, Sequence[Bar]]) -> Fields:
+    laned = [(f"{name} · {bar.pipe}", bar) for name, bars in timelines.items() for bar in bars]
+    traces = []
+    for stage, color in zip(dict.fromkeys(bar.stage for _, bar in laned), cycle(_PALETTE)):
+        lanes, bars = zip(*((lane, bar) for lane, bar in laned if bar.stage == stage), strict=True)
+        trace = _trace("bar", stage, color, x=[bar.busy_us for bar in bars], y=lanes)
+        traces.append(
+            trace
+            | {
+                "base": [bar.start_us for bar in bars],
+                "orientation": "h",
+                "customdata": [[bar.busy_us, bar.steps] for bar in bars],
+                "hovertemplate": "%{customdata[0]:,.2f} µs simulated, steps: %{customdata[1]:,}",
+            }
+        )
+    order = list(dict.fromkeys(lane for lane, _ in laned))
+    figure = _figure(traces, "µs from the launch, simulated", "", barmode="overlay", bargap=0.25)
+    figure["layout"]["height"] = 100 + 25 * len(order)
+    figure["layout"]["xaxis"]["rangemode"] = "tozero"
+    figure["layout"]["yaxis"] |= {"categoryarray": order} | _TOP_DOWN
+    return figure
+
+
+def search_history(search: SearchRecord, timing: str) -> Fields | None:
+    timed = [trial for trial in search.trials if trial["time_us"]][-_MOST_TRIALS:]
+    if not timed:
+        return None
+    points = []
+    for origin in dict.fromkeys(trial.get("origin", "trial") for trial in timed):
+        own = [
+            (n, each) for n, each in enumerate(timed, 1) if each.get("origin", "trial") == origin
+        ]
+        points.append(
+            _trace("scatter", _label(origin), _ORIGINS.get(origin, _BLUE))
+            | {
+                "mode": "markers",
+                "x": [number for number, _ in own],
+                "y": [trial["time_us"] for _, trial in own],
+                "text": [_tiling_lines(trial["tiling"]) for _, trial in own],
+                "hovertemplate": f"%{{y:,.2f}} µs {timing}<br>%{{text}}",
+            }
+        )
+    best_us = list(accumulate((trial["time_us"] for trial in timed), min))
+    best = _trace("scatter", "best so far", _GREEN, x0=1, y=best_us, mode="lines", hoverinfo="skip")
+    best["line"] = {"shape": "hv", "width": 1.5}
+    figure = _figure([best, *points], "kept trial", f"µs, {timing}")
+    if max(trial["time_us"] for trial in timed) > 10 * best_us[-1]:
+        figure["layout"]["yaxis"] |= {"type": "log", "dtick": "D2"}
+    return figure
+
+
+def thresholds(landscape: Landscape) -> Fields:
+    """Coloured against the default on a scale of at least ±20%, so that a tie looks like one."""
+    changes = [[time_us / landscape.default_us - 1 for time_us in row] for row in landscape.time_us]
+    reach = min(max(0.2, *(abs(change) for row in changes for change in row)), 1.0)
+    heatmap = {
+        "type": "heatmap",
+        "x": landscape.corenum_thresholds,
+        "y": landscape.ub_thresholds,
+        "z": changes,
+        "zmin": -reach,
+        "zmax": reach,
+        "xgap": 2,
+        "ygap": 2,
+        "colorscale": [[0, _GREEN], [0.5, "#e8ecf3"], [1, "#ec6f5b"]],
+        "colorbar": {"tickformat": "+.0%", "thickness": 10, "outlinewidth": 0},
+        "customdata": landscape.time_us,
+        "hovertemplate": "UB %{y}%, cores %{x}%<br>%{customdata:,.2f} µs simulated<extra></extra>",
+    }
+    figure = _figure([heatmap], "att_corenum_threshold", "att_ub_threshold")
+    for axis in ("xaxis", "yaxis"):
+        figure["layout"][axis] |= {"type": "category", "showgrid": False}
+    return figure
+
+
+def _trace(form: str, name: str, color: str, **fields: Any) -> Fields:
+    return {"type": form, "name": name, "marker": {"color": color}, **fields}
+
+
+def _figure(traces: Iterable[Fields], x_title: str, y_title: str, **layout: Any) -> Fields:
+    axes = {"xaxis": {"title": {"text": x_title}}, "yaxis": {"title": {"text": y_title}}}
+    return {"data": list(traces), "layout": axes | layout}
+
+
+def _label(name: str) -> str:
+    """Plotly reads tags and links in a label, so a name is escaped."""
+    short = name if len(name) <= _LONGEST_LABEL else name[: _LONGEST_LABEL - 1] + "…"
+    return html.escape(short, quote=False)
+
+
+def _tiling_lines(tiling: Mapping[str, object]) -> str:
+    return "<br>".join(_label(tiling_text({name: value})) for name, value in tiling.items())
