@@ -34,10 +34,10 @@ def test_an_edge_that_a_longer_path_implies_is_not_stored():
 def test_a_chain_takes_the_sum_of_its_kernels_and_follows_a_retuned_one():
     value, _, simulations = compiled(RESIDUAL, TARGET)
     total_us = sum(each.time_us for each in simulations.values())
-    assert schedule_graph(value, simulations, TARGET.chip) == pytest.approx(total_us)
+    assert schedule_graph(value, simulations, TARGET.chip).makespan_us == pytest.approx(total_us)
     name, first = next(iter(simulations.items()))
     slower = simulations | {name: replace(first, time_us=first.time_us + 5)}
-    assert schedule_graph(value, slower, TARGET.chip) == pytest.approx(total_us + 5)
+    assert schedule_graph(value, slower, TARGET.chip).makespan_us == pytest.approx(total_us + 5)
     with pytest.raises(DamagedEntryError, match="unknown kernel"):
         schedule_graph(value, {name: first}, TARGET.chip)
 
@@ -48,7 +48,7 @@ def test_cube_and_vector_branches_overlap_but_share_memory():
     value, _, simulations = compiled(graph, TARGET)
     memory_us = sum(phase.memory_us for each in simulations.values() for phase in each.phases)
     serial_us = sum(each.time_us for each in simulations.values())
-    assert memory_us <= schedule_graph(value, simulations, TARGET.chip) < serial_us
+    assert memory_us <= schedule_graph(value, simulations, TARGET.chip).makespan_us < serial_us
 
 
 @settings(max_examples=80)

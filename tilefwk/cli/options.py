@@ -21,6 +21,10 @@ KvLens = Annotated[
     str | None,
     typer.Option(metavar="N[,N...]", help="KV lengths for a profile's paged attention rows."),
 ]
+Kernel = Annotated[
+    str | None,
+    typer.Option(metavar="NAME|INDEX|HASH", help="One kernel; `tilefwk explain` lists them."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Top = Annotated[int, typer.Option(min=0, metavar="N", help="Kernels to show; 0 shows all.")]
 Set = Annotated[

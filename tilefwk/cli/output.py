@@ -1,12 +1,15 @@
 """Results go to standard output; progress goes to standard error."""
 
 import json
+import os
 import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from tilefwk.errors import InputError
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -22,10 +25,21 @@ def show(parts: Iterable["RenderableType"]) -> None:
     """Strings are printed as they are, so that a command in one can be copied."""
     from rich.console import Console
 
-    width = None if sys.stdout.isatty() else _PIPED_COLUMNS
+    width = None if sys.stdout.isatty() or "COLUMNS" in os.environ else _PIPED_COLUMNS
     console = Console(width=width, markup=False, highlight=False, emoji=False)
     for part in parts:
         console.print(part, soft_wrap=isinstance(part, str))
+
+
+def write_file(path: Path, content: bytes, *, source: Path) -> None:
+    """`source` is the command's input, which is never overwritten."""
+    try:
+        if path.exists() and path.samefile(source):
+            raise InputError("this is the input itself", "choose another name", file=str(path))
+        path.write_bytes(content)
+    except OSError as error:
+        problem = f"cannot be written ({error.strerror})"
+        raise InputError(problem, "check the folder", file=str(path)) from None
 
 
 def command_line(command: str, path: Path, *flags: str, **options: str | list[str] | None) -> str:

@@ -16,7 +16,7 @@ from tilefwk.graph.dataflow import reachable, reversed_edges
 from tilefwk.graph.kernels import KernelGraph
 from tilefwk.hardware import Chip
 from tilefwk.sim.program import Simulation
-from tilefwk.sim.scheduler import Demand, schedule
+from tilefwk.sim.scheduler import Demand, Schedule, schedule
 
 
 def encode_graph(kernel_graph: KernelGraph, child_hashes: Sequence[str]) -> CacheValue:
@@ -34,8 +34,8 @@ def encode_graph(kernel_graph: KernelGraph, child_hashes: Sequence[str]) -> Cach
 
 def schedule_graph(
     value: CacheValue, simulations_by_hash: Mapping[str, Simulation], chip: Chip
-) -> float:
-    """The microseconds that the stored task graph takes, given its kernels' simulations."""
+) -> Schedule:
+    """When each task of the stored graph runs, given its kernels' simulations."""
     function = decode_function(value)
     demands = []
     for program in function.programs:
@@ -43,7 +43,7 @@ def schedule_graph(
         if callee is None or callee not in simulations_by_hash:
             raise DamagedEntryError(f"the task graph calls an unknown kernel ({callee})")
         demands.append(_demand(simulations_by_hash[callee], chip))
-    return schedule(function, demands, chip).makespan_us
+    return schedule(function, demands, chip)
 
 
 def _without_implied(dependencies: Sequence[Sequence[int]]) -> list[list[int]]:

@@ -28,6 +28,8 @@ class Op(BaseModel):
     kind: ClassVar[str]
     size_fields: ClassVar[frozenset[str]] = frozenset()
     """The fields in which a neighbour may differ."""
+    size_meanings: ClassVar[Mapping[str, str]] = {}
+    """A name and a definition for each figure of `sizes`, in order, for readers of an export."""
     has_model: ClassVar[bool] = True
     """False for a kind that nothing simulates, whose only times are measured ones."""
 

@@ -45,7 +45,9 @@ class Anatomy:
 
 
 def anatomy_of(plan: KernelPlan, time_us: float) -> Anatomy:
-    anatomy = Anatomy(plan.tiling, time_us, _buffers(plan))
+    anatomy = Anatomy(plan.template.describe(plan.values), time_us, _buffers(plan))
+    if not plan.has_simulation:
+        return anatomy
     simulation = plan.simulation
     pipe_us: dict[str, float] = {}
     for phase in simulation.phases:

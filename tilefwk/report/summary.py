@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from rich.console import RenderableType
 from rich.table import Table
@@ -9,23 +10,23 @@ from rich.table import Table
 from tilefwk.cache.key import MEASURED
 from tilefwk.report.rows import by_weight
 from tilefwk.report.text import (
-    add_row,
+    APPLY_MEANINGS,
+    STAND_IN_NOTE,
+    TIE_NOTE,
     counted,
     gain_text,
-    new_table,
     printable,
+    range_text,
     ratio_text,
+    table_of,
     time_text,
 )
+from tilefwk.serving.gains import gain_of
 from tilefwk.serving.results import FlagStudy, KernelResult, Report
 from tilefwk.workload import ProfileSummary
 
 _MOST_NOTES = 4
-_APPLY = {
-    "flags": "AutoFuse compiles it: use the flag string, or its own PGO",
-    "own-kernel": "set the tiling in a kernel of your own (Ascend C, PyPTO, Triton)",
-    "rebuild": "patch the stock operator's host tiling and rebuild it",
-}
+_MOST_SAVERS = 3
 
 
 def summary(
@@ -38,13 +39,19 @@ def summary(
     origins = ", ".join(f"{count} {source}" for source, count in sources.most_common())
     yield f"{printable(report.soc)}: {counted(len(report.kernels), 'kernel')} ({origins or 'none'})"
     if kernels:
+        shown = _with_children(kernels)
         yield ""
-        yield _table(kernels, show_source)
+        yield _table(shown, show_source and len(sources) > 1)
         if rest := len(report.kernels) - len(kernels):
             yield f"... and {rest} more (--top 0 shows all)"
+        if all(kernel.is_tie for kernel in shown) and (savers := _best_savers(report)):
+            yield ""
+            yield "The biggest kernels have nothing to gain. Tuning saves most on these:"
+            yield _table(savers, show_source and len(sources) > 1)
+            shown += savers
         yield ""
         yield from _totals(report)
-        yield from map(printable, _legend(kernels))
+        yield from map(printable, _legend(shown))
         yield from map(printable, _assumptions(report, most_notes))
     yield from map(printable, _skipped(report, profile, most_notes))
     if report.flag_study:
@@ -52,40 +59,54 @@ def summary(
         yield from _flags(report.flag_study)
 
 
-def _table(kernels: Sequence[KernelResult], show_source: bool) -> Table:
-    rows = [
-        _cells(each, indent)
+def _with_children(kernels: Sequence[KernelResult]) -> list[KernelResult]:
+    return [
+        each
         for kernel in kernels
-        for each, indent in [(kernel, ""), *((child, "  ") for child in kernel.children)]
+        for each in (kernel, *(replace(k, name=f"  {k.name}") for k in kernel.children))
     ]
+
+
+def _best_savers(report: Report) -> list[KernelResult]:
+    """A graph's kernels stand for themselves here, with their counts in the whole workload."""
+    kernels = [kernel for kernel in report.kernels if not kernel.children] + [
+        replace(child, count=graph.count * child.count)
+        for graph in report.kernels
+        for child in graph.children
+    ]
+    savers = [each for each in kernels if not each.is_tie and each.time_us < each.default_us]
+    savers.sort(key=lambda kernel: kernel.count * (kernel.time_us - kernel.default_us))
+    return savers[:_MOST_SAVERS]
+
+
+def _table(kernels: Sequence[KernelResult], show_source: bool) -> Table:
     hidden = set() if show_source else {"source"}
-    if all(kernel.measured_us is None for kernel in kernels):
-        hidden.add(">profile")
-    if all(kernel.executed is None for kernel in kernels):
-        hidden.add("in NumPy")
     if all(kernel.source == "default" for kernel in kernels):
         hidden |= {">tuned", ">gain", "apply"}
-    headers = [header for header in rows[0] if header not in hidden]
-    table = new_table(*headers)
-    for row in rows:
-        add_row(table, *(row[header] for header in headers))
-    return table
+    return table_of([_cells(kernel) | dict.fromkeys(hidden, "") for kernel in kernels])
 
 
-def _cells(kernel: KernelResult, indent: str) -> dict[str, str]:
+def _cells(kernel: KernelResult) -> dict[str, str]:
     marks = "*" * (kernel.baseline == "stand-in") + "m" * (kernel.timing == MEASURED)
+    gain = gain_text(kernel.default_us, kernel.time_us, kernel.gain_range)
     return {
-        "kernel": indent + kernel.name[:60],
+        "kernel": kernel.name[:60],
         ">count": str(kernel.count),
-        ">profile": time_text(kernel.measured_us),
+        ">profile": "" if kernel.measured_us is None else time_text(kernel.measured_us),
         ">default": f"{time_text(kernel.default_us)}{marks or ' '}",
         ">tuned": time_text(kernel.time_us),
-        ">gain": gain_text(kernel.default_us, kernel.time_us),
+        ">gain": "-" if kernel.source == "default" else gain,
+        ">range": range_text(kernel.gain_range),
         ">roofline": ratio_text(kernel.time_us, kernel.bound_us),
-        "apply": kernel.apply,
+        "apply": _worth_applying(kernel),
         "source": kernel.source,
         "in NumPy": kernel.executed or "",
     }
+
+
+def _worth_applying(kernel: KernelResult) -> str:
+    """A graph leaves the answer to its kernels."""
+    return "" if kernel.children else "none" if kernel.is_tie else kernel.apply
 
 
 def _totals(report: Report) -> Iterator[str]:
@@ -94,15 +115,18 @@ def _totals(report: Report) -> Iterator[str]:
         part = Report(report.soc, tuple(k for k in report.kernels if k.timing == timing), ())
         total = f"Total, {timing}: {time_text(part.default_us)} us by default"
         if any(kernel.source != "default" for kernel in part.kernels):
-            gain = part.default_us / part.time_us if part.time_us else 1.0
-            is_tie = gain_text(part.default_us, part.time_us) == "tie"
-            total += f", {time_text(part.time_us)} us tuned ({gain:.2f}x{', a tie' * is_tie})"
+            total += f", {time_text(part.time_us)} us tuned ({_total_gain(part)})"
         yield total + "."
     for kernel in by_weight(report):
         if kernel.references_us:
             others = ", ".join(f"{n} {time_text(us)}" for n, us in kernel.references_us.items())
             base = f"fused {time_text(kernel.default_us)}, " if kernel.children else ""
             yield printable(f"{kernel.name}: {others}, {base}tuned {time_text(kernel.time_us)} us.")
+
+
+def _total_gain(report: Report) -> str:
+    gain, spread = gain_of(report.default_us, report.time_us), range_text(report.gain_range)
+    return f"{gain:.2f}x{f', range {spread}' * bool(spread)}{', a tie' * report.is_tie}"
 
 
 def _legend(kernels: Sequence[KernelResult]) -> Iterator[str]:
@@ -113,9 +137,13 @@ def _legend(kernels: Sequence[KernelResult]) -> Iterator[str]:
     if any(kernel.measured_us is not None for kernel in kernels):
         yield "The profile column was measured with the stock kernel, and is the base of no gain."
     if any(kernel.baseline == "stand-in" for kernel in kernels):
-        yield "* The vendor's rule is not published, so a strong rule stands in as the default."
-    for way, meaning in _APPLY.items():
-        if any(kernel.apply == way for kernel in kernels):
+        yield f"* {STAND_IN_NOTE}"
+    if any(range_text(kernel.gain_range) for kernel in kernels):
+        yield "range: the gain under other plausible constants of the cost model."
+    if any(kernel.is_tie and kernel.source != "default" for kernel in kernels):
+        yield TIE_NOTE
+    for way, meaning in APPLY_MEANINGS.items():
+        if any(_worth_applying(kernel) == way for kernel in kernels):
             yield f"{way}: {meaning}."
 
 

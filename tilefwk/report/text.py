@@ -1,5 +1,6 @@
 """Figures and names as reports print them."""
 
+import textwrap
 from collections.abc import Mapping, Sequence
 
 from rich import box
@@ -8,10 +9,25 @@ from rich.text import Text
 
 from tilefwk.serving.gains import gain_of, is_tie
 
+APPLY_MEANINGS = {
+    "flags": "AutoFuse compiles it: use the flag string, or its own PGO",
+    "own-kernel": "set the tiling in a kernel of your own (Ascend C, PyPTO, Triton)",
+    "rebuild": "patch the stock operator's host tiling and rebuild it",
+}
+STAND_IN_NOTE = "The vendor's rule is not published, so a strong rule stands in as the default."
+TIE_NOTE = "tie: within the noise (under 3%, or the range reaches 1); nothing worth applying."
+_COLUMNS = 100
+
 
 def printable(text: str) -> str:
     """Names come from input files: no control character of theirs reaches a terminal."""
     return "".join(each if each.isprintable() else "?" for each in text)
+
+
+def wrapped(sentence: str, indent: str = "") -> str:
+    return textwrap.fill(
+        printable(sentence), _COLUMNS, initial_indent=indent, subsequent_indent=indent + "  "
+    )
 
 
 def time_text(time_us: float | None) -> str:
@@ -26,7 +42,10 @@ def gain_text(default_us: float, time_us: float, gain_range: Sequence[float] | N
 
 
 def range_text(gain_range: Sequence[float] | None) -> str:
-    return "{:.2f}-{:.2f}".format(*gain_range) if gain_range else "-"
+    """Empty for a measured gain, and for the default tiling's gain over itself."""
+    if not gain_range or gain_range[0] == gain_range[1] == 1:
+        return ""
+    return "{:.2f}-{:.2f}".format(*gain_range)
 
 
 def ratio_text(time_us: float, bound_us: float) -> str:
@@ -57,6 +76,15 @@ def new_table(*headers: str) -> Table:
             no_wrap=is_figure,
             overflow="fold",
         )
+    return table
+
+
+def table_of(rows: Sequence[Mapping[str, str]]) -> Table:
+    """Rows are cells by header. A column of empty cells is left out."""
+    headers = [header for header in rows[0] if any(row[header] for row in rows)]
+    table = new_table(*headers)
+    for row in rows:
+        add_row(table, *(row[header] for header in headers))
     return table
 
 

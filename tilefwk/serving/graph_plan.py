@@ -15,6 +15,7 @@ from tilefwk.ops.template import Apply, Baseline
 from tilefwk.serving.gains import GainRange, gain_of, pooled_range
 from tilefwk.serving.keys import baseline_key, function_key
 from tilefwk.serving.plan import KernelPlan, Source, untuned_plan
+from tilefwk.sim.scheduler import Schedule
 from tilefwk.space import TilingFields
 
 
@@ -60,13 +61,17 @@ class GraphPlan:
         return sum(child.saved_us for child in self.children)
 
     @cached_property
+    def schedule(self) -> Schedule:
+        return _schedule(self.blobs, self.children, self.target, lambda child: child)
+
+    @property
     def time_us(self) -> float:
-        return _makespan_us(self.blobs, self.children, self.target, lambda child: child)
+        return self.schedule.makespan_us
 
     @cached_property
     def default_us(self) -> float:
         """The fused kernels at their default tilings."""
-        return _makespan_us(self.blobs, self.children, self.target, lambda child: child.default)
+        return _schedule(self.blobs, self.children, self.target, lambda k: k.default).makespan_us
 
     @cached_property
     def gain_range(self) -> GainRange:
@@ -82,7 +87,7 @@ class GraphPlan:
         kernel_graph = unfused(self.op, self.target)
         children = plan_tasks(kernel_graph, self.target, untuned_plan)
         blobs = task_blobs(kernel_graph, children, self.target)
-        return _makespan_us(blobs, children, self.target, lambda child: child)
+        return _schedule(blobs, children, self.target, lambda child: child).makespan_us
 
     @cached_property
     def bound_us(self) -> float:
@@ -134,11 +139,11 @@ def called_hash(child: KernelPlan, target: Target) -> str:
     return child.hash if child.key.timing == SIMULATED else function_key(child.op, target).hash
 
 
-def _makespan_us(
+def _schedule(
     blobs: CacheValue,
     children: Sequence[KernelPlan],
     target: Target,
     choose: Callable[[KernelPlan], KernelPlan],
-) -> float:
+) -> Schedule:
     simulations = {called_hash(child, target): choose(child).simulation for child in children}
     return schedule_graph(blobs, simulations, target.chip)

@@ -109,7 +109,7 @@ class KernelPlan:
     @cached_property
     def gain_range(self) -> GainRange | None:
         """The gain under other plausible constants. A measured gain depends on none."""
-        if self.timing == MEASURED:
+        if self.timing != SIMULATED:
             return None
         if self.is_default:
             return 1.0, 1.0

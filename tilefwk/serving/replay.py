@@ -79,8 +79,7 @@ def result_of(
     op: Op, plan: Plan, tuned: Collection[str] = (), executed: str | None = None
 ) -> KernelResult:
     """`tuned` holds the hashes that this run searched."""
-    if plan.source == "neighbor" and not isinstance(plan, GraphPlan):
-        plan = plan if plan.time_us < plan.default_us else plan.default
+    plan = as_reported(plan)
     children = tuple(
         replace(result_of(child.op, child, tuned), count=count)
         for child, count in Counter(plan.children).items()
@@ -107,6 +106,13 @@ def result_of(
         gain_range=plan.gain_range,
         is_tie=is_tie(plan.default_us, plan.time_us, plan.gain_range),
     )
+
+
+def as_reported(plan: Plan) -> Plan:
+    """A tiling is borrowed by the closed form, and dropped if the simulation disagrees."""
+    if plan.source == "neighbor" and plan.is_timed and not isinstance(plan, GraphPlan):
+        return plan if plan.time_us < plan.default_us else plan.default
+    return plan
 
 
 def at_op(workload: Workload, index: int) -> AbstractContextManager[None]:

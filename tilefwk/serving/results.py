@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from tilefwk.cache.key import MEASURED, SIMULATED
-from tilefwk.serving.gains import GainRange
+from tilefwk.serving.gains import GainRange, is_tie, pooled_range
 from tilefwk.serving.plan import MISSES, Source
 from tilefwk.space import TilingFields
 from tilefwk.workload import Skipped
@@ -128,9 +128,26 @@ class Report:
         return sum((kernel.count * kernel.time_us for kernel in self.kernels), 0.0)
 
     @property
+    def gain_range(self) -> GainRange | None:
+        """Of the total, if the model errs the same way on every simulated kernel."""
+        parts = [(k.count * k.default_us, k.count * k.time_us, k.gain_range) for k in self.kernels]
+        return None if self.timing == MEASURED else pooled_range(parts)
+
+    @property
+    def is_tie(self) -> bool:
+        return is_tie(self.default_us, self.time_us, self.gain_range)
+
+    @property
     def autofuse_dfx_flags(self) -> str | None:
         return self.flag_study.flags if self.flag_study else None
 
     def to_json(self) -> dict[str, Any]:
-        totals = ("timing", "default_us", "time_us", "totals", "autofuse_dfx_flags")
+        totals: tuple[str, ...] = (
+            "timing",
+            "default_us",
+            "time_us",
+            "totals",
+            "autofuse_dfx_flags",
+        )
+        totals += ("gain_range", "is_tie")
         return {"soc": self.soc} | {name: getattr(self, name) for name in totals} | asdict(self)

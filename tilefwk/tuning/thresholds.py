@@ -14,7 +14,8 @@ from tilefwk.search.settings import SearchSettings
 from tilefwk.serving.keys import function_key
 from tilefwk.serving.results import FlagStudy
 from tilefwk.space import Tiling
-from tilefwk.storage.searches import SearchRecord
+from tilefwk.storage.database import Database
+from tilefwk.storage.searches import SearchRecord, read_searches
 
 _SWITCH = "att_enable_multicore_ub_tradeoff"
 _THRESHOLDS = ("att_ub_threshold", "att_corenum_threshold")
@@ -107,6 +108,17 @@ def study_thresholds(job: ThresholdJob) -> SearchRecord:
     return SearchRecord(
         job.hash, job.search_key, job.settings, len(times_us), asdict(study), trials
     )
+
+
+def best_stored_study(job: ThresholdJob, database: Database) -> FlagStudy | None:
+    """The best of any budget and seed, among those that started from the current settings."""
+    baseline = job.kernels[0][0].baseline_settings(job.target.config)
+    studies = [
+        FlagStudy(**record.summary)
+        for record in read_searches(database, job.hash)
+        if all(record.settings.get(name) == value for name, value in baseline.items())
+    ]
+    return min(studies, key=lambda study: (study.time_us, study.flags), default=None)
 
 
 def _is_distinct(point: Point) -> bool:

@@ -72,6 +72,14 @@ class AttentionOp(Op):
 
     kind: ClassVar[str] = "attention"
     size_fields: ClassVar[frozenset[str]] = frozenset({"batch", "q_lens", "kv_lens"})
+    size_meanings: ClassVar[dict[str, str]] = {
+        "requests": "batch",
+        "total_queries": "the sum of q_lens",
+        "longest_query": "the largest of q_lens",
+        "total_keys": "the sum of kv_lens",
+        "longest_keys": "the largest of kv_lens",
+        "prefill_keys": f"the sum of kv_lens over requests of over {DECODE_TOKENS} queries",
+    }
 
     dtype: Dtype = "bf16"
     layout: Annotated[str, BeforeValidator(_parse_layout)] = "BSND"

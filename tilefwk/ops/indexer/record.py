@@ -34,6 +34,11 @@ class IndexerGradOp(Op):
     size_fields: ClassVar[frozenset[str]] = frozenset(
         {"batch", "q_lens", "kv_lens", "cmp_residual"}
     )
+    size_meanings: ClassVar[dict[str, str]] = {
+        "requests": "batch",
+        "total_queries": "the sum of q_lens",
+        "total_keys": "the sum of kv_lens",
+    }
 
     dtype: Dtype = "bf16"
     layout: Annotated[str, BeforeValidator(lambda given: str(given).strip().upper()[:40])] = "BSND"

@@ -28,6 +28,12 @@ class MatmulOp(Op):
 
     kind: ClassVar[str] = "matmul"
     size_fields: ClassVar[frozenset[str]] = frozenset({"m", "n", "k", "batch", "group_tokens"})
+    size_meanings: ClassVar[dict[str, str]] = {
+        "m": "m; the sum of group_tokens for a grouped matmul",
+        "n": "n",
+        "k": "k",
+        "products": "batch; the experts that have tokens for a grouped matmul",
+    }
 
     dtype: tuple[str, str]  # of A and of B
     out_dtype: Dtype = Field(default=None, validate_default=True)

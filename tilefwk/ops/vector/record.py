@@ -67,6 +67,10 @@ class Node(Attributes):
 class VectorOp(Op, Attributes):
     kind: ClassVar[str] = "vector"
     size_fields: ClassVar[frozenset[str]] = frozenset({"inputs", "shape", "offsets"})
+    size_meanings: ClassVar[dict[str, str]] = {
+        "outer": "the elements that the kernel iterates over, divided by inner",
+        "inner": "the elements along the reduced axes, else along the last axis",
+    }
 
     dtype: Annotated[tuple[Dtype, ...], BeforeValidator(_listed)]  # one for each input
     inputs: Annotated[tuple[Sizes, ...], Field(max_length=MAX_VECTOR_INPUTS)] = ()

@@ -1,0 +1,105 @@
+"""`explain`."""
+
+import json
+import sys
+from collections.abc import Iterable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tilefwk.cli import options
+from tilefwk.cli.output import command_line, print_json, show, write_file
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+    from tilefwk.report.listing import Listed
+
+
+def explain(
+    path: options.Input,
+    kernel: options.Kernel = None,
+    trace: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a Chrome trace, for Perfetto.")
+    ] = None,
+    soc: options.Soc = None,
+    kv_lens: options.KvLens = None,
+    assignments: options.Set = None,
+    calibration: options.Calibration = None,
+    toolchain: options.Toolchain = None,
+    top: options.Top = options.DEFAULT_TOP,
+    as_json: options.Json = False,
+) -> None:
+    """Show where the time goes, or why one kernel has its tiling. It never writes to the store.
+
+    Example: tilefwk explain kernel_details.csv --soc 910B4 --kernel 3 --trace trace.json
+    """
+    from tilefwk.report.explanation_view import pin_view
+    from tilefwk.report.listing import find_kernel, list_kernels
+    from tilefwk.report.overview import overview_of
+    from tilefwk.report.overview_view import overview_view
+    from tilefwk.report.pins import with_legal_pins
+    from tilefwk.report.trace import chrome_trace
+    from tilefwk.serving.targets import resolve_setup
+    from tilefwk.storage.database import Database
+    from tilefwk.workload import load
+
+    workload = load(path, soc, kv_lens=kv_lens)
+    setup = resolve_setup(options.settings_from(assignments), calibration, toolchain)
+    target = setup.target(workload.chip)
+    workload, illegal = with_legal_pins(workload, target)
+    with Database(read_only=True) as database:
+        listed = list_kernels(workload, target, database)
+    if kernel is None and len(listed) == 1 and not workload.profile:
+        kernel = listed[0].index
+    chosen = None if kernel is None else find_kernel(listed, kernel)
+    if trace:
+        events = chrome_trace([chosen] if chosen else listed)
+        write_file(trace, json.dumps(events, separators=(",", ":")).encode(), source=path)
+        print(f"Wrote a simulated trace to {trace}; open it in Perfetto.", file=sys.stderr)
+
+    if chosen:
+        fields, parts = _one_kernel(chosen)
+        pin = illegal.get(chosen.index)
+        place = {"soc": workload.chip.name, "index": chosen.index, "count": chosen.count}
+        fields = place | fields | {"illegal_pin": pin and asdict(pin)}
+        parts = [*pin_view(pin), "", *parts] if pin else parts
+        slowest = sorted(chosen.children, key=lambda child: -child.plan.time_us)
+        following = [each.index for each in slowest[:1]]
+    else:
+        overview = overview_of(workload, listed, illegal)
+        fields, parts = overview.to_json(), overview_view(overview, top)
+        following = [each.index for each in overview.kernels[:1]]
+    if as_json:
+        print_json(fields)
+        return
+    show(parts)
+    same = {"soc": soc, "kv_lens": kv_lens, "set": assignments, "calibration": calibration}
+    for index in following:
+        command = command_line("explain", path, **same, toolchain=toolchain, kernel=index)
+        show(["", "Next:", f"  {command}"])
+
+
+def _one_kernel(chosen: "Listed") -> tuple[dict[str, Any], Iterable["RenderableType"]]:
+    """As JSON, and for the terminal."""
+    from tilefwk.report.explanation import explain_kernel
+    from tilefwk.report.explanation_view import graph_view, kernel_view
+    from tilefwk.report.graph_explanation import explain_graph
+    from tilefwk.report.text import printable, tiling_text
+    from tilefwk.serving.graph_plan import GraphPlan
+
+    plan, name = chosen.plan, chosen.op.label
+    if isinstance(plan, GraphPlan):
+        graph = explain_graph(chosen, plan)
+        return graph.to_json(), graph_view(graph)
+    if plan.is_timed:
+        explanation = replace(explain_kernel(plan), name=name)
+        return explanation.to_json(), kernel_view(explanation)
+    reason = "It has neither a cost model nor a measurement; `tilefwk tune --measure` times it."
+    fields = {"name": name, "hash": plan.hash, "timing": plan.timing, "tiling": plan.tiling}
+    return fields | {"reasons": [reason]}, [
+        printable(f"{name}: {tiling_text(plan.tiling)}"),
+        reason,
+    ]

@@ -1,0 +1,174 @@
+"""`export`."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tilefwk.cli import options
+from tilefwk.cli.output import write_file
+from tilefwk.errors import InputError, MissError, suggest
+
+if TYPE_CHECKING:
+    from tilefwk.ops.target import Target
+    from tilefwk.report.export.kernels import Exported
+    from tilefwk.serving.results import FlagStudy
+    from tilefwk.storage.database import Database
+    from tilefwk.workload import Workload
+
+FORMATS = ("flags", "json", "csv", "header", "raw", "autofuse", "pypto", "triton")
+_STRUCT_FORMATS = ("raw", "autofuse")
+_TUNE_FIRST = "run `tilefwk tune` on this input first, with the same chip and settings"
+
+log = logging.getLogger(__name__)
+
+
+def export(
+    path: options.Input,
+    form: Annotated[
+        str, typer.Option("--format", metavar="FORMAT", help=f"One of {', '.join(FORMATS)}.")
+    ] = "json",
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Else standard output.")
+    ] = None,
+    kernel: options.Kernel = None,
+    layout: Annotated[
+        str | None,
+        typer.Option(
+            metavar="WORD[,WORD...]",
+            help="For raw and autofuse: your struct's 32-bit words, as field names or numbers.",
+        ),
+    ] = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Exit with 3 if a kernel was never tuned.")
+    ] = False,
+    soc: options.Soc = None,
+    kv_lens: options.KvLens = None,
+    assignments: options.Set = None,
+    calibration: options.Calibration = None,
+    toolchain: options.Toolchain = None,
+) -> None:
+    """Write tuned tilings in a form that you can apply. It never writes to the store.
+
+    flags is a shell file, json a table by shape bucket, and header C++. raw is one kernel's
+    tiling struct, and autofuse the same as a PGO config file. pypto and triton are Python.
+
+    Example: tilefwk export kernel_details.csv --soc 910B4 --format header -o tilings.h
+    """
+    from tilefwk.report.export.kernels import exported_kernels, timing_text
+    from tilefwk.report.export.shell import flags_file
+    from tilefwk.report.listing import find_kernel, list_kernels
+    from tilefwk.report.text import counted
+    from tilefwk.serving.targets import resolve_setup
+    from tilefwk.storage.database import Database
+    from tilefwk.workload import load
+
+    _check_options(form, kernel, layout, output)
+    workload = load(path, soc, kv_lens=kv_lens)
+    setup = resolve_setup(options.settings_from(assignments), calibration, toolchain)
+    target = setup.target(workload.chip)
+    with Database(read_only=True) as database:
+        listed = list_kernels(workload, target, database)
+        kernels = exported_kernels(listed if kernel is None else [find_kernel(listed, kernel)])
+        _check_tuned(kernels, form, strict)
+        if form == "flags":
+            content = flags_file(
+                _stored_study(workload, target, database), target.chip.name
+            ).encode()
+            what = "the flags; their times are simulated"
+        else:
+            content = _content(form, kernels, target.chip.name, layout)
+            what = f"{counted(len(kernels), 'kernel')}; times are {timing_text(kernels)}"
+    if output:
+        write_file(output, content, source=path)
+    else:
+        sys.stdout.buffer.write(content)
+    print(f"Exported {what}.", file=sys.stderr)
+
+
+def _check_options(form: str, kernel: str | None, layout: str | None, output: Path | None) -> None:
+    if form not in FORMATS:
+        raise InputError(f"unknown format {form[:60]!r}", suggest(form, FORMATS), "--format")
+    if layout is not None and form not in _STRUCT_FORMATS:
+        raise InputError(f"{form} has no struct", "use --format raw or autofuse", "--layout")
+    if kernel is not None and form == "flags":
+        raise InputError("flags act on every kernel of a process", "leave it out", "--kernel")
+    if form == "raw" and not output and sys.stdout.isatty():
+        raise InputError("raw data is binary", "give -o FILE", "--format")
+
+
+def _check_tuned(kernels: Sequence["Exported"], form: str, strict: bool) -> None:
+    from tilefwk.report.export.kernels import UNTUNED
+
+    untuned = [kernel.name for kernel in kernels if kernel.status == UNTUNED]
+    names = ", ".join(untuned[:3]) + ", ..." * (len(untuned) > 3)
+    problem = f"{len(untuned)} of {len(kernels)} kernels were never tuned ({names})"
+    if untuned and strict:
+        raise MissError(f"{problem}; {_TUNE_FIRST}")
+    if not kernels:
+        raise InputError("the input has no kernel to export", "see what `tilefwk estimate` skips")
+    if len(untuned) == len(kernels):
+        raise InputError(problem, _TUNE_FIRST)
+    if untuned and form not in (*_STRUCT_FORMATS, "flags"):
+        log.warning("%s, and are marked %s", problem, UNTUNED)
+
+
+def _stored_study(workload: "Workload", target: "Target", database: "Database") -> "FlagStudy":
+    from tilefwk.search.settings import SearchSettings
+    from tilefwk.tuning.agenda import make_agenda
+    from tilefwk.tuning.thresholds import best_stored_study
+
+    job = make_agenda(workload, target, SearchSettings(), database).thresholds
+    if job is None:
+        problem = "the flags act on no kernel of this input"
+        raise InputError(problem, "they need an unpinned vector kernel that AxesReorder tiles")
+    if study := best_stored_study(job, database):
+        return study
+    raise InputError("no flags were tuned for this input", f"{_TUNE_FIRST}, and --trials above 0")
+
+
+def _content(form: str, kernels: Sequence["Exported"], soc: str, layout: str | None) -> bytes:
+    from tilefwk.report.export import header, python_settings, tables
+
+    if form in _STRUCT_FORMATS:
+        return _struct(form, kernels, layout)
+    writers = {
+        "json": tables.json_table,
+        "csv": tables.csv_table,
+        "header": header.cpp_header,
+        "pypto": python_settings.pypto_module,
+        "triton": python_settings.triton_module,
+    }
+    settings = {"pypto": python_settings.pypto_setting, "triton": python_settings.triton_setting}
+    if setting_of := settings.get(form):
+        lacking = [each.note for k in kernels if (each := setting_of(k.plan)).code is None]
+        if len(lacking) == len(kernels):
+            raise InputError(lacking[0], "use --format json, header or raw")
+        for note in dict.fromkeys(lacking):
+            log.warning("%s, so %d of the kernels have no setting", note, lacking.count(note))
+    return writers[form](kernels, soc).encode()
+
+
+def _struct(form: str, kernels: Sequence["Exported"], layout: str | None) -> bytes:
+    """These formats have no room for a remark, so the remarks are warnings."""
+    from tilefwk.report.export.raw import autofuse_config, tiling_bytes
+
+    if len(kernels) > 1:
+        problem = f"{form} holds one kernel, and there are {len(kernels)}"
+        raise InputError(problem, f"choose one, as in --kernel {kernels[0].index}")
+    (kernel,) = kernels
+    if kernel.status == "tuned" and kernel.facts()["is_tie"]:
+        log.warning("this tiling ties with the default, so there is nothing worth applying")
+    if form == "raw":
+        return tiling_bytes(kernel.plan, layout)
+    if kernel.plan.template.apply != "flags":
+        log.warning("AutoFuse does not compile this kernel, so it reads no config file for it")
+    if layout is None:
+        log.warning(
+            "these words are not in the layout that AutoFuse generates for your graph, and CANN "
+            "does not check them; give that layout with --layout before you install the file"
+        )
+    return autofuse_config(kernel.plan, layout).encode()

@@ -1,0 +1,144 @@
+"""The terminal's view of one kernel or graph. Strings are to be printed without markup."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from rich.console import RenderableType
+from rich.table import Table
+
+from tilefwk.report.anatomy import Anatomy, BufferUse
+from tilefwk.report.explanation import Explanation
+from tilefwk.report.graph_explanation import GraphExplanation
+from tilefwk.report.pins import IllegalPin
+from tilefwk.report.text import (
+    APPLY_MEANINGS,
+    STAND_IN_NOTE,
+    add_row,
+    counted,
+    gain_text,
+    new_table,
+    printable,
+    range_text,
+    time_text,
+    wrapped,
+)
+
+_LEVELS = "▁▂▃▄▅▆▇█"
+_MOST_BARS = 72
+_GANTT_COLUMNS = 24
+_TITLES = {"cache": "tuned", "tuned": "tuned", "neighbor": "borrowed"}
+
+
+def kernel_view(explanation: Explanation) -> Iterator[RenderableType]:
+    sides = {"default": explanation.default}
+    if explanation.chosen.tiling != explanation.default.tiling:
+        sides[_TITLES.get(explanation.source, explanation.source)] = explanation.chosen
+    yield printable(f"{explanation.name} ({explanation.kind}, hash {explanation.hash})")
+    yield ""
+    yield from map(wrapped, explanation.reasons)
+    if not explanation.is_tie and explanation.gain > 1 and explanation.apply in APPLY_MEANINGS:
+        yield f"To apply it: {APPLY_MEANINGS[explanation.apply]}."
+    yield ""
+    yield _comparison(sides, explanation.timing)
+    if explanation.baseline == "stand-in":
+        yield STAND_IN_NOTE
+    if explanation.chosen.core_us:
+        yield ""
+        yield from _loads(sides)
+
+
+def pin_view(pin: IllegalPin) -> Iterator[RenderableType]:
+    yield "The pinned tiling is illegal:"
+    yield from (wrapped(str(violation), "  ") for violation in pin.violations)
+    changed = [name for name, value in pin.nearest.items() if value != pin.pinned[name]]
+    changes = ", ".join(
+        f"{name} from {pin.pinned[name]} to {pin.nearest[name]}" for name in changed
+    )
+    yield wrapped(f"The nearest legal one, which is used here in its place, changes {changes}:")
+    fields = ", ".join(f"{name}: {value}" for name, value in pin.nearest.items())
+    yield printable(f"  tiling: {{{fields}}}")
+
+
+def graph_view(graph: GraphExplanation) -> Iterator[RenderableType]:
+    yield printable(f"{graph.name} (graph, hash {graph.hash})")
+    yield ""
+    times = f"{time_text(graph.unfused_us)} us unfused, {time_text(graph.default_us)} us as "
+    times += counted(len(graph.schedule), "fused kernel")
+    if graph.source == "default":
+        yield f"Simulated: {times}. It has not been tuned."
+    else:
+        gain = gain_text(graph.default_us, graph.time_us, graph.gain_range)
+        gain += f", range {spread}" if (spread := range_text(graph.gain_range)) else ""
+        yield wrapped(f"Simulated: {times}, {time_text(graph.time_us)} us tuned ({gain}).")
+    yield ""
+    table = new_table(">#", "kernel", ">start", ">us", ">gain", ">range", "bound by", "schedule")
+    for kernel, task in zip(graph.children, graph.schedule, strict=True):
+        default_us, time_us = kernel.default_us or 0.0, kernel.time_us or 0.0
+        add_row(
+            table,
+            kernel.index,
+            kernel.name[:60],
+            time_text(task.start_us),
+            time_text(task.end_us - task.start_us),
+            "-"
+            if kernel.source == "default"
+            else gain_text(default_us, time_us, kernel.gain_range),
+            range_text(kernel.gain_range),
+            kernel.bottleneck,
+            _gantt_bar(task.start_us / graph.time_us, task.end_us / graph.time_us),
+        )
+    yield table
+    yield "Kernels that run side by side share the memory system, and may take longer than alone."
+
+
+def _comparison(sides: dict[str, Anatomy], timing: str) -> Table:
+    anatomies = list(sides.values())
+    chosen = anatomies[-1]
+    rows: list[tuple[str, list[object]]] = [
+        (f"time, us, {timing}", [time_text(each.time_us) for each in anatomies]),
+        *((name, [each.tiling.get(name, "-") for each in anatomies]) for name in chosen.tiling),
+    ]
+    if chosen.bottleneck:
+        rows.append(("bound by", [each.bottleneck for each in anatomies]))
+        costs = dict.fromkeys(name for each in anatomies for name in each.costs_us)
+        rows += [
+            (
+                f"{name}{' busy' * (name not in ('launch', 'memory'))}, us",
+                [time_text(each.costs_us.get(name)) for each in anatomies],
+            )
+            for name in costs
+        ]
+    for position, buffer in enumerate(chosen.buffers):
+        label = f"{buffer.name} bytes"
+        rows.append((label, [_use_text(each.buffers[position]) for each in anatomies]))
+    table = new_table("", *(f">{title}" for title in sides))
+    for label, cells in rows:
+        add_row(table, label, *cells)
+    return table
+
+
+def _use_text(buffer: BufferUse) -> str:
+    return f"{buffer.used_bytes:,} of {buffer.capacity_bytes:,} ({buffer.share:.0%})"
+
+
+def _loads(sides: dict[str, Anatomy]) -> Iterator[str]:
+    tallest_us = max(max(each.core_us, default=0.0) for each in sides.values())
+    yield "Simulated load per core, a bar each, before memory contention:"
+    for title, each in sides.items():
+        least, most = (time_text(pick(each.core_us, default=0.0)) for pick in (min, max))
+        cores = counted(len(each.core_us), f"{each.core_type} core")
+        yield f"  {title:9}{_bars(each.core_us, tallest_us)}"
+        yield f"  {'':9}{cores}, {least} to {most} us"
+
+
+def _bars(times_us: Sequence[float], tallest_us: float) -> str:
+    shares = (time_us / tallest_us if tallest_us else 0.0 for time_us in times_us[:_MOST_BARS])
+    bars = "".join(_LEVELS[round(share * (len(_LEVELS) - 1))] for share in shares)
+    return bars + "..." * (len(times_us) > _MOST_BARS)
+
+
+def _gantt_bar(start: float, end: float) -> str:
+    """`start` and `end` are shares of the whole."""
+    first = min(int(start * _GANTT_COLUMNS), _GANTT_COLUMNS - 1)
+    last = min(max(math.ceil(end * _GANTT_COLUMNS), first + 1), _GANTT_COLUMNS)
+    return "·" * first + "█" * (last - first) + "·" * (_GANTT_COLUMNS - last)

@@ -1,0 +1,70 @@
+"""A workload's kernels with the plans that the store serves, and how a user names one."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tilefwk.errors import InputError, suggest
+from tilefwk.ops.record import Op
+from tilefwk.ops.target import Target
+from tilefwk.serving.graph_plan import GraphPlan, Plan
+from tilefwk.serving.plan import KernelPlan
+from tilefwk.serving.replay import as_reported, served_plans
+from tilefwk.storage.database import Database
+from tilefwk.workload import Workload
+
+_SHORTEST_HASH = 4
+_MOST_SHOWN = 5
+
+
+@dataclass(frozen=True, eq=False)
+class Listed:
+    index: str  # `3` for ops[3]; `3.1` for the second fused kernel of that graph
+    op: Op  # equal kernels of a graph share a plan, which has the name of the first
+    count: int  # launches in the whole workload
+    plan: Plan
+    children: tuple["Listed", ...] = ()  # one for each task of a graph
+
+
+def list_kernels(workload: Workload, target: Target, database: Database) -> list[Listed]:
+    """One for each op. Unlike a replay, it records no hit and queues no miss."""
+    listed = []
+    for index, (op, plan) in enumerate(served_plans(workload, target, database)):
+        kernels = plan.kernel_graph.kernels if isinstance(plan, GraphPlan) else ()
+        children = tuple(
+            Listed(f"{index}.{task}", kernel, op.count, as_reported(child))
+            for task, (kernel, child) in enumerate(zip(kernels, plan.children, strict=True))
+        )
+        listed.append(Listed(str(index), op, op.count, as_reported(plan), children))
+    return listed
+
+
+def leaves(listed: Sequence[Listed]) -> Iterator[tuple[Listed, KernelPlan]]:
+    """With each graph replaced by its fused kernels."""
+    for each in listed:
+        if isinstance(each.plan, KernelPlan):
+            yield each, each.plan
+        yield from leaves(each.children)
+
+
+def find_kernel(listed: Sequence[Listed], selector: str) -> Listed:
+    """By index, else by name, else by the start of a hash, else by a part of the name."""
+    everything = [each for parent in listed for each in (parent, *parent.children)]
+    text, may_be_hash = selector.lower(), len(selector) >= _SHORTEST_HASH
+    may_be_part = bool(text) and not text.replace(".", "").lstrip("-").isdigit()
+    found = (
+        [each for each in everything if each.index == selector]
+        or [each for each in everything if each.op.label == selector]
+        or [each for each in everything if may_be_hash and each.plan.hash.startswith(text)]
+        or [each for each in everything if may_be_part and text in each.op.label.lower()]
+    )
+    if not found:
+        fix = f"give an index from 0 to {len(listed) - 1}, a hash or a name"
+        if may_be_part:
+            fix += f"; {suggest(selector, (each.op.label[:60] for each in everything))}"
+        problem = f"no kernel matches {selector[:60]!r}"
+        raise InputError(problem, fix if listed else "the input has none", "--kernel")
+    if len({each.plan.hash for each in found}) > 1:
+        shown = [f"{each.index} ({each.op.summary()[:60]})" for each in found[:_MOST_SHOWN]]
+        fix = f"give an index: {', '.join(shown)}{', ...' * (len(found) > _MOST_SHOWN)}"
+        raise InputError(f"{len(found)} kernels match {selector[:60]!r}", fix, "--kernel")
+    return found[0]

@@ -1,0 +1,33 @@
+"""Illegal pinned tilings, as findings instead of errors."""
+
+from dataclasses import dataclass, replace
+
+from tilefwk.ops.pinning import nearest_legal, parameter_values
+from tilefwk.ops.registry import template_for
+from tilefwk.ops.target import Target
+from tilefwk.serving.replay import at_op
+from tilefwk.space import TilingFields, Violation
+from tilefwk.workload import Workload
+
+
+@dataclass(frozen=True)
+class IllegalPin:
+    pinned: TilingFields  # with the fields that were left out filled in
+    violations: tuple[Violation, ...]
+    nearest: TilingFields
+
+
+def with_legal_pins(workload: Workload, target: Target) -> tuple[Workload, dict[str, IllegalPin]]:
+    """Each illegal pin gives way to the nearest legal tiling, and is listed by its op's index."""
+    ops, illegal = list(workload.ops), {}
+    for index, op in enumerate(workload.ops):
+        if not op.tiling:
+            continue
+        with at_op(workload, index):
+            template = template_for(op, target)
+            tiling = template.complete(parameter_values(template, op.tiling))
+            if violations := tuple(template.violations(tiling)):
+                nearest = template.describe(nearest_legal(template, tiling))
+                illegal[str(index)] = IllegalPin(template.describe(tiling), violations, nearest)
+                ops[index] = op.model_copy(update={"tiling": nearest})
+    return replace(workload, ops=tuple(ops)), illegal
