@@ -180,7 +180,7 @@ def test_a_large_product_defaults_to_the_vendors_best_block_and_fills_l1(soc, dt
         ({"base_m": 128, "base_k": 64, "step_ka": 32}, "L1"),
         ({"base_n": 100}, "alignment"),
         ({"step_ka": 2, "step_kb": 3}, "steps"),
-        ({"cores": 25}, "cores"),
+        ({"cores": 25, "split_k": 2}, "cores"),
         ({"split_k": 25}, "split_k"),
         ({"l1_buffers": 3}, "l1_buffers"),
         ({"base_k": 0}, "range"),

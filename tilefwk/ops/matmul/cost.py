@@ -71,7 +71,7 @@ def event_program(problem: Problem, chip: Chip, tiles: Tiles, constants: Constan
     product = _product(problem, chip, tiles, layout, constants)
     last_write = Run(1, (*[0.0] * (len(product.stages) - 1), product.tail_cycles))
     waves = int(layout.waves)
-    busiest = int(layout.tasks - (waves - 1) * layout.cores)
+    busiest = max(int(layout.tasks - (waves - 1) * layout.cores), 1)
     work = [
         CoreWork(
             [Run(tasks * int(product.task_steps), product.cycles), last_write],
@@ -232,7 +232,7 @@ def _macs_per_cycle(problem: Problem, chip: Chip) -> float:
 
 
 def _launch_us(layout: Layout, constants: Constants) -> Numbers:
-    return constants["launch_us"] + constants["core_launch_us"] * layout.cores
+    return constants["launch_us"] + constants["core_launch_us"] * layout.blocks
 
 
 def _merge_cycles(problem: Problem, chip: Chip, layout: Layout, constants: Constants) -> Numbers:

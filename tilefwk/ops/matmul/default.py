@@ -78,18 +78,24 @@ def fill_buffers(problem: Problem, chip: Chip, given: Mapping[str, Numbers]) -> 
     l0_k = np.minimum(chip.l0a_bytes / base_m, chip.l0b_bytes / base_n) / width
     l0_buffers = given.get("l0_buffers", 1 + (l0_k >= 2 * given.get("base_k", unit_k)))
     pinned_rows = given.get("step_ka", 1) * base_m + given.get("step_kb", 1) * base_n
-    l1_k = chip.l1_bytes / (pinned_rows * width)
+    l1_free_bytes = chip.l1_bytes - base_n * problem.column_bytes
+    l1_k = l1_free_bytes / (pinned_rows * width)
     l1_buffers = given.get("l1_buffers", 1 + (l1_k >= 2 * given.get("base_k", unit_k)))
     room_k = np.minimum(l0_k / l0_buffers, l1_k / l1_buffers)
     deepest = _power_of_two(np.minimum(room_k, _LONGEST_BLOCK_ROW_BYTES / width))
     base_k = given.get("base_k", np.clip(deepest, unit_k, slice_k))
 
     # B takes up to half of L1, and A the rest. Two loads or more let the first overlap with work.
-    l1_rows = chip.l1_bytes / (l1_buffers * base_k * width)
+    row_bytes = l1_buffers * base_k * width
+    l1_rows, half_rows = l1_free_bytes / row_bytes, chip.l1_bytes / 2 / row_bytes
     line_steps = chip.gm_align_bytes / (base_k * width)
     k_steps = ceil_div(slice_k, base_k)
     longest = np.minimum(np.maximum(k_steps / 4, np.minimum(line_steps, k_steps)), _LONGEST_STEP)
-    b_rows = l1_rows - given["step_ka"] * base_m if "step_ka" in given else l1_rows / 2
+    b_rows = (
+        l1_rows - given["step_ka"] * base_m
+        if "step_ka" in given
+        else np.minimum(half_rows, l1_rows - base_m)
+    )
     step_kb = given.get(
         "step_kb", _step(np.minimum(b_rows / base_n, longest), given.get("step_ka"))
     )

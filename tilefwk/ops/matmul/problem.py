@@ -17,6 +17,7 @@ from tilefwk.ops.matmul.record import MatmulOp
 FRACTAL = 16  # rows and columns of the cube's unit of work
 FRACTAL_ROW_BYTES = 32  # and its depth along K
 ACCUMULATOR_BYTES = 4
+_FIXPIPE_SCALE_BYTES = 8
 _MACS_AGAINST_FP16 = {32: 0.25, 16: 1.0, 8: 2.0, 4: 4.0}  # by operand bits
 
 
@@ -33,9 +34,10 @@ class Problem:
     weight_bytes: float  # of one element of B in memory
     out_bytes: float
     macs_against_fp16: float
+    cube_cores: int
 
     @classmethod
-    def of(cls, op: MatmulOp) -> "Problem":
+    def of(cls, op: MatmulOp, cube_cores: int) -> "Problem":
         if op.group_tokens:
             groups = dict(Counter(filter(None, op.group_tokens)))
         elif stacks_rows(op):
@@ -46,7 +48,7 @@ class Problem:
         a_bits, b_bits, out_bits = map(dtype_bits, (*op.dtype, op.out_dtype))
         sizes = max(groups), max(op.n, 1), max(op.k, 1)
         widths = a_bits / 8, b_bits / 8, out_bits / 8
-        return cls(op, groups, *sizes, *widths, _MACS_AGAINST_FP16[a_bits])
+        return cls(op, groups, *sizes, *widths, _MACS_AGAINST_FP16[a_bits], cube_cores)
 
     @cached_property
     def empty(self) -> bool:
@@ -113,6 +115,12 @@ class Problem:
     def scales_on_vector(self) -> bool:
         """FixPipe scales integer sums to fp16 or int8 itself; other types need the vector cores."""
         return self.op.dtype[0].startswith("int") and self.op.out_dtype in ("bf16", "fp32")
+
+    @cached_property
+    def column_bytes(self) -> int:
+        """What each column of a block keeps in L1: its bias, and the scale that FixPipe applies."""
+        fixpipe_scales = self.op.scaled and not self.uses_vector
+        return self.op.bias * ACCUMULATOR_BYTES + fixpipe_scales * _FIXPIPE_SCALE_BYTES
 
     @property
     def uses_vector(self) -> bool:

@@ -37,7 +37,7 @@ class DenseTemplate(Template[MatmulOp]):
             raise InputError(
                 f"{self.chip.name} has no fp8 cube", "use int8, or a 950 chip", "dtype"
             )
-        self.problem = Problem.of(op)
+        self.problem = Problem.of(op, self.chip.cube_cores)
 
     def declines(self) -> str | None:
         return "the dense kernel has no groups" if self.op.group_tokens else None
@@ -132,7 +132,7 @@ class DenseTemplate(Template[MatmulOp]):
         return TilingData.of(self.problem, Tiles(*tiling)).to_bytes()
 
     def block_dim(self, tiling: Tiling) -> int:
-        return int(lay_out(self.problem, Tiles(*tiling)).cores)
+        return int(lay_out(self.problem, Tiles(*tiling)).blocks)
 
     def workspace_bytes(self, tiling: Tiling) -> int:
         """The sums of a split K, and two slots a core for each hand-off to the vector cores."""
@@ -140,7 +140,7 @@ class DenseTemplate(Template[MatmulOp]):
         layout = lay_out(problem, tiles)
         sums = problem.scales_on_vector * tiles.base_m * ACCUMULATOR_BYTES
         weights = problem.widens_weights * tiles.step_kb * tiles.base_k * problem.element_bytes
-        slots = int(2 * layout.cores * tiles.base_n * (sums + weights))
+        slots = int(2 * layout.blocks * tiles.base_n * (sums + weights))
         return slots + int((layout.slices > 1) * partial_bytes(problem, layout))
 
     def tiling_key(self, tiling: Tiling) -> int:

@@ -6,18 +6,19 @@ from typing import NamedTuple
 import numpy as np
 
 from tilefwk.arithmetic import Numbers, ceil_div, round_up
-from tilefwk.hardware import Chip
+from tilefwk.hardware import ARCH_950, ARCH_A2, Chip
 from tilefwk.ops.matmul.problem import ACCUMULATOR_BYTES, Problem
 from tilefwk.space import Candidates, Check
 
 LARGEST_FIELD = 2**15  # above any size that fits a buffer, and products of three fit in int64
 _BUFFER_COUNTS = ("l1_buffers", "l0_buffers", "l0c_buffers")
+_BIAS_TABLE_BYTES = {ARCH_A2: 1024, ARCH_950: 4096}  # `bt_size` in CANN's platform files
 
 
 class Tiles(NamedTuple):
     """One tiling, or a column of values for each parameter."""
 
-    cores: Numbers  # the most to use
+    cores: Numbers  # the most blocks to launch; beyond the chip's cores, they run in waves
     base_m: Numbers
     base_n: Numbers
     base_k: Numbers
@@ -45,7 +46,8 @@ class Layout(NamedTuple):
     slice_k: Numbers
     slices: Numbers
     tasks: Numbers
-    cores: Numbers
+    blocks: Numbers  # launched
+    cores: Numbers  # at work together
     waves: Numbers  # tasks on the busiest core
     band_blocks: Numbers  # row blocks in a band
     bands: Numbers  # in the largest group
@@ -58,10 +60,12 @@ def lay_out(problem: Problem, tiles: Tiles) -> Layout:
     tasks = row_blocks * column_blocks * slices
     group_blocks = ceil_div(problem.rows, tiles.base_m)
     band_blocks = ceil_div(group_blocks, tiles.l2_passes)
-    cores, bands = np.minimum(tiles.cores, tasks), ceil_div(group_blocks, band_blocks)
-    waves = ceil_div(tasks, cores)
+    blocks, bands = np.minimum(tiles.cores, tasks), ceil_div(group_blocks, band_blocks)
+    cores = np.minimum(blocks, problem.cube_cores)
+    rounds, left_over = divmod(tasks, blocks)  # tasks go to blocks in turn, and blocks to cores
+    waves = rounds * ceil_div(blocks, cores) + ceil_div(left_over, cores)
     return Layout(
-        row_blocks, column_blocks, slice_k, slices, tasks, cores, waves, band_blocks, bands
+        row_blocks, column_blocks, slice_k, slices, tasks, blocks, cores, waves, band_blocks, bands
     )
 
 
@@ -74,7 +78,8 @@ def tile_checks(problem: Problem, chip: Chip, given: Tiles) -> Iterator[Check]:
     tiles = Tiles(*(np.minimum(np.maximum(value, 1), LARGEST_FIELD) for value in given))
     outside = sum(kept != value for kept, value in zip(tiles, given, strict=True))
     yield Check("range", outside, 0, f"every parameter must be from 1 to {LARGEST_FIELD}")
-    yield Check("cores", given.cores, chip.cube_cores, "{used} cube cores, of the chip's {limit}")
+    message = "a split K needs its {used} blocks to meet at a barrier, but {limit} run at once"
+    yield Check("cores", tiles.cores * (tiles.split_k > 1), chip.cube_cores, message)
     for name in _BUFFER_COUNTS:
         yield Check(name, getattr(given, name), 2, "{used} buffers, but the most is {limit}")
     for name, unit in zip(("base_m", "base_n", "base_k"), problem.alignments, strict=True):
@@ -92,13 +97,17 @@ def buffer_checks(problem: Problem, chip: Chip, tiles: Tiles) -> Iterator[Check]
     a_bytes, b_bytes = tiles.base_m * line_bytes, tiles.base_n * line_bytes
     sum_bytes = tiles.base_m * tiles.base_n * ACCUMULATOR_BYTES
     load_bytes = tiles.step_ka * a_bytes + tiles.step_kb * b_bytes
+    l1_bytes = load_bytes * tiles.l1_buffers + tiles.base_n * problem.column_bytes
     for name, used, limit in (
         ("L0A", a_bytes * tiles.l0_buffers, chip.l0a_bytes),
         ("L0B", b_bytes * tiles.l0_buffers, chip.l0b_bytes),
         ("L0C", sum_bytes * tiles.l0c_buffers, chip.l0c_bytes),
-        ("L1", load_bytes * tiles.l1_buffers, chip.l1_bytes),
+        ("L1", l1_bytes, chip.l1_bytes),
     ):
         yield Check(name, used, limit, "needs {used} bytes of {limit}", is_buffer=True)
+    if problem.op.bias:
+        used, limit = tiles.base_n * ACCUMULATOR_BYTES, _BIAS_TABLE_BYTES[chip.npu_arch]
+        yield Check("bias_table", used, limit, "needs {used} bytes of {limit}", is_buffer=True)
 
 
 def all_hold(checks: Iterator[Check]) -> Numbers:

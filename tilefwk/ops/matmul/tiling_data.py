@@ -47,7 +47,7 @@ class TilingData(NamedTuple):
             N=problem.op.n,
             K=problem.op.k,
             groupNum=0 if problem.empty else problem.groups,
-            usedCoreNum=int(layout.cores),
+            usedCoreNum=int(layout.blocks),
             singleCoreM=tiles.base_m,
             singleCoreN=tiles.base_n,
             singleCoreK=int(layout.slice_k),
