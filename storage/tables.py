@@ -134,6 +134,10 @@ measurements = Table(
     Column("candidate_hash", _Hash, primary_key=True),
     Column("tiling", Json(dict), nullable=False),
     Column("samples_us", Json(list), nullable=False),
+    Column("later_us", Json(dict), nullable=False, default=dict),
+    Column("asked_by", AnyText, nullable=False, default=""),
+    Column("program", AnyText, nullable=False, default=""),
+    Column("checked_by", AnyText, nullable=False, default=""),
     Column("failure", AnyText),
     Column("created_at", Double, nullable=False),
 )

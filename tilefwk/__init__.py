@@ -7,7 +7,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tilefwk.api import estimate, make_op, open_cache, replay, tune
+    from tilefwk.api import (
+        estimate,
+        fit_calibration,
+        make_op,
+        make_workload,
+        open_cache,
+        replay,
+        tune,
+    )
     from tilefwk.errors import InputError, MissError, StoreError, TilefwkError
     from tilefwk.search.discrete import minimize
     from tilefwk.workload import load
@@ -18,8 +26,10 @@ __all__ = [
     "StoreError",
     "TilefwkError",
     "estimate",
+    "fit_calibration",
     "load",
     "make_op",
+    "make_workload",
     "minimize",
     "open_cache",
     "replay",

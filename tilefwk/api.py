@@ -1,11 +1,12 @@
 """The public Python functions. Each imports its machinery when called, to keep start-up short."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from tilefwk.errors import InputError, MissError
 from tilefwk.graph import parse_any_op
+from tilefwk.hardware import find_chip
 from tilefwk.limits import MAX_WORKERS
 from tilefwk.ops.record import Op
 from tilefwk.serving.results import Report
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from contextlib import AbstractContextManager
 
     from tilefwk.calibrate.calibration import CalibrationReport
+    from tilefwk.measure.settings import Program
     from tilefwk.serving.lookup import TilingCache
     from tilefwk.tuning.workers import Pool
 
@@ -25,6 +27,15 @@ Settings = Mapping[str, object]
 def make_op(**fields: Any) -> Op:
     """One op, from the fields that it has in a workload file."""
     return parse_any_op(fields)
+
+
+def make_workload(ops: Iterable[Op], soc: str) -> Workload:
+    """A workload without a file, from ops that `make_op` made."""
+    listed = (ops,) if isinstance(ops, Op) else tuple(ops)
+    if not all(isinstance(op, Op) for op in listed):
+        raise InputError("these are not all ops", "make each with tilefwk.make_op", "ops")
+    places = tuple(f"ops[{index}]" for index in range(len(listed)))
+    return Workload(find_chip(soc), listed, places=places, soc_text=soc)
 
 
 def estimate(
@@ -90,13 +101,23 @@ def tune(
     calibration: str | None = None,
     toolchain: str | None = None,
     progress: Callable[[int, int], None] | None = None,
+    measure: "Program | None" = None,
+    check: "Program | None" = None,
+    measure_budget: int | None = None,
+    measure_candidates: int | None = None,
+    measure_repeats: int | None = None,
+    measure_timeout: float | None = None,
+    device: str | int | None = None,
+    retry_failed: bool = False,
 ) -> Report:
     """Tune every kernel that the store lacks, as a Prefect flow unless `direct` is set.
 
     `trials`, `evaluations` and `seconds` are budgets for each kernel. `settings` are AutoFuse's,
     by flag name; they outrank AUTOFUSE_FLAGS and AUTOFUSE_DFX_FLAGS. `dask` is the address of a
-    Dask scheduler, whose workers then search.
+    Dask scheduler, whose workers then search. `measure` and `check` are commands or callables that
+    time a tiling on the device and judge its result; docs/measuring.md has them and their options.
     """
+    from tilefwk.measure.settings import measure_settings
     from tilefwk.storage.database import Database
     from tilefwk.tuning.agenda import make_agenda, search_settings
     from tilefwk.tuning.run import carry_out
@@ -114,8 +135,19 @@ def tune(
     search = search_settings(
         target.config, trials=trials, seed=seed, evaluations=evaluations, seconds=seconds
     )
+    measuring = measure_settings(
+        measure,
+        evaluations or trials,
+        check=check,
+        measure_budget=measure_budget,
+        measure_candidates=measure_candidates,
+        measure_repeats=measure_repeats,
+        measure_timeout=measure_timeout,
+        device=device,
+        retry_failed=retry_failed or None,
+    )
     with Database(url) as database:
-        agenda = make_agenda(workload, target, search, database)
+        agenda = make_agenda(workload, target, search, database, measuring)
         if agenda.is_cached:
             return carry_out(agenda, database)
         with _pool(workers, dask) as pool:

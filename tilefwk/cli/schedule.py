@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tilefwk.cli import options
+from tilefwk.cli import measure_options, options
 from tilefwk.cli.output import print_json, show
 from tilefwk.cli.tuning import Direct
 from tilefwk.errors import InputError, TilefwkError, suggest
@@ -28,9 +28,27 @@ app = typer.Typer(
 )
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The schedule's name.")]
+_MEASURE_OPTIONS = (
+    "--check",
+    "--measure-budget",
+    "--measure-candidates",
+    "--measure-repeats",
+    "--measure-timeout",
+    "--device",
+)
 # What each job takes beside its trigger.
 _JOB_OPTIONS = {
-    "tune": ("INPUT", "--soc", "--kv-lens", "--set", "--trials", "--calibration"),
+    "tune": (
+        "INPUT",
+        "--soc",
+        "--kv-lens",
+        "--set",
+        "--trials",
+        "--calibration",
+        "--toolchain",
+        "--measure",
+        *_MEASURE_OPTIONS,
+    ),
     "misses": ("--budget", "--trials", "--calibration"),
     "verify": (),
     "retention": ("--keep",),
@@ -58,6 +76,14 @@ def add(
     assignments: options.Set = None,
     trials: Annotated[int | None, _text("N", "Optuna trials a kernel.")] = None,
     calibration: options.Calibration = None,
+    toolchain: options.Toolchain = None,
+    measure: measure_options.Measure = None,
+    check: measure_options.Check = None,
+    measure_budget: measure_options.Budget = None,
+    measure_candidates: measure_options.Candidates = None,
+    measure_repeats: measure_options.Repeats = None,
+    measure_timeout: measure_options.Timeout = None,
+    device: measure_options.Device = None,
     budget: Annotated[str | None, _text("DURATION", "For misses: a run's time (10m).")] = None,
     keep: Annotated[str | None, _text("DURATION", "For retention: what stays (30d).")] = None,
     replace: Annotated[bool, typer.Option("--replace", help="If the name is taken.")] = False,
@@ -80,6 +106,14 @@ def add(
         "--set": assignments or None,
         "--trials": trials,
         "--calibration": calibration,
+        "--toolchain": toolchain,
+        "--measure": measure,
+        "--check": check,
+        "--measure-budget": measure_budget,
+        "--measure-candidates": measure_candidates,
+        "--measure-repeats": measure_repeats,
+        "--measure-timeout": measure_timeout,
+        "--device": device,
         "--budget": budget,
         "--keep": keep,
     }
@@ -174,10 +208,21 @@ def _job(kind: str, given: dict[str, Any]) -> "Job":
             soc=given["--soc"] and _soc_from_anywhere(given["--soc"]),
             kv_lens=given["--kv-lens"],
             settings=options.settings_from(given["--set"]),
+            toolchain=given["--toolchain"],
+            measure=given["--measure"],
+            measure_options=_measure_options(given),
             **search,
         )
+        job.measuring()  # a command that does not exist fails now
     setup_of(job)
     return job
+
+
+def _measure_options(given: dict[str, Any]) -> dict[str, Any]:
+    """The commands will run in this folder, wherever `serve` does."""
+    named = {name[2:].replace("-", "_"): given[name] for name in _MEASURE_OPTIONS}
+    folder = {"folder": str(Path.cwd())} if given["--measure"] else {}
+    return {name: value for name, value in named.items() if value is not None} | folder
 
 
 def _input_path(path: Path | None) -> str:

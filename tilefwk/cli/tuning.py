@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from tilefwk.cli import options
+from tilefwk.cli import measure_options, options
 from tilefwk.cli.output import command_line, progress_bar
 from tilefwk.cli.serving import print_report
 
@@ -40,6 +40,14 @@ def tune(
         str | None, typer.Option(metavar="ADDRESS", help="Search on this Dask cluster's workers.")
     ] = None,
     direct: Direct = False,
+    measure: measure_options.Measure = None,
+    check: measure_options.Check = None,
+    measure_budget: measure_options.Budget = None,
+    measure_candidates: measure_options.Candidates = None,
+    measure_repeats: measure_options.Repeats = None,
+    measure_timeout: measure_options.Timeout = None,
+    device: measure_options.Device = None,
+    retry_failed: measure_options.RetryFailed = False,
     kv_lens: options.KvLens = None,
     assignments: options.Set = None,
     calibration: options.Calibration = None,
@@ -73,6 +81,14 @@ def tune(
             calibration=calibration,
             toolchain=toolchain,
             progress=progress,
+            measure=measure,
+            check=check,
+            measure_budget=measure_budget,
+            measure_candidates=measure_candidates,
+            measure_repeats=measure_repeats,
+            measure_timeout=measure_timeout,
+            device=device,
+            retry_failed=retry_failed,
         )
     same = {"soc": soc, "kv_lens": kv_lens, "set": assignments, "calibration": calibration}
     following = [

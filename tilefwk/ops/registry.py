@@ -20,6 +20,7 @@ KIND_PACKAGES = {
     "matmul": "tilefwk.ops.matmul",
     "attention": "tilefwk.ops.attention",
     "sparse_indexer_grad": "tilefwk.ops.indexer",
+    "custom": "tilefwk.ops.custom",
 }
 
 

@@ -8,6 +8,7 @@ from rich.console import RenderableType
 from rich.table import Table
 
 from tilefwk.cache.key import MEASURED
+from tilefwk.report.device_use import custom_lines, device_lines
 from tilefwk.report.rows import by_weight
 from tilefwk.report.text import (
     APPLY_MEANINGS,
@@ -53,6 +54,9 @@ def summary(
         yield from _totals(report)
         yield from map(printable, _legend(shown))
         yield from map(printable, _assumptions(report, most_notes))
+    yield from map(printable, custom_lines(report, top or None))
+    if report.device:
+        yield from map(printable, device_lines(report.device, most_notes))
     yield from map(printable, _skipped(report, profile, most_notes))
     if report.flag_study:
         yield ""
@@ -136,8 +140,11 @@ def _legend(kernels: Sequence[KernelResult]) -> Iterator[str]:
     yield f"Times are us a launch, {timing}; roofline is that time over the chip's limit."
     if any(kernel.measured_us is not None for kernel in kernels):
         yield "The profile column was measured with the stock kernel, and is the base of no gain."
-    if any(kernel.baseline == "stand-in" for kernel in kernels):
+    stand_ins = {kernel.kind for kernel in kernels if kernel.baseline == "stand-in"}
+    if stand_ins - {"custom"}:
         yield f"* {STAND_IN_NOTE}"
+    if "custom" in stand_ins:
+        yield "* A custom kernel without a `default` is compared with the middle of its values."
     if any(range_text(kernel.gain_range) for kernel in kernels):
         yield "range: the gain under other plausible constants of the cost model."
     if any(kernel.is_tie and kernel.source != "default" for kernel in kernels):
@@ -161,7 +168,7 @@ def _skipped(report: Report, profile: ProfileSummary | None, most: int | None) -
         return
     skipped_us = sum(each.measured_us for each in report.skipped)
     rows = counted(sum(each.count for each in report.skipped), "row")
-    heading = f"Skipped {rows}, {time_text(skipped_us)} us"
+    heading = f"Skipped {rows}" + f", {time_text(skipped_us)} us" * bool(skipped_us)
     if profile and profile.ai_core_us:
         covered_us = sum(each.count * (each.measured_us or 0) for each in report.kernels)
         heading += f"; the kernels cover {covered_us / profile.ai_core_us:.1%} of AI-core time"
@@ -172,7 +179,8 @@ def _skipped(report: Report, profile: ProfileSummary | None, most: int | None) -
         ops, time_us = reasons.get(each.reason, ([], 0.0))
         reasons[each.reason] = ([*ops, each.op], time_us + each.measured_us)
     lines = [
-        f"  {time_text(time_us)} us, {', '.join(_first(ops, most and 2, '{} more'))}: {reason}"
+        f"  {f'{time_text(time_us)} us, ' * bool(time_us)}"
+        f"{', '.join(_first(ops, most and 2, '{} more'))}: {reason}"
         for reason, (ops, time_us) in sorted(reasons.items(), key=lambda item: -item[1][1])
     ]
     yield from _first(lines, most)

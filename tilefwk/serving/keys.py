@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import MEASURED, SIMULATED, FunctionKey, canonical_json, digest
@@ -18,7 +19,7 @@ from tilefwk.sim.constants import Calibration
 def function_key(op: Op, target: Target) -> FunctionKey:
     """The key of this op's simulated entry; for a kind without a model, of its measured one."""
     chip, settings = _chip_json(target.chip), canonical_json(op.hashed_settings(target.config))
-    problem = f'{{"chip":{chip},"op":{canonical_json(op.identity())},"settings":{settings}}}'
+    problem = _problem_json(chip, op.identity(), settings)
     family = chip + canonical_json(op.family()) + settings
     if op.has_model:
         return FunctionKey(problem, simulated_timer(op.kind, target), digest(family))
@@ -32,9 +33,10 @@ def measured_key(key: FunctionKey, target: Target) -> FunctionKey:
 
 
 def measurements_hash(op: Op, target: Target) -> str:
-    """What single device runs are kept under. It stays the same when a search space grows."""
-    parts = [vars(target.chip), op.measured_identity(), _measured_timer(target)]
-    return digest(canonical_json(parts))
+    """What device runs are kept under: the measured entry's hash, less a custom op's space."""
+    chip, settings = _chip_json(target.chip), canonical_json(op.hashed_settings(target.config))
+    problem = _problem_json(chip, op.measured_identity(), settings)
+    return FunctionKey(problem, _measured_timer(target), family_hash="").hash
 
 
 def baseline_key(op: Op, target: Target) -> str:
@@ -64,6 +66,10 @@ def problem_of(entry: Entry, calibration: Calibration | None = None) -> tuple[Op
     except (InputError, ValueError, KeyError, TypeError) as error:
         raise DamagedEntryError(f"the stored problem cannot be read ({error})") from error
     return op, Target(chip, config, calibration, toolchain)
+
+
+def _problem_json(chip: str, op: dict[str, Any], settings: str) -> str:
+    return f'{{"chip":{chip},"op":{canonical_json(op)},"settings":{settings}}}'
 
 
 def _measured_timer(target: Target) -> str:

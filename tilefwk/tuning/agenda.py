@@ -8,6 +8,7 @@ from typing import Any
 from tilefwk.cache.key import FunctionKey
 from tilefwk.config import AutoFuseConfig
 from tilefwk.graph import Graph, fuse
+from tilefwk.measure.settings import MeasureSettings
 from tilefwk.ops.record import Op
 from tilefwk.ops.target import Target
 from tilefwk.search.settings import SearchSettings
@@ -19,6 +20,7 @@ from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_same_problems
 from tilefwk.storage.searches import searches_made
 from tilefwk.tuning.kernel import KernelJob
+from tilefwk.tuning.measure_plan import MeasurePlan, plan_measurements
 from tilefwk.tuning.thresholds import ThresholdJob, threshold_job
 from tilefwk.workload import Workload
 
@@ -33,10 +35,16 @@ class Agenda:
     thresholds: ThresholdJob | None
     thresholds_are_cached: bool
     hashes: tuple[str, ...] = ()  # of all its kernels and graphs, searched or not
+    measuring: MeasurePlan | None = None
+
+    @property
+    def kernels_to_search(self) -> int:
+        """A kernel counts once for the model, and once for the device."""
+        return len(self.jobs) + (len(self.measuring.waiting) if self.measuring else 0)
 
     @property
     def is_cached(self) -> bool:
-        return not self.jobs and self.thresholds_are_cached
+        return not self.kernels_to_search and self.thresholds_are_cached
 
 
 def search_settings(config: AutoFuseConfig, **options: Any) -> SearchSettings:
@@ -46,7 +54,11 @@ def search_settings(config: AutoFuseConfig, **options: Any) -> SearchSettings:
 
 
 def make_agenda(
-    workload: Workload, target: Target, search: SearchSettings, database: Database
+    workload: Workload,
+    target: Target,
+    search: SearchSettings,
+    database: Database,
+    measuring: MeasureSettings | None = None,
 ) -> Agenda:
     """Bad input fails here, before any search or server starts."""
     ops: dict[FunctionKey, Op] = {}
@@ -63,13 +75,16 @@ def make_agenda(
     shelf, hashes = Shelf(database), [key.hash for key in ops]
     shelf.fetch(hashes)
     made = searches_made(database, hashes)
-    jobs = []
+    jobs, kernels = [], []
     for key, op in ops.items():
         job = KernelJob(op, target, key, search)
+        kernels.append((job, counts[key]))
         with at_op(workload, places[key]):
             if not shelf.stored(op, target, key) or (key.hash, job.search_key) not in made:
                 untuned_plan(op, target, key)  # fails where a forcing flag does not fit the op
-                jobs.append(job)
+                if op.has_model:
+                    jobs.append(job)
+    on_device = plan_measurements(kernels, measuring, database, shelf) if measuring else None
 
     study = threshold_job([(op, counts[key]) for key, op in ops.items()], target, search)
     return Agenda(
@@ -81,6 +96,7 @@ def make_agenda(
         study,
         not study or (study.hash, study.search_key) in searches_made(database, [study.hash]),
         (*hashes, *(function_key(op, target).hash for op in workload.ops if isinstance(op, Graph))),
+        on_device,
     )
 
 

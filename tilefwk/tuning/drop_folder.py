@@ -7,8 +7,9 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tilefwk.cache.key import canonical_json, digest
+from tilefwk.cache.key import MEASURED, canonical_json, digest
 from tilefwk.errors import InputError, StoreError
+from tilefwk.serving.results import Report
 from tilefwk.serving.targets import Setup
 from tilefwk.storage.database import Database
 from tilefwk.tuning.agenda import make_agenda, search_settings
@@ -84,9 +85,8 @@ def _tune_file(
     """Even an untouched file is read again, since the store or the model may have changed."""
     workload = load(path, job.soc, kv_lens=job.kv_lens)
     target = setup.target(workload.chip)
-    agenda = make_agenda(
-        workload, target, search_settings(target.config, trials=job.trials), database
-    )
+    search = search_settings(target.config, trials=job.trials)
+    agenda = make_agenda(workload, target, search, database, job.measuring())
     ops = [(op.identity(), op.tiling, op.count) for op in workload.ops]
     contents = digest(canonical_json([agenda.hashes, ops, target.changed_settings()]))
     if last and last.contents == contents and agenda.is_cached:
@@ -96,12 +96,20 @@ def _tune_file(
         path.name,
         "changed" if last else "new",
         len(report.kernels),
-        len(agenda.jobs),
+        agenda.kernels_to_search,
         report.default_us,
         report.time_us,
         last.time_us if last else None,
+        problem=_unmeasured(report),
         contents=contents,
     )
+
+
+def _unmeasured(report: Report) -> str:
+    """If measuring was asked for and no kernel has a result, the first reason."""
+    if not report.device or MEASURED in report.totals:
+        return ""
+    return next((f"{name}: {reason}" for name, reason in report.device.unmeasured.items()), "")
 
 
 def _headline(results: Sequence[FileResult]) -> str:

@@ -68,7 +68,8 @@ def run_schedule(
 def setup_of(job: TuneJob | MissesJob) -> Setup:
     """Raises InputError for a bad setting, so it also checks a job before it is saved."""
     settings = job.settings if isinstance(job, TuneJob) else {}
-    setup = resolve_setup(settings | {"autofuse_enable_pgo": True}, job.calibration)
+    toolchain = job.toolchain if isinstance(job, TuneJob) else None
+    setup = resolve_setup(settings | {"autofuse_enable_pgo": True}, job.calibration, toolchain)
     search_settings(setup.config, trials=job.trials)
     return setup
 

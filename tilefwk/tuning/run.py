@@ -6,7 +6,7 @@ from functools import partial
 from typing import TypeAlias
 
 from tilefwk.serving.replay import report_of, result_of, served_plans
-from tilefwk.serving.results import FlagStudy, Report
+from tilefwk.serving.results import DeviceUse, FlagStudy, Report
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import keep_better, read_miscopied, remove_entries
 from tilefwk.storage.runs import add_progress, recorded_run, save_results
@@ -14,6 +14,7 @@ from tilefwk.storage.searches import SearchRecord, read_searches, save_searches
 from tilefwk.tuning.agenda import Agenda
 from tilefwk.tuning.graphs import store_graphs
 from tilefwk.tuning.kernel import KernelJob, Outcome, tune_batch
+from tilefwk.tuning.measuring import device_use, measure_kernels
 from tilefwk.tuning.thresholds import study_thresholds
 from tilefwk.tuning.workers import Runner, Work, run_here
 
@@ -33,14 +34,17 @@ def carry_out(
     command: str = "tune",
 ) -> Report:
     if agenda.is_cached and database.read_only:
-        return _report(agenda, database, evaluations=0)
+        device = device_use(agenda.measuring, database) if agenda.measuring else None
+        return _report(agenda, database, 0, device)
+    progress = progress or (lambda *_: None)
     workload, target = agenda.workload, agenda.target
     settings = asdict(agenda.search) | target.changed_settings()
     with recorded_run(
-        database, command, workload.path, target.chip.name, settings, len(agenda.jobs)
+        database, command, workload.path, target.chip.name, settings, agenda.kernels_to_search
     ) as run_id:
         evaluations = search_and_store(agenda, database, runner, run_id, progress)
-        report = _report(agenda, database, evaluations)
+        device = _measure(agenda, database, progress, run_id)
+        report = _report(agenda, database, evaluations, device)
         with database.writing() as connection:
             save_results(connection, run_id, report.to_json())
     return report
@@ -54,7 +58,7 @@ def search_and_store(
     progress: Progress | None = None,
 ) -> int:
     """The work of a run that is already recorded. Gives the evaluations made."""
-    evaluations = _search(agenda, database, runner, progress or (lambda *_: None), run_id)
+    evaluations = _search(agenda, database, runner, progress, run_id)
     # All kernels, since a run that was killed may have stored some and not their callers.
     store_graphs(database, agenda.workload.ops, agenda.target, agenda.hashes)
     return evaluations
@@ -69,8 +73,8 @@ def _search(
             keep_better(connection, miscopied)
             remove_entries(connection, agenda.damaged)
     searched = evaluations = 0
-    if agenda.jobs:
-        progress(0, len(agenda.jobs))
+    if agenda.kernels_to_search:
+        progress(0, agenda.kernels_to_search)
     for result in runner(list(_pieces(agenda))):
         is_study = isinstance(result, SearchRecord)
         outcomes: Sequence[Outcome] = () if is_study else result
@@ -81,8 +85,20 @@ def _search(
             save_searches(connection, records)
             add_progress(connection, run_id, len(outcomes), spent)
         searched, evaluations = searched + len(outcomes), evaluations + spent
-        progress(searched, len(agenda.jobs))
+        progress(searched, agenda.kernels_to_search)
     return evaluations
+
+
+def _measure(
+    agenda: Agenda, database: Database, progress: Progress, run_id: int
+) -> DeviceUse | None:
+    """After all searches, so that none of them competes with a measurement for the host."""
+
+    def on_done(kernels: int) -> None:
+        progress(len(agenda.jobs) + kernels, agenda.kernels_to_search)
+
+    plan = agenda.measuring
+    return measure_kernels(plan, database, run_id, on_done) if plan else None
 
 
 def _pieces(agenda: Agenda) -> Iterator[tuple[str, Work]]:
@@ -100,13 +116,18 @@ def _batches(jobs: Sequence[KernelJob]) -> Iterator[Sequence[KernelJob]]:
     return (jobs[start : start + size] for start in range(0, len(jobs), size))
 
 
-def _report(agenda: Agenda, database: Database, evaluations: int) -> Report:
+def _report(
+    agenda: Agenda, database: Database, evaluations: int, device: DeviceUse | None
+) -> Report:
     """From the stored blobs, by the path that a replay takes, so that both give one answer."""
     workload, tuned = agenda.workload, {job.key.hash for job in agenda.jobs}
+    if agenda.measuring and device:
+        tuned |= {job.key.hash for job in agenda.measuring.waiting if device.runs}
+        evaluations += device.runs
     plans = served_plans(workload, agenda.target, database)
     report = report_of(workload, plans, partial(result_of, tuned=tuned))
     study = None
     if job := agenda.thresholds:
         records = {each.search_key: each for each in read_searches(database, job.hash)}
         study = FlagStudy(**records[job.search_key].summary)
-    return replace(report, evaluations=evaluations, flag_study=study)
+    return replace(report, evaluations=evaluations, flag_study=study, device=device)

@@ -15,6 +15,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from tilefwk.errors import InputError, TilefwkError, suggest
 from tilefwk.home import home_folder, home_write_errors
+from tilefwk.measure.settings import MeasureSettings, measure_settings
 from tilefwk.tuning.triggers import Cron, Interval
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
@@ -30,6 +31,12 @@ class TuneJob(BaseModel, frozen=True, extra="forbid"):
     settings: dict[str, object] = {}
     trials: int | None = None
     calibration: str | None = None
+    toolchain: str | None = None
+    measure: str | None = None
+    measure_options: dict[str, str | int | float] = {}  # as `measure_settings` takes them
+
+    def measuring(self) -> MeasureSettings | None:
+        return measure_settings(self.measure, self.trials, **self.measure_options)
 
 
 class MissesJob(BaseModel, frozen=True, extra="forbid"):

@@ -1,0 +1,1 @@
+"""Timing tilings on the user's device, through their command or callable."""

@@ -1,0 +1,82 @@
+"""What `tune --measure` is told."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from tilefwk.cache.key import digest
+from tilefwk.errors import InputError
+from tilefwk.limits import MAX_DEVICE_RUNS
+from tilefwk.measure.command import command_words
+from tilefwk.search.settings import require_integer
+
+Request: TypeAlias = dict[str, Any]
+"""One run of one tiling: what a callable is given, and what a command finds in its JSON file."""
+Program: TypeAlias = str | Sequence[str] | Callable[[Request], Any]
+"""A command line, its words, or a callable."""
+
+_MOST_REPEATS = 1000
+_LONGEST_SECONDS = 7 * 24 * 3600
+
+
+@dataclass(frozen=True)
+class MeasureSettings:
+    """Making one fails if a command does not exist."""
+
+    measure: Program
+    check: Program | None = None
+    budget: int = 1000  # device runs for the whole workload
+    candidates: int = 6  # tilings of a modelled kernel, beside its baseline
+    custom_candidates: int = 30  # no model narrows a custom kernel's down
+    repeats: int = 3
+    timeout: float = 300.0  # seconds for one run, which may have to compile the kernel
+    device: str = "0"
+    retry_failed: bool = False
+    folder: str | None = None  # where commands run, if not in the current one
+
+    def __post_init__(self) -> None:
+        require_integer("measure_budget", self.budget, 1, MAX_DEVICE_RUNS)
+        require_integer("measure_candidates", self.candidates, 1, MAX_DEVICE_RUNS)
+        require_integer("measure_candidates", self.custom_candidates, 1, MAX_DEVICE_RUNS)
+        require_integer("measure_repeats", self.repeats, 1, _MOST_REPEATS)
+        seconds = self.timeout
+        if not isinstance(seconds, int | float) or not 0 < seconds <= _LONGEST_SECONDS:
+            fix = f"give seconds above 0, up to {_LONGEST_SECONDS:,}"
+            raise InputError(f"{seconds!r} is not allowed", fix, "measure_timeout")
+        if not re.fullmatch(r"[\w.:-]{1,40}", self.device, re.ASCII):
+            raise InputError(f"{self.device[:60]!r} is not valid", "give one such as 0", "device")
+        for place, program in (("measure", self.measure), ("check", self.check)):
+            if program is not None and not callable(program):
+                command_words(program, place, self.folder)
+
+
+def program_digest(program: Program | None) -> str:
+    """Tells programs apart by their words or their code, and hides any password among them."""
+    if program is None:
+        return ""
+    if not callable(program):
+        return digest(repr(program))
+    name = getattr(program, "__qualname__", type(program).__name__)
+    code = getattr(program, "__code__", None)
+    return digest(repr([name, code and (code.co_code, code.co_names)]))
+
+
+def measure_settings(
+    measure: Program | None, search_budget: int | None = None, **options: Any
+) -> MeasureSettings | None:
+    """From `tune`'s options, of which those left out are None. Without `measure`, there are none.
+
+    `search_budget` is the search's own, which a custom kernel can only spend on the device.
+    """
+    given = {name: value for name, value in options.items() if value is not None}
+    if measure is None:
+        if given:
+            raise InputError("it acts only on measurements", "add --measure COMMAND", min(given))
+        return None
+    fields = {name.removeprefix("measure_"): value for name, value in given.items()}
+    if candidates := fields.get("candidates", search_budget):
+        fields["custom_candidates"] = candidates
+    if "device" in fields:
+        fields["device"] = str(fields["device"])
+    return MeasureSettings(measure, **fields)

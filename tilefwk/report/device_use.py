@@ -1,0 +1,40 @@
+"""What the summary says of the device, and of kernels that have no time."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from tilefwk.report.text import counted, tiling_text
+from tilefwk.serving.results import DeviceUse, Report
+
+
+def device_lines(device: DeviceUse, most: int | None) -> Iterator[str]:
+    """`most` limits each list; `--json` has them whole."""
+    yield ""
+    yield f"Device: {counted(device.runs, 'new run')}, within a budget of {device.budget:,}."
+    labels = defaultdict(list)
+    for label, reason in device.unmeasured.items():
+        labels[reason].append(label)
+    for reason, names in list(labels.items())[:most]:
+        yield f"  Not measured: {names[0]}{_and_more(len(names))}: {reason}"
+    if device.failures:
+        yield f"  {counted(len(device.failures), 'tiling')} failed (--retry-failed runs them again):"
+    counts = Counter((each.kernel, each.reason) for each in device.failures)
+    examples = {(each.kernel, each.reason): each.tiling for each in reversed(device.failures)}
+    for (kernel, reason), count in counts.most_common(most):
+        yield f"    {kernel}, {tiling_text(examples[kernel, reason])}{_and_more(count)}: {reason}"
+
+
+def custom_lines(report: Report, most: int | None) -> Iterator[str]:
+    """The tiling is all that the user of a custom kernel needs, so it is shown at once."""
+    served = [(k.name, k.source, k.tiling) for k in report.kernels if k.kind == "custom"]
+    served += [(k.name, f"{k.source}, untimed", k.tiling) for k in report.untimed]
+    if served:
+        yield ""
+    for name, source, tiling in served[:most]:
+        yield f"{name} ({source}): {tiling_text(tiling)}"
+    if rest := len(served) - len(served[:most]):
+        yield f"... and {rest} more (--top 0 shows all)"
+
+
+def _and_more(count: int) -> str:
+    return f" and {count - 1} more" if count > 1 else ""

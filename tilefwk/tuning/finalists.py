@@ -1,0 +1,111 @@
+"""Which tilings are worth device time: the model's choice, or a search on the device itself."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+
+from tilefwk.errors import DamagedEntryError, InputError
+from tilefwk.measure.bench import SCREENING, Bench, OutOfRunsError
+from tilefwk.ops.custom import CustomTemplate
+from tilefwk.ops.pinning import parameter_values
+from tilefwk.ops.template import Template
+from tilefwk.search.discrete import Point, minimize
+from tilefwk.search.kernel import SearchResult
+from tilefwk.search.ledger import rank
+from tilefwk.serving.plan import check_launch
+from tilefwk.space import Tiling, TilingFields, as_tiling
+from tilefwk.tuning.kernel import search_kernel
+from tilefwk.tuning.measure_plan import CUSTOM_FINALISTS, MeasureJob
+
+_POOL = 4000  # of the model's fastest tilings
+_SLOWEST = 1.25  # times the model's best: about twice its median error
+_SPEED_WEIGHT = 8  # a tiling that is 9% slower must be twice as far from the others
+
+
+def tiling_of(template: Template[Any], fields: TilingFields) -> Tiling | None:
+    """A stored tiling, if it is a legal one of this template."""
+    with suppress(InputError, KeyError):
+        values = parameter_values(template, fields)
+        tiling = tuple(values[parameter.name] for parameter in template.parameters)
+        if len(values) == len(tiling) and not template.violations(tiling):
+            return tiling
+    return None
+
+
+def modelled_finalists(
+    job: MeasureJob, template: Template[Any], bench: Bench, favourite: Tiling | None
+) -> tuple[list[Tiling], dict[str, int]]:
+    """The simulated winner, then fast tilings that differ most; with the search's rejections.
+
+    A larger number of candidates only adds to the end of the list.
+    """
+    found = search_kernel(job.kernel, template)
+    first = [*filter(None, [favourite]), *template.reference_tilings().values()]
+    seen = {bench.candidate_hash(template.default_tiling())}
+
+    def is_new_and_sound(tiling: Tiling) -> bool:
+        if bench.candidate_hash(tiling) in seen:
+            return False
+        seen.add(bench.candidate_hash(tiling))
+        try:
+            check_launch(template, template.launch(tiling))
+        except DamagedEntryError:
+            return False
+        return True
+
+    offers = chain(first, _far_apart(found, [template.default_tiling(), *first]))
+    return list(islice(filter(is_new_and_sound, offers), job.candidates)), found.rejections
+
+
+def _far_apart(found: SearchResult, taken: Sequence[Tiling]) -> Iterator[Tiling]:
+    """The model cannot tell near-equals apart, so its very best are mostly one idea repeated."""
+    rows = rank(found.tilings, found.times_us, _POOL)
+    rows = rows[found.times_us[rows] <= _SLOWEST * found.times_us[rows[0]]]
+    tilings, times_us = found.tilings[rows], found.times_us[rows] + math.ulp(1.0)
+    places, promise = np.log1p(tilings), (times_us[0] / times_us) ** _SPEED_WEIGHT
+    distances = np.min([np.abs(places - np.log1p(each)).sum(axis=1) for each in taken], axis=0)
+    while distances.any():
+        row = int((distances * promise).argmax())
+        yield as_tiling(tilings[row])
+        distances = np.minimum(distances, np.abs(places - places[row]).sum(axis=1))
+
+
+def searched_finalists(
+    job: MeasureJob, template: CustomTemplate, bench: Bench, baseline: Tiling
+) -> tuple[list[Tiling], dict[str, int]]:
+    """The best of a search with one run for each point. Every earlier run is reused free."""
+
+    def first_run_us(tiling: Tiling) -> float | None:
+        return None if bench.has_failed(tiling) else bench.samples_us(tiling, SCREENING)[0]
+
+    def cost(point: Point) -> float | None:
+        tiling = tuple(parameter_values(template, point)[name] for name in template.op.parameters)
+        bench.take_turns([tiling], SCREENING, 1)
+        return first_run_us(tiling)
+
+    def tried() -> list[Tiling]:
+        stored = (tiling_of(template, each.tiling) for each in bench.measurements if each.has_run)
+        return list(filter(None, stored))
+
+    space, known = template.space, tried()
+    spent = sum(bench.is_ours(tiling) for tiling in known if tiling != baseline)
+    rejections: dict[str, int] = {}
+    with suppress(OutOfRunsError):
+        rejections = minimize(
+            template.op.parameters,
+            cost,
+            constraints={name: partial(space.holds, name) for name in space.rule_names},
+            evaluations=max(0, job.candidates - spent),
+            seed=job.kernel.search.seed,
+            seconds=job.kernel.search.seconds,
+            known=[(template.describe(tiling), first_run_us(tiling)) for tiling in known],
+            starts=[m.tiling for m in bench.measurements if tiling_of(template, m.tiling)],
+        ).rejections
+    working = [each for each in tried() if each != baseline and not bench.has_failed(each)]
+    working.sort(key=lambda tiling: (first_run_us(tiling), tiling))
+    return working[: min(job.candidates, CUSTOM_FINALISTS)], rejections

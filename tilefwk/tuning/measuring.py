@@ -1,0 +1,125 @@
+"""The step of a tune that runs on the device. It stays in the process that owns the store."""
+
+import logging
+from collections.abc import Callable
+from statistics import median
+from typing import Any
+
+from tilefwk.cache.key import canonical_json, digest
+from tilefwk.errors import located
+from tilefwk.measure.bench import SCREENING, Bench, NoBaselineError, OutOfRunsError
+from tilefwk.measure.contest import Verdict, hold_contest
+from tilefwk.measure.device import Device
+from tilefwk.ops.custom import CustomTemplate
+from tilefwk.ops.registry import template_for
+from tilefwk.ops.template import Template
+from tilefwk.serving.keys import measurements_hash
+from tilefwk.serving.plan import KernelPlan, check_launch, plan_of
+from tilefwk.serving.results import DeviceUse, Failure
+from tilefwk.serving.shelf import Shelf
+from tilefwk.space import Tiling
+from tilefwk.storage.database import Database
+from tilefwk.storage.entries import keep_better
+from tilefwk.storage.measurements import read_measurements
+from tilefwk.storage.runs import add_progress
+from tilefwk.storage.searches import SearchRecord, save_searches
+from tilefwk.tuning.finalists import modelled_finalists, searched_finalists, tiling_of
+from tilefwk.tuning.kernel import Outcome
+from tilefwk.tuning.measure_plan import MeasureJob, MeasurePlan
+
+_OVER_BUDGET = "the budget of device runs is spent; raise --measure-budget"
+
+log = logging.getLogger(__name__)
+
+
+def measure_kernels(
+    plan: MeasurePlan, database: Database, run_id: int, on_done: Callable[[int], None]
+) -> DeviceUse:
+    device, unmeasured = Device(plan.settings), {}
+    for done, job in enumerate(plan.waiting, 1):
+        label, runs_before, outcomes = job.kernel.op.label, device.runs, []
+        try:
+            with located(place=label):
+                outcomes.append(_measure_kernel(job, device, database))
+        except OutOfRunsError:
+            unmeasured[label] = _OVER_BUDGET
+        except NoBaselineError as failure:
+            unmeasured[label] = f"its baseline failed ({failure}); tune again to retry it"
+            log.warning("%s is not measured: %s", label, unmeasured[label])
+        with database.writing() as connection:
+            # The contest has included the stored winner; times of different days do not compare.
+            keep_better(connection, [each.entry for each in outcomes], replace=True)
+            save_searches(connection, [each.search for each in outcomes])
+            add_progress(connection, run_id, 1, device.runs - runs_before)
+        on_done(done)
+    return device_use(plan, database, device.runs, unmeasured)
+
+
+def device_use(
+    plan: MeasurePlan, database: Database, runs: int = 0, unmeasured: dict[str, str] | None = None
+) -> DeviceUse:
+    """Failures of earlier runs are listed too: a tiling never vanishes without its reason."""
+    kernels = {measurements_hash(j.kernel.op, j.kernel.target): j.kernel.op for j in plan.jobs}
+    failures = tuple(
+        Failure(op.label, each.tiling, each.failure)
+        for stored_under, op in kernels.items()
+        for each in read_measurements(database, stored_under)
+        if each.failure
+    )
+    reasons = (unmeasured or {}) | dict.fromkeys(plan.left_out, _OVER_BUDGET)
+    return DeviceUse(runs, plan.settings.budget, failures, reasons)
+
+
+def _measure_kernel(job: MeasureJob, device: Device, database: Database) -> Outcome:
+    op, target, runs_before = job.kernel.op, job.kernel.target, device.runs
+    template, shelf = template_for(op, target), Shelf(database)
+    bench = Bench(
+        template,
+        device,
+        database,
+        stored_under=measurements_hash(op, target),
+        asked_by=digest(canonical_json([job.key.hash, job.kernel.search.seed])),
+        most_runs=job.most_runs,
+    )
+    if isinstance(template, CustomTemplate):
+        baseline = bench.start_with(template.baselines)
+        finalists, rejections = searched_finalists(job, template, bench, baseline)
+    else:
+        baseline = bench.start_with([template.default_tiling()])
+        favourite = _tiling(template, shelf.stored(op, target, job.kernel.key))
+        finalists, rejections = modelled_finalists(job, template, bench, favourite)
+    holder = _tiling(template, shelf.stored(op, target, job.key))
+    verdict = hold_contest(bench, baseline, finalists, holder, job.measuring.repeats)
+    winner = plan_of(template, job.key, verdict.winner, "tuned")
+    check_launch(template, winner.launch)
+    summary = {"rejections": rejections} | _summary(bench, finalists, verdict)
+    runs = device.runs - runs_before
+    return Outcome(
+        winner.to_entry(target, verdict.time_us, verdict.baseline_us),
+        SearchRecord(job.key.hash, job.search_key, job.settings, runs, summary, _trials(bench)),
+    )
+
+
+def _tiling(template: Template[Any], plan: KernelPlan | None) -> Tiling | None:
+    return tiling_of(template, plan.tiling) if plan else None
+
+
+def _summary(bench: Bench, finalists: list[Tiling], verdict: Verdict) -> dict[str, Any]:
+    screened = [
+        {"tiling": bench.measurement(tiling).tiling, "time_us": median(samples_us)}
+        for tiling in finalists
+        if (samples_us := bench.samples_us(tiling, SCREENING)) and not bench.has_failed(tiling)
+    ]
+    return {"finalists": screened, "noise": verdict.noise}
+
+
+def _trials(bench: Bench) -> list[dict[str, Any]]:
+    return [
+        {
+            "number": number,
+            "tiling": each.tiling,
+            "time_us": None if each.failure else median(each.samples_us),
+            "origin": "device",
+        }
+        for number, each in enumerate((m for m in bench.measurements if m.has_run), 1)
+    ]
