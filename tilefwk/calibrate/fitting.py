@@ -1,7 +1,8 @@
 """A bounded, robust fit of one op kind's constants, and its error on rows left out."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +10,18 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from tilefwk.arithmetic import Floats
+from tilefwk.cache.key import canonical_json
+from tilefwk.ops.pinning import pinned_tiling
+from tilefwk.ops.record import Op
+from tilefwk.ops.registry import template_for
+from tilefwk.ops.target import Target
 from tilefwk.ops.template import Template
 from tilefwk.sim.constants import Constant, Constants
-from tilefwk.sim.engine import simulate
 from tilefwk.space import Tiling, as_candidates
 
 _OUTLIER_LOG_ERROR = 0.05  # errors beyond this count linearly, as they do in a median
 _PRIOR_WEIGHT = 0.05  # moving a constant by a factor of e costs as much as one row 5% off
+_FOLDS = 3
 _DERIVATIVE_STEP = 1e-3
 _MAX_ITERATIONS = 30
 
@@ -34,13 +40,25 @@ class Observation:
         return float(self.template.batch_time_us(as_candidates([self.tiling]), constants)[0])
 
     def simulated_us(self, constants: Constants) -> float:
-        return simulate(self.template.program(self.template.launch(self.tiling), constants)).time_us
+        """What `estimate` gives under these constants, which may also move a split's cuts."""
+        old = self.template
+        template = type(old)(old.op, Target(old.chip, old.config), constants)
+        return template.simulate(template.launch(self.tiling)).time_us
+
+
+def observe(op: Op, target: Target, measured_us: float) -> Observation:
+    """The op at its pinned tiling, else its default one. All tilings of a shape are one unit."""
+    template = template_for(op, target)
+    tiling = pinned_tiling(template, op.tiling) if op.tiling else template.default_tiling()
+    shape = canonical_json(op.identity() | {"tiling": None})
+    return Observation(template, tiling, measured_us, group=op.kind, unit=shape)
 
 
 def fit(
     observations: Sequence[Observation],
     declared: Sequence[Constant],
     start: Constants | None = None,
+    prior_weight: float = _PRIOR_WEIGHT,
 ) -> dict[str, float]:
     """Minimise the log error. Constants are drawn to `start`, or else to their physical values."""
     names = [constant.name for constant in declared]
@@ -60,7 +78,7 @@ def fit(
     def residuals(point: Floats) -> Floats:
         errors = (log_times(point, observations) - log_measured)[:, None]
         data = weights * _within_sweeps(errors, observations)
-        return np.concatenate([data.ravel(), _PRIOR_WEIGHT * (point - prior)])
+        return np.concatenate([data.ravel(), prior_weight * (point - prior)])
 
     def jacobian(point: Floats) -> Floats:
         slopes = np.zeros((len(observations), len(names)))
@@ -70,7 +88,7 @@ def fit(
             times = log_times(moved, [observations[row] for row in rows])
             slopes[rows, column] = (times - base[rows]) / _DERIVATIVE_STEP
         data = weights * _within_sweeps(slopes, observations)
-        return np.vstack([data, _PRIOR_WEIGHT * np.eye(len(names))])
+        return np.vstack([data, prior_weight * np.eye(len(names))])
 
     read = [_constants_read(each, constants_at(prior)) for each in observations]
     readers = [[row for row, used in enumerate(read) if name in used] for name in names]
@@ -88,24 +106,35 @@ def fit(
 
 
 def held_out_times_us(
-    observations: Sequence[Observation],
-    declared: Sequence[Constant],
-    start: Constants | None = None,
-    folds: int = 3,
+    observations: Sequence[Observation], fit_to: Callable[[Sequence[Observation]], Constants]
 ) -> list[float]:
     """Each row's simulated time under constants that were fitted without its whole unit."""
-    units = sorted({each.unit for each in observations}, key=lambda unit: zlib.crc32(unit.encode()))
-    fold_of = {unit: index % folds for index, unit in enumerate(units)}
+    units = sorted({each.unit for each in observations}, key=_shuffled)
+    fold_of = {unit: index % _FOLDS for index, unit in enumerate(units)}
     fits = {
-        fold: fit([each for each in observations if fold_of[each.unit] != fold], declared, start)
+        fold: fit_to([each for each in observations if fold_of[each.unit] != fold])
         for fold in set(fold_of.values())
     }
     return [each.simulated_us(fits[fold_of[each.unit]]) for each in observations]
 
 
+def thinned(observations: Sequence[Observation], most: int) -> list[Observation]:
+    """At most `most` rows of each group, the same ones every time, and whole sweeps."""
+    groups = defaultdict(list)
+    for index, each in enumerate(observations):
+        groups[each.group].append(index)
+    kept = {index for rows in groups.values() for index in sorted(rows, key=_shuffled)[:most]}
+    return [each for index, each in enumerate(observations) if index in kept or each.sweep]
+
+
 def percent_errors(observations: Sequence[Observation], times_us: Sequence[float]) -> Floats:
     measured_us = np.array([each.measured_us for each in observations])
     return np.asarray(100 * np.abs(np.array(times_us) / measured_us - 1))
+
+
+def _shuffled(label: object) -> tuple[int, str]:
+    """A sort key that follows no pattern in the labels, and is the same in every process."""
+    return zlib.crc32(str(label).encode()), str(label)
 
 
 def _within_sweeps(values: Floats, observations: Sequence[Observation]) -> Floats:
@@ -128,7 +157,7 @@ class _Recorder(Mapping[str, float]):
         self.read.add(name)
         return self.constants[name]
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[str]:
         return iter(self.constants)
 
     def __len__(self) -> int:
