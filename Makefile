@@ -2,7 +2,7 @@ PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
 
-.PHONY: demo test check constraints
+.PHONY: refit accuracy demo test check constraints bench golden
 
 demo: .venv/.user
 	$(BIN)/tilefwk demo
@@ -12,6 +12,18 @@ test: .venv/.dev
 
 check: .venv/.dev
 	$(BIN)/python tools/check.py
+
+refit: .venv/.user
+	$(BIN)/python tools/refit.py
+
+accuracy: .venv/.bench
+	$(BIN)/python tools/accuracy.py
+
+bench: .venv/.dev .venv/.bench
+	$(BIN)/python -m benchmarks $(PARTS)
+
+golden: .venv/.dev
+	$(BIN)/python tests/golden/test_golden.py
 
 constraints: $(BIN)/uv
 	$(BIN)/uv pip compile pyproject.toml --quiet --all-extras --universal --python-version 3.11 \

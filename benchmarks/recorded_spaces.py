@@ -4,22 +4,20 @@ The spaces come from the AutoTuningAssociation's benchmark hub (MIT licence), in
 folder beside the checkout. A file has a row per legal configuration and an `ms_<GPU>` column per
 device; an empty cell is a failed run.
 
-Usage: python benchmarks/recorded_spaces.py [FILE.csv...]
+On other files: python -m benchmarks.recorded_spaces [FILE.csv...]
 """
 
 import csv
-import runpy
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean
-from typing import Any
 
+from benchmarks.comparing import REFERENCE, Row, kernel_tuner_adapter, print_table
 from tilefwk.search.discrete import Point, minimize
 
-REFERENCE = Path(__file__).resolve().parents[2] / "shared"
 EVALUATIONS = 100
 SEEDS = range(20)
 PEERS = ("simulated_annealing", "genetic_algorithm", "bayes_opt")
@@ -69,10 +67,6 @@ def our_ratios(space: RecordedSpace, seeds: Sequence[int]) -> list[float]:
     return [result.cost / space.optimum_ms for result in results]
 
 
-def kernel_tuner_adapter() -> dict[str, Any]:
-    return runpy.run_path(str(REFERENCE / "tools" / "kt_peer.py"))
-
-
 def peer_ratios(space: RecordedSpace, strategy: str, seeds: Sequence[int]) -> list[float]:
     adapter = kernel_tuner_adapter()
     peer_space = adapter["make_space"](space.values, space.is_legal)
@@ -87,24 +81,19 @@ def peer_ratios(space: RecordedSpace, strategy: str, seeds: Sequence[int]) -> li
     return [time / space.optimum_ms for time in found]
 
 
-def run(files: Sequence[Path] = ()) -> list[tuple[str, float, str]]:
+def run(files: Sequence[Path] = ()) -> Iterator[Row]:
     files = files or sorted((REFERENCE / "data" / "spaces").glob("*.csv"))
     if not files:
         raise FileNotFoundError(f"no recorded spaces in {REFERENCE}")
     spaces = [space for path in files for space in read_spaces(path)]
-    ours = {space.name: geometric_mean(our_ratios(space, SEEDS)) for space in spaces}
-    overall = geometric_mean(ours.values())
-    rows = [(f"best found / optimum, {name}", ratio, "") for name, ratio in ours.items()]
-    rows.append(("best found / optimum, all recorded spaces", overall, ""))
+    ours = geometric_mean(ratio for space in spaces for ratio in our_ratios(space, SEEDS))
     for strategy in PEERS:
         theirs = geometric_mean(
             ratio for space in spaces for ratio in peer_ratios(space, strategy, SEEDS)
         )
-        rows.append((f"best found / optimum, Kernel Tuner's {strategy}", theirs, ""))
-        rows.append((f"best found, ours / {strategy}", overall / theirs, "below 1"))
-    return rows
+        what = f"Budgeted search: best found over optimum, ours / Kernel Tuner's `{strategy}`"
+        yield Row(what, f"{ours:.3f} / {theirs:.3f}", ours / theirs, at_most=1)
 
 
 if __name__ == "__main__":
-    for what, ratio, target in run([Path(name) for name in sys.argv[1:]]):
-        print(f"{what:<62} {ratio:7.3f}  {target}")
+    print_table(run([Path(name) for name in sys.argv[1:]]))

@@ -1,0 +1,1 @@
+"""tilefwk beside its peers. docs/benchmarks.md has the figures and the method."""

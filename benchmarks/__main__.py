@@ -1,0 +1,49 @@
+"""Runs the comparisons, and prints the table of docs/benchmarks.md. Exits with 1 on a miss."""
+
+import argparse
+import os
+import sys
+from collections.abc import Iterator
+from pkgutil import resolve_name
+from tempfile import TemporaryDirectory
+
+from benchmarks.comparing import REFERENCE, Row, print_table
+
+PARTS = {
+    "candidates": "search_quality:speed",
+    "open": "store_opening:run",
+    "exact": "lookups:exact",
+    "split": "splitter:run",
+    "ragged": "lookups:ragged",
+    "neighbors": "drifting_stream:run",
+    "profile": "commands:profile",
+    "parallel": "commands:parallel",
+    "scaling": "scaling:run_all",
+    "quality": "search_quality:quality",
+    "spaces": "recorded_spaces:run",
+}
+_USER_SETTINGS = ("TILEFWK_", "AUTOFUSE_", "PREFECT_", "PYTHONDONTWRITEBYTECODE")
+
+
+def rows(names: list[str]) -> Iterator[Row]:
+    for name in names:
+        yield from resolve_name(f"benchmarks.{PARTS[name]}")()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}")
+    names = parser.parse_args().parts or list(PARTS)
+    if unknown := set(names) - set(PARTS):
+        parser.error(f"no part is named {min(unknown)}; choose from {', '.join(PARTS)}")
+    if not REFERENCE.is_dir():
+        parser.error(f"the profiles, recorded spaces and peer adapter are not in {REFERENCE}")
+    for name in [name for name in os.environ if name.startswith(_USER_SETTINGS)]:
+        del os.environ[name]
+    with TemporaryDirectory() as home:
+        os.environ |= {"TILEFWK_HOME": home, "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+        return 1 if print_table(rows(names)) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
