@@ -187,6 +187,7 @@ def _job(kind: str, given: dict[str, Any]) -> "Job":
     from tilefwk.tuning.jobs import setup_of
     from tilefwk.tuning.schedules import MissesJob, RetentionJob, TuneJob, VerifyJob
     from tilefwk.tuning.triggers import parse_duration
+    from tilefwk.workload.profile.reader import kv_lens_text
 
     if kind not in _JOB_OPTIONS:
         raise InputError(f"unknown job {kind!r}", suggest(kind, _JOB_OPTIONS))
@@ -206,7 +207,7 @@ def _job(kind: str, given: dict[str, Any]) -> "Job":
         job = TuneJob(
             path=_input_path(given["INPUT"]),
             soc=given["--soc"] and _soc_from_anywhere(given["--soc"]),
-            kv_lens=given["--kv-lens"],
+            kv_lens=given["--kv-lens"] and kv_lens_text(given["--kv-lens"]),
             settings=options.settings_from(given["--set"]),
             toolchain=given["--toolchain"],
             measure=given["--measure"],

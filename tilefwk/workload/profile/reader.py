@@ -37,7 +37,7 @@ class _Inferred:
 def read_profile(
     file: TextFile, header: Header, soc: str | None, kv_lens: Sequence[int] | str | None
 ) -> Workload:
-    options = {} if kv_lens is None else {"kv_lens": _lengths_text(kv_lens)}
+    options = {} if kv_lens is None else {"kv_lens": kv_lens_text(kv_lens)}
     if soc is None:
         raise _no_chip(clues_in(Table(file, header).groups.values()))
     chip, soc_text = choose_chip(soc, None, file.path, "")
@@ -76,7 +76,7 @@ def read_profile(
     )
 
 
-def _lengths_text(kv_lens: Sequence[int] | str) -> str:
+def kv_lens_text(kv_lens: Sequence[int] | str) -> str:
     words = re.split(r"[,\s]+", kv_lens.strip()) if isinstance(kv_lens, str) else map(str, kv_lens)
     lengths = [int(word) if re.fullmatch(r"0|[1-9][0-9]{0,9}", word) else -1 for word in words]
     if not 1 <= len(lengths) <= MAX_BATCH or min(lengths) < 0 or max(lengths) > MAX_SEQUENCE_TOKENS:
