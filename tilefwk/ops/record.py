@@ -28,8 +28,6 @@ class Op(BaseModel):
     kind: ClassVar[str]
     size_fields: ClassVar[frozenset[str]] = frozenset()
     """The fields in which a neighbour may differ."""
-    size_meanings: ClassVar[Mapping[str, str]] = {}
-    """A name and a definition for each figure of `sizes`, in order, for readers of an export."""
     has_model: ClassVar[bool] = True
     """False for a kind that nothing simulates, whose only times are measured ones."""
 
@@ -59,6 +57,10 @@ class Op(BaseModel):
     def sizes(self) -> tuple[float, ...]:
         """Figures whose ratios say how far away a neighbour is; as many for a whole family."""
         raise NotImplementedError
+
+    def size_meanings(self) -> dict[str, str]:
+        """A name and a definition for each figure of `sizes`, for readers of an export."""
+        return {f"size_{index}": "" for index in range(len(self.sizes()))}
 
     def identity(self) -> dict[str, Any]:
         """All that changes the answer, as JSON values. `parse_op` reads it back."""

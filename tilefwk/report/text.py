@@ -14,7 +14,7 @@ APPLY_MEANINGS = {
     "own-kernel": "set the tiling in a kernel of your own (Ascend C, PyPTO, Triton)",
     "rebuild": "patch the stock operator's host tiling and rebuild it",
 }
-STAND_IN_NOTE = "The vendor's rule is not published, so a strong rule stands in as the default."
+STAND_IN_NOTE = "No rule of the vendor's is published, so a rule of ours stands in as the default."
 TIE_NOTE = "tie: within the noise (under 3%, or the range reaches 1); nothing worth applying."
 _COLUMNS = 100
 

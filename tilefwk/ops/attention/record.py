@@ -72,14 +72,6 @@ class AttentionOp(Op):
 
     kind: ClassVar[str] = "attention"
     size_fields: ClassVar[frozenset[str]] = frozenset({"batch", "q_lens", "kv_lens"})
-    size_meanings: ClassVar[dict[str, str]] = {
-        "requests": "batch",
-        "total_queries": "the sum of q_lens",
-        "longest_query": "the largest of q_lens",
-        "total_keys": "the sum of kv_lens",
-        "longest_keys": "the largest of kv_lens",
-        "prefill_keys": f"the sum of kv_lens over requests of over {DECODE_TOKENS} queries",
-    }
 
     dtype: Dtype = "bf16"
     layout: Annotated[str, BeforeValidator(_parse_layout)] = "BSND"
@@ -163,6 +155,16 @@ class AttentionOp(Op):
             f"{self.q_heads}/{self.kv_heads}x{self.head_dim} "
             f"b{self.batch} q{_span(self.q_lens)} kv{_span(self.kv_lens)}"
         )
+
+    def size_meanings(self) -> dict[str, str]:
+        return {
+            "requests": "batch",
+            "total_queries": "the sum of q_lens",
+            "longest_query": "the largest of q_lens",
+            "total_keys": "the sum of kv_lens",
+            "longest_keys": "the largest of kv_lens",
+            "prefill_keys": f"the sum of kv_lens over requests of over {DECODE_TOKENS} queries",
+        }
 
     def sizes(self) -> tuple[float, ...]:
         """Requests; total and longest queries and keys; and how much of the work is prefill."""

@@ -149,6 +149,9 @@ class CustomOp(Op):
     def summary(self) -> str:
         return " ".join([self.op, *(f"{name}={value}" for name, value in self.shape.items())])
 
+    def size_meanings(self) -> dict[str, str]:
+        return {name: f"shape.{name}" for name, value in self.shape.items() if _is_size(value)}
+
     def sizes(self) -> tuple[float, ...]:
         return tuple(math.fabs(value) for value in self.shape.values() if _is_size(value))
 

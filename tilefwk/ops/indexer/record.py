@@ -34,11 +34,6 @@ class IndexerGradOp(Op):
     size_fields: ClassVar[frozenset[str]] = frozenset(
         {"batch", "q_lens", "kv_lens", "cmp_residual"}
     )
-    size_meanings: ClassVar[dict[str, str]] = {
-        "requests": "batch",
-        "total_queries": "the sum of q_lens",
-        "total_keys": "the sum of kv_lens",
-    }
 
     dtype: Dtype = "bf16"
     layout: Annotated[str, BeforeValidator(lambda given: str(given).strip().upper()[:40])] = "BSND"
@@ -100,6 +95,13 @@ class IndexerGradOp(Op):
             f"SparseIndexerGrad {self.dtype} {self.q_heads}x{self.head_dim} top{self.topk} "
             f"b{self.batch} q{self.query_rows} kv{self.key_rows}"
         )
+
+    def size_meanings(self) -> dict[str, str]:
+        return {
+            "requests": "batch",
+            "total_queries": "the sum of q_lens",
+            "total_keys": "the sum of kv_lens",
+        }
 
     def sizes(self) -> tuple[float, ...]:
         return float(self.batch), float(self.query_rows), float(max(self.key_rows, 1))

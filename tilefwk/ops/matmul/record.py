@@ -28,12 +28,6 @@ class MatmulOp(Op):
 
     kind: ClassVar[str] = "matmul"
     size_fields: ClassVar[frozenset[str]] = frozenset({"m", "n", "k", "batch", "group_tokens"})
-    size_meanings: ClassVar[dict[str, str]] = {
-        "m": "m; the sum of group_tokens for a grouped matmul",
-        "n": "n",
-        "k": "k",
-        "products": "batch; the experts that have tokens for a grouped matmul",
-    }
 
     dtype: tuple[str, str]  # of A and of B
     out_dtype: Dtype = Field(default=None, validate_default=True)
@@ -156,6 +150,14 @@ class MatmulOp(Op):
         if self.batch != 1:
             return f"{quantised}BatchMatMul {dtypes} {self.batch}x{sizes}"
         return f"{quantised}MatMul {dtypes} {sizes}"
+
+    def size_meanings(self) -> dict[str, str]:
+        return {
+            "m": "m; the sum of group_tokens for a grouped matmul",
+            "n": "n",
+            "k": "k",
+            "products": "batch; the experts that have tokens for a grouped matmul",
+        }
 
     def sizes(self) -> tuple[float, ...]:
         products = sum(map(bool, self.group_tokens)) if self.group_tokens else self.batch

@@ -19,12 +19,13 @@ from pydantic import (
 from tilefwk.config import AutoFuseConfig
 from tilefwk.errors import InputError, located, suggest
 from tilefwk.limits import MAX_ELEMENTS, MAX_FUSED_NODES, MAX_RANK, MAX_VECTOR_INPUTS
-from tilefwk.ops.record import Dtype, Op, Size, Tensor, input_error
+from tilefwk.ops.record import Dtype, Op, PositiveSize, Size, Tensor, input_error
 from tilefwk.ops.vector import att
 from tilefwk.ops.vector.frames import INPUT, GraphNode, Source
 from tilefwk.ops.vector.kernel import Kernel
+from tilefwk.ops.vector.names import op_name
 from tilefwk.ops.vector.shapes import Call, Inferred, infer
-from tilefwk.ops.vector.table import FUSED, op_name
+from tilefwk.ops.vector.table import FUSED
 from tilefwk.ops.vector.tracing import trace
 
 
@@ -49,6 +50,7 @@ class Attributes(BaseModel):
     shape: Sizes | None = None
     offsets: Sizes | None = None
     perm: Axes | None = None
+    groups: PositiveSize | None = None
 
     def call(self) -> Call:
         return Call(*(getattr(self, name) for name in _CALL_FIELDS))
@@ -67,10 +69,6 @@ class Node(Attributes):
 class VectorOp(Op, Attributes):
     kind: ClassVar[str] = "vector"
     size_fields: ClassVar[frozenset[str]] = frozenset({"inputs", "shape", "offsets"})
-    size_meanings: ClassVar[dict[str, str]] = {
-        "outer": "the elements that the kernel iterates over, divided by inner",
-        "inner": "the elements along the reduced axes, else along the last axis",
-    }
 
     dtype: Annotated[tuple[Dtype, ...], BeforeValidator(_listed)]  # one for each input
     inputs: Annotated[tuple[Sizes, ...], Field(max_length=MAX_VECTOR_INPUTS)] = ()
@@ -161,6 +159,12 @@ class VectorOp(Op, Attributes):
         more = f"+{len(self.nodes) - 4} more" if len(self.nodes) > 4 else ""
         shape = max(self.inputs or [self.shape or ()], key=prod)
         return f"{name}{more} {self.dtype[0]} {'x'.join(map(str, shape)) or 'scalar'}"
+
+    def size_meanings(self) -> dict[str, str]:
+        return {
+            "outer": "the elements that the kernel iterates over, divided by inner",
+            "inner": "the elements along the reduced axes, else along the last axis",
+        }
 
     def sizes(self) -> tuple[float, ...]:
         kernel = self.kernel()

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilefwk.cache.key import canonical_json
-from tilefwk.ops.record import Op
 from tilefwk.report.export.kernels import STATUS_NOTES, Exported, timing_text
 from tilefwk.report.text import printable, tiling_text
 
@@ -16,7 +15,7 @@ TABLE_VERSION = 1
 _GUARANTEE = (
     "Find the bucket whose `match` equals your op's fields and whose `sizes` ranges, both ends "
     "included, hold your op's sizes. `size_meanings` defines those.",
-    "An entry is checked, and timed, only for its own `shape` on this `soc`.",
+    "An entry is checked, and timed, only for its own `op` on this `soc`.",
     "A bucket only says that shapes are alike. A tiling that is legal for one shape may be illegal "
     "or slower for another in the same bucket: check it against your kernel's limits first.",
     "`tiling_data_hex`, `tiling_key`, `block_dim` and `workspace_bytes` never carry over to "
@@ -27,15 +26,14 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 
 def json_table(kernels: Sequence[Exported], soc: str) -> str:
     buckets: dict[str, dict[str, Any]] = {}
+    meanings: dict[str, dict[str, str]] = {}
     for kernel in kernels:
         op = kernel.plan.op
-        sizes = dict(zip(_size_names(op), op.sizes(), strict=True))
+        sizes = dict(zip(op.size_meanings(), op.sizes(), strict=True))
         place = {"match": op.family(), "sizes": {name: _bucket(n) for name, n in sizes.items()}}
         bucket = buckets.setdefault(canonical_json(place), place | {"entries": []})
-        own = {
-            "shape": {name: v for name, v in op.identity().items() if name in op.size_fields},
-            "tiling_data_hex": kernel.plan.launch.tiling_data.hex(),
-        }
+        own = {"op": op.identity(), "tiling_data_hex": kernel.plan.launch.tiling_data.hex()}
+        meanings.setdefault(op.kind, {}).update(op.size_meanings())
         bucket["entries"].append(kernel.facts() | own)
     table = {
         "format": "tilefwk tiling table",
@@ -44,7 +42,7 @@ def json_table(kernels: Sequence[Exported], soc: str) -> str:
         "timing": timing_text(kernels),
         "guarantee": _GUARANTEE,
         "notes": STATUS_NOTES,
-        "size_meanings": {each.plan.op.kind: dict(each.plan.op.size_meanings) for each in kernels},
+        "size_meanings": meanings,
         "buckets": list(buckets.values()),
     }
     return json.dumps(table, indent=1, allow_nan=False) + "\n"
@@ -63,10 +61,6 @@ def csv_table(kernels: Sequence[Exported], soc: str) -> str:
     writer.writeheader()
     writer.writerows(rows)
     return text.getvalue()
-
-
-def _size_names(op: Op) -> list[str]:
-    return list(op.size_meanings) or [f"size_{index}" for index in range(len(op.sizes()))]
 
 
 def _bucket(size: float) -> tuple[int, int]:
