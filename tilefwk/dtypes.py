@@ -41,3 +41,7 @@ def dtype_bits(dtype: str) -> int:
 def dtype_bytes(dtype: str, elements: int = 1) -> int:
     """The bytes that `elements` values take, rounded up for int4."""
     return (elements * _TYPES[dtype][0] + 7) // 8
+
+
+def is_float(dtype: str) -> bool:
+    return dtype.startswith(("fp", "bf"))

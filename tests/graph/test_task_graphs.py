@@ -58,7 +58,7 @@ def test_fused_kernels_compute_what_the_nodes_do(graph, threshold, loop_ops, siz
         recomputation_threshold=threshold, max_fused_loop_ops=loop_ops, max_fusion_size=size
     )
     value, launches, _ = compiled(graph, chosen)
-    assert execute_graph(graph, value, launches, chosen) < 1e-9
+    execute_graph(graph, value, launches, chosen)  # raises if they differ
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_attention_and_matmul_nodes_execute(q, kv, attributes):
     shapes = {"q": q, "k": kv, "v": kv, "w": [64, 64], "bias": [64], "column": [64, 1]}
     graph = make_graph(text, None, shapes, "bf16", o=attributes)
     value, launches, _ = compiled(graph, TARGET)
-    assert execute_graph(graph, value, launches, TARGET) < 1e-9
+    execute_graph(graph, value, launches, TARGET)  # raises if they differ
 
 
 def test_blobs_with_a_lost_edge_fail_execution():

@@ -10,7 +10,7 @@ def op_fields(name, shape, dtype="fp32", axis=-1):
     definition, shape = OPS[name], list(shape)
     form, names = definition.form, list(definition.parameters)
     fields = {"kind": "vector", "op": name, "dtype": dtype, "inputs": [shape] * len(names)}
-    if form in ("reduce", "softmax", "halves", "concat"):
+    if form in ("reduce", "softmax", "halves", "concat", "split"):
         fields["axis"] = axis
     if definition.is_variadic:
         fields["inputs"] = [shape] * 3
@@ -18,6 +18,8 @@ def op_fields(name, shape, dtype="fp32", axis=-1):
         by_row, by_col = [*shape[:-1], 1], shape[-1:]
         special = {"rstd": by_row, "mu": by_row, "gamma": by_col, "beta": by_col}
         fields["inputs"] = [special.get(each, shape) for each in names]
+    elif form == "channels":
+        fields["inputs"] = [shape, shape[1:2], shape[1:2]]
     elif form == "dropout":
         fields |= {"inputs": [shape, [prod(shape) // 8 + 1]], "dtype": [dtype, "uint8"]}
     elif name == "SwiGluGrad":

@@ -8,24 +8,22 @@ import numpy as np
 from tilefwk.cache.blobs import CacheValue, decode_function, run_order
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.errors import DamagedEntryError, InputError
-from tilefwk.graph.dataflow import Buffer, Value, reachable, reversed_edges
+from tilefwk.graph.dataflow import Buffer, reachable, reversed_edges
 from tilefwk.graph.kernels import KernelGraph, fuse, unfused
 from tilefwk.graph.record import Graph
 from tilefwk.limits import MAX_EXECUTED_ELEMENTS
+from tilefwk.ops.proof import agree, sample
 from tilefwk.ops.registry import template_for
 from tilefwk.ops.target import Target
 from tilefwk.ops.template import Array, Template
 
-_TOLERANCE = 1e-6  # both sides compute in float64, and differ only in the order of their sums
-
 
 def execute_graph(
     graph: Graph, value: CacheValue, launches_by_hash: Mapping[str, LaunchRecord], target: Target
-) -> float:
+) -> None:
     """Run the launch records as the blobs order them, and compare with the nodes run one by one.
 
-    Returns the largest error, relative to an output's largest value. Raises DamagedEntryError if
-    the two differ, and InputError if the graph is too large to run.
+    Raises DamagedEntryError if the two differ, and InputError if the graph is too large to run.
     """
     plain, fused = unfused(graph, target), fuse(graph, target)
     values = (*plain.inputs, *(each for written in plain.writes for each in written))
@@ -33,7 +31,7 @@ def execute_graph(
         problem = f"the graph's tensors have {elements} elements, too many to execute"
         raise InputError(problem, f"keep to {MAX_EXECUTED_ELEMENTS}")
     random = np.random.default_rng(0)
-    expected = {each.buffer: _sample(each, random) for each in plain.inputs}
+    expected = {each.buffer: sample(each.tensor, random) for each in plain.inputs}
     computed = dict(expected)
     with np.errstate(all="ignore"):
         for task in range(len(plain.kernels)):
@@ -42,11 +40,9 @@ def execute_graph(
             if callee not in launches_by_hash:
                 raise DamagedEntryError(f"the task graph calls an unknown kernel ({callee})")
             _run(fused, task, target, computed, launches_by_hash[callee])
-        errors = [_error(computed[each.buffer], expected[each.buffer]) for each in plain.outputs]
-    for name, error in zip(graph.outputs, errors, strict=True):
-        if not error <= _TOLERANCE:
+    for name, output in zip(graph.outputs, plain.outputs, strict=True):
+        if not agree(computed[output.buffer], expected[output.buffer]):
             raise DamagedEntryError(f"output {name} differs from the nodes run one by one")
-    return max(errors)
 
 
 def _ordered_calls(value: CacheValue, kernel_graph: KernelGraph) -> list[tuple[int, str]]:
@@ -116,18 +112,3 @@ def _requests(array: Array, layout: str, lengths: Sequence[int]) -> list[Array]:
         return np.split(array, np.cumsum(lengths)[:-1])
     by_token = array.swapaxes(1, 2) if layout == "BNSD" else array
     return [request[:length] for request, length in zip(by_token, lengths, strict=True)]
-
-
-def _sample(value: Value, random: np.random.Generator) -> Array:
-    shape, dtype = value.tensor.shape, value.tensor.dtype
-    if dtype.startswith(("fp", "bf")):
-        return random.standard_normal(shape)
-    return np.asarray(random.integers(0, 2 if dtype == "bool" else 8, shape), dtype=np.float64)
-
-
-def _error(computed: Array, expected: Array) -> float:
-    """NaN where an element was never written."""
-    computed, expected = computed.ravel(), expected.ravel()
-    differences = np.where(computed == expected, 0.0, np.abs(computed - expected))
-    scale = np.max(np.abs(expected), initial=1.0, where=np.isfinite(expected))
-    return float(np.max(differences, initial=0.0) / scale)

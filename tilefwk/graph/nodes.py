@@ -15,9 +15,12 @@ VIEWS = (RESHAPE, "Squeeze", "Unsqueeze")
 _SPELLINGS = {
     MATMUL: (
         *("MatMulV2", "MatMulV3", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"),
-        *("QuantBatchMatmulV3", "GroupedMatmul"),
+        *("QuantBatchMatmulV3", "GroupedMatmul", "Mm", "Bmm"),
     ),
-    ATTENTION: ("FusedInferAttentionScore", "PromptFlashAttention", "IncreFlashAttention"),
+    ATTENTION: (
+        *("FusedInferAttentionScore", "PromptFlashAttention", "IncreFlashAttention"),
+        *("FlashAttention", "ScaledDotProductAttention"),
+    ),
     RESHAPE: ("View",),
     "Squeeze": (),
     "Unsqueeze": ("ExpandDims",),
@@ -33,9 +36,10 @@ _ATTENTION_LAYOUTS = ("BSND", "BNSD", "TND")  # those whose shapes show the head
 
 def node_op_name(spelling: str) -> str:
     # Imported here and below, since workloads without a graph import this module too.
-    from tilefwk.ops.vector.table import OPS, find_op
+    from tilefwk.ops.vector.names import find_op
+    from tilefwk.ops.vector.table import OPS
 
-    if name := _NAMES.get(spelling.strip().lower()) or find_op(spelling):
+    if name := _NAMES.get(spelling.strip().replace("_", "").lower()) or find_op(spelling):
         return name
     raise InputError(f"unknown op {spelling[:60]!r}", suggest(spelling, (*OPS, *_SPELLINGS)), "op")
 

@@ -8,12 +8,12 @@ from tilefwk.cache.args_binding import bind_launch
 from tilefwk.errors import DamagedEntryError, InputError
 from tilefwk.graph import execute_graph
 from tilefwk.limits import MAX_EXECUTED_ELEMENTS
+from tilefwk.ops.proof import agree
 from tilefwk.serving.graph_plan import GraphPlan, Plan, called_hash
 from tilefwk.serving.plan import KernelPlan
 
 MATCHES, DIFFERS, TOO_LARGE = "matches", "differs", "too large"
 NO_REFERENCE = "no reference"
-_TOLERANCE = 1e-6  # both sides compute in float64, and differ only in the order of their sums
 
 log = logging.getLogger(__name__)
 
@@ -51,5 +51,4 @@ def _execute_kernel(plan: KernelPlan) -> str:
         pairs = zip(
             template.run_tiled(plan.launch, bound), template.run_untiled(inputs), strict=True
         )
-        agree = all(np.allclose(got, wanted, _TOLERANCE, _TOLERANCE) for got, wanted in pairs)
-    return MATCHES if agree else DIFFERS
+        return MATCHES if all(agree(got, wanted) for got, wanted in pairs) else DIFFERS

@@ -20,6 +20,10 @@ def rms(x):
     return np.sqrt((x * x).mean(-1, keepdims=True) + 1e-6)
 
 
+def standardised(x, axes):
+    return (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + 1e-5)
+
+
 def gradient(function, point, upstream):
     steps = 1e-6 * np.eye(point.size).reshape(-1, *point.shape)
     slopes = [((function(point + h) - function(point - h)) * upstream).sum() for h in steps]
@@ -36,6 +40,18 @@ def gradient(function, point, upstream):
         ("ReduceMean", (X,), {"axis": [0, 2]}, X.mean((0, 2))),
         ("ReduceProd", (X,), {"axis": 1, "keep_dims": True}, X.prod(1, keepdims=True)),
         ("ArgMaxWithValue", (X,), {"axis": 1}, X.argmax(1)),
+        ("ArgMinV2", (X,), {"axis": 1}, X.argmin(1)),
+        ("Std", (X,), {"axis": 0}, X.std(0)),
+        ("Fmod", (X, Y), {}, np.fmod(X, Y)),
+        ("GemmaRmsNorm", (X, GAMMA), {}, X / rms(X) * (1 + GAMMA)),
+        ("InstanceNorm", (X,), {}, standardised(X, 2)),
+        ("BatchNorm", (X, GAMMA[:4]), {}, standardised(X, (0, 2)) * GAMMA[:4, None]),
+        (
+            "GroupNorm",
+            (X, GAMMA[:4], BETA[:4]),
+            {"groups": 2},
+            standardised(X.reshape(6, 12), 1).reshape(X.shape) * GAMMA[:4, None] + BETA[:4, None],
+        ),
         ("LpNormV2", (X,), {}, np.linalg.norm(X)),
         ("SoftmaxV2", (X,), {"axis": 1}, np.exp(X) / np.exp(X).sum(1, keepdims=True)),
         ("RmsNorm", (X, GAMMA), {}, X / rms(X) * GAMMA),
@@ -92,3 +108,7 @@ def test_a_gradient_op_is_the_gradient_of_its_op(forward, others, backward):
 def test_the_gradient_of_gamma_sums_over_the_rows():
     wanted = gradient(lambda gamma: run("RmsNorm", X, gamma)[0], GAMMA, Y)
     np.testing.assert_allclose(run("RmsNormGrad", Y, X, 1 / rms(X), GAMMA)[1], wanted, atol=1e-5)
+
+
+def test_a_split_gives_every_piece():
+    np.testing.assert_array_equal(run("SplitD", X, groups=3), np.split(X, 3, axis=-1))

@@ -34,11 +34,11 @@ STRUCTURED = [name for name, each in OPS.items() if each.form != "map"]
 def single_ops(draw, sizes):
     name = draw(st.sampled_from(STRUCTURED) | st.sampled_from(list(OPS)))
     form = OPS[name].form
-    shape = draw(st.lists(st.sampled_from(sizes), min_size=1, max_size=4))
+    shape = draw(st.lists(st.sampled_from(sizes), min_size=1 + (form == "channels"), max_size=4))
     assume(np.prod(np.maximum(shape, 1), dtype=float) < 2**37)
     axes = st.integers(0, len(shape) - 1)
     axis = draw(axes)
-    if form == "halves":
+    if form in ("halves", "split"):
         shape[axis] *= 2
     if form == "reduce":
         axis = draw(st.lists(axes, min_size=1, unique=True))

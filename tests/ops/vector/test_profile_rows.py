@@ -24,6 +24,8 @@ def read(op_type, inputs, outputs, form="ND"):
         ("ConcatD", [(4, 2, 8), (4, 3, 8)], [(4, 5, 8)], {"axis": (1,)}),
         ("Transpose", [(4, 5, 6), (3,)], [(5, 4, 6)], {"perm": (1, 0, 2), "inputs": ((4, 5, 6),)}),
         ("ApplyAdamW", [(9,)] * 3 + [()] * 7 + [(9,)], [(9,)] * 3, {"inputs": ((9,),) * 4}),
+        ("SplitD", [(4, 12, 8)], [(4, 4, 8)] * 3, {"axis": (1,), "groups": 3}),
+        ("GroupNormV2", [(2, 12, 5), (12,), (12,)], [(2, 12, 5), (2, 3), (2, 3)], {"groups": 3}),
         ("ApplyAdamWV2", [(9,)] * 4 + [(1,)], [], {"op": "ApplyAdamW"}),
         ("Add", [(9,), ()], [(9,)], {"inputs": ((9,), ()), "autofuse": False}),
     ],

@@ -11,22 +11,11 @@ from tilefwk.ops.vector.kernel import Access, Kernel, Step
 from tilefwk.ops.vector.layout import Layout
 from tilefwk.ops.vector.plan import Plan, strips
 from tilefwk.ops.vector.primitives import PRIMITIVES
-from tilefwk.ops.vector.shapes import Shape, is_float
+from tilefwk.ops.vector.shapes import Shape
 
 Values: TypeAlias = dict[int, Array]
 """By step."""
 Tile: TypeAlias = tuple[slice, slice]
-
-
-def sample_inputs(kernel: Kernel, random: np.random.Generator) -> list[Array]:
-    return [
-        random.standard_normal(tensor.shape)
-        if is_float(tensor.dtype)
-        else np.asarray(
-            random.integers(0, 2 if tensor.dtype == "bool" else 100, tensor.shape), float
-        )
-        for tensor in kernel.inputs
-    ]
 
 
 @np.errstate(all="ignore")

@@ -90,4 +90,4 @@ def _frames(nodes: Sequence[GraphNode]) -> list[set[bool]]:
 
 def _extent(nodes: Sequence[GraphNode], source: Source) -> str:
     index, which = source
-    return "full" if index == INPUT else nodes[index].inferred.call.definition.results[which].extent
+    return "full" if index == INPUT else nodes[index].inferred.call.results[which].extent

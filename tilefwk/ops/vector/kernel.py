@@ -99,7 +99,8 @@ class Kernel:
     def is_library_row_op(self) -> bool:
         """Whether it holds a softmax, a norm or a gated unit, whose kernels are slow to start."""
         return any(
-            step.op and OPS[step.op].form in ("softmax", "norm", "halves") for step in self.steps
+            step.op and OPS[step.op].form in ("softmax", "norm", "channels", "halves")
+            for step in self.steps
         )
 
     @cached_property

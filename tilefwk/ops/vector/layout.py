@@ -106,7 +106,8 @@ def lay_out(kernel: Kernel) -> Layout:
     def stream(name: str, access: Access, tensors: tuple[Tensor, ...], passes: int) -> Stream:
         start = _contiguous_from(access, tensors)
         start_of_run = max([start, *(axis + 1 for axis in row_axes if space[axis] != 1)])
-        run = prod(access.shape[start_of_run:])
+        # A value that is broadcast along part of a row is stretched in UB, not moved in pieces.
+        run = prod((access.shape if access.window else space)[start_of_run:])
         pitch = None
         if access.window and start:
             run //= len(access.tensors)

@@ -8,9 +8,10 @@ from typing import Any
 from tilefwk.errors import InputError
 from tilefwk.limits import MAX_RANK
 from tilefwk.ops.profiled import ProfiledKernel, Slot
+from tilefwk.ops.vector.names import find_op
 from tilefwk.ops.vector.record import VectorOp
 from tilefwk.ops.vector.shapes import Shape, resized
-from tilefwk.ops.vector.table import FUSED, OPS, find_op
+from tilefwk.ops.vector.table import FUSED, OPS
 
 _AUTOFUSE_TYPES = ("ascbackend", "fusedascbackend", "autofuse")
 _BY_VALUES = "what it reads depends on tensor values, which a profile does not record"
@@ -28,6 +29,8 @@ _SLOTS = {
     "ApplyAdam": (0, 1, 2, 9),
     "ApplyMomentum": (0, 1, 3),
     "ApplyGradientDescent": (0, 2),
+    "BatchNorm": (0, 1, 2),
+    "InstanceNorm": (0, 1, 2),
 }
 _ONLY_DATA_FORMS = ("reduce", "expand", "slice", "transpose")  # later slots hold attributes
 
@@ -72,6 +75,8 @@ def _data_slots(name: str, kernel: ProfiledKernel) -> list[Slot]:
         slots = [slots[index] for index in _SLOTS[name]]
     elif definition.form in _ONLY_DATA_FORMS:
         slots = slots[:1]
+    elif name == "Split":  # the axis or the sizes may come first
+        slots = sorted(slots, key=lambda slot: prod(slot.shape))[-1:]
     elif name == "Concat":  # an axis given as a tensor has one element and a lower rank
         slots = [slot for slot in slots if len(slot.shape) == len(_first_output(kernel).shape)]
     required = sum(default is None for default in definition.parameters.values())
@@ -100,11 +105,14 @@ def _attributes(
         return _reduction(shapes[0], output, assumed)
     if form == "transpose":
         return {"perm": _permutation(shapes[0], output, assumed)}
-    if form == "concat" or name in ("SwiGlu", "GeGlu", "SwiGluGrad"):
-        differing = [
-            axis for axis, (a, b) in enumerate(zip(shapes[0], output, strict=False)) if a != b
-        ]
-        return {"axis": differing[-1] if differing else -1}
+    if form == "channels":
+        return _channel_groups(name, kernel, assumed)
+    if form == "split":
+        if any(slot.shape != output for slot in kernel.outputs):
+            raise InputError("its pieces differ in size", "describe each as a Slice")
+        return {"axis": _changed_axis(shapes[0], output), "groups": len(kernel.outputs)}
+    if form == "concat" or name in ("Glu", "SwiGlu", "GeGlu", "SwiGluGrad"):
+        return {"axis": _changed_axis(shapes[0], output)}
     if name != "DynamicQuant":
         assumed.append(
             "the halves of the last axis rotate"
@@ -112,6 +120,22 @@ def _attributes(
             else "it runs along the last axis"
         )
     return {}
+
+
+def _changed_axis(shape: Shape, output: Shape) -> int:
+    pairs = enumerate(zip(shape, output, strict=False))
+    return max((axis for axis, (before, after) in pairs if before != after), default=-1)
+
+
+def _channel_groups(name: str, kernel: ProfiledKernel, assumed: list[str]) -> dict[str, Any]:
+    """The second output holds a mean for each group of each item."""
+    assumed.append("channels are axis 1, and the statistics are computed, as in training")
+    if name != "GroupNorm":
+        return {}
+    if len(kernel.outputs) < 2 or not kernel.outputs[1].shape:
+        raise InputError("the row lacks the means that give the count of groups")
+    y, means = kernel.outputs[:2]
+    return {"groups": prod(means.shape) // max(prod(y.shape[:1]), 1)}
 
 
 def _reduction(shape: Shape, output: Shape, assumed: list[str]) -> dict[str, Any]:

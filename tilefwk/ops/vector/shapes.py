@@ -4,12 +4,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
-from math import prod
+from math import gcd, prod
 from typing import Literal, TypeAlias
 
-from tilefwk.dtypes import dtype_bits
+from tilefwk.dtypes import dtype_bits, is_float
 from tilefwk.errors import InputError
-from tilefwk.limits import MAX_ELEMENTS
+from tilefwk.limits import MAX_ELEMENTS, MAX_VECTOR_INPUTS
 from tilefwk.ops.record import Tensor
 from tilefwk.ops.vector.table import OPS, Definition, Form, Result
 
@@ -24,13 +24,16 @@ _FORMS: dict[Form, tuple[OpClass, tuple[str, ...]]] = {
     "reduce": ("reduce", ("axis", "keep_dims")),
     "softmax": ("row-wise", ("axis",)),
     "norm": ("row-wise", ("axis",)),
+    "channels": ("row-wise", ("groups",)),
     "halves": ("row-wise", ("axis",)),
     "slice": ("data movement", ("shape", "offsets")),
     "concat": ("data movement", ("axis",)),
+    "split": ("data movement", ("axis", "groups")),
     "transpose": ("data movement", ("perm",)),
 }
 REDUCING_FORMS = ("reduce", "softmax", "norm")
 FUSIBLE_FORMS = ("map", "expand", *REDUCING_FORMS)
+_USUAL_GROUPS = 32
 
 
 @dataclass(frozen=True)
@@ -42,10 +45,23 @@ class Call:
     shape: Shape | None = None
     offsets: Shape | None = None
     perm: Shape | None = None
+    groups: int | None = None
 
     @property
     def definition(self) -> Definition:
         return OPS[self.op]
+
+    @property
+    def results(self) -> tuple[Result, ...]:
+        copies = self.groups if self.definition.form == "split" else None
+        return self.definition.results * (copies or 1)
+
+    @property
+    def reduced_axes(self) -> Shape:
+        """Of the space. That of a channel norm is (batch, groups, channels in one, the rest)."""
+        if self.definition.form == "channels":
+            return (0, 2, 3) if self.op == "BatchNorm" else (2, 3)
+        return (self.axis or ()) if self.definition.form in REDUCING_FORMS else ()
 
 
 @dataclass(frozen=True)
@@ -65,7 +81,7 @@ class Inferred:
 
     @property
     def reduced_axes(self) -> Shape:
-        return (self.call.axis or ()) if self.call.definition.form in REDUCING_FORMS else ()
+        return self.call.reduced_axes
 
 
 def infer(call: Call, inputs: Sequence[Tensor]) -> Inferred:
@@ -77,12 +93,14 @@ def infer(call: Call, inputs: Sequence[Tensor]) -> Inferred:
         if prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
             problem = f"shape {list(shape)} is too large"
             raise InputError(problem, f"keep to {MAX_ELEMENTS} elements", "inputs")
-    results = call.definition.results
+    results = call.results
     dtypes = [_result_dtype(call, result, inputs) for result in results]
     call = replace(call, out_dtype=call.out_dtype or dtypes[0])
     dtypes[0] = call.out_dtype or dtypes[0]
-    outputs = map(Tensor, (_result_shape(call, result, space) for result in results), dtypes)
-    return Inferred(call, tuple(outputs), space)
+    sizes = [_result_shape(call, result, space) for result in results]
+    if form == "channels":
+        sizes[0] = shapes[0]
+    return Inferred(call, tuple(map(Tensor, sizes, dtypes)), space)
 
 
 def broadcast(shapes: Sequence[Shape]) -> Shape:
@@ -103,10 +121,6 @@ def promoted(dtypes: Sequence[str]) -> str:
     return max(dtypes, key=lambda dtype: (is_float(dtype), dtype != "bool", dtype_bits(dtype)))
 
 
-def is_float(dtype: str) -> bool:
-    return dtype.startswith(("fp", "bf"))
-
-
 def resized(shape: Shape, axes: Sequence[int], size: int) -> Shape:
     return tuple(size if axis in axes else each for axis, each in enumerate(shape))
 
@@ -119,7 +133,7 @@ def _check_usage(call: Call, count: int) -> None:
         wanted = ", ".join(f"[{name}]" if i >= required else name for i, name in enumerate(names))
         fix = "give one or more" if definition.is_variadic else f"give the shapes of {wanted}"
         raise InputError(f"{call.op} cannot take {count} inputs", fix, "inputs")
-    for name in ("axis", "keep_dims", "shape", "offsets", "perm"):
+    for name in ("axis", "keep_dims", "shape", "offsets", "perm", "groups"):
         if getattr(call, name) not in (None, False) and name not in _FORMS[definition.form][1]:
             raise InputError(f"{call.op} has no {name}", "remove it", name)
 
@@ -167,6 +181,21 @@ def _norm(call: Call, shapes: Sequence[Shape]) -> tuple[Call, Shape]:
         problem = f"gamma {list(gamma)} does not match the axes from {given[0]} of {list(space)}"
         raise InputError(problem, "give gamma the shape of the normalised axes", "inputs")
     return replace(call, axis=axes), space
+
+
+def _channels(call: Call, shapes: Sequence[Shape]) -> tuple[Call, Shape]:
+    x, *weights = shapes
+    if len(x) < 2 or any(prod(each) != x[1] for each in weights):
+        problem = f"{call.op} takes x as (batch, channels, ...), and a gamma and beta per channel"
+        raise InputError(problem, "put the channels on axis 1", "inputs")
+    if call.op != "GroupNorm":
+        if call.groups:
+            raise InputError(f"{call.op} has no groups", "remove it, or use GroupNorm", "groups")
+        return call, (x[0], x[1], 1, prod(x[2:]))
+    groups = call.groups or gcd(x[1], _USUAL_GROUPS)
+    if x[1] % groups:
+        raise InputError(f"{x[1]} channels do not make {groups} groups", "give a divisor", "groups")
+    return replace(call, groups=groups), (x[0], groups, x[1] // groups, prod(x[2:]))
 
 
 def _halves(call: Call, shapes: Sequence[Shape]) -> tuple[Call, Shape]:
@@ -228,6 +257,16 @@ def _concat(call: Call, shapes: Sequence[Shape]) -> tuple[Call, Shape]:
     return replace(call, axis=(axis,)), resized(shapes[0], [axis], length)
 
 
+def _split(call: Call, shapes: Sequence[Shape]) -> tuple[Call, Shape]:
+    whole, groups = shapes[0], call.groups or 2
+    axis = _one_axis(call, len(whole))
+    if whole[axis] % groups or groups > MAX_VECTOR_INPUTS:
+        problem = f"axis {axis} of {list(whole)} cannot be split into {groups} equal pieces"
+        fix = f"give a divisor up to {MAX_VECTOR_INPUTS}, or a Slice for each piece"
+        raise InputError(problem, fix, "groups")
+    return replace(call, axis=(axis,), groups=groups), resized(whole, [axis], whole[axis] // groups)
+
+
 def _transpose(call: Call, shapes: Sequence[Shape]) -> tuple[Call, Shape]:
     rank = len(shapes[0])
     perm = _axes(call.perm or tuple(reversed(range(rank))), rank, "perm")
@@ -239,10 +278,12 @@ def _transpose(call: Call, shapes: Sequence[Shape]) -> tuple[Call, Shape]:
 _SPACES = {
     "dropout": _dropout,
     "norm": _norm,
+    "channels": _channels,
     "halves": _halves,
     "expand": _expand,
     "slice": _slice,
     "concat": _concat,
+    "split": _split,
     "transpose": _transpose,
 }
 
@@ -259,7 +300,7 @@ def _result_dtype(call: Call, result: Result, inputs: Sequence[Tensor]) -> str:
 
 
 def _result_shape(call: Call, result: Result, space: Shape) -> Shape:
-    axes = call.axis or ()
+    axes = call.reduced_axes or call.axis or ()
     if result.extent == "across":
         return tuple(space[axis] for axis in axes)
     if result.extent == "stat" or call.keep_dims:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 
-from tilefwk.dtypes import dtype_bits
+from tilefwk.dtypes import dtype_bits, is_float
 from tilefwk.ops.vector.frames import Frames
 from tilefwk.ops.vector.kernel import Access, Step
 from tilefwk.ops.vector.primitives import PRIMITIVES
-from tilefwk.ops.vector.shapes import broadcast, is_float, promoted, resized
+from tilefwk.ops.vector.shapes import broadcast, promoted, resized
 
 _NO_EFFECT = {"add": 0.0, "mul": 1.0}  # as the second operand, where omitted inputs stand
 

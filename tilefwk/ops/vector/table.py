@@ -8,12 +8,9 @@ and `position` is the index along the reduced axes. Attribute values such as eps
 tiling, so the formulas fix them.
 """
 
-import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, TypeAlias
-
-from tilefwk.errors import InputError, suggest
 
 Form: TypeAlias = Literal[
     "map",
@@ -21,10 +18,12 @@ Form: TypeAlias = Literal[
     "reduce",
     "softmax",
     "norm",
+    "channels",
     "halves",
     "expand",
     "slice",
     "concat",
+    "split",
     "transpose",
 ]
 """How an op's shapes and attributes relate."""
@@ -81,12 +80,21 @@ def _move(form: Form, inputs: str = "x", expression: str = "x") -> Definition:
     return Definition(form, f"{inputs} -> y", f"y = {expression}", lowers=True, exact=True)
 
 
+def _arg(reduction: str, with_value: bool) -> Definition:
+    formula = f"y = {reduction}(x); index = min(where(x == y, position, 2**31))"
+    return Definition("reduce", f"x -> index:int32:reduced{', y::reduced' * with_value}", formula)
+
+
 _GELU_GATE = "sigmoid(1.595769 * (x + 0.044715 * x * x * x))"
 _SOFTMAX = "e = exp(x - max(x)); y = e / sum(e)"
 _RMS_NORM = "rstd = rsqrt(mean(x * x) + 1e-6); y = x * rstd * gamma"
 _LAYER_NORM = (
     "mu = mean(x); d = x - mu; rstd = rsqrt(mean(d * d) + 1e-5); y = d * rstd * gamma + beta"
 )
+_CHANNEL_NORM = Definition(
+    "channels", "x, gamma=1, beta=0 -> y:x, mu:fp32:reduced, rstd:fp32:reduced", _LAYER_NORM
+)
+_VARIANCE = "mean((x - mean(x)) * (x - mean(x)))"
 _QUANTISE = "scale = max(abs(y)) / 127; q = round(y * reciprocal(scale))"
 _ADAM = "m = 0.9 * m + 0.1 * grad; v = 0.999 * v + 0.001 * grad * grad; u = m / (sqrt(v) + 1e-8)"
 
@@ -100,6 +108,7 @@ OPS: dict[str, Definition] = {
     "Minimum": _exact("a, b", "minimum(a, b)"),
     "FloorDiv": _map("a, b", "floor(a / b)"),
     "FloorMod": _map("a, b", "a - floor(a / b) * b"),
+    "TruncateMod": _map("a, b", "a - truncate(a / b) * b"),
     "Pow": _map("a, b=2", "pow(a, b)"),
     "SquaredDifference": _map("a, b", "(a - b) * (a - b)"),
     "AddN": _map("*x", "x"),
@@ -121,9 +130,13 @@ OPS: dict[str, Definition] = {
     "Expm1": _map("x", "exp(x) - 1"),
     "Log": _map("x", "log(x)"),
     "Log1p": _map("x", "log(x + 1)"),
+    "Log2": _map("x", "1.442695 * log(x)"),
+    "Log10": _map("x", "0.4342945 * log(x)"),
     "Erf": _map("x", "erf(x)"),
     "Sin": _map("x", "sin(x)"),
     "Cos": _map("x", "cos(x)"),
+    "Tan": _map("x", "sin(x) / cos(x)"),
+    "Trunc": _map("x", "truncate(x)"),
     "Floor": _map("x", "floor(x)"),
     "Ceil": _map("x", "-floor(-x)"),
     "Round": _map("x", "round(x)"),
@@ -136,7 +149,10 @@ OPS: dict[str, Definition] = {
     "GreaterEqual": _exact("a, b", "a >= b", "bool"),
     "LogicalAnd": _exact("a, b", "minimum(a, b)", "bool"),
     "LogicalOr": _exact("a, b", "maximum(a, b)", "bool"),
+    "LogicalXor": _exact("a, b", "a != b", "bool"),
     "LogicalNot": _exact("x", "1 - x", "bool"),
+    "IsNan": _exact("x", "x != x", "bool"),
+    "IsFinite": _exact("x", "x - x == 0", "bool"),
     "Select": _exact("mask, a, b", "where(mask, a, b)"),
     "MaskedFill": _exact("x, mask, value=0", "where(mask, value, x)", "x"),
     "DropOutDoMask": Definition(
@@ -146,8 +162,13 @@ OPS: dict[str, Definition] = {
     "Relu": _exact("x", "relu(x)"),
     "Relu6": _exact("x", "minimum(relu(x), 6)"),
     "LeakyRelu": _exact("x", "maximum(x, 0.01 * x)"),
+    "PRelu": _exact("x, slope", "relu(x) + slope * minimum(x, 0)"),
     "Elu": _map("x", "relu(x) + exp(minimum(x, 0)) - 1"),
+    "Selu": _map("x", "1.050701 * relu(x) + 1.758099 * (exp(minimum(x, 0)) - 1)"),
     "Sigmoid": _map("x", "sigmoid(x)"),
+    "HardSigmoid": _map("x", "minimum(relu(x + 3), 6) / 6"),
+    "LogSigmoid": _map("x", "-log(1 + exp(-x))"),
+    "Softsign": _map("x", "x / (abs(x) + 1)"),
     "Tanh": _map("x", "tanh(x)"),
     "Softplus": _map("x", "log(1 + exp(x))"),
     "Swish": _map("x", "x * sigmoid(x)"),
@@ -174,6 +195,7 @@ OPS: dict[str, Definition] = {
     "BroadcastTo": _move("expand"),
     "Slice": _move("slice"),
     "Concat": _move("concat", "*x"),
+    "Split": _move("split"),
     "Transpose": _move("transpose"),
     # Reductions
     "ReduceSum": _reduce("sum(x)"),
@@ -188,11 +210,12 @@ OPS: dict[str, Definition] = {
     "LpNormReduce": _reduce("sum(x * x)", lowers=False),
     "LpNormUpdate": _stock("x", "sqrt(x)"),
     "ReduceLogSumExp": _reduce("log(sum(exp(x - max(x)))) + max(x)", lowers=False),
-    "ArgMaxWithValue": Definition(
-        "reduce",
-        "x -> index:int32:reduced, y::reduced",
-        "y = max(x); index = min(where(x == y, position, 2**31))",
-    ),
+    "ReduceVar": _reduce(_VARIANCE, lowers=False),
+    "ReduceStd": _reduce(f"sqrt({_VARIANCE})", lowers=False),
+    "ArgMax": _arg("max", with_value=False),
+    "ArgMin": _arg("min", with_value=False),
+    "ArgMaxWithValue": _arg("max", with_value=True),
+    "ArgMinWithValue": _arg("min", with_value=True),
     # Softmax
     "Softmax": Definition("softmax", "x -> y", _SOFTMAX),
     "LogSoftmax": Definition("softmax", "x -> y", "d = x - max(x); y = d - log(sum(exp(d)))"),
@@ -201,8 +224,12 @@ OPS: dict[str, Definition] = {
     ),
     "SoftmaxGrad": Definition("softmax", "y, dy -> dx", "dx = y * (dy - sum(y * dy))"),
     "LogSoftmaxGrad": Definition("softmax", "dy, y -> dx", "dx = dy - exp(y) * sum(dy)"),
+    "L2Normalize": Definition("softmax", "x -> y", "y = x * rsqrt(sum(x * x) + 1e-12)"),
     # Norms, over the axes that gamma spans
     "RmsNorm": Definition("norm", "x, gamma -> y:x, rstd:fp32:stat", _RMS_NORM),
+    "GemmaRmsNorm": Definition(
+        "norm", "x, gamma -> y:x, rstd:fp32:stat", f"gamma = gamma + 1; {_RMS_NORM}"
+    ),
     "AddRmsNorm": Definition(
         "norm", "a, b, gamma -> y:a, rstd:fp32:stat, x:a", f"x = a + b; {_RMS_NORM}"
     ),
@@ -226,6 +253,10 @@ OPS: dict[str, Definition] = {
         "n = (x - mu) * rstd; g = dy * gamma; dx = (g - mean(g) - n * mean(g * n)) * rstd;"
         "dgamma = sum_across(dy * n); dbeta = sum_across(dy)",
     ),
+    # Norms of a (batch, channels, ...) tensor, with a gamma and a beta for each channel
+    "GroupNorm": _CHANNEL_NORM,
+    "InstanceNorm": _CHANNEL_NORM,
+    "BatchNorm": _CHANNEL_NORM,
     # Quantisation
     "AscendQuant": _stock("x, scale=2, offset=0", "round(x * scale + offset)", "int8"),
     "Quantize": _stock("x, scale, offset=0", "round(x / scale + offset)", "int8"),
@@ -245,6 +276,7 @@ OPS: dict[str, Definition] = {
     ),
     # Gated units and rotary embeddings
     "SwiGlu": Definition("halves", "x -> y", "y = x[0] * sigmoid(x[0]) * x[1]"),
+    "Glu": Definition("halves", "x -> y", "y = x[0] * sigmoid(x[1])"),
     "GeGlu": Definition("halves", "z -> y", f"x = z[1]; y = z[0] * x * {_GELU_GATE}"),
     "SwiGluGrad": Definition(
         "halves",
@@ -268,36 +300,3 @@ OPS: dict[str, Definition] = {
     ),
 }
 FUSED = "Fused"
-
-_ALIASES = {
-    "Div": "RealDiv",
-    "TrueDiv": "RealDiv",
-    "BiasAdd": "Add",
-    "Pows": "Pow",
-    "Ln": "Log",
-    "Silu": "Swish",
-    "SwishGrad": "SiluGrad",
-    "Where": "Select",
-    "Identity": "TensorMove",
-    "Copy": "TensorMove",
-    "Expand": "BroadcastTo",
-    "Broadcast": "BroadcastTo",
-    "Permute": "Transpose",
-    "RotaryMul": "RotaryPositionEmbedding",
-    "InplaceAddRmsNorm": "AddRmsNorm",
-}
-_NAMES = {name.lower(): _ALIASES.get(name, name) for name in (*OPS, *_ALIASES, FUSED)}
-_VERSION = re.compile(r"(v\d+)?d?$")  # ReduceSumD, LayerNormV3, ConcatV2D
-
-
-def find_op(spelling: str) -> str | None:
-    """The table's name for an op, whatever its letter case and version suffix."""
-    word = spelling.strip().replace("_", "").lower()
-    return _NAMES.get(word) or _NAMES.get(_VERSION.sub("", word, count=1))
-
-
-def op_name(spelling: object) -> str:
-    if name := find_op(str(spelling)):
-        return name
-    fix = suggest(str(spelling), (*OPS, *_ALIASES))
-    raise InputError(f"unknown vector op {str(spelling)[:60]!r}", fix)

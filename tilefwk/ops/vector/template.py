@@ -10,6 +10,7 @@ from tilefwk.cache.launch import LaunchRecord
 from tilefwk.errors import InputError
 from tilefwk.hardware import Chip
 from tilefwk.limits import MAX_BLOCKS
+from tilefwk.ops.proof import sample
 from tilefwk.ops.record import Tensor
 from tilefwk.ops.target import Target
 from tilefwk.ops.template import Apply, Array, Baseline, Template
@@ -227,7 +228,7 @@ class VectorTemplate(Template[VectorOp]):
     # Execution
 
     def sample_inputs(self, random: np.random.Generator) -> list[Array]:
-        return execution.sample_inputs(self.layout.kernel, random)
+        return [sample(tensor, random) for tensor in self.inputs]
 
     def run_untiled(self, inputs: Sequence[Array]) -> list[Array]:
         return execution.run_untiled(self.layout.kernel, inputs)

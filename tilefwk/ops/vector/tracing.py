@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache, reduce
 from typing import Any
 
+from tilefwk.dtypes import is_float
 from tilefwk.ops.record import Tensor
 from tilefwk.ops.vector.frames import INPUT, Frames, GraphNode, Source
 from tilefwk.ops.vector.kernel import Access, Kernel, Window
-from tilefwk.ops.vector.shapes import Inferred, Shape, is_float, promoted, resized
+from tilefwk.ops.vector.shapes import Inferred, Shape, promoted, resized
 from tilefwk.ops.vector.steps import StepBuilder
 
 _OPERATORS: dict[type, str] = {
@@ -50,18 +51,20 @@ class _Tracer:
         index, which = source
         inferred, frame = self.nodes[index].inferred, min(self._results[index])
         value = self._results[index][frame][which]
-        extent = inferred.call.definition.results[which].extent
+        extent = inferred.call.results[which].extent
         lost = {"full": (), "across": self.frames.kept_axes}.get(extent, self.frames.reduced_axes)
         shape = resized(self.frames.aligned(inferred.space, frame), lost, 1)
         halves = isinstance(value, tuple)
         for side, part in enumerate(value if halves else [value]):
-            window = _half(inferred, side) if halves else None
+            window = _piece(inferred, side) if halves else None
             access = Access((position,), shape, inferred.outputs[which].dtype, window)
             yield self.builder.stored(part, access, inferred.call.op), access
 
     def _evaluate(self, node: GraphNode, frame: bool) -> list[Any]:
         builder, inferred, op = self.builder, node.inferred, node.inferred.call.op
         definition, values = inferred.call.definition, self._arguments(node, frame)
+        if definition.form == "split":
+            return values
         dtype = builder.working_dtype(values, definition.exact)
         if definition.is_variadic:
             names: dict[str, Any] = {
@@ -111,6 +114,13 @@ class _Tracer:
         form, positions = call.definition.form, tuple(which for _, which in node.sources)
         if form == "slice":
             return [self._load(positions, space, Window("slice", call.offsets or ()))]
+        if form == "split":
+            pieces = range(len(node.inferred.outputs))
+            return [self._load(positions, space, _piece(node.inferred, each)) for each in pieces]
+        if form == "channels":
+            x, *weights = positions
+            by_channel = resized(space, (0, 3), 1)
+            return [self._load((x,), space), *(self._load((each,), by_channel) for each in weights)]
         if form == "concat":
             return [self._load(positions, space, Window("concat", call.axis or ()))]
         if form == "transpose":
@@ -141,7 +151,7 @@ class _Tracer:
         access, axes = self.builder.steps[whole].access, inferred.call.axis or ()
         assert access, "only an input can be halved"
         shape = resized(access.shape, axes, access.shape[axes[0]] // 2)
-        return self._load(access.tensors, shape, _half(inferred, side))
+        return self._load(access.tensors, shape, _piece(inferred, side))
 
 
 @cache
@@ -150,6 +160,7 @@ def _statements(formula: str) -> list[tuple[str, ast.expr]]:
     return [(each.targets[0].id, each.value) for each in assignments]
 
 
-def _half(inferred: Inferred, side: int) -> Window:
+def _piece(inferred: Inferred, index: int) -> Window:
+    """One of the equal pieces, each as large as the space, that lie along the op's axis."""
     axes, origin = inferred.call.axis or (), (0,) * len(inferred.space)
-    return Window("slice", resized(origin, axes, side * inferred.space[axes[0]]))
+    return Window("slice", resized(origin, axes, index * inferred.space[axes[0]]))
