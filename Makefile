@@ -2,13 +2,16 @@ PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
 
-.PHONY: refit accuracy demo test check constraints bench golden
+.PHONY: refit accuracy demo test soak check constraints bench golden
 
 demo: .venv/.user
 	$(BIN)/tilefwk demo
 
 test: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+soak: .venv/.dev
+	TILEFWK_SOAK=1 $(BIN)/pytest --numprocesses 2 tests/faults/test_kills.py tests/faults/test_races.py
 
 check: .venv/.dev
 	$(BIN)/python tools/check.py
