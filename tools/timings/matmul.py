@@ -1,20 +1,15 @@
 """The published matmul timings that the matmul constants are fitted to."""
 
-import csv
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from tilefwk.calibrate.fitting import Observation
-from tilefwk.hardware import find_chip
 from tilefwk.ops.matmul import MatmulOp
 from tilefwk.ops.matmul.profile import as_in_a_model
-from tilefwk.ops.pinning import pinned_tiling
-from tilefwk.ops.registry import parse_op, template_for
-from tilefwk.ops.target import Target
-from tilefwk.ops.template import Template
 from tilefwk.sim.memory import hbm_us
+from timings import PROFILE_CHIPS, chip_named, observe, table
 
+_TRANSPOSED_B = {"kind": "matmul", "trans_b": True}
 _FLOOR_US = 30  # below it, host dispatch dominates a timed loop
 _ROTATED_SETS = 6  # of operands, used in turn; small ones all stay in L2
 # The int8 rows time a layer that first quantises its input, which is another kernel's work.
@@ -22,7 +17,6 @@ _QUANTISE_LAUNCH_US = 8  # the smallest int8 layer less the smallest bf16 one
 _QUANTISE_BYTES_PER_ELEMENT = 3  # bf16 in, int8 out
 _QUANTISE_HBM_EFFICIENCY = 0.8
 _LARGEST_QUANTISE_SHARE = 0.2  # past it, that estimate would decide the row
-_PROFILE_CHIPS = {"p01": "910B4,clock_mhz=1650", "p02": "910B1"}
 _SWEEP_CHIPS = {"910B1": "910B1", "950PR": "950PR_9589"}
 _COPY_CHIPS = {"A2/A3": "910B1", "950": "950PR_9589"}
 _COPY_CASES = {  # columns, columns of a tile, times read, passes
@@ -46,43 +40,40 @@ def observations(reference: Path) -> list[Observation]:
 
 
 def _shapes(reference: Path) -> Iterator[Observation]:
-    for row in _rows(reference, "timings_matmul"):
+    for row in table(reference, "timings_matmul"):
         m, n, k = (int(row[name]) for name in "mnk")
         fields = {"dtype": row["dtype"], "out_dtype": row["out_dtype"], "m": m, "n": n, "k": k}
         fields |= {name: row[name] == "1" for name in ("trans_a", "trans_b")}
         source, time_us = row["source"], float(row["duration_us"])
-        if source in _PROFILE_CHIPS:
-            l2 = as_in_a_model(MatmulOp.parse(fields)).l2
-            template = _template(fields | {"l2": l2}, _PROFILE_CHIPS[source])
-            group, weight = f"profile {source}", 2.0
+        if source in PROFILE_CHIPS:
+            fields["l2"] = as_in_a_model(MatmulOp.parse(fields)).l2
+            soc, group, weight = PROFILE_CHIPS[source], f"matmul {source}", 2.0
         elif source == "aic":
-            template = _template(fields, "910B2")
-            group, weight = "matmul 910B", 1.5
+            soc, group, weight = "910B2", "matmul 910B", 1.5
+            chip = chip_named(soc)
             if row["dtype"] == "int8":
                 moved_bytes = m * k * _QUANTISE_BYTES_PER_ELEMENT
                 before_us = _QUANTISE_LAUNCH_US + hbm_us(
-                    template.chip, moved_bytes, _QUANTISE_HBM_EFFICIENCY
+                    chip, moved_bytes, _QUANTISE_HBM_EFFICIENCY
                 )
                 if time_us < _FLOOR_US or before_us > _LARGEST_QUANTISE_SHARE * time_us:
                     continue
                 group, weight, time_us = "int8 matmul 910B", 0.3, time_us - before_us
             elif time_us < _FLOOR_US:
                 group, weight = "small matmul 910B", 0.2
-                if _ROTATED_SETS * int(row["bytes"]) <= template.chip.l2_bytes:
-                    template = _template(fields | {"l2": "warm"}, "910B2")
+                if _ROTATED_SETS * int(row["bytes"]) <= chip.l2_bytes:
+                    fields["l2"] = "warm"
         else:
             continue
-        yield Observation(template, template.default_tiling(), time_us, group, f"{n}x{k}", weight)
+        fields["kind"] = "matmul"
+        yield observe(fields, soc, time_us, group=group, unit=f"{n}x{k}", weight=weight)
 
 
 def _sweeps(reference: Path) -> Iterator[Observation]:
-    for row in _rows(reference, "timings_sweeps"):
+    for row in table(reference, "timings_sweeps"):
         if row["op"] != "MatMul":
             continue
         sizes = {"m": int(row["rows"]), "n": int(row["cols"]), "k": int(row["k"])}
-        template = _template(
-            {"dtype": row["dtype"], "trans_b": True, **sizes}, _SWEEP_CHIPS[row["soc"]]
-        )
         pin = {
             "cores": int(row["blocks"]),
             "base_m": int(row["tile_rows"]),
@@ -91,32 +82,22 @@ def _sweeps(reference: Path) -> Iterator[Observation]:
             "l0c_buffers": 1,
             **_SWEEP_LOADS.get((row["soc"], row["variant"]), _ONE_BLOCK_A_LOAD),
         }
-        tiling, time_us = pinned_tiling(template, pin), float(row["duration_us"])
         unit = f"{row['sweep']} {row['blocks']} {row['variant']}"
-        yield Observation(template, tiling, time_us, f"tilings {row['soc']}", unit, weight=2.0)
+        fields = _TRANSPOSED_B | sizes | {"dtype": row["dtype"], "tiling": pin}
+        labels = {"group": f"tilings {row['soc']}", "unit": unit, "weight": 2.0}
+        yield observe(fields, _SWEEP_CHIPS[row["soc"]], float(row["duration_us"]), **labels)
 
 
 def _copies(reference: Path) -> Iterator[Observation]:
     """A product with one fractal of B a block does little but copy A into L1."""
-    for row in _rows(reference, "measured"):
+    for row in table(reference, "measured"):
         if not row["kernel"].startswith("copy GM->L1"):
             continue
         k, tile_k, reads, passes = _COPY_CASES[row["case"]]
         sizes = {"m": 12288, "n": 16 * reads, "k": k}
-        template = _template({"dtype": "fp16", "trans_b": True, **sizes}, _COPY_CHIPS[row["soc"]])
         base_k = min(tile_k, 256)
         pin = {"base_m": 64, "base_n": 16, "base_k": base_k, "l2_passes": passes, "split_k": 1}
         pin |= {"step_ka": tile_k // base_k, "step_kb": 1024 // base_k}
-        tiling, group = pinned_tiling(template, pin), f"copies {row['soc']}"
-        yield Observation(
-            template, tiling, float(row["task_us"]), group, f"copy {row['case']}", 2.0
-        )
-
-
-def _template(fields: dict[str, Any], soc: str) -> Template[Any]:
-    return template_for(parse_op({"kind": "matmul", **fields}), Target(find_chip(soc)))
-
-
-def _rows(reference: Path, table: str) -> list[dict[str, str]]:
-    with (reference / "data/timings" / f"{table}.csv").open(newline="") as file:
-        return list(csv.DictReader(file))
+        fields = _TRANSPOSED_B | sizes | {"dtype": "fp16", "tiling": pin}
+        labels = {"group": f"copies {row['soc']}", "unit": f"copy {row['case']}", "weight": 2.0}
+        yield observe(fields, _COPY_CHIPS[row["soc"]], float(row["task_us"]), **labels)

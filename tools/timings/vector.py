@@ -8,7 +8,7 @@ from typing import Any
 from tilefwk import workload
 from tilefwk.calibrate.fitting import Observation
 from tilefwk.errors import InputError
-from timings import observe, table
+from timings import PROFILE_CHIPS, observe, profile, table
 
 _NAMES = {
     "ExpAffine": "Exp",
@@ -16,7 +16,6 @@ _NAMES = {
     "DivBroadcastRow": "RealDiv",
     "SubBroadcastCol": "Sub",
 }
-_PROFILES = {"p01": "910B4,clock_mhz=1650", "p02": "910B1"}
 _PROFILE_WEIGHT = 0.3  # what they find in L2 is unknown, and their repeats spread by 12-22%
 _SWEEP_TIME_WEIGHT = 0.5  # their timer is not stated
 _SWEEP_WEIGHT = 2.0  # only sweeps say anything about tilings
@@ -27,7 +26,7 @@ def observations(reference: Path) -> list[Observation]:
 
 
 def _benchmarks(reference: Path) -> Iterator[Observation]:
-    for row in table(reference, "vector"):
+    for row in table(reference, "timings_vector"):
         if row["source"].startswith("cb") and row["op"] != "GroupNorm":
             shapes = [list(map(int, shape.split("x"))) for shape in row["in_shapes"].split(";")]
             fields = _op(row, shapes) | {"dtype": row["in_dtypes"].split(";")}
@@ -37,7 +36,7 @@ def _benchmarks(reference: Path) -> Iterator[Observation]:
 
 
 def _sweeps(reference: Path) -> Iterator[Observation]:
-    for row in table(reference, "sweeps"):
+    for row in table(reference, "timings_sweeps"):
         is_add = row["op"] == "Add" and not row["variant"]
         if not (is_add or row["op"].startswith("Reduce") or "Broadcast" in row["op"]):
             continue
@@ -66,9 +65,8 @@ def _sweeps(reference: Path) -> Iterator[Observation]:
 
 
 def _profiles(reference: Path) -> Iterator[Observation]:
-    for name, soc in _PROFILES.items():
-        (path,) = (reference / "data/profiles").glob(f"{name}_*.csv")
-        for op in workload.load(path, soc).ops:
+    for name, soc in PROFILE_CHIPS.items():
+        for op in workload.load(profile(reference, name), soc).ops:
             if op.kind == "vector" and op.measured_us:
                 labels = {"unit": f"{name} {op.op}", "weight": _PROFILE_WEIGHT}
                 yield observe(op.identity(), soc, op.measured_us, group=f"vector {name}", **labels)

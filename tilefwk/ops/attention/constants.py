@@ -18,11 +18,11 @@ _TABLE: tuple[tuple[str, str, _Range, _Range], ...] = (
     ("l2_share", "share of L2 that holds data", (0.9, 0.5, 1), (0.9, 0.5, 1)),
     ("strided_factor", "empirical: KV heads interleave", (1.1, 1, 1.5), (1.02, 1, 1.5)),
     ("overlap", "how well cores hide memory", (4, 3, 8), (4, 2, 8)),
-    ("mac_factor", "cube time over its peak", (1.35, 1.3, 1.5), (1.05, 1, 1.5)),
+    ("mac_factor", "cube time over its peak", (1.35, 1.3, 1.4), (1.05, 1, 1.5)),
     ("wide_head_factor", "empirical: the same past 128", (1.05, 1, 1.6), (1.05, 1, 1.6)),
-    ("load_bytes_per_cycle", "into L1", (80, 60, 90), (106, 60, 130)),
-    ("store_bytes_per_cycle", "out of L0C", (121, 90, 140), (256, 85, 400)),
-    ("cube_block_cycles", "set-up and hand-offs of a block", (660, 200, 1500), (330, 100, 1000)),
+    ("load_bytes_per_cycle", "into L1", (80, 70, 90), (106, 60, 130)),
+    ("store_bytes_per_cycle", "out of L0C", (121, 110, 140), (256, 85, 400)),
+    ("cube_block_cycles", "set-up and hand-offs of a block", (660, 200, 900), (330, 100, 1000)),
     ("vector_block_cycles", "the same on a vector core", (660, 200, 1500), (330, 100, 1000)),
     ("row_cycles", "starting a row on a cube core", (800, 200, 3000), (800, 100, 1500)),
     ("softmax_cycles", "a score", (0.12, 0.07, 0.2), (0.05, 0.025, 0.12)),
@@ -31,12 +31,13 @@ _TABLE: tuple[tuple[str, str, _Range, _Range], ...] = (
     ("rescale_cycles", "a running output", (0.042, 0.02, 0.05), (0.02, 0.01, 0.06)),
     ("output_cycles", "a final output", (0.1, 0.04, 0.4), (0.04, 0.02, 0.15)),
     ("other_query_cycles", "empirical: a packed or training query", (20, 1, 160), (2, 1, 160)),
+    ("training_factor", "empirical: cube transfers in training", (1.1, 1, 1.8), (1.1, 1, 1.8)),
     ("gradient_cycles", "a score's gradient", (0.2, 0.1, 0.5), (0.1, 0.05, 0.3)),
     ("atomic_factor", "an atomic add over a store", (2, 1, 4), (2, 1, 4)),
 )
 
 MODEL = CostModel(
-    version=1,
+    version=2,
     declared={
         ARCH_A2: tuple(Constant(name, *a2, meaning) for name, meaning, a2, _ in _TABLE),
         ARCH_950: tuple(Constant(name, *a5, meaning) for name, meaning, _, a5 in _TABLE),

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from tilefwk.arithmetic import Numbers
 from tilefwk.hardware import ARCH_A2, Chip
-from tilefwk.ops.attention.record import AttentionOp, SparseMode
+from tilefwk.ops.attention.record import AttentionOp
+from tilefwk.ops.requests import SparseMode
 from tilefwk.sim.constants import Constants
 from tilefwk.sim.pipeline import Stage
 from tilefwk.split.geometry import smaller
@@ -58,7 +59,8 @@ class Rates(NamedTuple):
 
 def rates_for(op: AttentionOp, chip: Chip, constants: Constants) -> Rates:
     depth, depth_v = (op.head_dim + 15) // 16 * 16.0, (op.head_dim_v + 15) // 16 * 16.0
-    store_cycles = 1 / constants["store_bytes_per_cycle"]
+    transfer_factor = constants["training_factor"] if op.training else 1.0
+    store_cycles = transfer_factor / constants["store_bytes_per_cycle"]
     query_cycles = depth_v * constants["output_cycles"]
     if op.is_packed or op.training:
         query_cycles += constants["other_query_cycles"]
@@ -74,7 +76,7 @@ def rates_for(op: AttentionOp, chip: Chip, constants: Constants) -> Rates:
         float(chip.clock_mhz),
         1 / chip.gm_to_ub_bytes_per_cycle,
         mac_factor / chip.fp16_macs_per_cycle,
-        1 / constants["load_bytes_per_cycle"],
+        transfer_factor / constants["load_bytes_per_cycle"],
         store_cycles,
         store_cycles * constants["atomic_factor"] if op.backward else 0.0,
         float(constants["cube_block_cycles"]),
