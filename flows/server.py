@@ -51,7 +51,9 @@ def prefect_home() -> Path:
 
 
 def set_prefect_defaults() -> None:
-    """Call before Prefect is imported. What the user has set stays."""
+    """Call before Prefect is imported or a server is started. What the user has set stays."""
+    with home_write_errors():
+        prefect_home().mkdir(parents=True, exist_ok=True)
     os.environ.setdefault("PREFECT_HOME", str(prefect_home()))
     os.environ.setdefault("PREFECT_LOGGING_LEVEL", "CRITICAL")  # failures are ours to report
     os.environ.setdefault("PREFECT_LOGGING_INTERNAL_LEVEL", "CRITICAL")
@@ -86,7 +88,6 @@ def starting_server(port: int, *, is_private: bool) -> Iterator[Server]:
     with ExitStack() as stack:
         # Listening before the child starts: no other process can take the port, and requests wait.
         with listening(port, "--prefect-port") as listener, home_write_errors():
-            folder.mkdir(parents=True, exist_ok=True)
             url = f"http://{LOOPBACK}:{listener.getsockname()[1]}/api"
             mode = "private" if is_private else "full"
             command = python_module("tilefwk.flows.server_process", listener.fileno(), mode)

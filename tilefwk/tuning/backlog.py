@@ -10,7 +10,7 @@ from typing import Any
 
 from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import SIMULATED
-from tilefwk.errors import DamagedEntryError, InputError
+from tilefwk.errors import DamagedEntryError, InputError, StoreError
 from tilefwk.graph import Graph, parse_any_op
 from tilefwk.hardware.chip import known_chips
 from tilefwk.ops.record import Op
@@ -31,6 +31,8 @@ from tilefwk.tuning.workers import Runner
 from tilefwk.workload import Workload
 
 _MOST_ROWS = 200
+_TUNED, _INVALID = "tuned", "invalid"  # these leave the queue
+_FAILED, _NEEDS_DEVICE = "failed", "needs a device"
 
 log = logging.getLogger(__name__)
 
@@ -51,35 +53,48 @@ def tune_backlog(
     backlog = [*_misses(database), *_stale_entries(database, calibration)]
     rows: list[dict[str, Any]] = []
     for wanted in backlog:
-        try:
-            outcome = _tune(*wanted.read_problem(), job.trials, database, runner, run_id)
-        except (InputError, DamagedEntryError) as error:
-            log.warning("%s cannot be tuned: %s", wanted.name, error)
-            outcome = f"failed: {error}"
-        if wanted.bucket:  # a failed one too, or it would lead the queue for ever
+        outcome, problem = _attempt(wanted, job.trials, database, runner, run_id)
+        if wanted.bucket and outcome in (_TUNED, _INVALID):
             with database.writing() as connection:
                 remove_misses(connection, [wanted.bucket])
-        rows.append({"kernel": wanted.name, "reason": wanted.reason, "outcome": outcome})
-        if outcome == "tuned" and time.monotonic() > deadline:
+        rows.append(
+            {"kernel": wanted.name, "reason": wanted.reason, "outcome": outcome, "problem": problem}
+        )
+        if outcome == _TUNED and time.monotonic() > deadline:
             break
-    tuned = Counter(row["reason"] for row in rows if row["outcome"] == "tuned")
+    tuned = Counter(row["reason"] for row in rows if row["outcome"] == _TUNED)
     headline = (
         f"Misses tuned: {tuned['miss']}. Stale entries tuned again: {tuned['stale']}. "
         f"Not tuned: {len(rows) - tuned.total()}. Left for later: {len(backlog) - len(rows)}."
     )
-    return JobSummary(headline, rows[:_MOST_ROWS])
+    rows.sort(key=lambda row: not row["problem"])
+    return JobSummary(headline, rows[:_MOST_ROWS], any(row["outcome"] == _FAILED for row in rows))
+
+
+def _attempt(
+    wanted: _Wanted, trials: int | None, database: Database, runner: Runner, run_id: int
+) -> tuple[str, str]:
+    """The outcome, and the problem if there was one. No one kernel may stop the rest."""
+    try:
+        return _tune(*wanted.read_problem(), trials, database, runner, run_id), ""
+    except StoreError:
+        raise
+    except Exception as error:  # noqa: BLE001
+        log.warning("%s is not tuned: %s", wanted.name, error)
+        is_invalid = isinstance(error, InputError | DamagedEntryError)
+        return (_INVALID, str(error)) if is_invalid else (_FAILED, repr(error))
 
 
 def _tune(
     op: Op, target: Target, trials: int | None, database: Database, runner: Runner, run_id: int
 ) -> str:
     if not op.has_model:
-        return "needs a device"
+        return _NEEDS_DEVICE
     search = search_settings(target.config, trials=trials)
-    agenda = make_agenda(Workload(target.chip, (op,)), target, search, database)
+    agenda = make_agenda(Workload(target.chip, (op,), places=("",)), target, search, database)
     alone = replace(agenda, thresholds=None, thresholds_are_cached=True)  # those are a workload's
     search_and_store(alone, database, runner, run_id)
-    return "tuned"
+    return _TUNED
 
 
 def _misses(database: Database) -> list[_Wanted]:

@@ -1,0 +1,276 @@
+"""One real `tilefwk serve`, on PostgreSQL, and what runs beside it."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+
+import httpx
+import pytest
+from distributed import LocalCluster
+
+import tilefwk
+from support.cli import MATMUL, run, run_json, write_ops
+from support.postgres import PASSWORD, free_port, new_database
+from support.processes import (
+    eventually,
+    is_searching,
+    matmuls,
+    newest_run,
+    started,
+    winners,
+    winners_here,
+)
+from tilefwk.flows.schedule_status import schedule_statuses
+from tilefwk.storage.database import Database
+from tilefwk.storage.tables import entries, runs
+from tilefwk.tuning.schedules import (
+    MissesJob,
+    RetentionJob,
+    Schedule,
+    VerifyJob,
+    only_run_of,
+    remove_schedule,
+    save_schedule,
+)
+from tilefwk.tuning.triggers import parse_trigger
+
+ANY_PORTS = ("--prefect-port", 0, "--dashboard-port", 0)
+FLAKY_TASKS = """
+import json
+from tilefwk.errors import InputError
+from tilefwk.flows.server import set_prefect_defaults
+set_prefect_defaults()
+from prefect import flow
+from tilefwk.flows.tasks import task_runner
+tries = {"flaky": 0, "broken": 0, "bad input": 0}
+def work(name):
+    tries[name] += 1
+    if name == "flaky" and tries[name] == 2:
+        return "done"
+    raise InputError("bad") if name == "bad input" else OSError("broken")
+@flow
+def attempt(name):
+    with task_runner() as runner:
+        return list(runner([(name, lambda: work(name))]))
+states = {name: attempt(name, return_state=True).name for name in tries}
+print(json.dumps({name: [tries[name], states[name]] for name in tries}))
+"""
+
+
+class Service:
+    def __init__(self, stack, env):
+        self._stack, self.env = stack, env
+
+    def start(self):
+        self.command = self._stack.enter_context(started("serve", *ANY_PORTS, env=self.env))
+        self.command.until(lambda: "Dashboard" in self.command.stdout)
+        self.ui, self.dashboard = re.findall(r"http://127\.0\.0\.1:\d+", self.command.stdout)
+
+    def read(self, what, **filters):
+        answer = httpx.post(f"{self.ui}/api/{what}/filter", json=filters, timeout=120)
+        return answer.raise_for_status().json()
+
+    def deployment(self, name):
+        return next((each for each in self.read("deployments") if each["name"] == name), None)
+
+    def flow_run_of(self, path):
+        flow_runs = self.read("flow_runs", flows={"name": {"any_": ["tilefwk-tune"]}})
+        return [each for each in flow_runs if each["parameters"]["input_name"] == str(path)]
+
+    def fire(self, name):
+        """As the UI's Run button does. Gives the state that the run ends in."""
+        deployment = self.command.until(lambda: self.deployment(name))
+        url = f"{self.ui}/api/deployments/{deployment['id']}/create_flow_run"
+        run_id = httpx.post(url, json={"state": {"type": "SCHEDULED"}}, timeout=120).json()["id"]
+        ended = {"id": {"any_": [run_id]}, "end_time": {"is_null_": False}}
+        return self.command.until(lambda: self.read("flow_runs", flow_runs=ended))[0]["state"]
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory, postgres_server):
+    home = tmp_path_factory.mktemp("service")
+    env = {"TILEFWK_HOME": str(home), "TILEFWK_DB": new_database(postgres_server)}
+    run("schedule", "add", "leap", "verify", "--cron", "0 3 29 2 *", env=env)
+    with ExitStack() as stack:
+        service = Service(stack, env)
+        service.start()
+        yield service
+
+
+@pytest.fixture
+def service(running, monkeypatch):
+    for name, value in running.env.items():
+        monkeypatch.setenv(name, value)
+    if running.command.has_ended():
+        running.start()
+    return running
+
+
+@contextmanager
+def scheduled(name, job, every="90d"):
+    schedule = Schedule(name=name, job=job, trigger=parse_trigger(None, every, None, 0))
+    save_schedule(schedule)
+    try:
+        yield schedule
+    finally:
+        remove_schedule(name)
+
+
+def test_the_ui_and_the_dashboard_answer_on_loopback_only(service):
+    assert (
+        "<html"
+        in httpx.get(service.ui, headers={"accept": "text/html"}, follow_redirects=True).text
+    )
+    assert httpx.get(f"{service.dashboard}/healthz").is_success
+    service.command.until(lambda: service.deployment("leap"))
+    sockets = [each for part in service.command.survivors() for each in part.net_connections()]
+    assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
+
+
+@pytest.mark.parametrize("header", [{"host": "other.example"}, {"origin": "http://other.example"}])
+def test_prefect_refuses_pages_of_other_sites(service, header):
+    assert httpx.get(f"{service.ui}/api/health", headers={"origin": service.ui}).is_success
+    assert httpx.get(f"{service.ui}/api/health", headers=header).status_code == 403
+
+
+def test_a_second_service_on_one_home_is_refused(service):
+    assert "already running" in run("serve", *ANY_PORTS, code=1).stderr
+
+
+def test_a_taken_port_names_its_option():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        ports = ("--prefect-port", 0, "--dashboard-port", taken.getsockname()[1])
+        assert "choose another --dashboard-port" in run("serve", *ports, code=1).stderr
+
+
+def test_a_schedule_fires_and_a_miss_becomes_a_hit(service):
+    op = tilefwk.make_op(**MATMUL | {"k": 1111})
+    with tilefwk.open_cache() as cache:
+        assert cache.lookup(op, "910B2").source in ("default", "neighbor")
+    completed = (runs.c.command == "schedule learn", runs.c.status == "completed")
+    with scheduled("learn", MissesJob(budget_seconds=60), every="15s"):
+        service.command.until(lambda: newest_run(*completed))
+    with tilefwk.open_cache() as cache:
+        assert cache.lookup(op, "910B2").source == "cache"
+    service.command.until(lambda: not service.deployment("learn"))
+
+
+def test_a_firing_is_skipped_while_the_last_run_goes_on(service):
+    with scheduled("busy", VerifyJob()) as schedule, only_run_of(schedule):
+        assert service.fire("busy")["name"] == "Skipped"
+    assert newest_run(runs.c.command == "schedule busy") is None
+
+
+def test_a_damaged_entry_fails_the_verifying_flow(service, tmp_path):
+    path = write_ops(tmp_path, [MATMUL | {"k": 2222}])
+    damaged = entries.c.hash == tilefwk.tune(tilefwk.load(path), direct=True).kernels[0].hash
+    with Database() as database, database.writing() as connection:
+        connection.execute(entries.update().where(damaged).values(blob=b"torn"))
+    state = service.fire("leap")
+    assert (state["type"], "Damaged or regressed: 1" in state["message"]) == ("FAILED", True)
+    assert newest_run(runs.c.command == "schedule leap").status == "failed"
+
+
+def test_a_killed_tune_resumes_on_the_services_server(service, tmp_path):
+    path = write_ops(tmp_path, matmuls(30))
+    with started("tune", path) as tune:
+        tune.until(lambda: is_searching(tune))
+        tune.end_with(signal.SIGKILL)
+    assert not tune.descendants
+    kept = newest_run().kernels_searched
+    sources = [kernel["source"] for kernel in run_json("tune", path)["kernels"]]
+    assert sources == ["cache"] * kept + ["tuned"] * (30 - kept)
+    assert "COMPLETED" in [each["state_type"] for each in service.flow_run_of(path)]
+
+
+def test_a_task_is_retried_unless_its_input_is_bad(service):
+    env = {"PREFECT_API_URL": f"{service.ui}/api"}
+    with started("-c", FLAKY_TASKS, program=sys.executable, env=env) as script:
+        tries = script.result()
+    assert tries == {"flaky": [2, "Completed"], "broken": [3, "Failed"], "bad input": [1, "Failed"]}
+
+
+@contextmanager
+def dask_cluster():
+    """Its workers know neither the store nor the Prefect server."""
+    quiet = {"dashboard_address": "127.0.0.1:0", "scheduler_kwargs": {"dashboard": False}}
+    with LocalCluster(n_workers=0, host="127.0.0.1", **quiet) as cluster, ExitStack() as stack:
+        options = "--no-nanny --nthreads 1 --host 127.0.0.1 --dashboard-address 127.0.0.1:0"
+        worker = ["-m", "distributed.cli.dask_worker", cluster.scheduler_address, *options.split()]
+        env = {"TILEFWK_DB": "none", "PREFECT_API_URL": f"http://127.0.0.1:{free_port()}/api"}
+        workers = {
+            name: stack.enter_context(
+                started(*worker, "--no-dashboard", "--name", name, program=sys.executable, env=env)
+            )
+            for name in ("one", "two")
+        }
+        eventually(lambda: len(cluster.scheduler.workers) == 2)
+        yield cluster, workers
+
+
+def test_dask_loses_nothing_with_a_worker_and_a_configured_server_is_used(service, tmp_path):
+    path = write_ops(tmp_path, matmuls(20, n=768))
+    env = {"PREFECT_API_URL": f"{service.ui}/api", "TILEFWK_HOME": str(tmp_path)}
+    with (
+        dask_cluster() as (cluster, workers),
+        started("tune", path, "--json", "--dask", cluster.scheduler_address, env=env) as tune,
+    ):
+        tune.until(lambda: is_searching(tune))
+        states = list(cluster.scheduler.workers.values())
+        busy = tune.until(lambda: next((each for each in states if each.processing), None))
+        workers[busy.name].process.kill()
+        report = tune.result()
+        assert len(cluster.scheduler.workers) == 1
+    assert {kernel["source"] for kernel in report["kernels"]} == {"tuned"}
+    assert winners(report) == winners_here(path, tmp_path)
+    assert [each["state_type"] for each in service.flow_run_of(path)] == ["COMPLETED"]
+
+
+def test_the_password_is_in_no_file_page_or_command_line(service):
+    assert PASSWORD in os.environ["TILEFWK_DB"]
+    assert service.fire("leap")["type"] in ("COMPLETED", "FAILED")
+    shown = [
+        service.command.stdout,
+        service.command.stderr,
+        run("schedule", "list", "--json").stdout,
+    ]
+    shown += [httpx.get(service.dashboard + page).text for page in ("/", "/healthz", "/metrics")]
+    shown += [httpx.get(f"{service.ui}/api/admin/settings").text]
+    shown += [" ".join(each.cmdline()) for each in service.command.survivors()]
+    assert not [text for text in shown if PASSWORD in text]
+    found = ["grep", "-rlF", "--exclude-dir=ui", PASSWORD, service.env["TILEFWK_HOME"]]
+    assert subprocess.run(found, check=False).returncode == 1  # Prefect's database is there too
+
+
+def test_retention_run_by_hand_forgets_prefects_old_runs(service):
+    ended = {"state": {"type": {"any_": ["COMPLETED", "FAILED"]}}}
+    ours = {"name": {"any_": ["tilefwk-tune", "tilefwk-schedule"]}}
+    if not service.read("flow_runs", flows=ours, flow_runs=ended):
+        service.fire("leap")
+    with scheduled("tidy", RetentionJob(keep_seconds=0)):
+        assert re.search(r"Prefect runs [1-9]", run("schedule", "run", "tidy").stdout)
+    left = service.read("flow_runs", flows=ours, flow_runs=ended)
+    assert [each["name"] for each in left] == ["tidy"]
+
+
+def test_schedules_survive_and_no_process_does_when_the_service_ends(service):
+    service.command.until(lambda: service.deployment("leap"))
+    assert service.command.end_with(signal.SIGKILL) == -signal.SIGKILL
+    assert len(service.command.descendants) >= 6  # three parts, each with its keeper
+    assert [(each.is_served, each.next_at) for each in schedule_statuses()] == [(False, None)]
+    with scheduled("later", VerifyJob()):
+        service.start()
+        service.command.until(lambda: service.deployment("later"))
+    assert service.deployment("leap")["schedules"][0]["schedule"]["cron"] == "0 3 29 2 *"
+    assert all(each.is_served and each.next_at for each in schedule_statuses())
+    assert service.command.end_with(signal.SIGTERM) == 0
+
+
+def test_ctrl_c_stops_a_service_that_is_still_starting():
+    with started("serve", *ANY_PORTS) as serve:
+        serve.until(lambda: len(serve.descendants) >= 4)
+        assert serve.end_with(signal.SIGINT) == 0
