@@ -44,7 +44,7 @@ def estimate(
     """Time the default, or pinned, tilings. It touches no database."""
     from tilefwk.serving.replay import estimate_workload
 
-    return estimate_workload(workload, resolve_setup(settings, calibration).target(workload.chip))
+    return estimate_workload(workload, resolve_setup(settings, calibration).target_for(workload))
 
 
 def replay(
@@ -66,7 +66,7 @@ def replay(
     from tilefwk.serving.replay import replay_workload
     from tilefwk.storage.database import Database
 
-    target = resolve_setup(settings, calibration, toolchain).target(workload.chip)
+    target = resolve_setup(settings, calibration, toolchain).target_for(workload)
     with Database(url, read_only=read_only) as database:
         report = replay_workload(workload, target, database, run_in_numpy=execute)
     if strict:
@@ -129,9 +129,7 @@ def tune(
     if dask is not None and workers > 1:
         raise InputError("a Dask cluster has its own workers", "leave one of them out", "workers")
     pgo = _given(autofuse_enable_pgo=True, autofuse_pgo_algo=algo, autofuse_pgo_step_max=step_max)
-    target = resolve_setup({**(settings or {}), **pgo}, calibration, toolchain).target(
-        workload.chip
-    )
+    target = resolve_setup({**(settings or {}), **pgo}, calibration, toolchain).target_for(workload)
     search = search_settings(
         target.config, trials=trials, seed=seed, evaluations=evaluations, seconds=seconds
     )

@@ -2,10 +2,11 @@
 
 from tilefwk.graph.execution import execute_graph
 from tilefwk.graph.kernels import KernelGraph, fuse, unfused
-from tilefwk.graph.record import Graph, parse_any_op
+from tilefwk.graph.record import FUSION_SETTINGS, Graph, parse_any_op
 from tilefwk.graph.tasks import encode_graph, schedule_graph
 
 __all__ = [
+    "FUSION_SETTINGS",
     "Graph",
     "KernelGraph",
     "encode_graph",

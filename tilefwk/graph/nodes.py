@@ -7,7 +7,7 @@ from typing import Any
 from tilefwk.errors import InputError, suggest
 from tilefwk.graph.dataflow import Operation, Value
 from tilefwk.limits import MAX_ELEMENTS, MAX_RANK, MAX_VECTOR_INPUTS
-from tilefwk.ops.record import Op, Tensor
+from tilefwk.ops.record import Op, Tensor, suggest_key
 
 MATMUL, ATTENTION, RESHAPE = "MatMul", "Attention", "Reshape"
 VIEWS = (RESHAPE, "Squeeze", "Unsqueeze")
@@ -188,7 +188,7 @@ def _attention(given: Mapping[str, Any], tensors: Sequence[Tensor]) -> tuple[Op,
 def _check_keys(op: str, given: Collection[str], known: Sequence[str]) -> None:
     for key in sorted(given):
         if key not in known:
-            raise InputError(f"{op} has no key {key[:60]!r}", suggest(key, known), key[:60])
+            raise InputError(f"{op} has no key {key[:60]!r}", suggest_key(key, known), key[:60])
 
 
 def _check_count(op: str, count: int, wanted: int, description: str) -> None:

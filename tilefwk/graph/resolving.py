@@ -1,6 +1,7 @@
 """From named inputs and nodes, in any order, to a checked dataflow and a name-free description."""
 
 import logging
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
@@ -114,6 +115,10 @@ def _source(names: Collection[str], reference: str, place: str) -> _Source:
     if name in names and which.isdecimal():
         return name, int(which)
     problem = f"{reference[:60]!r} is neither an input nor a node"
+    if re.fullmatch(r"[-+]?[\d.]+(e[-+]?\d+)?", reference):
+        raise InputError(
+            problem, "for a constant, use Muls or Adds, or an input of shape []", place
+        )
     raise InputError(problem, suggest(reference, names), place)
 
 

@@ -1,6 +1,6 @@
 """From tilings as people write them to legal tilings."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import combinations
 from typing import Any
 
@@ -17,10 +17,11 @@ def parameter_values(space: Space, fields: Mapping[str, int | str]) -> dict[str,
     """Check the names, and turn each label into its value."""
     parameters = {parameter.name: parameter for parameter in space.parameters}
     values = {}
-    for name, value in fields.items():
-        place = f"tiling.{name[:60]}"
-        if name not in parameters:
-            raise InputError("unknown tiling parameter", suggest(name, parameters), place)
+    for spelling, value in fields.items():
+        place = f"tiling.{spelling[:60]}"
+        name = spelling if spelling in parameters else _meant(spelling, parameters, place)
+        if name in values:
+            raise InputError(f"{name} is given twice", "remove one", place)
         if labels := parameters[name].labels:
             if value not in labels:
                 fix = suggest(str(value), map(str, labels))
@@ -32,6 +33,19 @@ def parameter_values(space: Space, fields: Mapping[str, int | str]) -> dict[str,
             fix = f"give a whole number up to {_LARGEST_VALUE}"
             raise InputError(f"{value!r} is not valid", fix, place)
     return values
+
+
+def _meant(spelling: str, names: Collection[str], place: str) -> str:
+    """The parameter that the vendor's structs, or another op kind, spell in this way."""
+
+    def plain(name: str) -> str:
+        word = name.replace("_", "").lower()
+        return "cores" if word in ("blockdim", "usedcorenum", "corenum") else word
+
+    matches = [name for name in names if plain(name) == plain(spelling)]
+    if len(matches) != 1:
+        raise InputError("unknown tiling parameter", suggest(spelling, names), place)
+    return matches[0]
 
 
 def pinned_tiling(template: Template[Any], fields: Mapping[str, int | str]) -> Tiling:

@@ -1,6 +1,6 @@
 """What every op has, whatever its kind."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from math import prod
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, V
 from tilefwk.config import AutoFuseConfig
 from tilefwk.dtypes import dtype_bytes, parse_dtype
 from tilefwk.errors import InputError, suggest
-from tilefwk.limits import MAX_COUNT, MAX_ELEMENTS
+from tilefwk.limits import MAX_COUNT, MAX_ELEMENTS, MAX_MEASURED_US
 
 Dtype = Annotated[str, BeforeValidator(parse_dtype)]
 Size = Annotated[StrictInt, Field(ge=0, le=MAX_ELEMENTS)]
@@ -18,6 +18,20 @@ PositiveSize = Annotated[StrictInt, Field(ge=1, le=MAX_ELEMENTS)]
 
 BOOKKEEPING = frozenset({"name", "count", "measured_us", "assumed"})
 """The fields that say where an op came from. Every other field is part of its hash."""
+
+_FOREIGN_KEYS = {
+    "axis": ("dim", "dims", "axes", "split_dim", "concat_dim", "begin_norm_axis"),
+    "groups": ("num_groups", "num_split", "chunks"),
+    "kv_heads": ("num_key_value_heads", "num_kv_heads"),
+    "kv_lens": ("actual_seq_lengths_kv", "context_lens"),
+    "layout": ("input_layout",),
+    "page_size": ("block_size",),
+    "q_heads": ("num_heads", "head_num", "num_attention_heads"),
+    "q_lens": ("actual_seq_lengths",),
+    "sparse_mode": ("causal", "is_causal", "mask", "mask_mode"),
+    "trans_a": ("transpose_x1", "adj_x1"),
+    "trans_b": ("transpose_x2", "adj_x2"),
+}
 
 
 class Op(BaseModel):
@@ -35,7 +49,7 @@ class Op(BaseModel):
     count: Annotated[StrictInt, Field(ge=1, le=MAX_COUNT)] = 1
     l2: Literal["cold", "warm"] = "cold"
     tiling: dict[str, StrictInt | str] | None = None
-    measured_us: Annotated[float, Field(ge=0)] | None = None
+    measured_us: Annotated[float, Field(ge=0, le=MAX_MEASURED_US)] | None = None
     assumed: tuple[str, ...] = ()  # what a reader had to guess, in words
 
     @classmethod
@@ -66,9 +80,13 @@ class Op(BaseModel):
         """All that changes the answer, as JSON values. `parse_op` reads it back."""
         return {"kind": self.kind, **self.model_dump(mode="json", exclude=set(BOOKKEEPING))}
 
-    def family(self) -> dict[str, Any]:
-        """What a neighbour must share for its tiling to mean the same here."""
-        return {key: value for key, value in self.identity().items() if key not in self.size_fields}
+    def family(self, identity: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """What a neighbour must share for its tiling to mean the same here.
+
+        A caller that holds this op's `identity` passes it, as building that takes a while.
+        """
+        fields = identity or self.identity()
+        return {key: value for key, value in fields.items() if key not in self.size_fields}
 
     def measured_identity(self) -> dict[str, Any]:
         """All that changes how long one tiling takes on a device."""
@@ -97,6 +115,16 @@ class Tensor:
         return dtype_bytes(self.dtype, self.elements)
 
 
+def suggest_key(key: str, known: Collection[str]) -> str:
+    """The fix for an unknown key, which may be what CANN or PyTorch calls a known one."""
+    for ours, theirs in _FOREIGN_KEYS.items():
+        if key in theirs and ours in known:
+            return f"did you mean {ours}?"
+    if key in ("eps", "epsilon", "scale", "scale_value", "alpha"):
+        return "remove it, since its value changes no tiling"
+    return suggest(key, known)
+
+
 def input_error(error: ValidationError, record: type[BaseModel]) -> InputError:
     """Word pydantic's first complaint for users. A misspelt key comes before what it leaves out."""
     fault = min(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
@@ -111,9 +139,10 @@ def input_error(error: ValidationError, record: type[BaseModel]) -> InputError:
         return InputError(cause.problem, cause.fix, place or cause.place)
     if fault["type"] == "extra_forbidden":
         key = str(location[-1])
-        fix = suggest(key, record.model_fields) if len(location) == 1 else "remove it"
+        fix = suggest_key(key, record.model_fields) if len(location) == 1 else "remove it"
         return InputError(f"unknown key {key[:60]!r}", fix, place)
     if fault["type"] == "missing":
         return InputError("this key is required", "add it", place)
     wanted = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    wanted = wanted.replace("a valid tuple", "a list, in square brackets")
     return InputError(f"{str(fault['input'])[:60]!r} is not valid", wanted, place)

@@ -2,14 +2,17 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tilefwk.config import AutoFuseConfig, resolve_config
+from tilefwk.graph import FUSION_SETTINGS
 from tilefwk.hardware import Chip
+from tilefwk.ops.record import Op
 from tilefwk.ops.target import Target
 from tilefwk.sim.calibrations import load_calibration
 from tilefwk.sim.constants import Calibration
+from tilefwk.workload import Workload
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +35,24 @@ class Setup:
             )
             calibration = None
         return Target(chip, self.config, calibration, self.toolchain)
+
+    def target_for(self, workload: Workload) -> Target:
+        """It also warns of each setting that none of these ops has a use for."""
+        target = self.target(workload.chip)
+        for key in target.changed_settings():
+            if reason := _why_idle(key, workload.ops, self.config):
+                log.warning("%s does not apply: %s", key, reason)
+        return target
+
+
+def _why_idle(key: str, ops: Sequence[Op], config: AutoFuseConfig) -> str | None:
+    if key in FUSION_SETTINGS or key in ("force_tiling_case", "force_schedule_result"):
+        if not any(key in op.hashed_settings(config) for op in ops):
+            what = "graph" if key in FUSION_SETTINGS else "vector kernel that it could force"
+            return f"the workload has no {what}"
+    elif "att_" in key and not any(op.baseline_settings(config) for op in ops):
+        return "the workload has no vector kernel"
+    return None
 
 
 def resolve_setup(

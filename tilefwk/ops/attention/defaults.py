@@ -4,8 +4,9 @@ from math import gcd
 
 from tilefwk.arithmetic import ceil_div, round_up
 from tilefwk.hardware import ARCH_A2
-from tilefwk.ops.attention.record import DECODE_TOKENS, SparseMode
+from tilefwk.ops.attention.record import DECODE_TOKENS
 from tilefwk.ops.attention.space import MAX_FD_SLICE, MLA, TIMED, VENDOR, Settings, Shape
+from tilefwk.ops.batches import SparseMode
 
 _PLAIN_MODES = (SparseMode.DEFAULT_MASK, SparseMode.RIGHT_DOWN_CAUSAL, SparseMode.BAND)
 

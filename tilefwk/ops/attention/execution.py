@@ -12,8 +12,8 @@ from itertools import accumulate
 import numpy as np
 
 from tilefwk.arithmetic import Integers, Mask, ceil_div
-from tilefwk.ops.attention.record import SparseMode
 from tilefwk.ops.attention.space import Shape
+from tilefwk.ops.batches import SparseMode
 from tilefwk.ops.template import Array
 from tilefwk.split import EndPoint, FlashDecodeResult, TileParams, describe_grid
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.hardware import ARCH_A2
 from tilefwk.ops.attention import execution, tiling_data, timing
-from tilefwk.ops.attention.record import SparseMode
 from tilefwk.ops.attention.space import GQA, MLA
 from tilefwk.ops.attention.stages import FORWARD_STAGES, MERGE_STAGES, rates_for
 from tilefwk.ops.attention.template import AttentionTemplate
+from tilefwk.ops.batches import SparseMode
 from tilefwk.ops.record import Tensor
 from tilefwk.ops.template import Array
 from tilefwk.sim.constants import Constants

@@ -8,7 +8,8 @@ from typing import Any
 
 from tilefwk.errors import InputError
 from tilefwk.limits import MAX_BATCH, MAX_HEADS
-from tilefwk.ops.attention.record import AttentionOp, SparseMode
+from tilefwk.ops.attention.record import AttentionOp
+from tilefwk.ops.batches import SparseMode
 from tilefwk.ops.profiled import ProfiledKernel
 
 Shape = tuple[int, ...]

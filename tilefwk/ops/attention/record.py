@@ -1,12 +1,12 @@
 """The attention op: heads, a length for each request, and a mask."""
 
-from enum import IntEnum
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, StrictBool, StrictInt, model_validator
 
 from tilefwk.errors import InputError, suggest
 from tilefwk.limits import MAX_BATCH, MAX_ELEMENTS, MAX_HEADS, MAX_SEQUENCE_TOKENS
+from tilefwk.ops.batches import Lengths, Mode, SparseMode, per_request, settled_lengths
 from tilefwk.ops.record import Dtype, Op
 from tilefwk.split import UNLIMITED_TOKENS
 
@@ -16,33 +16,6 @@ DECODE_TOKENS = 16  # the vendor tiles longer queries as prefill
 LAYOUTS = ("BSND", "BSH", "BNSD", "TND", "NTD", "SBH")
 
 
-class SparseMode(IntEnum):
-    """The vendor's numbers and names."""
-
-    DEFAULT_MASK = 0
-    ALL_MASK = 1
-    LEFT_UP_CAUSAL = 2
-    RIGHT_DOWN_CAUSAL = 3
-    BAND = 4
-    TREE = 9
-
-
-_MODES = {mode.name.replace("_", "").lower(): mode.value for mode in SparseMode}
-_MODES |= {"none": 0, "nomask": 0, "default": 0, "causal": 3}
-_MODES |= {str(mode.value): mode.value for mode in SparseMode}
-
-
-def _parse_mode(given: object) -> int:
-    word = str(int(given) if isinstance(given, SparseMode) else given).lower()
-    word = "".join(word.removeprefix("sparsemode::").replace("_", " ").split())
-    if not word.startswith("-"):
-        word = word.replace("-", "")
-    if word not in _MODES:
-        known = ", ".join(f"{mode.value} ({mode.name.lower()})" for mode in SparseMode)
-        raise InputError(f"unknown sparse mode {str(given)[:40]!r}", f"choose from {known}")
-    return _MODES[word]
-
-
 def _parse_layout(given: object) -> str:
     layout = str(given).strip().upper()
     if layout not in LAYOUTS:
@@ -50,18 +23,6 @@ def _parse_layout(given: object) -> str:
     return layout
 
 
-def _parse_lengths(given: object) -> tuple[int, ...]:
-    lengths = tuple(given) if isinstance(given, list | tuple) else (given,)
-    if not 1 <= len(lengths) <= MAX_BATCH:
-        raise InputError(f"{len(lengths)} lengths", f"give 1 to {MAX_BATCH}, one for each request")
-    for length in lengths:
-        if type(length) is not int or not 0 <= length <= MAX_SEQUENCE_TOKENS:
-            fix = f"give whole numbers from 0 to {MAX_SEQUENCE_TOKENS}"
-            raise InputError(f"{str(length)[:40]!r} is not a length", fix)
-    return lengths
-
-
-Lengths = Annotated[int | tuple[int, ...], BeforeValidator(_parse_lengths)]
 Heads = Annotated[StrictInt, Field(ge=1, le=MAX_HEADS)]
 HeadDim = Annotated[StrictInt, Field(ge=1, le=LATENT_DIM + ROPE_DIM)]
 Tokens = Annotated[StrictInt, Field(ge=0, le=MAX_SEQUENCE_TOKENS)]
@@ -82,7 +43,7 @@ class AttentionOp(Op):
     batch: Annotated[StrictInt, Field(ge=1, le=MAX_BATCH)] = 0  # left out: as many as the lengths
     q_lens: Lengths
     kv_lens: Lengths
-    sparse_mode: Annotated[int, BeforeValidator(_parse_mode)] = 0
+    sparse_mode: Mode = 0
     pre_token: StrictInt | None = None  # None: unlimited
     next_token: StrictInt | None = None
     prefix: Tokens = 0  # keys that all requests share, ahead of their own
@@ -97,7 +58,7 @@ class AttentionOp(Op):
             kv_heads=self.kv_heads or (1 if is_latent else self.q_heads),
             head_dim_v=self.head_dim_v or min(self.head_dim, LATENT_DIM),
             training=self.training or self.backward or self.layout == "SBH",
-            **_normal_lengths(self),
+            **settled_lengths(self.batch, {"q_lens": self.q_lens, "kv_lens": self.kv_lens}),
             **_normal_tokens(self),
         )
         _check_heads(self)
@@ -131,12 +92,12 @@ class AttentionOp(Op):
 
     @property
     def query_lengths(self) -> tuple[int, ...]:
-        return (self.q_lens,) * self.batch if isinstance(self.q_lens, int) else self.q_lens
+        return per_request(self.q_lens, self.batch)
 
     @property
     def key_lengths(self) -> tuple[int, ...]:
         """Without the prefix."""
-        return (self.kv_lens,) * self.batch if isinstance(self.kv_lens, int) else self.kv_lens
+        return per_request(self.kv_lens, self.batch)
 
     @property
     def tokens(self) -> tuple[int, int]:
@@ -176,17 +137,6 @@ class AttentionOp(Op):
 
 def _span(lengths: int | tuple[int, ...]) -> str:
     return str(lengths) if isinstance(lengths, int) else f"{min(lengths)}-{max(lengths)}"
-
-
-def _normal_lengths(op: AttentionOp) -> dict[str, Any]:
-    given = {name: getattr(op, name) for name in ("q_lens", "kv_lens")}
-    batch = op.batch or max(map(len, given.values()))
-    for name, lengths in given.items():
-        if len(lengths) not in (1, batch):
-            fix = "give one length for each request, or a single number for all"
-            raise InputError(f"{len(lengths)} lengths for {batch} requests", fix, name)
-    single = {name: lengths[0] for name, lengths in given.items() if min(lengths) == max(lengths)}
-    return {"batch": batch, **single}
 
 
 def _normal_tokens(op: AttentionOp) -> dict[str, int | None]:

@@ -1,13 +1,16 @@
 """The tilings of attention, and the limits that the kernel's buffers set on them."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 from tilefwk.arithmetic import Numbers, round_up
-from tilefwk.hardware import ARCH_950, ARCH_A2, Chip
+from tilefwk.hardware import ARCH_950, ARCH_A2, Chip, find_chip
 from tilefwk.limits import MAX_ATTENTION_ROWS, MAX_ATTENTION_SCORES
-from tilefwk.ops.attention.record import LATENT_DIM, AttentionOp, SparseMode
+from tilefwk.ops.attention.record import LATENT_DIM, AttentionOp
+from tilefwk.ops.batches import SparseMode
 from tilefwk.space import Check
 from tilefwk.split import POLICIES, FlashDecodeResult, SplitProblem, TileParams
 
@@ -22,6 +25,9 @@ _COMPRESSED_MASK_MODES = (SparseMode.LEFT_UP_CAUSAL, SparseMode.RIGHT_DOWN_CAUSA
 CORE_SLOTS = {ARCH_A2: 26, ARCH_950: 36}
 # The rows of max and sum that the merge can stage; on the 950, taken to serve all its cores.
 _MERGE_ROWS = {ARCH_A2: 192, ARCH_950: 288}
+_BUFFERS = ("ub_bytes", "l1_bytes", "l0a_bytes", "l0b_bytes", "l0c_bytes")
+
+log = logging.getLogger(__name__)
 
 
 class Settings(NamedTuple):
@@ -68,10 +74,23 @@ def split_problem(op: AttentionOp) -> SplitProblem:
     )
 
 
+@cache
+def _warn_of_small_buffers(chip: Chip) -> None:
+    """The limits below are those of the stock kernels, whose buffers have fixed sizes."""
+    usual = find_chip(chip.family)
+    if small := [name for name in _BUFFERS if getattr(chip, name) < getattr(usual, name)]:
+        log.warning(
+            "the attention kernels are laid out for the buffers of an %s, and %s has smaller %s; "
+            "its attention tilings are not checked against those",
+            *(usual.name, chip.name, ", ".join(small)),
+        )
+
+
 class Shape:
     """An op on a chip, in the figures that the vendor's host works with."""
 
     def __init__(self, op: AttentionOp, chip: Chip, kernel: Kernel) -> None:
+        _warn_of_small_buffers(chip)
         self.op, self.chip, self.kernel = op, chip, kernel
         self.problem = problem = split_problem(op)
         self.s1 = max(problem.q_lens)

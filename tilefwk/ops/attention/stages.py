@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tilefwk.arithmetic import Numbers
 from tilefwk.hardware import ARCH_A2, Chip
 from tilefwk.ops.attention.record import AttentionOp
-from tilefwk.ops.requests import SparseMode
+from tilefwk.ops.batches import SparseMode
 from tilefwk.sim.constants import Constants
 from tilefwk.sim.pipeline import Stage
 from tilefwk.split.geometry import smaller

@@ -11,10 +11,11 @@ from tilefwk.cache.launch import LaunchRecord
 from tilefwk.ops.attention import tiling_data, timing
 from tilefwk.ops.attention.defaults import default_settings, is_vendor_rule
 from tilefwk.ops.attention.planner import Planner
-from tilefwk.ops.attention.record import AttentionOp, SparseMode
+from tilefwk.ops.attention.record import AttentionOp
 from tilefwk.ops.attention.space import MAX_FD_SLICE, TIMED, VENDOR, Kernel, Settings, Shape
 from tilefwk.ops.attention.stages import rates_for
 from tilefwk.ops.attention.tiling_data import NO_TASKS, Plan
+from tilefwk.ops.batches import SparseMode
 from tilefwk.ops.record import Tensor
 from tilefwk.ops.target import Target
 from tilefwk.ops.template import Apply, Baseline, Template
@@ -27,6 +28,7 @@ from tilefwk.space import (
     Parameter,
     TileAxis,
     Tiling,
+    TilingFields,
     Violation,
     as_candidates,
 )
@@ -125,6 +127,11 @@ class AttentionTemplate(Template[AttentionOp]):
     def evaluation_budget(self) -> int:  # type: ignore[override]
         rows: int = self.shape.row_count(self._default.m_base_size)
         return min(max(_ROWS_PER_SEARCH // (4 * rows), _LEAST_EVALUATIONS), _MOST_EVALUATIONS)
+
+    def describe(self, tiling: Tiling) -> TilingFields:
+        """Without `parameters`, whose grid a lookup has no use for."""
+        fields: TilingFields = dict(zip(self.names, map(int, tiling), strict=True))
+        return fields | {"policy": POLICIES[Settings(*tiling).policy]}
 
     def checks(self, candidates: Candidates) -> Iterator[Check]:
         return self.shape.checks(Settings(*np.clip(candidates, -1, 2**31 - 1).T))

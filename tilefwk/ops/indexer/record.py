@@ -1,30 +1,17 @@
 """The gradient of the sparse lightning indexer's KL loss: lengths, heads and a top-k width."""
 
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, StrictBool, StrictInt, model_validator
 
 from tilefwk.errors import InputError
 from tilefwk.limits import MAX_BATCH, MAX_INDEXER_TOKENS
-from tilefwk.ops.attention.record import HeadDim, Lengths
-from tilefwk.ops.indexer.rules import CAUSAL, INPUT_NAMES, NO_MASK, Call, first_broken_rule
+from tilefwk.ops.batches import Lengths, Mode, per_request, settled_lengths
+from tilefwk.ops.indexer.rules import CAUSAL, INPUT_NAMES, Call, first_broken_rule
 from tilefwk.ops.record import Dtype, Op, Tensor
 
 MAX_KEY_ROWS = 2**31 - 1  # an int32 in the tiling data
-MODE_NAMES = {
-    **dict.fromkeys(("0", "none", "no_mask", "default", "default_mask"), NO_MASK),
-    **dict.fromkeys(("3", "causal", "right_down_causal", "rightdowncausal"), CAUSAL),
-}
-
-
-def _parse_mode(given: object) -> object:
-    """Any number passes, for the rules to judge."""
-    if not isinstance(given, str):
-        return given
-    if (word := given.strip().lower().replace("-", "_")) not in MODE_NAMES:
-        fix = "use 0 (none) or 3 (right_down_causal)"
-        raise InputError(f"the indexer has no mask mode {given[:40]!r}", fix)
-    return MODE_NAMES[word]
+MAX_HEAD_DIM = 576  # the widest head of any attention kernel
 
 
 class IndexerGradOp(Op):
@@ -41,9 +28,9 @@ class IndexerGradOp(Op):
     q_lens: Lengths
     kv_lens: Lengths  # after compression
     q_heads: StrictInt
-    head_dim: HeadDim = 128
+    head_dim: Annotated[StrictInt, Field(ge=1, le=MAX_HEAD_DIM)] = 128
     topk: StrictInt
-    sparse_mode: Annotated[StrictInt, BeforeValidator(_parse_mode)] = CAUSAL
+    sparse_mode: Mode = CAUSAL
     cmp_ratio: StrictInt = 1  # tokens that make one key
     cmp_residual: Lengths = Field(
         default=0, validate_default=True
@@ -52,7 +39,8 @@ class IndexerGradOp(Op):
 
     @model_validator(mode="after")
     def _normalise(self) -> Self:
-        self.__dict__.update(_normal_lengths(self))  # the record is frozen once it has been built
+        given = {name: getattr(self, name) for name in ("q_lens", "kv_lens", "cmp_residual")}
+        self.__dict__.update(settled_lengths(self.batch, given))  # it is frozen once built
         if broken := first_broken_rule(self.call()):
             raise InputError(broken.problem, broken.fix, broken.field)
         _check_lengths(self)
@@ -60,7 +48,7 @@ class IndexerGradOp(Op):
 
     def each(self, lengths: int | tuple[int, ...]) -> tuple[int, ...]:
         """One of the length fields, with an entry for every request."""
-        return (lengths,) * self.batch if isinstance(lengths, int) else lengths
+        return per_request(lengths, self.batch)
 
     @property
     def query_rows(self) -> int:
@@ -105,17 +93,6 @@ class IndexerGradOp(Op):
 
     def sizes(self) -> tuple[float, ...]:
         return float(self.batch), float(self.query_rows), float(max(self.key_rows, 1))
-
-
-def _normal_lengths(op: IndexerGradOp) -> dict[str, Any]:
-    given = {name: getattr(op, name) for name in ("q_lens", "kv_lens", "cmp_residual")}
-    batch = op.batch or max(map(len, given.values()))
-    for name, lengths in given.items():
-        if len(lengths) not in (1, batch):
-            fix = "give one for each request, or a single number for all"
-            raise InputError(f"{len(lengths)} entries for {batch} requests", fix, name)
-    single = {name: lengths[0] for name, lengths in given.items() if min(lengths) == max(lengths)}
-    return {"batch": batch, **single}
 
 
 def _check_lengths(op: IndexerGradOp) -> None:

@@ -66,7 +66,7 @@ def solved_tiling(solution: att.Solution) -> Tiling:
 def ruled_tiling(layout: Layout, chip: Chip, given: Mapping[str, int]) -> Tiling:
     """Fill in what is not given: work for every core, long rows, even tiles as large as fit."""
     use, limit, aligned = ub_use(layout), ub_limit(chip), layout.aligned_cols
-    cores = min(max(given.get("block_dim", chip.vector_cores), 1), chip.vector_cores)
+    cores = max(given.get("block_dim", chip.vector_cores), 1)  # or more, which run in waves
     rows, cols = plane(layout, given.get("tile_rows", 1))
     wanted_rows, wanted_cols = ceil_div(rows, cores), cols
     if layout.reduced == "rows":
