@@ -7,9 +7,10 @@ from typing import Any, TypeAlias
 
 from sqlalchemy import ColumnElement, Double, Table, cast, func, or_, select
 
+from tilefwk.storage.column_types import storable
 from tilefwk.storage.database import Database, in_batches
 from tilefwk.storage.runs import COMPLETED, RUNNING, RunRecord, read_runs
-from tilefwk.storage.tables import entries, lookups, measurements, results, runs, searches
+from tilefwk.storage.tables import entries, lookups, results, runs, searches
 
 Fields: TypeAlias = dict[str, Any]
 _Orders: TypeAlias = Mapping[str, ColumnElement[Any]]
@@ -143,11 +144,6 @@ def results_of_kernel(database: Database, function_hash: str, most: int) -> list
     return _fields(database, query.order_by(results.c.run_id.desc()).limit(most))
 
 
-def measurements_of_kernel(database: Database, function_hash: str) -> list[Fields]:
-    query = select(measurements).where(measurements.c.hash == function_hash)
-    return _fields(database, query.order_by(measurements.c.created_at))
-
-
 def newest_searches(database: Database, hash_prefix: str, most: int) -> list[Fields]:
     """With their trials and their kernel's name, which a threshold study does not have."""
     query = (
@@ -182,5 +178,5 @@ def _word_matches(search: str, *columns: ColumnElement[Any]) -> list[Any]:
     """Each word must be in one of the columns. `%` and `_` stand for themselves."""
     return [
         or_(*(column.icontains(word, autoescape=True) for column in columns))
-        for word in search.split()
+        for word in storable(search).split()
     ]

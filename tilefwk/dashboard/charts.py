@@ -9,7 +9,7 @@ from typing import Any
 from tilefwk.dashboard.landscape import Landscape
 from tilefwk.dashboard.timeline import Bar
 from tilefwk.report.explanation import Explanation
-from tilefwk.report.text import tiling_text
+from tilefwk.report.text import tiling_text, time_text
 from tilefwk.storage.browsing import Fields
 from tilefwk.storage.searches import SearchRecord
 
@@ -54,6 +54,7 @@ def heaviest(rows: Sequence[Fields], timing: str) -> Fields:
         for name, color, column in (("default", _GREY, "default_us"), ("tuned", _BLUE, "time_us"))
     ]
     figure = _figure(bars, f"µs over all launches, {timing}", "", height=100 + 28 * len(rows))
+    figure["layout"]["xaxis"]["tickformat"] = ",~r"
     labels = [_label(row["name"]) for row in rows]
     figure["layout"]["yaxis"] |= {"tickvals": places, "ticktext": labels} | _TOP_DOWN
     return figure
@@ -82,6 +83,7 @@ def pipe_timeline(timelines: Mapping[str, Sequence[Bar]]) -> Fields:
             | {
                 "base": [bar.start_us for bar in bars],
                 "orientation": "h",
+                "marker": {"color": color, "opacity": [0.6 if b.steps > 1 else 1 for b in bars]},
                 "customdata": [[bar.busy_us, bar.steps] for bar in bars],
                 "hovertemplate": "%{customdata[0]:,.2f} µs simulated, steps: %{customdata[1]:,}",
             }
@@ -137,12 +139,14 @@ def thresholds(landscape: Landscape) -> Fields:
         "ygap": 2,
         "colorscale": [[0, _GREEN], [0.5, "#e8ecf3"], [1, "#ec6f5b"]],
         "colorbar": {"tickformat": "+.0%", "thickness": 10, "outlinewidth": 0},
-        "customdata": landscape.time_us,
-        "hovertemplate": "UB %{y}%, cores %{x}%<br>%{customdata:,.2f} µs simulated<extra></extra>",
+        "text": [list(map(time_text, row)) for row in landscape.time_us],
+        "texttemplate": "%{text}",
+        "textfont": {"size": 10, "color": "#1a2236"},
+        "hovertemplate": "UB %{y}%, cores %{x}%<br>%{text} µs simulated<extra></extra>",
     }
     figure = _figure([heatmap], "att_corenum_threshold", "att_ub_threshold")
     for axis in ("xaxis", "yaxis"):
-        figure["layout"][axis] |= {"type": "category", "showgrid": False}
+        figure["layout"][axis] |= {"type": "category", "showgrid": False, "ticks": ""}
     return figure
 
 

@@ -10,12 +10,13 @@ from starlette.requests import Request
 from tilefwk.errors import InputError
 
 TOKEN_COOKIE = "tilefwk_token"
-# Plotly adds an empty <style> element, and fills it through the CSS object model.
-_EMPTY_STYLE = "'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU='"
+# Plotly adds empty <style> elements and attributes, and fills them through the CSS object model.
+# Its heatmaps are data: images.
+_EMPTY_STYLE = "'unsafe-hashes' 'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU='"
 SECURITY_HEADERS = {
     "Content-Security-Policy": (
         f"default-src 'none'; script-src 'self'; style-src 'self' {_EMPTY_STYLE}; "
-        "img-src 'self'; connect-src 'self'; form-action 'self'; base-uri 'none'; "
+        "img-src 'self' data:; connect-src 'self'; form-action 'self'; base-uri 'none'; "
         "frame-ancestors 'none'"
     ),
     "X-Content-Type-Options": "nosniff",

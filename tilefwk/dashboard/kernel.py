@@ -5,18 +5,20 @@ from dataclasses import dataclass, field, replace
 
 from tilefwk.cache.blobs import decode_function
 from tilefwk.cache.entry import Entry
+from tilefwk.cache.key import MEASURED
 from tilefwk.dashboard.landscape import Landscape, threshold_landscape
 from tilefwk.dashboard.tables import ABSENT, DAMAGED, STALE, entry_rows_of
 from tilefwk.dashboard.timeline import Bar, busiest_timeline
 from tilefwk.errors import DamagedEntryError, InputError
 from tilefwk.graph import Graph
 from tilefwk.report.explanation import Explanation, explain_kernel
-from tilefwk.serving.keys import problem_of
+from tilefwk.serving.keys import measurements_hash, problem_of
 from tilefwk.serving.plan import stored_plan
 from tilefwk.serving.verification import live_timers
-from tilefwk.storage.browsing import Fields, measurements_of_kernel, results_of_kernel
+from tilefwk.storage.browsing import Fields, results_of_kernel
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_entries, read_parents
+from tilefwk.storage.measurements import Measurement, read_measurements
 from tilefwk.storage.searches import SearchRecord, read_searches
 
 _MOST_RUNS = 8
@@ -28,13 +30,13 @@ class Kernel:
     row: Fields  # its row among the entries; without one, the last result of a run
     runs: list[Fields]
     searches: list[SearchRecord]
-    measurements: list[Fields]
     graphs: list[Fields]  # that call it
     damage: str | None = None
     op: Fields = field(default_factory=dict)
     tiling: Fields = field(default_factory=dict)
     calibration: str | None = None
     children: list[Fields] = field(default_factory=list)
+    measurements: list[Measurement] = field(default_factory=list)
     explanation: Explanation | None = None
     timelines: dict[str, list[Bar]] = field(default_factory=dict)  # `default` and `tuned`
     landscape: Landscape | None = None
@@ -50,7 +52,6 @@ def read_kernel(database: Database, function_hash: str) -> Kernel | None:
         row=rows[0],
         runs=runs,
         searches=read_searches(database, function_hash),
-        measurements=measurements_of_kernel(database, function_hash),
         graphs=entry_rows_of(database, read_parents(database, [function_hash])[:_MOST_GRAPHS]),
     )
     entry = read_entries(database, [function_hash]).get(function_hash)
@@ -61,7 +62,7 @@ def read_kernel(database: Database, function_hash: str) -> Kernel | None:
     try:
         kernel = _with_contents(kernel, entry, database)
         # Today's model would give a stale entry other times than its stored ones.
-        return kernel if kernel.row["state"] == STALE else _with_simulation(kernel, entry)
+        return kernel if kernel.row["state"] == STALE else _with_plan(kernel, entry, database)
     except (DamagedEntryError, InputError) as damage:
         return replace(kernel, row=kernel.row | {"state": DAMAGED}, damage=str(damage))
 
@@ -72,12 +73,15 @@ def _with_contents(kernel: Kernel, entry: Entry, database: Database) -> Kernel:
     return replace(kernel, op=entry.key.fields()["op"], tiling=entry.tiling, children=children)
 
 
-def _with_simulation(kernel: Kernel, entry: Entry) -> Kernel:
+def _with_plan(kernel: Kernel, entry: Entry, database: Database) -> Kernel:
     calibration = live_timers().get(entry.key.timer)
     kernel = replace(kernel, calibration=calibration.name if calibration else None)
     op, target = problem_of(entry, calibration)
     if isinstance(op, Graph):
         return kernel
+    if entry.key.timing == MEASURED:
+        runs = read_measurements(database, measurements_hash(op, target))
+        kernel = replace(kernel, measurements=[each for each in runs if each.has_run])
     plan = stored_plan(op, target, entry, decode_function(entry.value))
     explanation = explain_kernel(plan)
     if not plan.has_simulation:

@@ -12,8 +12,8 @@ from tilefwk.storage import browsing
 from tilefwk.storage.browsing import Fields
 from tilefwk.storage.database import Database
 from tilefwk.storage.inventory import count_queued_misses
-from tilefwk.storage.usage import costliest_misses
 from tilefwk.storage.schedule_runs import last_run
+from tilefwk.storage.usage import costliest_misses
 
 HIT = "cache"
 # name: (minutes in a step, steps)

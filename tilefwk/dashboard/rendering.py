@@ -1,5 +1,6 @@
 """Templates, and the filters through which they print figures. Every value is escaped."""
 
+import json
 import re
 import time
 from datetime import UTC, datetime
@@ -87,6 +88,7 @@ _environment.filters |= {
     "us": text.time_text,
     "tiling": text.tiling_text,
     "counted": text.counted,
+    "plain": lambda value: value if isinstance(value, str) else json.dumps(value),
     "number": "{:,}".format,
     "file_name": lambda path: PurePath(path).name or path,
     "long_time": _long_time,

@@ -9,7 +9,7 @@ function theme() {
     gridcolor: color("--line"),
     zerolinecolor: color("--line"),
     ticklabelstandoff: 6,
-    title: { standoff: 10 },
+    title: { standoff: 10, font: { size: 12 } },
   };
   return {
     height: 270,
@@ -30,7 +30,8 @@ async function drawCharts() {
   await new Promise((onload) => {
     document.head.append(Object.assign(document.createElement("script"), { src: "/static/plotly.min.js", onload }));
   });
-  const template = { layout: theme(), data: { bar: [{ marker: { line: { width: 0 } } }] } };
+  const marks = { bar: [{ marker: { line: { width: 0 } } }], scatter: [{ marker: { size: 8 } }] };
+  const template = { layout: theme(), data: marks };
   for (const chart of charts) {
     const { data, layout } = JSON.parse(chart.dataset.figure);
     await Plotly.newPlot(chart, data, { ...layout, template }, { displayModeBar: false, responsive: true });
