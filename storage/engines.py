@@ -112,6 +112,8 @@ def _lock(engine: Engine, wait_seconds: float) -> Connection:
             connection.exec_driver_sql(
                 "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;"  # to see the last writer's rows
                 f"SET LOCAL lock_timeout = {round(1000 * wait_seconds)};"
+                # Else a machine that dies in mid-write would hold the lock for hours.
+                "SET LOCAL idle_in_transaction_session_timeout = '5min';"
                 f"SELECT pg_advisory_xact_lock({_POSTGRES_LOCK})"
             )
     except BaseException:

@@ -9,6 +9,7 @@ from typing import Any
 ARCH_A2 = 2201  # the vendor's NpuArch; A3 has the same core
 ARCH_950 = 3510
 KIB = 1024
+_WIDEST_RATIO = 10_000  # between a figure of any chip and the same figure of a 910B2
 
 
 @dataclass(frozen=True)
@@ -99,3 +100,17 @@ def _chip(row: dict[str, str]) -> Chip:
 def known_chips() -> dict[str, Chip]:
     with Path(__file__).with_name("chips.csv").open(newline="") as file:
         return {row["name"]: _chip(row) for row in csv.DictReader(file)}
+
+
+def stored_chip(figures: dict[str, Any]) -> Chip:
+    """A chip as a key describes it. Raises ValueError or TypeError if no chip can be like that."""
+    chip, sample = Chip(**figures), known_chips()["Ascend910B2"]
+    for name, value in vars(chip).items():
+        usual = getattr(sample, name)
+        if type(value) is not type(usual) or not (
+            isinstance(value, str) or usual / _WIDEST_RATIO <= value <= usual * _WIDEST_RATIO
+        ):
+            raise ValueError(f"a chip cannot have this {name}")
+    if chip.npu_arch not in (ARCH_A2, ARCH_950):
+        raise ValueError("the chip's architecture is unknown")
+    return chip

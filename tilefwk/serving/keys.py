@@ -1,15 +1,16 @@
 """From an op and its target to the function key, and back. No other place builds a key."""
 
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import MEASURED, SIMULATED, FunctionKey, canonical_json, digest
 from tilefwk.config import AutoFuseConfig
+from tilefwk.config.settings import checked
 from tilefwk.errors import DamagedEntryError, InputError
 from tilefwk.graph import Graph, parse_any_op
 from tilefwk.hardware import Chip
+from tilefwk.hardware.chip import stored_chip
 from tilefwk.ops.record import Op
 from tilefwk.ops.registry import KIND_PACKAGES, kind_named
 from tilefwk.ops.target import Target
@@ -19,8 +20,9 @@ from tilefwk.sim.constants import Calibration
 def function_key(op: Op, target: Target) -> FunctionKey:
     """The key of this op's simulated entry; for a kind without a model, of its measured one."""
     chip, settings = _chip_json(target.chip), canonical_json(op.hashed_settings(target.config))
-    problem = _problem_json(chip, op.identity(), settings)
-    family = chip + canonical_json(op.family()) + settings
+    identity = op.identity()
+    problem = _problem_json(chip, identity, settings)
+    family = chip + canonical_json(op.family(identity)) + settings
     if op.has_model:
         return FunctionKey(problem, simulated_timer(op.kind, target), digest(family))
     timer = _measured_timer(target)  # in the family too: no model vets another toolchain's tiling
@@ -29,7 +31,7 @@ def function_key(op: Op, target: Target) -> FunctionKey:
 
 def measured_key(key: FunctionKey, target: Target) -> FunctionKey:
     """For a measured entry, the toolchain tag takes the place of the model and its calibration."""
-    return replace(key, timer=_measured_timer(target))
+    return FunctionKey(key.problem, _measured_timer(target), key.family_hash)
 
 
 def measurements_hash(op: Op, target: Target) -> str:
@@ -61,7 +63,8 @@ def problem_of(entry: Entry, calibration: Calibration | None = None) -> tuple[Op
     toolchain = entry.key.timer.partition(":")[2] if entry.key.timing == MEASURED else ""
     try:
         fields = entry.key.fields()
-        chip, config = Chip(**fields["chip"]), AutoFuseConfig(**entry.config)
+        chip = stored_chip(fields["chip"])
+        config = AutoFuseConfig(**{key: checked(key, value) for key, value in entry.config.items()})
         op = parse_any_op(fields["op"] | {"name": entry.name})
     except (InputError, ValueError, KeyError, TypeError) as error:
         raise DamagedEntryError(f"the stored problem cannot be read ({error})") from error

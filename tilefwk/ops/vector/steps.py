@@ -59,6 +59,8 @@ class StepBuilder:
             return self.apply("mul", [total, self.constant(1 / count)], dtype, op)
         primitive, shape = PRIMITIVES[name], broadcast([each.shape for each in steps])
         if primitive.neutral is not None:
+            if not frames.reduced_axes and name != "sum_across":  # a scalar is its own reduction
+                return operands[0]
             axes = frames.kept_axes if name == "sum_across" else frames.reduced_axes
             whole = tuple(frames.space[a] if a in axes else size for a, size in enumerate(shape))
             operand = self.stored(operands[0], Access((), whole, dtype), op)
