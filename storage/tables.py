@@ -3,7 +3,17 @@
 Moments are seconds since the epoch. A change here needs a migration in migrations/versions/.
 """
 
-from sqlalchemy import BigInteger, Column, Double, Integer, LargeBinary, MetaData, String, Table
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    Double,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    String,
+    Table,
+)
 
 from tilefwk.storage.column_types import AnyText, Json
 
@@ -31,6 +41,7 @@ entries = Table(
     Column("sizes", AnyText, nullable=False),
     Column("tiling", AnyText, nullable=False),
     Column("blob", LargeBinary, nullable=False),
+    Index("ix_tilefwk_entries_kind_timer", "kind", "timer"),  # to count entries without their blobs
 )
 
 # One row, raised by every change to `entries`, so that readers know when to drop what they hold.

@@ -34,6 +34,7 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("hash"),
     )
     op.create_index("ix_tilefwk_entries_family_hash", "tilefwk_entries", ["family_hash"])
+    op.create_index("ix_tilefwk_entries_kind_timer", "tilefwk_entries", ["kind", "timer"])
     op.create_index("ix_tilefwk_entries_problem_hash", "tilefwk_entries", ["problem_hash"])
     op.create_index("ix_tilefwk_entries_updated_at", "tilefwk_entries", ["updated_at"])
     op.create_table(
