@@ -30,7 +30,10 @@ def json_table(kernels: Sequence[Exported], soc: str) -> str:
     for kernel in kernels:
         op = kernel.plan.op
         sizes = dict(zip(op.size_meanings(), op.sizes(), strict=True))
-        place = {"match": op.family(), "sizes": {name: _bucket(n) for name, n in sizes.items()}}
+        place = {
+            "match": op.family(op.identity()),
+            "sizes": {name: _bucket(n) for name, n in sizes.items()},
+        }
         bucket = buckets.setdefault(canonical_json(place), place | {"entries": []})
         own = {"op": op.identity(), "tiling_data_hex": kernel.plan.launch.tiling_data.hex()}
         meanings.setdefault(op.kind, {}).update(op.size_meanings())
