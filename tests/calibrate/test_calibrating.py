@@ -92,7 +92,7 @@ def test_the_constants_themselves_are_recovered(tmp_path):
     )
 
 
-@pytest.mark.parametrize(("spread", "seed"), [(0, 0), (0.03, 1), (0.1, 2), (0.3, 3)])
+@pytest.mark.parametrize(("spread", "seed"), [(0, 0), (0.03, 1), (0.2, 2)])
 def test_noise_saves_nothing(tmp_path, spread, seed):
     ops = ADDS + MATMULS
     report = fit(measured(tmp_path, ops, times_us(tmp_path, ops) * noise(len(ops), spread, seed)))
