@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from tilefwk.ops.record import Op, Tensor
 
 if TYPE_CHECKING:
-    from tilefwk.ops.vector.shapes import Inferred
+    from tilefwk.ops.vector import Inferred
 
 Buffer: TypeAlias = tuple[int, int]
 """(the node that writes it, which of its outputs), or (GRAPH_INPUT, which input)."""

@@ -36,8 +36,7 @@ _ATTENTION_LAYOUTS = ("BSND", "BNSD", "TND")  # those whose shapes show the head
 
 def node_op_name(spelling: str) -> str:
     # Imported here and below, since workloads without a graph import this module too.
-    from tilefwk.ops.vector.names import find_op
-    from tilefwk.ops.vector.table import OPS
+    from tilefwk.ops.vector import OPS, find_op
 
     if name := _NAMES.get(spelling.strip().replace("_", "").lower()) or find_op(spelling):
         return name
@@ -48,7 +47,7 @@ def make_operation(
     position: int, name: str, attributes: Mapping[str, Any], inputs: Sequence[Value]
 ) -> Operation:
     """`attributes["op"]` is a name from `node_op_name`, and no view."""
-    from tilefwk.ops.vector.record import infer_op
+    from tilefwk.ops.vector import infer_op
 
     op, tensors = attributes["op"], [value.tensor for value in inputs]
     given = {key: value for key, value in attributes.items() if key != "op"}
@@ -113,7 +112,7 @@ def _with_ones(op: str, tensor: Tensor, axes: Sequence[int]) -> tuple[int, ...]:
 
 
 def _matmul(given: Mapping[str, Any], tensors: Sequence[Tensor]) -> tuple[Op, Tensor]:
-    from tilefwk.ops.matmul.record import MatmulOp
+    from tilefwk.ops.matmul import MatmulOp
 
     if len(tensors) < 2 or min(len(each.shape) for each in tensors[:2]) < 2:
         raise InputError("a matmul needs two matrices", "give A and B, of rank 2 or more", "inputs")
@@ -151,7 +150,7 @@ def _matmul(given: Mapping[str, Any], tensors: Sequence[Tensor]) -> tuple[Op, Te
 
 
 def _attention(given: Mapping[str, Any], tensors: Sequence[Tensor]) -> tuple[Op, Tensor]:
-    from tilefwk.ops.attention.record import AttentionOp
+    from tilefwk.ops.attention import AttentionOp
 
     _check_count(ATTENTION, len(tensors), 3, "q, k and v")
     layout = str(given.get("layout", "BSND")).strip().upper()

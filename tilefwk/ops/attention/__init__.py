@@ -13,3 +13,5 @@ KIND = OpKind(
     MODEL,
     from_profile,
 )
+
+__all__ = ["KIND", "AttentionOp"]

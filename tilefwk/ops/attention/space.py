@@ -14,7 +14,7 @@ from tilefwk.ops.batches import SparseMode
 from tilefwk.space import Check
 from tilefwk.split import POLICIES, FlashDecodeResult, SplitProblem, TileParams
 
-VENDOR, OPTIMAL, TIMED = map(POLICIES.index, ("vendor", "optimal", "timed"))
+VENDOR, TIMED = map(POLICIES.index, ("vendor", "timed"))
 
 MAX_BLOCK_SCORES = 512 * 512
 SHORT_HEIGHT = 128  # up to here, the GQA kernel has a variant for wide blocks

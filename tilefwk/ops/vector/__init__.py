@@ -1,6 +1,7 @@
 """Vector kernels: elementwise ops, reductions, row-wise ops, data movement, and fusions of them.
 
 table, primitives     each op as a formula over instructions
+names                 the other names that an op goes by
 shapes, record        attributes and output tensors; the workload's fields
 tracing, kernel       one op or a fused graph as loads, steps and stores
 layout, buffers       the rows x cols plane that tiles cut; their bytes in the UB
@@ -11,11 +12,13 @@ template              all of these behind the template protocol
 
 from tilefwk.ops.registry import OpKind
 from tilefwk.ops.vector.constants import MODEL
+from tilefwk.ops.vector.names import find_op
 from tilefwk.ops.vector.profile import from_profile
 from tilefwk.ops.vector.record import VectorOp, infer_op
 from tilefwk.ops.vector.shapes import Inferred
+from tilefwk.ops.vector.table import OPS
 from tilefwk.ops.vector.template import VectorTemplate
 
 KIND = OpKind(VectorOp, {0: VectorTemplate}, MODEL, from_profile)
 
-__all__ = ["KIND", "Inferred", "VectorOp", "infer_op"]
+__all__ = ["KIND", "OPS", "Inferred", "VectorOp", "find_op", "infer_op"]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from math import gcd, prod
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 from tilefwk.dtypes import dtype_bits, is_float
 from tilefwk.errors import InputError
@@ -14,22 +14,21 @@ from tilefwk.ops.record import Tensor
 from tilefwk.ops.vector.table import OPS, Definition, Form, Result
 
 Shape: TypeAlias = tuple[int, ...]
-OpClass: TypeAlias = Literal["elementwise", "reduce", "row-wise", "data movement"]
 
-# By form: the class, and the attributes that it reads besides `out_dtype`.
-_FORMS: dict[Form, tuple[OpClass, tuple[str, ...]]] = {
-    "map": ("elementwise", ()),
-    "dropout": ("elementwise", ()),
-    "expand": ("elementwise", ("shape",)),
-    "reduce": ("reduce", ("axis", "keep_dims")),
-    "softmax": ("row-wise", ("axis",)),
-    "norm": ("row-wise", ("axis",)),
-    "channels": ("row-wise", ("groups",)),
-    "halves": ("row-wise", ("axis",)),
-    "slice": ("data movement", ("shape", "offsets")),
-    "concat": ("data movement", ("axis",)),
-    "split": ("data movement", ("axis", "groups")),
-    "transpose": ("data movement", ("perm",)),
+# The attributes that each form reads besides `out_dtype`.
+_ATTRIBUTES: dict[Form, tuple[str, ...]] = {
+    "map": (),
+    "dropout": (),
+    "expand": ("shape",),
+    "reduce": ("axis", "keep_dims"),
+    "softmax": ("axis",),
+    "norm": ("axis",),
+    "channels": ("groups",),
+    "halves": ("axis",),
+    "slice": ("shape", "offsets"),
+    "concat": ("axis",),
+    "split": ("axis", "groups"),
+    "transpose": ("perm",),
 }
 REDUCING_FORMS = ("reduce", "softmax", "norm")
 FUSIBLE_FORMS = ("map", "expand", *REDUCING_FORMS)
@@ -69,10 +68,6 @@ class Inferred:
     call: Call  # with defaults filled in, and axes counted from the front
     outputs: tuple[Tensor, ...]
     space: Shape  # what the op loops over
-
-    @property
-    def op_class(self) -> OpClass:
-        return _FORMS[self.call.definition.form][0]
 
     @property
     def fusible(self) -> bool:
@@ -134,7 +129,7 @@ def _check_usage(call: Call, count: int) -> None:
         fix = "give one or more" if definition.is_variadic else f"give the shapes of {wanted}"
         raise InputError(f"{call.op} cannot take {count} inputs", fix, "inputs")
     for name in ("axis", "keep_dims", "shape", "offsets", "perm", "groups"):
-        if getattr(call, name) not in (None, False) and name not in _FORMS[definition.form][1]:
+        if getattr(call, name) not in (None, False) and name not in _ATTRIBUTES[definition.form]:
             raise InputError(f"{call.op} has no {name}", "remove it", name)
 
 

@@ -118,9 +118,9 @@ class _Tracer:
             pieces = range(len(node.inferred.outputs))
             return [self._load(positions, space, _piece(node.inferred, each)) for each in pieces]
         if form == "channels":
-            x, *weights = positions
             by_channel = resized(space, (0, 3), 1)
-            return [self._load((x,), space), *(self._load((each,), by_channel) for each in weights)]
+            weights = [self._load((each,), by_channel) for each in positions[1:]]
+            return [self._load(positions[:1], space), *weights]
         if form == "concat":
             return [self._load(positions, space, Window("concat", call.axis or ()))]
         if form == "transpose":
