@@ -46,13 +46,13 @@ class WorkerPool:
         with self._lock:
             try:
                 if self._executor:
-                    return self._executor.submit(work)
+                    return _submit(self._executor, work)
             except BrokenProcessPool:
                 self._executor = None
             self._executor = ProcessPoolExecutor(
                 self.size, self._context, _follow_parent, (self._lifeline,)
             )
-            return self._executor.submit(work)
+            return _submit(self._executor, work)
 
     def run(self, pieces: Sequence[tuple[str, Work]], retries: int = 2) -> Iterator[Any]:
         futures = {self.submit(work): (name, work) for name, work in pieces}
@@ -72,6 +72,8 @@ class WorkerPool:
         """Ends the workers at once, busy or not."""
         self._held_end.close()
         if self._executor:
+            for worker in list((self._executor._processes or {}).values()):  # public from 3.14
+                worker.kill()  # one that is still starting does not watch the lifeline yet
             self._executor.shutdown(cancel_futures=True)
 
 
@@ -84,6 +86,15 @@ def worker_pool(workers: int) -> Iterator[WorkerPool | None]:
     finally:
         if pool:
             pool.close()
+
+
+def _submit(executor: ProcessPoolExecutor, work: Work) -> Future[Any]:
+    """It may start a worker, which must not hear Ctrl-C in the time that its imports take."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        return executor.submit(work)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _follow_parent(lifeline: Any) -> None:
