@@ -1,5 +1,6 @@
 """Pointing Prefect at a server, from a process that may not have imported Prefect yet."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -20,6 +21,9 @@ def connected_to(server: Server) -> Iterator[None]:
             _require_answer(server.api_url)
         try:
             yield
+        except httpx.TransportError as error:
+            fix = "all that had finished is kept, so run the command again"
+            raise TilefwkError(f"the Prefect server has stopped answering; {fix}") from error
         except Exception:  # not Ctrl-C, which waits for nothing
             _send_queued()
             raise
@@ -35,8 +39,8 @@ def _require_answer(api_url: str) -> None:
         shown = httpx.URL(api_url).copy_with(userinfo=b"", query=None)
     except httpx.InvalidURL:
         raise TilefwkError("PREFECT_API_URL is no URL; write http://HOST:PORT/api") from None
-    impatient = {"client.max_retries": 0, "api.request_timeout": ANSWER_SECONDS}
-    with temporary_settings(impatient), get_client(sync_client=True) as client:
+    impatient = temporary_settings({"client.max_retries": 0, "api.request_timeout": ANSWER_SECONDS})
+    with impatient, get_client(sync_client=True) as client:
         if client.api_healthcheck():
             raise TilefwkError(f"the Prefect server at {shown} cannot be reached; {fix}")
 
@@ -45,5 +49,6 @@ def _send_queued() -> None:
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
 
-    EventsWorker.drain_all()
-    APILogWorker.drain_all()
+    for worker in (EventsWorker, APILogWorker):
+        logging.getLogger(worker.__name__).setLevel(logging.ERROR)  # it warns that it is busy
+        worker.drain_all(timeout=ANSWER_SECONDS)

@@ -41,7 +41,7 @@ class DaskPool:
 def dask_pool(address: str) -> Iterator[Pool]:
     set_prefect_defaults()
     try:
-        from prefect_dask import DaskTaskRunner
+        from prefect_dask.task_runners import DaskTaskRunner
     except ImportError:
         raise TilefwkError("--dask needs prefect-dask; install tilefwk's `dask` extra") from None
     if not address.strip():  # prefect-dask would start a cluster of its own

@@ -6,16 +6,18 @@ from datetime import UTC, datetime, timedelta
 from prefect.client.orchestration import PrefectClient, get_client
 from prefect.client.schemas.filters import FlowFilter, FlowRunFilter
 from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule
-from prefect.deployments.runner import EntrypointType, RunnerDeployment
+from prefect.deployments.runner import RunnerDeployment
 from prefect.runner import Runner
 from prefect.states import Crashed
+from prefect.types.entrypoint import EntrypointType
 
 from tilefwk.flows.scheduled import SCHEDULE_FLOW, schedule_flow
-from tilefwk.tuning.schedules import Schedule, read_schedules
+from tilefwk.tuning.schedules import Schedule, file_versions, read_schedules
 from tilefwk.tuning.triggers import Cron, Interval
 
 _POLL_SECONDS = 2
 _MOST_RUNS_AT_ONCE = 8  # each is a process; more wait their turn
+_STOPPED = "`tilefwk serve` was stopped"
 _OURS = FlowFilter.model_validate({"name": {"any_": [SCHEDULE_FLOW]}})
 
 
@@ -43,24 +45,24 @@ async def _clear_last_service(client: PrefectClient) -> None:
             if run.state and run.state.is_scheduled():
                 await client.delete_flow_run(run.id)
             else:
-                stopped = Crashed(message="`tilefwk serve` was stopped")
-                await client.set_flow_run_state(run.id, stopped, force=True)
+                await client.set_flow_run_state(run.id, Crashed(message=_STOPPED), force=True)
 
 
 async def _follow_schedules(runner: Runner, client: PrefectClient) -> None:
-    deployed: list[Schedule] | None = None
+    deployed: list[Schedule] = []
     while True:
+        seen = file_versions()
         schedules = read_schedules()
-        if schedules != deployed:
-            names = {schedule.name for schedule in schedules}
-            for deployment in await client.read_deployments(flow_filter=_OURS):
-                if deployment.name not in names:
-                    await client.delete_deployment(deployment.id)
-            for schedule in schedules:
-                if schedule not in (deployed or ()):
-                    await runner.aadd_deployment(await _deployment(schedule))
-            deployed = schedules
-        await asyncio.sleep(_POLL_SECONDS)
+        names = {schedule.name for schedule in schedules}
+        for deployment in await client.read_deployments(flow_filter=_OURS):
+            if deployment.name not in names:
+                await client.delete_deployment(deployment.id)
+        for schedule in schedules:
+            if schedule not in deployed:
+                await runner.aadd_deployment(await _deployment(schedule))
+        deployed = schedules
+        while file_versions() == seen:
+            await asyncio.sleep(_POLL_SECONDS)
 
 
 async def _deployment(schedule: Schedule) -> RunnerDeployment:

@@ -1,19 +1,20 @@
 """The flow that every schedule runs. Its one parameter is the schedule's name."""
 
 from datetime import UTC, datetime
+from typing import cast
 
 from prefect import flow
 from prefect.artifacts import create_table_artifact
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.filters import ArtifactFilter, FlowFilter, FlowRunFilter
 from prefect.client.schemas.objects import TERMINAL_STATES, State
-from prefect.states import Cancelled, Completed, Failed
+from prefect.states import Completed
 
 from tilefwk.flows.tasks import Sealed, task_runner
 from tilefwk.flows.tuning import TUNING_FLOW
 from tilefwk.tuning.jobs import run_schedule
 from tilefwk.tuning.schedules import AlreadyRunningError, read_schedule
-from tilefwk.tuning.summary import JobSummary
+from tilefwk.tuning.summary import FailedJobError, JobSummary
 
 SCHEDULE_FLOW = "tilefwk-schedule"
 _MOST_ARTIFACT_ROWS = 200
@@ -26,19 +27,21 @@ def schedule_flow(name: str) -> State[Sealed]:
         with task_runner() as runner:
             summary = run_schedule(read_schedule(name), runner, _forget_flow_runs)
     except AlreadyRunningError as error:
-        return Cancelled(name="Skipped", message=str(error), data=Sealed(error))
+        return Completed(name="Skipped", message=str(error), data=Sealed(error))
     if summary.rows:
         create_table_artifact(summary.rows[:_MOST_ARTIFACT_ROWS], description=summary.headline)
-    ending = Failed if summary.has_failed else Completed
-    return ending(message=summary.headline, data=Sealed(summary))
+    if summary.has_failed:
+        raise FailedJobError(summary)
+    return Completed(message=summary.headline, data=Sealed(summary))
 
 
 def run_now(name: str) -> JobSummary:
-    ending = schedule_flow(name, return_state=True).result(raise_on_failure=False)
-    outcome = ending.value if isinstance(ending, Sealed) else ending
-    if isinstance(outcome, BaseException):
+    try:
+        outcome: JobSummary | AlreadyRunningError = cast(Sealed, schedule_flow(name)).value
+    except FailedJobError as error:
+        return error.summary
+    if isinstance(outcome, AlreadyRunningError):
         raise outcome
-    assert isinstance(outcome, JobSummary)
     return outcome
 
 

@@ -1,6 +1,7 @@
 """The tuning flow: a task for each batch of kernels, and the result table as an artifact."""
 
 from collections.abc import Callable
+from typing import Any
 
 from prefect import flow
 from prefect.artifacts import create_table_artifact
@@ -19,7 +20,7 @@ def run_tuning_flow(
 ) -> Report:
     """Only the input's name and the chip become parameters: never a database URL."""
     # Two tasks a worker, so that none idles during the bookkeeping between tasks.
-    threads = ThreadPoolTaskRunner(2 * pool.size if pool else 1)
+    threads: ThreadPoolTaskRunner[Any] = ThreadPoolTaskRunner(2 * pool.size if pool else 1)
 
     @flow(name=TUNING_FLOW, task_runner=threads, persist_result=False)
     def tune_flow(input_name: str, soc: str) -> Sealed:

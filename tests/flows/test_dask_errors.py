@@ -22,7 +22,7 @@ def test_an_unreachable_scheduler_gets_one_line(path):
 
 
 def test_a_missing_extra_is_named(path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "prefect_dask", None)
+    monkeypatch.setitem(sys.modules, "prefect_dask.task_runners", None)
     with pytest.raises(tilefwk.TilefwkError, match="`dask` extra"):
         tilefwk.tune(tilefwk.load(path), dask=f"tcp://127.0.0.1:{free_port()}")
 

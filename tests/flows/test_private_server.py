@@ -41,7 +41,7 @@ def first_use(tmp_path_factory):
             stack.enter_context(started(*script, program=sys.executable, **where)),
         ]
         commands[0].until(
-            lambda: all([not each.has_ended() and each.descendants for each in commands])
+            lambda: all(not each.has_ended() and each.descendants for each in commands)
         )
         results = [each.result() for each in commands]
     return SimpleNamespace(home=home, path=path, commands=commands, results=results)

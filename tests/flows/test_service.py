@@ -232,7 +232,8 @@ def test_dask_loses_nothing_with_a_worker_and_a_configured_server_is_used(servic
 
 def test_the_password_is_in_no_file_page_or_command_line(service):
     assert PASSWORD in os.environ["TILEFWK_DB"]
-    assert service.fire("leap")["type"] in ("COMPLETED", "FAILED")
+    if not newest_run():
+        service.fire("leap")
     shown = [
         service.command.stdout,
         service.command.stderr,

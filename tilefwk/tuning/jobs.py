@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 
-from tilefwk.errors import TilefwkError
 from tilefwk.serving.targets import Setup, resolve_setup
 from tilefwk.serving.verification import verify_store
 from tilefwk.storage.database import Database
@@ -22,14 +21,10 @@ from tilefwk.tuning.schedules import (
     VerifyJob,
     only_run_of,
 )
-from tilefwk.tuning.summary import JobSummary
+from tilefwk.tuning.summary import FailedJobError, JobSummary
 from tilefwk.tuning.workers import Runner, run_here
 
 _MOST_PROBLEM_ROWS = 200
-
-
-class _FailedJobError(TilefwkError):
-    """Marks the run as failed. The caller learns of it from the summary."""
 
 
 def run_schedule(
@@ -43,7 +38,7 @@ def run_schedule(
     with (
         only_run_of(schedule),
         Database() as database,
-        suppress(_FailedJobError),
+        suppress(FailedJobError),
         recorded_run(
             database, command_of(schedule.name), input_name, "", job.model_dump()
         ) as run_id,
@@ -61,7 +56,7 @@ def run_schedule(
         with database.writing() as connection:
             save_results(connection, run_id, asdict(summary))
         if summary.has_failed:
-            raise _FailedJobError(summary.headline)
+            raise FailedJobError(summary)
     return summary
 
 

@@ -6,7 +6,7 @@ The files are the only record. `tilefwk serve` makes Prefect's deployments follo
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Literal, TypeAlias
 
@@ -107,6 +107,15 @@ def read_schedules() -> list[Schedule]:
         except InputError as error:
             log.warning("%s", error)
     return schedules
+
+
+def file_versions() -> dict[str, bytes]:
+    """Differs whenever a schedule has been added, changed or removed."""
+    versions = {}
+    for path in _folder().glob("*.json"):
+        with suppress(OSError):
+            versions[path.name] = path.read_bytes()
+    return versions
 
 
 @contextmanager
