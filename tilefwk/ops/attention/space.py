@@ -80,9 +80,11 @@ def _warn_of_small_buffers(chip: Chip) -> None:
     usual = find_chip(chip.family)
     if small := [name for name in _BUFFERS if getattr(chip, name) < getattr(usual, name)]:
         log.warning(
-            "the attention kernels are laid out for the buffers of an %s, and %s has smaller %s; "
+            "the attention kernels are laid out for the %s family, and %s has smaller %s; "
             "its attention tilings are not checked against those",
-            *(usual.name, chip.name, ", ".join(small)),
+            chip.family,
+            chip.name,
+            ", ".join(small),
         )
 
 
