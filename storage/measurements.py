@@ -24,6 +24,10 @@ class Measurement:
     failure: str | None = None
 
     @property
+    def all_samples_us(self) -> list[float]:
+        return [*self.samples_us, *(each for series in self.later_us.values() for each in series)]
+
+    @property
     def has_run(self) -> bool:
         return bool(self.samples_us or self.failure)
 

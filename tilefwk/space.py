@@ -17,7 +17,7 @@ Tiling: TypeAlias = tuple[int, ...]
 Candidates: TypeAlias = Integers
 """Many tilings: a row each, a column per parameter."""
 TilingFields: TypeAlias = dict[str, int | str]
-"""A tiling as people read and write it."""
+"""A tiling as people read and write it. A custom op's choices may also be floats or booleans."""
 
 
 @dataclass(frozen=True)

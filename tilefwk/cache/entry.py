@@ -123,5 +123,5 @@ def _is_key(key: FunctionKey) -> bool:
 def _are_typed(fields: dict[str, Any]) -> bool:
     if not all(isinstance(fields[name], json_type) for name, json_type in _MANIFEST.items()):
         return False
-    canonical_json(fields["config"])  # refuses NaN
-    return all(isinstance(value, int | str) for value in fields["tiling"].values())
+    canonical_json([fields["config"], fields["tiling"]])  # refuses NaN
+    return all(isinstance(value, int | float | str) for value in fields["tiling"].values())

@@ -51,7 +51,10 @@ def replay(
         toolchain=toolchain,
     )
     same = {"soc": soc, "kv_lens": kv_lens, "set": assignments, "calibration": calibration}
-    following = [command_line("tune" if report.missed else "explain", path, **same)]
+    measure = "COMMAND" if report.untimed else None
+    following = [
+        command_line("tune" if report.missed else "explain", path, **same, measure=measure)
+    ]
     print_report(report, workload, top, as_json, following, show_source=True)
     if wrong := [kernel.name for kernel in report.kernels if kernel.executed == DIFFERS]:
         raise TilefwkError(f"run tile by tile, these give a wrong result: {', '.join(wrong)}")
@@ -79,7 +82,8 @@ def estimate(
     settings = options.settings_from(assignments)
     report = api.estimate(workload, settings=settings, calibration=calibration)
     same = {"soc": soc, "kv_lens": kv_lens, "set": assignments, "calibration": calibration}
-    print_report(report, workload, top, as_json, [command_line("tune", path, **same)])
+    following = [command_line("tune", path, **same, measure="COMMAND" if report.untimed else None)]
+    print_report(report, workload, top, as_json, following)
 
 
 def print_report(

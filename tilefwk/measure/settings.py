@@ -52,14 +52,16 @@ class MeasureSettings:
 
 
 def program_digest(program: Program | None) -> str:
-    """Tells programs apart by their words or their code, and hides any password among them."""
+    """Tells programs apart by their words or their own code, not by the state that they keep."""
     if program is None:
         return ""
     if not callable(program):
         return digest(repr(program))
     name = getattr(program, "__qualname__", type(program).__name__)
-    code = getattr(program, "__code__", None)
-    return digest(repr([name, code and (code.co_code, code.co_names)]))
+    if (code := getattr(program, "__code__", None)) is None:
+        return digest(name)
+    constants = [each for each in code.co_consts if isinstance(each, int | float | str)]
+    return digest(repr([name, code.co_code, code.co_names, constants]))
 
 
 def measure_settings(

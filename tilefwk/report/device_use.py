@@ -17,7 +17,7 @@ def device_lines(device: DeviceUse, most: int | None) -> Iterator[str]:
     for reason, names in list(labels.items())[:most]:
         yield f"  Not measured: {names[0]}{_and_more(len(names))}: {reason}"
     if device.failures:
-        yield f"  {counted(len(device.failures), 'tiling')} failed (--retry-failed runs them again):"
+        yield f"  {counted(len(device.failures), 'tiling')} failed (see --retry-failed):"
     counts = Counter((each.kernel, each.reason) for each in device.failures)
     examples = {(each.kernel, each.reason): each.tiling for each in reversed(device.failures)}
     for (kernel, reason), count in counts.most_common(most):
@@ -26,7 +26,7 @@ def device_lines(device: DeviceUse, most: int | None) -> Iterator[str]:
 
 def custom_lines(report: Report, most: int | None) -> Iterator[str]:
     """The tiling is all that the user of a custom kernel needs, so it is shown at once."""
-    served = [(k.name, k.source, k.tiling) for k in report.kernels if k.kind == "custom"]
+    served = [(k.name, str(k.source), k.tiling) for k in report.kernels if k.kind == "custom"]
     served += [(k.name, f"{k.source}, untimed", k.tiling) for k in report.untimed]
     if served:
         yield ""

@@ -83,10 +83,12 @@ def searched_finalists(
     def first_run_us(tiling: Tiling) -> float | None:
         return None if bench.has_failed(tiling) else bench.samples_us(tiling, SCREENING)[0]
 
-    def cost(point: Point) -> float | None:
-        tiling = tuple(parameter_values(template, point)[name] for name in template.op.parameters)
+    def run_us(tiling: Tiling) -> float | None:
         bench.take_turns([tiling], SCREENING, 1)
         return first_run_us(tiling)
+
+    def cost(point: Point) -> float | None:
+        return run_us(tuple(parameter_values(template, point).values()))
 
     def tried() -> list[Tiling]:
         stored = (tiling_of(template, each.tiling) for each in bench.measurements if each.has_run)
@@ -108,4 +110,6 @@ def searched_finalists(
         ).rejections
     working = [each for each in tried() if each != baseline and not bench.has_failed(each)]
     working.sort(key=lambda tiling: (first_run_us(tiling), tiling))
-    return working[: min(job.candidates, CUSTOM_FINALISTS)], rejections
+    # Free, unless a point was measured before there was a check: that runs now.
+    right = (tiling for tiling in working if run_us(tiling) is not None)
+    return list(islice(right, min(job.candidates, CUSTOM_FINALISTS))), rejections

@@ -41,7 +41,7 @@ class MeasureJob:
     def settings(self) -> dict[str, Any]:
         """All that makes this search on the device differ from another of the same kernel."""
         kernel, search = self.kernel, self.kernel.search
-        proposer = {"seed": search.seed, "seconds": search.seconds}
+        proposer: dict[str, Any] = {"seed": search.seed, "seconds": search.seconds}
         if kernel.op.has_model:
             proposer = kernel.settings | {"model": kernel.key.timer}
         return proposer | {

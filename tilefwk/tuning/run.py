@@ -14,7 +14,6 @@ from tilefwk.storage.searches import SearchRecord, read_searches, save_searches
 from tilefwk.tuning.agenda import Agenda
 from tilefwk.tuning.graphs import store_graphs
 from tilefwk.tuning.kernel import KernelJob, Outcome, tune_batch
-from tilefwk.tuning.measuring import device_use, measure_kernels
 from tilefwk.tuning.thresholds import study_thresholds
 from tilefwk.tuning.workers import Runner, Work, run_here
 
@@ -34,9 +33,11 @@ def carry_out(
     command: str = "tune",
 ) -> Report:
     if agenda.is_cached and database.read_only:
+        from tilefwk.tuning.measuring import device_use
+
         device = device_use(agenda.measuring, database) if agenda.measuring else None
         return _report(agenda, database, 0, device)
-    progress = progress or (lambda *_: None)
+    progress = progress or _tell_nobody
     workload, target = agenda.workload, agenda.target
     settings = asdict(agenda.search) | target.changed_settings()
     with recorded_run(
@@ -58,10 +59,14 @@ def search_and_store(
     progress: Progress | None = None,
 ) -> int:
     """The work of a run that is already recorded. Gives the evaluations made."""
-    evaluations = _search(agenda, database, runner, progress, run_id)
+    evaluations = _search(agenda, database, runner, progress or _tell_nobody, run_id)
     # All kernels, since a run that was killed may have stored some and not their callers.
     store_graphs(database, agenda.workload.ops, agenda.target, agenda.hashes)
     return evaluations
+
+
+def _tell_nobody(done: int, total: int) -> None:
+    pass
 
 
 def _search(
@@ -73,8 +78,6 @@ def _search(
             keep_better(connection, miscopied)
             remove_entries(connection, agenda.damaged)
     searched = evaluations = 0
-    if agenda.kernels_to_search:
-        progress(0, agenda.kernels_to_search)
     for result in runner(list(_pieces(agenda))):
         is_study = isinstance(result, SearchRecord)
         outcomes: Sequence[Outcome] = () if is_study else result
@@ -97,8 +100,11 @@ def _measure(
     def on_done(kernels: int) -> None:
         progress(len(agenda.jobs) + kernels, agenda.kernels_to_search)
 
-    plan = agenda.measuring
-    return measure_kernels(plan, database, run_id, on_done) if plan else None
+    if not agenda.measuring:
+        return None
+    from tilefwk.tuning.measuring import measure_kernels
+
+    return measure_kernels(agenda.measuring, database, run_id, on_done)
 
 
 def _pieces(agenda: Agenda) -> Iterator[tuple[str, Work]]:
@@ -124,7 +130,8 @@ def _report(
     if agenda.measuring and device:
         tuned |= {job.key.hash for job in agenda.measuring.waiting if device.runs}
         evaluations += device.runs
-    plans = served_plans(workload, agenda.target, database)
+    is_unchanged = agenda.is_cached and not agenda.measuring
+    plans = served_plans(workload, agenda.target, database, agenda.shelf if is_unchanged else None)
     report = report_of(workload, plans, partial(result_of, tuned=tuned))
     study = None
     if job := agenda.thresholds:

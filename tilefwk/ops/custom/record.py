@@ -155,7 +155,7 @@ class CustomOp(Op):
     def sizes(self) -> tuple[float, ...]:
         return tuple(math.fabs(value) for value in self.shape.values() if _is_size(value))
 
-    def family(self) -> dict[str, Any]:
+    def family(self, identity: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Neighbours may differ in the shape's numbers, and in the space that was searched."""
         kept = {name: None if _is_size(value) else value for name, value in self.shape.items()}
         return self.measured_identity() | {"shape": kept, "parameters": list(self.parameters)}

@@ -127,5 +127,5 @@ class CustomTemplate(Template[CustomOp]):
         raise InputError(problem, "measure it with `tilefwk tune --measure COMMAND`")
 
     batch_time_us = program = run_untiled = run_tiled = _refuse  # type: ignore[assignment]
-    tilings_for_cores = tiles_fit = tilings_for_tiles = _refuse  # type: ignore[assignment]
+    tilings_for_cores = tiles_fit = tilings_for_tiles = _refuse
     core_count = tile_axes = property(_refuse)  # type: ignore[assignment]
