@@ -17,7 +17,7 @@ from tilefwk.storage.tables import entries
 
 Lookup = Callable[[Op, str], object]
 HEADS = {"kind": "attention", "q_heads": 32, "kv_heads": 8, "head_dim": 128, "page_size": 128}
-CALLS = 5000
+CALLS = 2000
 
 
 def decode_batch(draw: random.Random) -> Fields:
@@ -39,6 +39,18 @@ def tuple_and_dict(op: Op) -> Lookup:
     return lambda op, soc: table[soc, fields_of(op)]
 
 
+def _same(op: Op) -> list[Op]:
+    return [op] * CALLS
+
+
+def _equal(op: Op) -> list[Op]:
+    return [op.model_copy() for _ in range(CALLS)]
+
+
+def _timed(lookup: Lookup, make_ops: Callable[[Op], list[Op]], op: Op) -> float:
+    return seconds_per_call(lookup, make_ops(op))
+
+
 def exact() -> Iterator[Row]:
     kernels = [
         {"kind": "matmul", "dtype": "bf16", "m": 200, "n": 4096, "k": 4096},
@@ -51,10 +63,9 @@ def exact() -> Iterator[Row]:
             op = tilefwk.make_op(**fields)
             if cache.lookup(op, SOC).source != "cache":
                 raise RuntimeError("a tuned entry was not served")
-            equals = [op.model_copy(deep=True) for _ in range(CALLS)]
-            for which, ops in {"the same op": [op] * CALLS, "an equal op": equals}.items():
+            for which, make_ops in {"the same op": _same, "an equal new op": _equal}.items():
                 ways = (cache.lookup, tuple_and_dict(op))
-                times = in_turn(*(partial(seconds_per_call, way, ops) for way in ways), rounds=15)
+                times = in_turn(*(partial(_timed, way, make_ops, op) for way in ways), rounds=7)
                 what = f"Repeated exact lookup of {which} / a tuple and a dict ({op.kind})"
                 slowest.setdefault(which, []).append(ratio(what, *times, at_most=3))
     for rows in slowest.values():

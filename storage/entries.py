@@ -28,6 +28,8 @@ class Relative:
     hash: str
     sizes_json: str
     tiling_json: str
+    time_us: float
+    default_us: float
 
 
 def read_entries(database: Database, hashes: Sequence[str]) -> dict[str, Entry | DamagedEntryError]:
@@ -59,13 +61,14 @@ def read_same_problems(database: Database, problem_hashes: Sequence[str]) -> lis
 
 def read_family(database: Database, family_hash: str, most: int) -> list[Relative]:
     """The newest entries of a family."""
+    columns = entries.c["hash", "sizes", "tiling", "time_us", "default_us"]
     query = (
-        select(entries.c.hash, entries.c.sizes, entries.c.tiling)
+        select(*columns)
         .where(entries.c.family_hash == family_hash)
         .order_by(entries.c.updated_at.desc())
         .limit(most)
     )
-    return [Relative(row.hash, row.sizes, row.tiling) for row in database.rows(query)]
+    return [Relative(*row) for row in database.rows(query)]
 
 
 def read_parents(database: Database, child_hashes: Sequence[str]) -> list[str]:

@@ -7,6 +7,7 @@ test (`declines`), then op tiling, workspace, tiling key and log (`launch`).
 import logging
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 import numpy as np
@@ -27,6 +28,13 @@ Apply: TypeAlias = Literal["flags", "own-kernel", "rebuild", "none"]
 Array: TypeAlias = NDArray[Any]
 
 log = logging.getLogger(__name__)
+
+
+@cache
+def plain_args_format(inputs: int, outputs: int) -> str:
+    """The address of each input and output, then the workspace's, then the tiling data."""
+    tensors = [*(f"i{at}" for at in range(inputs)), *(f"o{at}" for at in range(outputs))]
+    return "".join(f"{{{name}*}}" for name in tensors) + "{ws*}{t}"
 
 
 class Template(TilingSpace, Generic[OpT]):
@@ -95,9 +103,7 @@ class Template(TilingSpace, Generic[OpT]):
     def tiling_key(self, tiling: Tiling) -> int: ...
 
     def args_format(self) -> str:
-        inputs = "".join(f"{{i{index}*}}" for index in range(len(self.inputs)))
-        outputs = "".join(f"{{o{index}*}}" for index in range(len(self.outputs)))
-        return f"{inputs}{outputs}{{ws*}}{{t}}"
+        return plain_args_format(len(self.inputs), len(self.outputs))
 
     def launch(self, tiling: Tiling) -> LaunchRecord:
         """The launch record of a legal tiling."""

@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Hashable
 from typing import Self
 
 from tilefwk.errors import StoreError
@@ -17,10 +18,12 @@ from tilefwk.serving.planner import serve, unserved
 from tilefwk.serving.shelf import Shelf
 from tilefwk.serving.targets import Setup
 from tilefwk.serving.usage import Tally, UsageWriter
+from tilefwk.split import without_stalls
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_revision
 
-_MAX_REMEMBERED = 20_000  # op objects; past it the cache starts afresh
+_MOST_HITS = 20_000  # held in memory; past it the cache starts afresh
+_MOST_MISSES = 256  # enough for the layers of one step; most batches never come again
 _BACKGROUND_SECONDS = 1.0
 _MISS_RECHECK_SECONDS = 0.05  # a miss looks this often whether the store has changed
 _RETRY_SECONDS = 5.0
@@ -52,9 +55,17 @@ class TilingCache:
         self.close()
 
     def lookup(self, op: Op, soc: str | Chip) -> Plan:
-        # Keyed by identity, since hashing an op's fields would cost more than all the rest.
-        hit = self._hits.get(id(op))
-        tally = hit[2] if hit and (hit[1] is soc or hit[1] == soc) else self._find(op, soc)
+        # Two keys, since an op's own hash and equality would cost more than all the rest.
+        same = self._same_ops.get(id(op))
+        if same and (same[0] is soc or same[0] == soc):
+            tally = same[1]
+        else:
+            fields: Hashable = (soc, type(op), *op.__dict__.values())
+            try:
+                hit = self._hits.get(fields)
+            except TypeError:  # a field is a dict: a pin, or a graph's inputs
+                hit = self._hits.get(fields := (soc, repr(op)))
+            tally = hit or self._find(op, soc, fields)
         tally.count += 1
         if tally.count == 1:
             self._note(tally)
@@ -67,8 +78,8 @@ class TilingCache:
         self._usage.flush()
         self._database.close()
 
-    def _find(self, op: Op, soc: str | Chip) -> Tally:
-        if len(self._hits) + len(self._tallies) > _MAX_REMEMBERED:
+    def _find(self, op: Op, soc: str | Chip, fields: Hashable) -> Tally:
+        if len(self._hits) > _MOST_HITS:
             self._forget()
         if soc not in self._targets:
             self._targets[soc] = self._setup.target(find_chip(soc) if isinstance(soc, str) else soc)
@@ -78,22 +89,30 @@ class TilingCache:
         try:
             if time.monotonic() - self._checked_at > _MISS_RECHECK_SECONDS:
                 self._refresh()
-            hits, tallies = self._hits, self._tallies  # another thread may start them afresh
-            equal_ops = (id(op) if op.tiling else op, soc)  # a pin is a dict, and has no hash
-            tally = tallies.get(equal_ops) or Tally(op, target, serve(op, target, self._shelf))
+            # Another thread may start these afresh, and must then not be handed an older plan.
+            same_ops, hits, misses = self._same_ops, self._hits, self._misses
+            if known := misses.get(fields):
+                return known
+            with without_stalls():
+                tally = Tally(op, target, serve(op, target, self._shelf))
         except StoreError as error:
             log.warning("serving default tilings: %s", error)
             self._failed_at = time.monotonic()
             return Tally(op, target, unserved(op, target))
-        tallies[equal_ops] = tally
-        if tally.plan.source not in MISSES:
-            hits[id(op)] = (op, soc, tally)  # holding the op keeps its id from being reused
+        if tally.plan.source in MISSES:
+            if len(misses) >= _MOST_MISSES:
+                misses.clear()
+            misses[fields] = tally
+        else:
+            hits[fields] = tally
+            same_ops[id(op)] = soc, tally  # the tally holds the op, so its id is not reused
         return tally
 
     def _forget(self) -> None:
         self._shelf = Shelf(self._database)
-        self._tallies: dict[tuple[Op | int, str | Chip], Tally] = {}
-        self._hits: dict[int, tuple[Op, str | Chip, Tally]] = {}
+        self._misses: dict[Hashable, Tally] = {}
+        self._hits: dict[Hashable, Tally] = {}
+        self._same_ops: dict[int, tuple[str | Chip, Tally]] = {}
 
     def _refresh(self) -> None:
         self._checked_at = time.monotonic()

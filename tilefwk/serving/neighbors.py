@@ -19,7 +19,7 @@ from tilefwk.storage.entries import Relative
 MOST_RELATIVES = 2000  # of one family that are held in memory; the newest
 _TILINGS_TRIED = 3
 _RELATIVES_LOOKED_AT = 8
-_LEAST_GAIN = 1.01  # below it, the two forms of the model may disagree on which is faster
+_LEAST_GAIN = 1.005  # below it, the two forms of the model may disagree on which is faster
 
 
 class Family:
@@ -29,17 +29,27 @@ class Family:
         self.is_whole = len(relatives) < MOST_RELATIVES
         self.hashes = {relative.hash for relative in relatives}
         self._relatives: list[Relative] = []
+        self._values: dict[tuple[type, str], dict[str, int]] = {}
         sizes = []
         for relative in relatives:
             with suppress(ValueError, TypeError):  # these columns have no checksum
-                sizes.append(np.array(json.loads(relative.sizes_json), float).reshape(dimensions))
-                self._relatives.append(relative)
+                size = np.array(json.loads(relative.sizes_json), float).reshape(dimensions)
+                if relative.time_us >= 0 and relative.default_us >= 0:
+                    sizes.append(size)
+                    self._relatives.append(relative)
         self._log_sizes = np.log1p(np.abs(np.reshape(sizes, (len(sizes), dimensions))))
 
     def nearest(self, sizes: Sequence[float]) -> list[Relative]:
         distances = np.abs(self._log_sizes - np.log1p(sizes)).sum(axis=1)
         order = distances.argsort(kind="stable")[:_RELATIVES_LOOKED_AT]
         return [self._relatives[index] for index in order.tolist()]
+
+    def values(self, template: Template[Any], tiling_json: str) -> dict[str, int]:
+        """Decoded once, but for a user's own kernel, whose relatives may have other choices."""
+        key = type(template), tiling_json
+        if key not in self._values or not template.op.has_model:
+            self._values[key] = parameter_values(template, json.loads(tiling_json))
+        return self._values[key]
 
 
 def borrowed_plan(template: Template[Any], key: FunctionKey, family: Family) -> KernelPlan:
@@ -49,9 +59,9 @@ def borrowed_plan(template: Template[Any], key: FunctionKey, family: Family) -> 
         legal = (each for each in _offers(template, key, family) if not template.violations(each))
         nearest = next(legal, None)
         return plan_of(template, key, nearest or default, "neighbor" if nearest else "default")
-    tilings = [tiling for tiling in _offers(template, key, family) if tiling != default]
-    if tilings:
-        candidates = as_candidates([default, *tilings])
+    tilings = dict.fromkeys([default, *_offers(template, key, family)])
+    if len(tilings) > 1:
+        candidates = as_candidates(tilings)
         candidates = candidates[template.legal(candidates)]
         default_us, *times_us = template.batch_time_us(candidates, template.constants).tolist()
         time_us, tiling = min(zip(times_us, candidates[1:].tolist(), strict=True), default=_NONE)
@@ -65,7 +75,9 @@ _NONE: tuple[float, list[int]] = (math.inf, [])
 
 def _offers(template: Template[Any], key: FunctionKey, family: Family) -> Iterator[Tiling]:
     own_hash = key.hash  # if it has a row, that is damaged
-    nearest = (each for each in family.nearest(template.op.sizes()) if each.hash != own_hash)
+    nearest = [each for each in family.nearest(template.op.sizes()) if each.hash != own_hash]
+    if template.op.has_model:  # a tiling that won nothing at home is not worth timing here
+        nearest = [each for each in nearest if each.time_us * _LEAST_GAIN < each.default_us]
     for text in list(dict.fromkeys(each.tiling_json for each in nearest))[:_TILINGS_TRIED]:
         with suppress(InputError, ValueError, TypeError, AttributeError):
-            yield template.adapt(parameter_values(template, json.loads(text)))
+            yield template.adapt(family.values(template, text))

@@ -4,7 +4,8 @@ import logging
 import math
 import threading
 from collections import Counter, defaultdict, deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import TypeAlias
 
 from tilefwk.cache.key import canonical_json, digest
 from tilefwk.errors import StoreError
@@ -17,6 +18,8 @@ from tilefwk.storage.usage import Miss, add_lookups, queue_misses
 
 MAX_WAITING = 10_000  # distinct lookups between two writes; further ones are counted, not queued
 _BUCKETS_PER_DOUBLING = 2
+
+Bucket: TypeAlias = tuple[str, tuple[int, ...]]  # a family, and a step for each of its sizes
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +41,7 @@ class UsageWriter:
         self._overflow: Counter[str] = Counter()
         self._writing = threading.Lock()
         self._has_warned = False
+        self._bucket_us: dict[str, float] = {}
 
     def note(self, tally: Tally) -> None:
         """Call when a tally's count leaves zero."""
@@ -53,17 +57,30 @@ class UsageWriter:
         with self._writing:
             counts, self._overflow = self._overflow, Counter()
             saved_us: dict[str, float] = defaultdict(float)
-            misses: dict[str, Miss] = {}
+            buckets: dict[Bucket, list[tuple[Tally, int]]] = defaultdict(list)
             for _ in range(len(self._waiting)):
                 tally = self._waiting.popleft()
                 count, tally.count = tally.count, 0
                 counts[tally.plan.source] += count
                 saved_us[tally.plan.source] += count * tally.op.count * tally.plan.saved_us
                 if tally.plan.source in MISSES:
-                    _add_miss(misses, tally, count)
+                    buckets[_bucket_of(tally)].append((tally, count))
             if counts:
                 by_source = {source: (count, saved_us[source]) for source, count in counts.items()}
-                self._write(by_source, list(misses.values()))
+                self._write(by_source, [self._miss(*each) for each in buckets.items()])
+
+    def _miss(self, bucket: Bucket, members: list[tuple[Tally, int]]) -> Miss:
+        """The first op stands for the others. Timing it holds up callers, so that is done once."""
+        first, count = members[0][0], sum(count for _, count in members)
+        op, plan, name = first.op, first.plan, digest(bucket[0] + canonical_json(bucket[1]))
+        if name not in self._bucket_us:
+            if len(self._bucket_us) >= MAX_WAITING:
+                self._bucket_us.clear()
+            self._bucket_us[name] = plan.default_us if plan.is_timed else op.measured_us or 0.0
+        cost_us = self._bucket_us[name] * sum(count * tally.op.count for tally, count in members)
+        request = {"op": op.identity() | {"name": op.name}, "target": first.target.to_json()}
+        soc = first.target.chip.name
+        return Miss(name, plan.hash, op.label, op.kind, soc, count, cost_us, request)
 
     def _write(self, by_source: dict[str, tuple[int, float]], misses: list[Miss]) -> None:
         try:
@@ -76,19 +93,6 @@ class UsageWriter:
             self._has_warned = True
 
 
-def _add_miss(misses: dict[str, Miss], tally: Tally, count: int) -> None:
-    """The first op of a bucket stands for the others, so only its default tiling is timed."""
-    op, plan = tally.op, tally.plan
-    steps = [round(_BUCKETS_PER_DOUBLING * math.log2(1 + size)) for size in op.sizes()]
-    bucket = digest(plan.key.family_hash + canonical_json(steps))
-    if earlier := misses.get(bucket):
-        total = earlier.count + count
-        misses[bucket] = replace(
-            earlier, count=total, cost_us=earlier.cost_us * total / max(earlier.count, 1)
-        )
-        return
-    request = {"op": op.identity() | {"name": op.name}, "target": tally.target.to_json()}
-    cost_us = count * op.count * (plan.default_us if plan.is_timed else op.measured_us or 0.0)
-    misses[bucket] = Miss(
-        bucket, plan.hash, op.label, op.kind, tally.target.chip.name, count, cost_us, request
-    )
+def _bucket_of(tally: Tally) -> Bucket:
+    steps = [round(_BUCKETS_PER_DOUBLING * math.log2(1 + size)) for size in tally.op.sizes()]
+    return tally.plan.key.family_hash, tuple(steps)

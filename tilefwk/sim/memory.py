@@ -24,7 +24,10 @@ def l2_hit_share(chip: Chip, reuse_distance_bytes: Numbers, usable_share: Number
 
     LRU makes this a cliff: all hit while the distance fits, and none from 1.5 times that on.
     """
-    return np.clip(3 - 2 * reuse_distance_bytes / (chip.l2_bytes * usable_share), 0.0, 1.0)
+    share = 3 - 2 * reuse_distance_bytes / (chip.l2_bytes * usable_share)
+    if isinstance(share, float):  # NumPy takes twenty times as long over one number
+        return min(max(share, 0.0), 1.0)
+    return np.clip(share, 0.0, 1.0)
 
 
 def least_memory_us(chip: Chip, moved_bytes: float, warm: bool) -> float:

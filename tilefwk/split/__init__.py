@@ -12,7 +12,7 @@ from tilefwk.split.result import (
     flash_decode_records,
     unpack,
 )
-from tilefwk.split.runner import Loop, compile_splitter
+from tilefwk.split.runner import Loop, compile_splitter, without_stalls
 
 __all__ = [
     "POLICIES",
@@ -34,4 +34,5 @@ __all__ = [
     "split",
     "split_words",
     "unpack",
+    "without_stalls",
 ]

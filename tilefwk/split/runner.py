@@ -1,9 +1,12 @@
 """Runs loops in Python until that has cost about as much as loading numba would."""
 
+import os
 import threading
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -14,17 +17,33 @@ from tilefwk.split import loops
 
 # Loading numba and its disk cache takes about 1 s. Compiling takes about 6 s, once an install.
 PATIENCE_SECONDS = 1.5
+BACKGROUND_PATIENCE_SECONDS = 0.1  # shorter, since nobody waits for that compilation
 SECONDS_PER_ROW = 3e-6
 
 _lock = threading.Lock()
 _registered: set[Callable[..., Any]] = set()
 _spent_seconds = 0.0
+_may_stall = ContextVar("may_stall", default=True)
+if hasattr(os, "register_at_fork"):  # else a child would inherit a half-loaded numba
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
 
 
 def compile_splitter() -> None:
     """Use the compiled form of all loops from now on. Results do not change."""
     global _spent_seconds
     _spent_seconds = float("inf")
+
+
+@contextmanager
+def without_stalls() -> Iterator[None]:
+    """For a server's calls: loops go on in Python while another thread compiles them."""
+    token = _may_stall.set(False)
+    try:
+        yield
+    finally:
+        _may_stall.reset(token)
 
 
 class Loop:
@@ -35,23 +54,36 @@ class Loop:
     ) -> None:
         self.entry, self.helpers = entry, (*loops.HELPERS, *helpers)
         self.compiled: Any = None
+        self._compiler: threading.Thread | None = None
 
     def __call__(self, row_count: int, *arguments: Any) -> Any:
         """Words go in as arrays, and come out as lists or arrays."""
         global _spent_seconds
-        if _spent_seconds + row_count * SECONDS_PER_ROW > PATIENCE_SECONDS:
-            return (self.compiled or self._compile(arguments))(*arguments)
+        own_seconds = row_count * SECONDS_PER_ROW
+        if _may_stall.get() or own_seconds > PATIENCE_SECONDS or _spent_seconds == float("inf"):
+            if _spent_seconds + own_seconds > PATIENCE_SECONDS:
+                return (self.compiled or self._compile(arguments))(*arguments)
+        elif self.compiled:
+            return self.compiled(*arguments)
+        elif _spent_seconds > BACKGROUND_PATIENCE_SECONDS:
+            self._compile_in_background(arguments)
         started = time.thread_time()
         result = self.entry(*(a.tolist() if isinstance(a, np.ndarray) else a for a in arguments))
         _spent_seconds += time.thread_time() - started
         return result
 
-    def _compile(self, arguments: Sequence[Any]) -> Any:
-        import numba
-        from numba.extending import overload, register_jitable
+    def _compile_in_background(self, arguments: Sequence[Any]) -> None:
+        if not (self._compiler and self._compiler.is_alive()):
+            self._compiler = threading.Thread(target=self._compile, args=[arguments], daemon=False)
+            self._compiler.start()
 
-        compile_splitter()
+    def _compile(self, arguments: Sequence[Any]) -> Any:
+        global _spent_seconds
+        _spent_seconds += PATIENCE_SECONDS  # with numba loaded, the other loops come cheap
         with _lock:
+            import numba
+            from numba.extending import overload, register_jitable
+
             if not _registered:
                 overload(loops.zeros)(loops.zeros_compiled)
             for helper in set(self.helpers) - _registered:

@@ -10,7 +10,7 @@ from tilefwk.ops.attention.stages import FORWARD_STAGES, MERGE_STAGES, rates_for
 from tilefwk.ops.attention.template import AttentionTemplate
 from tilefwk.ops.batches import SparseMode
 from tilefwk.ops.record import Tensor
-from tilefwk.ops.template import Array
+from tilefwk.ops.template import Array, plain_args_format
 from tilefwk.sim.constants import Constants
 from tilefwk.sim.program import Phase, Program
 
@@ -23,6 +23,9 @@ class ForwardTemplate(AttentionTemplate):
     @property
     def outputs(self) -> tuple[Tensor, ...]:
         return self._tensors()[3:]
+
+    def args_format(self) -> str:
+        return plain_args_format(3 + len(self._masks()), 1)
 
     def program(self, launch: LaunchRecord, constants: Constants) -> Program:
         plan = tiling_data.decode(self.shape, launch.tiling_data)

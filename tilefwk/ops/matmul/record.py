@@ -1,5 +1,6 @@
 """The matmul op as a workload file writes it."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, StrictBool, StrictInt, ValidationInfo, field_validator, model_validator
@@ -163,5 +164,5 @@ class MatmulOp(Op):
         products = sum(map(bool, self.group_tokens)) if self.group_tokens else self.batch
         return (self.m, self.n, self.k, products)
 
-    def family(self) -> dict[str, Any]:
-        return super().family() | {"grouped": self.group_tokens is not None}
+    def family(self, identity: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        return super().family(identity) | {"grouped": self.group_tokens is not None}
