@@ -148,6 +148,8 @@ def tune(
         agenda = make_agenda(workload, target, search, database, measuring)
         if agenda.is_cached:
             return carry_out(agenda, database)
+        if progress and agenda.kernels_to_search:
+            progress(0, agenda.kernels_to_search)  # workers and servers take seconds to start
         with _pool(workers, dask) as pool:
             if direct:
                 return carry_out(agenda, database, pool.run if pool else run_here, progress)

@@ -1,6 +1,7 @@
 """The entry point: the list of commands, and how a failure becomes one line and an exit code."""
 
 import errno
+import gc
 import io
 import logging
 import os
@@ -33,6 +34,7 @@ COMMANDS = {
     "demo": ("tuning", "demo"),
 }
 _INTERRUPTED = 130
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # the default of 700 has start-up scan its imports often
 
 
 def _show_version(wanted: bool) -> None:
@@ -87,6 +89,7 @@ class _StandardError(logging.Handler):
 
 
 def main() -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     arguments = [each for each in sys.argv[1:] if each != "--debug"]
     debug = len(arguments) < len(sys.argv) - 1
     log = logging.getLogger("tilefwk")
@@ -107,6 +110,8 @@ def main() -> None:
             raise
         log.error("%s", _one_line(error))
         sys.exit(error.exit_code if isinstance(error, TilefwkError) else 1)
+    finally:
+        gc.freeze()  # spares the exit a last collection, which takes a tenth of a replay
 
 
 def _run(arguments: list[str]) -> None:

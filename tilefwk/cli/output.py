@@ -5,7 +5,8 @@ import os
 import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -54,15 +55,17 @@ def command_line(command: str, path: Path, *flags: str, **options: str | list[st
 @contextmanager
 def progress_bar() -> Iterator[Callable[[int, int], None]]:
     """Gives the function to call with (done, total). A log file gets just the last state."""
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+    with ExitStack() as stack:
 
-    columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as progress:
-        bar = progress.add_task("Starting", total=None)
-        try:
-            yield lambda done, total: progress.update(
-                bar, description="Tuning", completed=done, total=total
-            )
-        finally:
-            progress.update(bar, visible=bool(progress.tasks[0].total))
+        @cache
+        def bar() -> Callable[..., None]:
+            """Drawn once there is work, so that a cached tune does not pay for it."""
+            from rich.console import Console
+            from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+            columns = ("Tuning", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+            progress = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
+            task = progress.add_task("", total=None)
+            return partial(stack.enter_context(progress).update, task)
+
+        yield lambda done, total: bar()(completed=done, total=total) if total else None

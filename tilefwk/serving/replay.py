@@ -68,9 +68,9 @@ def report_of(
 
 
 def served_plans(
-    workload: Workload, target: Target, database: Database
+    workload: Workload, target: Target, database: Database, shelf: Shelf | None = None
 ) -> Iterator[tuple[Op, Plan]]:
-    shelf, keys = Shelf(database), [function_key(op, target) for op in workload.ops]
+    shelf, keys = shelf or Shelf(database), [function_key(op, target) for op in workload.ops]
     shelf.fetch(each.hash for key in keys for each in (measured_key(key, target), key))
     return _each_op(workload, lambda index, op: serve(op, target, shelf, keys[index]))
 
@@ -100,7 +100,7 @@ def result_of(
         baseline=plan.baseline,
         apply=plan.apply,
         assumed=op.assumed,
-        references_us=_references_us(plan),
+        references_us=references_us(plan),
         children=children,
         executed=executed,
         gain_range=plan.gain_range,
@@ -120,7 +120,7 @@ def at_op(workload: Workload, index: int) -> AbstractContextManager[None]:
     return located(file=workload.path, place=workload.places[index])
 
 
-def _references_us(plan: Plan) -> dict[str, float]:
+def references_us(plan: Plan) -> dict[str, float]:
     if isinstance(plan, GraphPlan):
         return {"unfused": plan.unfused_us}
     references = plan.template.reference_tilings() if plan.timing == SIMULATED else {}

@@ -30,6 +30,7 @@ class Shelf:
         self._database = database
         self._entries: dict[str, Entry | DamagedEntryError | None] = {}
         self._families: dict[str, Family] = {}
+        self._plans: dict[str, KernelPlan] = {}
 
     def fetch(self, hashes: Iterable[str]) -> None:
         """Read many rows in few queries."""
@@ -50,10 +51,15 @@ class Shelf:
 
     def stored(self, op: Op, target: Target, key: FunctionKey) -> KernelPlan | None:
         """The plan under exactly this key. A damaged one is a miss for this entry alone."""
-        entry = self.entry(op, key)
+        if (entry := self.entry(op, key)) is None:
+            return None
+        plan = self._plans.get(key.hash)
+        if plan and plan.op is op and plan.template.config is target.config:
+            return plan
         try:
-            if entry and (function := self.functions.get_function(key.hash)):
-                return stored_plan(op, target, entry, function)
+            if function := self.functions.get_function(key.hash):
+                plan = self._plans[key.hash] = stored_plan(op, target, entry, function)
+                return plan
         except DamagedEntryError as damage:
             self.note_damage(op, key.hash, damage)
         return None

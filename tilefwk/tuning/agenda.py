@@ -36,6 +36,7 @@ class Agenda:
     thresholds_are_cached: bool
     hashes: tuple[str, ...] = ()  # of all its kernels and graphs, searched or not
     measuring: MeasurePlan | None = None
+    shelf: Shelf | None = None  # the entries as they were at the start, already checked
 
     @property
     def kernels_to_search(self) -> int:
@@ -97,6 +98,7 @@ def make_agenda(
         not study or (study.hash, study.search_key) in searches_made(database, [study.hash]),
         (*hashes, *(function_key(op, target).hash for op in workload.ops if isinstance(op, Graph))),
         on_device,
+        shelf,
     )
 
 

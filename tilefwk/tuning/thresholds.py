@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from tilefwk.cache.key import canonical_json, digest
@@ -36,7 +37,7 @@ class ThresholdJob:
     search: SearchSettings
     are_autofuse: bool
 
-    @property
+    @cached_property
     def hash(self) -> str:
         counted = sorted((function_key(op, self.target).hash, n) for op, n in self.kernels)
         return digest(canonical_json(counted))

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import zip_longest
 from math import gcd, prod
 from typing import TypeAlias
@@ -80,6 +81,11 @@ class Inferred:
 
 
 def infer(call: Call, inputs: Sequence[Tensor]) -> Inferred:
+    return _infer(call, tuple(inputs))
+
+
+@lru_cache(maxsize=4096)
+def _infer(call: Call, inputs: tuple[Tensor, ...]) -> Inferred:
     _check_usage(call, len(inputs))
     shapes = [tensor.shape for tensor in inputs]
     form = call.definition.form

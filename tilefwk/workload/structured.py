@@ -1,0 +1,53 @@
+"""The inputs written in YAML or JSON: workload files, model configs and logs of batches."""
+
+import re
+
+from tilefwk.errors import InputError
+from tilefwk.limits import MAX_LINE_CHARACTERS, MAX_OPS, MAX_WORKLOAD_BYTES
+from tilefwk.workload.batch_log import is_batch_log, read_batch_log
+from tilefwk.workload.document import Section, parse_document
+from tilefwk.workload.fields import too_many_ops
+from tilefwk.workload.model.architecture import is_model_config
+from tilefwk.workload.model.reader import read_model
+from tilefwk.workload.model.serving_shape import ServingShape
+from tilefwk.workload.profile.columns import find_header
+from tilefwk.workload.record import Workload
+from tilefwk.workload.text import TextFile
+from tilefwk.workload.workload_file import read_workload_file
+
+_INPUTS = (
+    "give a workload (`soc` and `ops`), a profiler's kernel_details.csv or op_summary.csv, "
+    "a model's config.json or a JSON-lines log"
+)
+
+
+def read_structured(file: TextFile, head: str, soc: str | None) -> Workload:
+    if is_batch_log(head):
+        return read_batch_log(file, soc)
+    document = _document(file)
+    if is_model_config(document):
+        return read_model(document, file.path, soc, ServingShape())
+    return read_workload_file(document, file.path, soc)
+
+
+def read_model_config(file: TextFile, soc: str | None, serving: ServingShape) -> Workload:
+    head = file.read(MAX_LINE_CHARACTERS)
+    document = None if find_header(head) or is_batch_log(head) else _document(file)
+    if document is None or not is_model_config(document):
+        fix = "parallel sizes, W8A8, batch sizes and context lengths apply only to one"
+        raise InputError("this is not a model's config.json", fix)
+    return read_model(document, file.path, soc, serving)
+
+
+def _document(file: TextFile) -> Section:
+    file.require_at_most(MAX_WORKLOAD_BYTES)
+    text = file.read()
+    # Parsing that many ops only to refuse them would take several seconds.
+    if len(re.findall(r"kind[\"']? ?:", text)) > MAX_OPS:
+        raise too_many_ops()
+    document = parse_document(text)
+    if document is None:
+        raise InputError("the file is empty", _INPUTS)
+    if not isinstance(document, Section):
+        raise InputError("the file is in no format that tilefwk reads", _INPUTS)
+    return document
