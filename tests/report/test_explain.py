@@ -115,6 +115,15 @@ def test_an_illegal_pin_is_explained_with_a_legal_one(command, tmp_path):
     assert command("explain", mended, "--json")["illegal_pin"] is None
 
 
+def test_the_vendors_own_gain_is_not_claimed(command, tmp_path):
+    indexer = {"kind": "sparse_indexer_grad", "dtype": "bf16", "layout": "BSND", "batch": 1}
+    indexer |= {"q_lens": 4096, "kv_lens": 4096, "q_heads": 64, "head_dim": 128, "topk": 2048}
+    path = write_ops(tmp_path, [indexer | {"sparse_mode": 3, "tiling": {"policy": "balanced"}}])
+    explained = command("explain", path, "--json")
+    assert explained["gain"] > 1.03
+    assert "only 1.00x comes from tuning" in " ".join(explained["reasons"])
+
+
 def test_measured_and_custom_kernels(command, measured):
     add, mine = (command("explain", measured, "--kernel", n, "--json") for n in (0, 1))
     for each in (add, mine):

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -81,7 +82,9 @@ def export(
             what = "the flags; their times are simulated"
         else:
             content = _content(form, kernels, target.chip.name, layout)
-            what = f"{counted(len(kernels), 'kernel')}; times are {timing_text(kernels)}"
+            statuses = Counter(each.status for each in kernels).items()
+            what = " and ".join(counted(n, f"{status} kernel") for status, n in statuses)
+            what += f"; times are {timing_text(kernels)}"
     if output:
         write_file(output, content, source=path)
     else:

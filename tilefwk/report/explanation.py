@@ -8,6 +8,7 @@ from tilefwk.cache.key import MEASURED
 from tilefwk.report.anatomy import Anatomy, anatomy_of
 from tilefwk.serving.gains import TIE_RATIO, GainRange, gain_of, is_tie
 from tilefwk.serving.plan import KernelPlan
+from tilefwk.serving.replay import references_us
 
 _NOTABLE_SHARE = 0.02  # of the default's time: a cost that moves less goes unmentioned
 _NOTABLE_IMBALANCE = 0.05
@@ -48,7 +49,7 @@ def explain_kernel(plan: KernelPlan) -> Explanation:
     default, chosen = anatomy_of(plan.default, plan.default_us), anatomy_of(plan, plan.time_us)
     reasons = [_verdict(plan)]
     if not plan.is_default:
-        reasons += [_changes(default, chosen), *_causes(default, chosen)]
+        reasons += [_changes(default, chosen), *_causes(default, chosen), *_credits(plan)]
     if chosen.bottleneck:
         reasons.append(_limit(chosen.bottleneck, chosen, plan.bound_us))
     if plan.timing == MEASURED and chosen.bottleneck:
@@ -88,6 +89,16 @@ def _verdict(plan: KernelPlan) -> str:
     if is_tie(plan.default_us, plan.time_us, plan.gain_range):
         return f"{verdict}. The range reaches 1, so it is a tie until a device says otherwise."
     return f"{verdict}."
+
+
+def _credits(plan: KernelPlan) -> Iterator[str]:
+    """What the vendor's other tilings gain is not the tuner's doing."""
+    for name, time_us in references_us(plan).items():
+        if time_us < plan.default_us:
+            yield (
+                f"The vendor's own {name} tiling takes {time_us:,.2f} us, so only "
+                f"{gain_of(time_us, plan.time_us):.2f}x comes from tuning."
+            )
 
 
 def _changes(default: Anatomy, chosen: Anatomy) -> str:

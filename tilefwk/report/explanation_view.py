@@ -94,7 +94,7 @@ def graph_view(graph: GraphExplanation) -> Iterator[RenderableType]:
 def _comparison(sides: dict[str, Anatomy], timing: str) -> Table:
     anatomies = list(sides.values())
     chosen = anatomies[-1]
-    rows: list[tuple[str, list[object]]] = [
+    rows: list[tuple[str, Sequence[object]]] = [
         (f"time, us, {timing}", [time_text(each.time_us) for each in anatomies]),
         *((name, [each.tiling.get(name, "-") for each in anatomies]) for name in chosen.tiling),
     ]

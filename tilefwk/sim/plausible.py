@@ -6,8 +6,7 @@ from functools import lru_cache
 
 from tilefwk.sim.constants import Constant, Constants
 
-_MIRRORED_PAIRS = 2
-_REACH = 0.25  # of the span between a constant's bounds, on a log scale, to either side
+_SHIFTS = (-0.2, 0.0, 0.2)  # shares of the span between a constant's bounds, on a log scale
 
 
 def plausible_constants(declared: tuple[Constant, ...], fitted: Constants) -> tuple[Constants, ...]:
@@ -17,20 +16,18 @@ def plausible_constants(declared: tuple[Constant, ...], fitted: Constants) -> tu
 
 @lru_cache(maxsize=32)
 def _plausible(declared: tuple[Constant, ...], values: tuple[float, ...]) -> tuple[Constants, ...]:
-    """Each draw comes with its mirror image, so that every constant is moved both ways."""
-    sets = [{constant.name: constant.physical for constant in declared}]
-    for pair in range(_MIRRORED_PAIRS):
-        shifts = [random.Random(f"{pair} {each.name}").uniform(-1, 1) for each in declared]
-        sets += [
-            {
-                constant.name: _shifted(constant, value, sign * shift)
-                for constant, value, shift in zip(declared, values, shifts, strict=True)
-            }
-            for sign in (1, -1)
-        ]
-    return tuple(sets)
+    """Over the draws, every constant takes each shift once, in a seeded order of its own."""
+    orders = [random.Random(each.name).sample(_SHIFTS, len(_SHIFTS)) for each in declared]
+    draws = (
+        {
+            constant.name: _shifted(constant, value, shift)
+            for constant, value, shift in zip(declared, values, shifts, strict=True)
+        }
+        for shifts in zip(*orders, strict=True)
+    )
+    return {constant.name: constant.physical for constant in declared}, *draws
 
 
 def _shifted(constant: Constant, value: float, shift: float) -> float:
-    moved = value * math.pow(constant.high / constant.low, _REACH * shift)
+    moved = value * math.pow(constant.high / constant.low, shift)
     return min(max(moved, constant.low), constant.high)
