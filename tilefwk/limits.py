@@ -12,6 +12,7 @@ MAX_GRAPH_NODES = 2_000
 MAX_NESTING = 32
 MAX_YAML_ALIAS_NODES = 1_000_000  # nodes that aliases may expand to
 MAX_EXECUTED_ELEMENTS = 2**25  # inputs plus outputs of a kernel that is run in NumPy
+MAX_EXECUTED_US = 2_000  # its simulated time; small tensors can hold hours of scores or tiny tiles
 MAX_SEARCH_EVALUATIONS = 1_000_000  # a search keeps every candidate that it timed in memory
 MAX_SEARCH_TRIALS = 100_000
 MAX_HEADS = 1024  # of attention

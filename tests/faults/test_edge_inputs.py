@@ -18,6 +18,7 @@ COMMANDS = [
     "tune --direct --trials=0 --evaluations=6",
     "replay --execute --strict",
     "explain",
+    "explain --kernel=0",
     "export --format=json",
     "export --format=csv",
     "cache verify",
@@ -87,6 +88,21 @@ def test_an_empty_op_goes_through_every_command(tmp_path, capsys, name):
     printed = capsys.readouterr().out
     assert "matches" in printed
     assert not {"nan", "inf", "nanx", "infx", "nan%", "inf%"} & set(printed.lower().split())
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        {"kind": "attention", "q_heads": 1, "head_dim": 16, "q_lens": 400_000, "kv_lens": 400_000},
+        MATMUL | {"m": 0, "k": 0, "n": 2**31 - 1, "batch": 2**31 - 1},
+        MATMUL | {"m": 1, "k": 1, "n": 1, "batch": 2**23},
+        vector("Exp", [4096, 4096], tiling={"tile_rows": 1, "tile_cols": 8}),
+    ],
+    ids=["scores", "huge but empty", "tiny products", "tiny tiles"],
+)
+def test_small_tensors_that_hold_endless_work_are_not_executed(tmp_path, op):
+    (kernel,) = tilefwk.replay(tilefwk.load(write_ops(tmp_path, [op])), execute=True).kernels
+    assert kernel.executed == "too large"
 
 
 def test_an_empty_list_of_ops_goes_through_every_command(tmp_path, capsys):
