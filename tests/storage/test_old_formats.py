@@ -1,0 +1,136 @@
+"""Every released format must open and replay. tools/dump_format.py made the fixtures.
+
+Simulated entries go stale when the model changes, so these tests hold on both sides of that.
+Measured entries never do: a miss there means that a key or a launch record has changed meaning.
+"""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import tilefwk
+from support.stores import raw_connection
+from tilefwk.ops.pinning import pinned_tiling
+from tilefwk.ops.registry import KIND_PACKAGES
+from tilefwk.ops.target import Target
+from tilefwk.serving.keys import function_key
+from tilefwk.serving.plan import untuned_plan
+from tilefwk.serving.verification import verify_store
+from tilefwk.sim.calibrations import calibration_file
+from tilefwk.storage import tables
+from tilefwk.storage.database import Database
+from tilefwk.storage.entries import read_same_problems
+from tilefwk.storage.runs import read_runs
+from tilefwk.storage.searches import read_searches
+from tilefwk.storage.usage import costliest_misses
+from tilefwk.tuning.upkeep import import_bundle
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.fixture(params=sorted(FIXTURES.glob("format-*")), ids=lambda folder: folder.name)
+def fixture(request):
+    return request.param
+
+
+def rows_of(fixture, table=None):
+    rows = map(json.loads, (fixture / "rows.jsonl").read_text().splitlines())
+    return [(name, row) for name, row in rows if table in (None, name)]
+
+
+@pytest.fixture
+def database(fixture, database_url):
+    """Restored by plain SQL, with none of today's code."""
+    with raw_connection(database_url) as connection:
+        dialect = connection.dialect.name
+        for statement in (fixture / f"schema-{dialect}.sql").read_text().splitlines():
+            connection.exec_driver_sql(statement)
+        for table, row in rows_of(fixture):
+            values = [bytes.fromhex(v["hex"]) if isinstance(v, dict) else v for v in row.values()]
+            names = ", ".join(f'"{name}"' for name in row)
+            marks = ", ".join(["?" if dialect == "sqlite" else "%s"] * len(row))
+            connection.exec_driver_sql(
+                f"INSERT INTO {table} ({names}) VALUES ({marks})", tuple(values)
+            )
+        if dialect == "postgresql":
+            connection.exec_driver_sql("SELECT setval('tilefwk_runs_id_seq', 100)")
+    with Database() as opened:
+        yield opened
+
+
+def assert_sound_and_served(fixture, database):
+    stored = [row for _, row in rows_of(fixture, "tilefwk_entries")]
+    found = verify_store(database)
+    assert (found.checked, found.problems) == (len(stored), ())
+    measured = tilefwk.load(fixture / "measured.json")
+    report = tilefwk.replay(measured, strict=True, toolchain="old", read_only=True)
+    assert {(k.hash, k.time_us, k.timing) for k in report.kernels} == {
+        (row["hash"], row["time_us"], "measured")
+        for row in stored
+        if row["timer"] == "measured:old"
+    }
+
+
+def test_the_current_format_has_a_fixture_with_every_table_and_kind():
+    current = FIXTURES / f"format-{tables.SCHEMA_VERSION}"
+    columns = {name: set(row) for name, row in rows_of(current) if name != tables.VERSION_TABLE}
+    assert columns == {name: set(each.c.keys()) for name, each in tables.metadata.tables.items()}
+    kinds = {row["kind"] for _, row in rows_of(current, "tilefwk_entries")}
+    assert {"graph"} < kinds <= {*KIND_PACKAGES, "graph"}
+
+
+def test_an_old_store_verifies_and_serves_its_measured_entries(fixture, database):
+    assert_sound_and_served(fixture, database)
+
+
+def test_an_old_bundle_imports(fixture, database_url, tmp_path):
+    (bundle := tmp_path / "bundle").write_bytes(bytes.fromhex((fixture / "bundle.hex").read_text()))
+    with Database() as database:
+        import_bundle(database, bundle)
+        assert_sound_and_served(fixture, database)
+
+
+def test_an_old_store_replays_and_can_be_tuned_further(fixture, database):
+    workload = tilefwk.load(fixture / "simulated.json")
+    replayed = tilefwk.replay(workload)
+    tuned = tilefwk.tune(workload, direct=True, trials=0, evaluations=8)
+    for old, new in zip(replayed.kernels, tuned.kernels, strict=True):
+        assert old.time_us <= old.default_us
+        assert new.time_us <= old.time_us or new.kind == "graph"
+    assert tilefwk.replay(workload, strict=True).time_us == tuned.time_us
+
+
+def test_a_stale_entry_is_no_hit_but_lends_its_tiling(fixture, database):
+    calibration_file("new").parent.mkdir(parents=True)
+    changed = json.loads((fixture / "calibration.json").read_text())
+    changed["values"]["attention"] = {
+        k: v * 1.001 for k, v in changed["values"]["attention"].items()
+    }
+    calibration_file("new").write_text(json.dumps(changed))
+    workload = tilefwk.load(fixture / "calibrated.json")
+    (kernel,) = tilefwk.replay(workload, calibration="new").kernels
+    assert (kernel.source, kernel.time_us < kernel.default_us) == ("neighbor", True)
+    assert verify_store(database).stale >= 1  # its own calibration is not in this home
+
+
+def test_every_old_tiling_is_still_found_for_its_problem_and_legal(fixture, database):
+    workload = tilefwk.load(fixture / "simulated.json")
+    target = Target(workload.chip)
+    for op in workload.ops:
+        earlier = read_same_problems(database, [function_key(op, target).problem_hash])
+        assert earlier
+        for entry in earlier if op.kind != "graph" else ():
+            template = untuned_plan(op, target).template
+            assert template.describe(pinned_tiling(template, entry.tiling)) == entry.tiling
+
+
+def test_old_history_can_be_read(fixture, database):
+    assert {run.status for run in read_runs(database, most=9)} == {"completed"}
+    (miss,) = costliest_misses(database, 5)
+    assert tilefwk.make_op(**miss.request["op"]).m == 8
+    assert Target.from_json(miss.request["target"]).chip.name == miss.soc
+    for _, row in rows_of(fixture, "tilefwk_searches"):
+        assert row["search_key"] in [
+            each.search_key for each in read_searches(database, row["hash"])
+        ]
