@@ -33,7 +33,9 @@ class Costs(NamedTuple):
     overlap: float
 
 
-def stage_costs(op: VectorOp, layout: Layout, chip: Chip, work: Work, constants: Constants) -> Costs:
+def stage_costs(
+    op: VectorOp, layout: Layout, chip: Chip, work: Work, constants: Constants
+) -> Costs:
     latency = constants["latency_cycles"]
     stages = (
         Stage("load", "MTE2", work.buffers, held_for=2 if layout.kernel.only_copies else 1),
