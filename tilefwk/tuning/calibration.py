@@ -77,7 +77,7 @@ def _in_store(database: Database, target: Target) -> Iterator[Observation]:
                     ops[measurements_hash(op, target)] = op
     for kernel_hash, op in ops.items():
         for run in read_measurements(database, kernel_hash):
-            samples_us = [time_us for series in run.samples_us.values() for time_us in series]
+            samples_us = run.all_samples_us
             if samples_us and not run.failure:
                 pinned = op.model_copy(update={"tiling": run.tiling})
                 with suppress(InputError):  # a forcing flag may rule the tiling out by now
