@@ -61,14 +61,14 @@ def read_same_problems(database: Database, problem_hashes: Sequence[str]) -> lis
 
 def read_family(database: Database, family_hash: str, most: int) -> list[Relative]:
     """The newest entries of a family."""
-    columns = entries.c["hash", "sizes", "tiling", "time_us", "default_us"]
+    texts = entries.c.sizes.label("sizes_json"), entries.c.tiling.label("tiling_json")
     query = (
-        select(*columns)
+        select(entries.c.hash, *texts, entries.c.time_us, entries.c.default_us)
         .where(entries.c.family_hash == family_hash)
         .order_by(entries.c.updated_at.desc())
         .limit(most)
     )
-    return [Relative(*row) for row in database.rows(query)]
+    return [Relative(**row._asdict()) for row in database.rows(query)]
 
 
 def read_parents(database: Database, child_hashes: Sequence[str]) -> list[str]:

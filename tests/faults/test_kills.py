@@ -4,13 +4,15 @@ import os
 import random
 import signal
 import time
+from functools import cache
 
 import pytest
 
 import tilefwk
 from support.cli import ADD, ATTENTION, GRAPH, MATMUL, run, run_json, write_ops
-from support.watching import descendants, has_ended, only_line, started, wait_until
 from support.stores import made_up_entry, sql, store
+from support.watching import descendants, has_ended, only_line, started, wait_until
+from tilefwk.home import database_url as store_url
 from tilefwk.serving.verification import verify_store
 from tilefwk.storage.database import Database
 from tilefwk.storage.inventory import Selection, list_entries
@@ -41,9 +43,14 @@ def unbroken(path):
     return tilefwk.tune(tilefwk.load(path), direct=True, url=url, **BUDGET)
 
 
+@cache
+def reader(url):
+    """Kept open, since the tests poll it."""
+    return Database(url, read_only=True)
+
+
 def newest_run(process=None):
-    with Database(read_only=True) as database:
-        found = read_runs(database, most=1)
+    found = read_runs(reader(store_url()), most=1)
     return found[0] if found and (not process or found[0].process_id == process.pid) else None
 
 

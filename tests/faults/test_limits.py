@@ -52,6 +52,20 @@ PAST = {
     "MAX_NESTING": (lambda n: "ops: " + "[" * n * 3000, "nest"),
     "MAX_YAML_ALIAS_NODES": (aliases, "aliases"),
     "MAX_OPS": (lambda n: workload(*(MATMUL | {"m": m} for m in range(n))), "ops"),
+    "MAX_OPS in a log": (
+        lambda n: (
+            '{"soc": "910B2", "q_heads": 8, "head_dim": 128}\n'
+            + "".join(f'{{"q_lens": 1, "kv_lens": [{each}]}}\n' for each in range(n))
+        ),
+        "ops",
+    ),
+    "MAX_OPS by merge keys": (
+        lambda n: (
+            f"soc: 910B2\nanchors: {{a: &a {json.dumps(MATMUL)}}}\nops:\n"
+            + "".join(f"- {{<<: *a, m: {each}}}\n" for each in range(n))
+        ),
+        "ops",
+    ),
     "MAX_COUNT": (lambda n: workload(MATMUL | {"count": n}), "count"),
     "MAX_RANK": (lambda n: workload(ADD | {"inputs": [[1] * n] * 2}), "inputs"),
     "MAX_ELEMENTS": (lambda n: workload(ADD | {"inputs": [[n // 2 + 1, 2]] * 2}), "elements"),
@@ -135,7 +149,7 @@ def start_up_seconds(tmp_path_factory):
 def test_input_past_a_limit_is_refused_at_once(tmp_path, home, start_up_seconds, name):
     make, words, *command = PAST[name]
     (tmp_path / "large.ini").write_text(LARGE_CHIP)
-    too_many = getattr(limits, name) + 1
+    too_many = getattr(limits, name.split()[0]) + 1
     text, size = made if isinstance(made := make(too_many), tuple) else (made, None)
     with (path := tmp_path / "input").open("w") as file:
         file.write(text)

@@ -13,7 +13,8 @@ from tilefwk.storage.entries import read_entries, read_revision
 def test_an_existing_but_empty_file_is_an_empty_store(home):
     home.mkdir()
     (home / "tilefwk.db").touch()
-    assert stored(entry := made_up_entry()) is None
+    entry = made_up_entry()
+    assert stored(entry) is None
     assert [(each.name, each.stat().st_size) for each in home.iterdir()] == [("tilefwk.db", 0)]
     store(entry)
     assert stored(entry) == entry

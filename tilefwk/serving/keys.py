@@ -64,7 +64,8 @@ def problem_of(entry: Entry, calibration: Calibration | None = None) -> tuple[Op
     try:
         fields = entry.key.fields()
         chip = stored_chip(fields["chip"])
-        config = AutoFuseConfig(**{key: checked(key, value) for key, value in entry.config.items()})
+        settings: dict[str, Any] = {key: checked(key, each) for key, each in entry.config.items()}
+        config = AutoFuseConfig(**settings)
         op = parse_any_op(fields["op"] | {"name": entry.name})
     except (InputError, ValueError, KeyError, TypeError) as error:
         raise DamagedEntryError(f"the stored problem cannot be read ({error})") from error

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 _LOGGER_KEYS = ("time", "timestamp", "step")  # say when a batch ran, which changes nothing
 _LOG_KEYS = {"kind", "q_heads", "q_lens", "kv_lens"}
+_LENGTHS = re.compile(r'"(?:q|kv)_lens"\s*:\s*(\[[^]]*]|\d+)')
 
 
 @dataclass
@@ -58,6 +60,7 @@ def is_batch_log(head: str) -> bool:
 
 
 def read_batch_log(file: TextFile, soc: str | None) -> Workload:
+    _refuse_too_many_batches(file)
     skipped: list[Skipped] = []
     merged: dict[str, _Merged] = {}
     header: dict[str, Any] = {}
@@ -94,6 +97,15 @@ def read_batch_log(file: TextFile, soc: str | None) -> Workload:
         places=tuple(f"line {entry.line}" for entry in merged.values()),
         soc_text=soc_text,
     )
+
+
+def _refuse_too_many_batches(file: TextFile) -> None:
+    """By their text, since building that many ops only to refuse them would take many seconds."""
+    seen = set()
+    for text in file.lines():
+        seen.add(hash(";".join(_LENGTHS.findall(text)).replace(" ", "")))
+        if len(seen) > MAX_OPS + 1:  # one more for the lines without lengths
+            raise too_many_ops()
 
 
 def _is_header(fields: dict[str, Any], soc: object) -> bool:

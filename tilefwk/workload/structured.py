@@ -43,7 +43,7 @@ def _document(file: TextFile) -> Section:
     file.require_at_most(MAX_WORKLOAD_BYTES)
     text = file.read()
     # Parsing that many ops only to refuse them would take several seconds.
-    if len(re.findall(r"kind[\"']? ?:", text)) > MAX_OPS:
+    if max(len(re.findall(r"kind[\"']? ?:", text)), text.count("<<:")) > MAX_OPS:
         raise too_many_ops()
     document = parse_document(text)
     if document is None:
