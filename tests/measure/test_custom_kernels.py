@@ -9,6 +9,7 @@ import pytest
 import tilefwk
 from support.cli import ADD, MATMUL, run, run_json, write_ops
 from support.devices import BEST, CUSTOM, SOC, FakeDevice, bowl_us, tune, workload_of
+from tilefwk.dashboard.kernel import read_kernel
 from tilefwk.serving.verification import verify_store
 from tilefwk.storage.database import Database
 
@@ -168,6 +169,16 @@ def test_callables_work_with_workers_and_their_entries_verify():
     assert report.kernels[0].tiling == lookup(op).tiling == {"block": 128, "unroll": 2}
     with Database() as database:
         assert verify_store(database).problems == ()
+
+
+@pytest.mark.parametrize("constraint", ["block > 0", lambda point: True], ids=["text", "callable"])
+def test_the_dashboard_has_its_runs_and_failures(constraint):
+    device = FakeDevice(lambda run: 1 / 0 if run["tiling"] == BEST else bowl_us(run))
+    (tuned,) = tune(CUSTOM | {"constraints": [constraint]}, measure=device).kernels
+    with Database() as database:
+        shown = read_kernel(database, tuned.hash)
+    assert (shown.damage, len(shown.measurements)) == (None, 18)
+    assert [each.tiling for each in shown.measurements if each.failure] == [BEST]
 
 
 def test_the_other_commands_take_a_custom_entry(tmp_path):

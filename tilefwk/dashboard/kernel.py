@@ -1,6 +1,7 @@
 """All that the store knows of one kernel or graph."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from tilefwk.cache.blobs import decode_function
@@ -83,12 +84,13 @@ def _with_plan(kernel: Kernel, entry: Entry, database: Database) -> Kernel:
         runs = read_measurements(database, measurements_hash(op, target))
         kernel = replace(kernel, measurements=[each for each in runs if each.has_run])
     plan = stored_plan(op, target, entry, decode_function(entry.value))
-    explanation = explain_kernel(plan)
     if not plan.has_simulation:
-        return replace(kernel, explanation=explanation)
+        with suppress(InputError):  # its default may need callables, which are not stored
+            kernel = replace(kernel, explanation=explain_kernel(plan))
+        return kernel
     return replace(
         kernel,
-        explanation=explanation,
+        explanation=explain_kernel(plan),
         timelines={"default": busiest_timeline(plan.default), "tuned": busiest_timeline(plan)},
         landscape=threshold_landscape(op, target),
     )

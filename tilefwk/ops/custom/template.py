@@ -122,10 +122,10 @@ class CustomTemplate(Template[CustomOp]):
     def bound_us(self) -> float:
         return 0.0
 
-    def _refuse(self, *_: Any) -> NoReturn:
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         problem = f"{self.op.label} is a custom kernel, which tilefwk cannot simulate"
         raise InputError(problem, "measure it with `tilefwk tune --measure COMMAND`")
 
-    batch_time_us = program = run_untiled = run_tiled = _refuse  # type: ignore[assignment]
+    batch_time_us = program = run_untiled = run_tiled = _refuse
     tilings_for_cores = tiles_fit = tilings_for_tiles = _refuse
-    core_count = tile_axes = property(_refuse)  # type: ignore[assignment]
+    core_count = tile_axes = property(_refuse)
