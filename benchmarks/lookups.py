@@ -1,11 +1,12 @@
 """Lookups in a warm process: of a tuned op, and of a batch never seen before."""
 
 import random
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from operator import attrgetter
 
-from sqlalchemy import bindparam, create_engine, select
+from sqlalchemy import create_engine, select
 
 import tilefwk
 from benchmarks.comparing import SOC, Row, cpu_seconds, in_turn, ratio
@@ -20,8 +21,8 @@ HEADS = {"kind": "attention", "q_heads": 32, "kv_heads": 8, "head_dim": 128, "pa
 CALLS = 2000
 
 
-def decode_batch(draw: random.Random) -> Fields:
-    return HEADS | {"q_lens": 1, "kv_lens": [draw.randint(128, 32768) for _ in range(32)]}
+def decode_batch(draw: random.Random, longest: int = 32768) -> Fields:
+    return HEADS | {"q_lens": 1, "kv_lens": [draw.randint(128, longest) for _ in range(32)]}
 
 
 def seconds_per_call(lookup: Lookup, ops: Sequence[Op]) -> float:
@@ -73,36 +74,33 @@ def exact() -> Iterator[Row]:
 
 
 def ragged() -> Iterator[Row]:
-    """Each round opens and closes the cache, so that writing down all its misses counts too."""
+    """Long contexts have nothing to gain, so the default stands; on short ones neighbours win."""
     compile_splitter()
-    draw = random.Random(1)
-    with tuned_store([decode_batch(draw) for _ in range(32)]) as (url, report):
+    for longest in (32768, 512):
+        yield _ragged(partial(decode_batch, random.Random(1), longest), f"{longest:,} keys")
+
+
+def _ragged(new_batch: Callable[[], Fields], longest: str) -> Row:
+    """Each round opens and closes the cache, so that writing down all its misses counts too."""
+    draw, sources = random.Random(0), Counter[str]()
+    with tuned_store([new_batch() for _ in range(16)]) as (url, report):
         engine, hashes = create_engine(url), [kernel.hash for kernel in report.kernels]
-        prepared = select(entries).where(entries.c.hash == bindparam("hash"))
 
         def query(*_: object) -> object:
             with engine.connect() as connection:
                 wanted = entries.c.hash == draw.choice(hashes)
                 return connection.execute(select(entries).where(wanted)).one()
 
-        def prepared_query(*_: object) -> object:
-            with engine.connect() as connection:
-                return connection.execute(prepared, {"hash": draw.choice(hashes)}).one()
-
         def whole_life(ops: Sequence[Op]) -> None:
             with tilefwk.open_cache(url) as cache:
-                for op in ops:
-                    cache.lookup(op, SOC)
+                sources.update(cache.lookup(op, SOC).source for op in ops)
 
         def ours() -> float:
-            ops = [tilefwk.make_op(**decode_batch(draw)) for _ in range(CALLS)]
+            ops = [tilefwk.make_op(**new_batch()) for _ in range(CALLS)]
             return cpu_seconds(partial(whole_life, ops)) / CALLS
 
-        queries = (
-            partial(seconds_per_call, way, [None] * CALLS) for way in (query, prepared_query)
-        )
-        lookup, written, reused = in_turn(ours, *queries, rounds=5)
+        times = in_turn(ours, partial(seconds_per_call, query, [None] * CALLS), rounds=5)
         engine.dispose()
-    what = "Lookup of a new ragged decode batch of 32 / a SQLAlchemy Core point query"
-    yield ratio(what, lookup, written, at_most=2)
-    yield ratio("The same / a point query whose statement is built only once", lookup, reused)
+    borrowed = f"{sources['neighbor'] / sources.total():.0%} from neighbours"
+    what = f"Lookup of a new decode batch of 32 (up to {longest}, {borrowed}) / a point query"
+    return ratio(what, *times, at_most=2)

@@ -47,6 +47,9 @@ def contended_us(core_us: Numbers, memory_us: Numbers, overlap: Numbers) -> Numb
     A p-norm with p = `overlap`: near the larger of the two, and above it where they are close,
     since queues then stall cores that would otherwise hide their transfers.
     """
-    longer = np.maximum(np.maximum(core_us, memory_us), 1e-12)
-    shorter = np.minimum(core_us, memory_us)
+    if isinstance(core_us, float) and isinstance(memory_us, float):
+        longer, shorter = max(core_us, memory_us, 1e-12), min(core_us, memory_us)
+    else:
+        longer = np.maximum(np.maximum(core_us, memory_us), 1e-12)
+        shorter = np.minimum(core_us, memory_us)
     return longer * (1 + (shorter / longer) ** overlap) ** (1 / overlap)

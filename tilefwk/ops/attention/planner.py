@@ -75,11 +75,13 @@ class Planner:
         return _Weighed(*arrays, loaded_keys, own_keys)
 
     def _own_rows(self, m: int, s: int) -> _Weighed:
-        if (weighed := self._grids.get((m, s))) is None:
+        shape = self.shape  # tiles beyond the op's sizes all give the same grid
+        key = min(m, shape.s1 * shape.op.group), min(s, shape.problem.longest_keys)
+        if (weighed := self._grids.get(key)) is None:
             if self._grid_rows > _KEPT_ROWS:
                 self._grids, self._grid_rows = {}, 0
             self._grid_rows += self.shape.row_count(m)
-            weighed = self._grids[m, s] = self._rows(m, s, self.rates)
+            weighed = self._grids[key] = self._rows(m, s, self.rates)
         return weighed
 
     def _split(self, settings: Settings) -> Integers:

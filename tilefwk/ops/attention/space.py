@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
+from functools import lru_cache
 from typing import NamedTuple
 
 from tilefwk.arithmetic import Numbers, round_up
@@ -28,6 +29,7 @@ _MERGE_ROWS = {ARCH_A2: 192, ARCH_950: 288}
 _BUFFERS = ("ub_bytes", "l1_bytes", "l0a_bytes", "l0b_bytes", "l0c_bytes")
 
 log = logging.getLogger(__name__)
+_checked_tiles = lru_cache(maxsize=1024)(TileParams)
 
 
 class Settings(NamedTuple):
@@ -41,7 +43,7 @@ class Settings(NamedTuple):
 
     @property
     def tiles(self) -> TileParams:
-        return TileParams(self.m_base_size, self.s2_base_size, self.fd_slice)
+        return _checked_tiles(self.m_base_size, self.s2_base_size, self.fd_slice)
 
 
 @dataclass(frozen=True)

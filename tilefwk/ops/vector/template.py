@@ -23,7 +23,16 @@ from tilefwk.ops.vector.record import VectorOp
 from tilefwk.ops.vector.work import Work, count_work
 from tilefwk.sim.constants import Constants
 from tilefwk.sim.program import Program
-from tilefwk.space import Candidates, Check, Parameter, TileAxis, Tiling, as_candidates, as_tiling
+from tilefwk.space import (
+    Candidates,
+    Check,
+    Parameter,
+    TileAxis,
+    Tiling,
+    TilingFields,
+    as_candidates,
+    as_tiling,
+)
 
 _LARGEST_SIDE = 2**24  # of a tile: far past any UB, and its bytes still fit in int64
 
@@ -82,6 +91,10 @@ class VectorTemplate(Template[VectorOp]):
     @cached_property
     def parameters(self) -> tuple[Parameter, ...]:
         return grid.parameters(self.layout, self.chip)
+
+    def describe(self, tiling: Tiling) -> TilingFields:
+        """Without `parameters`, whose grid only a search needs."""
+        return dict(zip(grid.NAMES, map(int, tiling), strict=True))
 
     @cached_property
     def _forced_cases(self) -> tuple[att.Case, ...]:
