@@ -9,6 +9,8 @@ import httpx
 from tilefwk.errors import TilefwkError
 from tilefwk.flows.server import ANSWER_SECONDS, Server
 
+_RETRIES = 2  # Prefect's five take a minute for each request to a server that has stopped
+
 
 @contextmanager
 def connected_to(server: Server) -> Iterator[None]:
@@ -16,7 +18,7 @@ def connected_to(server: Server) -> Iterator[None]:
     from prefect.settings import temporary_settings
 
     server.wait_until_started()
-    with temporary_settings({"api.url": server.api_url}):
+    with temporary_settings({"api.url": server.api_url}, {"client.max_retries": _RETRIES}):
         if not server.keeper:
             _require_answer(server.api_url)
         try:

@@ -66,6 +66,9 @@ def progress_bar() -> Iterator[Callable[[int, int], None]]:
             columns = ("Tuning", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
             progress = Progress(*columns, console=Console(stderr=True), redirect_stdout=False)
             task = progress.add_task("", total=None)
-            return partial(stack.enter_context(progress).update, task)
+            stack.enter_context(progress)
+            # A run that fails before its first result leaves only its error.
+            stack.callback(lambda: progress.update(task, visible=progress.tasks[0].completed > 0))
+            return partial(progress.update, task)
 
         yield lambda done, total: bar()(completed=done, total=total) if total else None
