@@ -63,6 +63,11 @@ class Database:
             with self._reader.connect() as connection:
                 return list(connection.execute(query, parameters))
 
+    def file_damage(self) -> str | None:
+        """The first fault in SQLite's own pages and indexes. A server checks its own."""
+        found = self.rows(text("PRAGMA integrity_check(1)")) if self._file else []
+        return next((" ".join(row[0].split()) for row in found if row[0] != "ok"), None)
+
     @contextmanager
     def writing(self, wait_seconds: float = WAIT_SECONDS) -> Iterator[Connection]:
         """One transaction, and the only one that writes meanwhile. The first creates the schema."""
@@ -129,14 +134,18 @@ class Database:
         try:
             yield
         except (DBAPIError, OSError) as error:
-            self._has_schema = False  # what comes back may be another database
-            cause = getattr(error, "orig", error)
-            reason = " ".join(str(cause).partition("\n")[0].split())
-            fix = next(
-                (fix for phrase, fix in _FIXES.items() if phrase in reason.lower()),
-                "check TILEFWK_HOME or TILEFWK_DB, and your access to it",
-            )
-            raise StoreError(f"cannot use the store {self.name} ({reason}); {fix}") from error
+            raise self._failure(str(getattr(error, "orig", error))) from error
+        except UnicodeDecodeError as error:  # of SQLite's own message, which quotes the damage
+            raise self._failure(error.object.decode(errors="replace")) from error
+
+    def _failure(self, message: str) -> StoreError:
+        self._has_schema = False  # what comes back may be another database
+        reason = " ".join(message.partition("\n")[0].split())
+        fix = next(
+            (fix for phrase, fix in _FIXES.items() if phrase in reason.lower()),
+            "check TILEFWK_HOME or TILEFWK_DB, and your access to it",
+        )
+        return StoreError(f"cannot use the store {self.name} ({reason}); {fix}")
 
 
 def upsert(connection: Connection, table: Table) -> Any:

@@ -1,6 +1,8 @@
 """Damaged rows: each harms one entry at most, is found, and is healed by the next tune."""
 
 import json
+import random
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -8,6 +10,7 @@ import pytest
 import tilefwk
 from support.cli import ADD, GRAPH, MATMUL, run, run_json, write_ops
 from support.stores import sql
+from tilefwk.errors import StoreError
 from tilefwk.serving.verification import verify_store
 from tilefwk.storage.database import Database
 from tilefwk.storage.inventory import count_lookups
@@ -137,3 +140,31 @@ def test_a_damaged_search_or_threshold_study_is_made_again(tmp_path, database_ur
         assert (again.flag_study, again.evaluations > 0) == (report.flag_study, True)
         assert tune(workload, trials=2).evaluations == 0
     assert "has a damaged record" in caplog.text
+
+
+def test_any_flipped_bit_of_the_file_is_one_error_or_heals(tmp_path, home):
+    workload = tilefwk.load(write_ops(tmp_path, [MATMUL]))
+    report, whole = tune(workload), (home / "tilefwk.db").read_bytes()
+    used = [at for at, byte in enumerate(whole) if byte]
+    name_in_schema = whole.index(b"sqlite_autoindex")  # SQLite's message then is not UTF-8
+    healed = 0
+    for at in [name_in_schema, *random.Random(0).sample(used, 30)]:
+        for file in home.iterdir():
+            file.unlink()
+        (home / "tilefwk.db").write_bytes(whole[:at] + bytes([whole[at] ^ 128]) + whole[at + 1 :])
+        with suppress(StoreError):
+            found_by_verify()
+            assert tune(workload).time_us == report.time_us
+            healed += 1
+    assert 0 < healed < 31
+
+
+def test_verify_finds_damage_in_pages_that_hold_no_entry(tmp_path, home):
+    tune(tilefwk.load(write_ops(tmp_path, [MATMUL])))
+    whole = (file := home / "tilefwk.db").read_bytes()
+    query = "SELECT rootpage FROM sqlite_master WHERE name = 'ix_tilefwk_runs_started_at'"
+    page_bytes, page = int.from_bytes(whole[16:18]), sql(f"sqlite:///{file}", query)[0][0]
+    file.write_bytes(whole[: page_bytes * page - 3] + b"odd" + whole[page_bytes * page :])
+    with Database() as database:
+        (problem,) = verify_store(database).problems
+    assert "the file is damaged" in problem.what

@@ -74,6 +74,9 @@ def verify_store(database: Database, calibration: Calibration | None = None) -> 
             stale += is_stale(entry.key.timer, timers)
         except DamagedEntryError as damage:
             problems.append(Problem(row["hash"], str(row["name"]), str(damage)))
+    if fault := database.file_damage():
+        fix = "run `tilefwk cache export`, move the file away, then run `tilefwk cache import`"
+        problems.append(Problem("", database.name, f"the file is damaged ({fault}); {fix}"))
     return Verification(checked, stale, tuple(problems))
 
 
