@@ -39,9 +39,9 @@ def profile() -> Iterator[Row]:
         yield ratio(f"First `tune --direct` of p01 / `{PREFECT_IMPORTS}`", *times, at_most=10)
 
 
-def parallel() -> Iterator[Row]:
+def parallel(count: int = 1000) -> Iterator[Row]:
     with TemporaryDirectory() as folder:
-        kernels = distinct_kernels(1000)
+        kernels = distinct_kernels(count)
         path = write_workload(Path(folder, "kernels.json"), kernels)
         few = write_workload(Path(folder, "few.json"), kernels[:20])
         with prefect_server() as url:
@@ -51,9 +51,9 @@ def parallel() -> Iterator[Row]:
         two = first_tune(path, "--json", "--direct", "--workers", 2)
     if not _winners(flow) == _winners(one) == _winners(two):
         raise RuntimeError("the winners depend on how the tune is run")
-    what = "`tune` of 1,000 kernels through a running Prefect server / `--direct`"
+    what = f"`tune` of {count:,} kernels through a running Prefect server / `--direct`"
     yield ratio(what, flow.seconds, one.seconds, at_most=1.3)
-    what = "`tune --direct` of 1,000 kernels, one worker / two"
+    what = f"`tune --direct` of {count:,} kernels, one worker / two"
     yield ratio(what, one.seconds, two.seconds, at_least=1.6)
 
 

@@ -8,6 +8,7 @@ import tilefwk
 from benchmarks.comparing import Row
 from benchmarks.kernels import Fields
 from benchmarks.stores import tuned_store
+from tilefwk.serving.gains import is_tie
 
 STEPS = 400
 TUNED, LOOKED_UP = slice(0, 200, 10), slice(205, STEPS, 10)
@@ -25,11 +26,11 @@ class Stream:
 
 
 STREAMS = (
-    Stream("910B2", 64, 8, 128, "BSND", 101),
-    Stream("910B4", 28, 4, 128, "BSND", 102),
-    Stream("910B3", 10, 2, 128, "TND", 103),
-    Stream("910B2", 32, 1, 576, "TND", 104),
-    Stream("950PR", 16, 16, 64, "BSND", 105),
+    Stream("910B2", 64, 8, 128, "BSND", 201),
+    Stream("910B4", 28, 4, 128, "BSND", 202),
+    Stream("910B3", 12, 2, 128, "TND", 203),
+    Stream("910B2", 64, 1, 576, "TND", 204),
+    Stream("950PR", 24, 4, 128, "BSND", 205),
 )
 
 
@@ -68,5 +69,5 @@ def run(streams: Sequence[Stream] = STREAMS) -> Iterator[Row]:
             f"Share of exact tuning's saving that neighbours keep: {heads} on {stream.soc}",
             f"gain {default_us / served_us:.3f}; exact {default_us / exact_us:.3f}",
             (default_us - served_us) / (default_us - exact_us),
-            at_least=0.8,
+            at_least=None if is_tie(default_us, exact_us) else 0.8,  # a tie has no gain to keep
         )

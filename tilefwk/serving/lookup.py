@@ -5,8 +5,9 @@ import logging
 import os
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Hashable
-from typing import Self
+from typing import Self, TypeAlias
 
 from tilefwk.errors import StoreError
 from tilefwk.hardware import Chip, find_chip
@@ -22,11 +23,13 @@ from tilefwk.split import without_stalls
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_revision
 
-_MOST_HITS = 20_000  # held in memory; past it the cache starts afresh
+_MOST_PLANNED = 20_000  # after so many ops the cache starts afresh, which bounds its memory
 _MOST_MISSES = 256  # enough for the layers of one step; most batches never come again
 _BACKGROUND_SECONDS = 1.0
 _MISS_RECHECK_SECONDS = 0.05  # a miss looks this often whether the store has changed
 _RETRY_SECONDS = 5.0
+
+Served: TypeAlias = tuple[Plan, Tally]
 
 log = logging.getLogger(__name__)
 
@@ -58,18 +61,18 @@ class TilingCache:
         # Two keys, since an op's own hash and equality would cost more than all the rest.
         same = self._same_ops.get(id(op))
         if same and (same[0] is soc or same[0] == soc):
-            tally = same[1]
+            plan, tally = same[1]
         else:
             fields: Hashable = (soc, type(op), *op.__dict__.values())
             try:
                 hit = self._hits.get(fields)
             except TypeError:  # a field is a dict: a pin, or a graph's inputs
                 hit = self._hits.get(fields := (soc, repr(op)))
-            tally = hit or self._find(op, soc, fields)
+            plan, tally = hit or self._find(op, soc, fields)
         tally.count += 1
         if tally.count == 1:
             self._note(tally)
-        return tally.plan
+        return plan
 
     def close(self) -> None:
         """Write the counters and misses that are waiting. It is also done at exit."""
@@ -78,14 +81,14 @@ class TilingCache:
         self._usage.flush()
         self._database.close()
 
-    def _find(self, op: Op, soc: str | Chip, fields: Hashable) -> Tally:
-        if len(self._hits) > _MOST_HITS:
+    def _find(self, op: Op, soc: str | Chip, fields: Hashable) -> Served:
+        if self._planned > _MOST_PLANNED:
             self._forget()
         if soc not in self._targets:
             self._targets[soc] = self._setup.target(find_chip(soc) if isinstance(soc, str) else soc)
         target = self._targets[soc]
         if time.monotonic() - self._failed_at < _RETRY_SECONDS:
-            return Tally(op, target, unserved(op, target))
+            return _served(op, target, unserved(op, target))
         try:
             if time.monotonic() - self._checked_at > _MISS_RECHECK_SECONDS:
                 self._refresh()
@@ -93,26 +96,28 @@ class TilingCache:
             same_ops, hits, misses = self._same_ops, self._hits, self._misses
             if known := misses.get(fields):
                 return known
+            self._planned += 1
             with without_stalls():
-                tally = Tally(op, target, serve(op, target, self._shelf))
+                plan = serve(op, target, self._shelf)
         except StoreError as error:
             log.warning("serving default tilings: %s", error)
             self._failed_at = time.monotonic()
-            return Tally(op, target, unserved(op, target))
-        if tally.plan.source in MISSES:
-            if len(misses) >= _MOST_MISSES:
-                misses.clear()
-            misses[fields] = tally
+            return _served(op, target, unserved(op, target))
+        served = _served(op, target, plan)
+        if plan.source in MISSES:
+            misses[fields] = served
+            if len(misses) > _MOST_MISSES:
+                misses.popitem(last=False)
         else:
-            hits[fields] = tally
-            same_ops[id(op)] = soc, tally  # the tally holds the op, so its id is not reused
-        return tally
+            hits[fields] = served
+            same_ops[id(op)] = soc, served  # the tally holds the op, so its id is not reused
+        return served
 
     def _forget(self) -> None:
-        self._shelf = Shelf(self._database)
-        self._misses: dict[Hashable, Tally] = {}
-        self._hits: dict[Hashable, Tally] = {}
-        self._same_ops: dict[int, tuple[str | Chip, Tally]] = {}
+        self._shelf, self._planned = Shelf(self._database), 0
+        self._misses: OrderedDict[Hashable, Served] = OrderedDict()
+        self._hits: dict[Hashable, Served] = {}
+        self._same_ops: dict[int, tuple[str | Chip, Served]] = {}
 
     def _refresh(self) -> None:
         self._checked_at = time.monotonic()
@@ -134,3 +139,7 @@ class TilingCache:
                 self._refresh()
             except StoreError as error:
                 log.debug("cannot look for new entries: %s", error)
+
+
+def _served(op: Op, target: Target, plan: Plan) -> Served:
+    return plan, Tally(op, target, plan)

@@ -17,8 +17,10 @@ from tilefwk.space import Tiling, as_candidates
 from tilefwk.storage.entries import Relative
 
 MOST_RELATIVES = 2000  # of one family that are held in memory; the newest
-_TILINGS_TRIED = 3
-_RELATIVES_LOOKED_AT = 8
+_RELATIVES_LOOKED_AT = 16
+_MOST_OFFERS = 8
+# Timing an offer takes the host about 50 us, and a plan serves some 30 layers.
+_SAVING_PER_OFFER_US = 1.5
 _LEAST_GAIN = 1.005  # below it, the two forms of the model may disagree on which is faster
 
 
@@ -54,12 +56,21 @@ class Family:
 
 def borrowed_plan(template: Template[Any], key: FunctionKey, family: Family) -> KernelPlan:
     """The best of the neighbours' parameters, planned anew for this shape; else the default."""
-    default = template.default_tiling()
+    default, own_hash = template.default_tiling(), key.hash  # if it has a row, that is damaged
+    relatives = [each for each in family.nearest(template.op.sizes()) if each.hash != own_hash]
     if not template.op.has_model:  # nothing can rank the offers, so the nearest legal one stands
-        legal = (each for each in _offers(template, key, family) if not template.violations(each))
-        nearest = next(legal, None)
+        offers = _offers(template, family, relatives)
+        nearest = next((each for each in offers if not template.violations(each)), None)
         return plan_of(template, key, nearest or default, "neighbor" if nearest else "default")
-    tilings = dict.fromkeys([default, *_offers(template, key, family)])
+    # The more the neighbours won at home, the more of their tilings are worth timing here.
+    winners = [each for each in relatives if each.time_us * _LEAST_GAIN < each.default_us]
+    saving_us = max((each.default_us - each.time_us for each in winners), default=0.0)
+    worth_timing = min(max(saving_us / _SAVING_PER_OFFER_US, 1), _MOST_OFFERS)
+    tilings = {default: None}
+    for tiling in _offers(template, family, winners):
+        tilings[tiling] = None
+        if len(tilings) > worth_timing:
+            break
     if len(tilings) > 1:
         candidates = as_candidates(tilings)
         candidates = candidates[template.legal(candidates)]
@@ -73,11 +84,9 @@ def borrowed_plan(template: Template[Any], key: FunctionKey, family: Family) -> 
 _NONE: tuple[float, list[int]] = (math.inf, [])
 
 
-def _offers(template: Template[Any], key: FunctionKey, family: Family) -> Iterator[Tiling]:
-    own_hash = key.hash  # if it has a row, that is damaged
-    nearest = [each for each in family.nearest(template.op.sizes()) if each.hash != own_hash]
-    if template.op.has_model:  # a tiling that won nothing at home is not worth timing here
-        nearest = [each for each in nearest if each.time_us * _LEAST_GAIN < each.default_us]
-    for text in list(dict.fromkeys(each.tiling_json for each in nearest))[:_TILINGS_TRIED]:
+def _offers(
+    template: Template[Any], family: Family, relatives: Sequence[Relative]
+) -> Iterator[Tiling]:
+    for text in dict.fromkeys(each.tiling_json for each in relatives):
         with suppress(InputError, ValueError, TypeError, AttributeError):
             yield template.adapt(family.values(template, text))

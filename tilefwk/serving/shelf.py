@@ -39,8 +39,7 @@ class Shelf:
 
     def entry(self, op: Op, key: FunctionKey) -> Entry | None:
         function_hash = key.hash
-        family = self._families.get(key.family_hash)
-        if family and family.is_whole and function_hash not in family.hashes:
+        if not self._may_exist(function_hash, key.family_hash):
             return None
         self.fetch([function_hash])
         found = self._entries[function_hash]
@@ -66,8 +65,11 @@ class Shelf:
 
     def exact(self, op: Op, target: Target, key: FunctionKey) -> KernelPlan | None:
         """The measured plan, else the simulated one."""
-        measured = self.stored(op, target, measured_key(key, target)) if self._measured else None
-        return measured or self.stored(op, target, key)
+        keys = [measured_key(key, target), key] if self._measured else [key]
+        hashes = {each.hash: each for each in keys}
+        if wanted := [each for each in hashes if self._may_exist(each, key.family_hash)]:
+            self.fetch(wanted)
+        return next(filter(None, (self.stored(op, target, hashes[each]) for each in wanted)), None)
 
     def family(self, op: Op, key: FunctionKey) -> Family:
         if key.family_hash not in self._families:
@@ -80,6 +82,10 @@ class Shelf:
             self.damaged.add(function_hash)
             message = "entry %s of %s is damaged and counts as a miss: %s; tuning it again heals it"
             log.warning(message, function_hash, op.label, damage)
+
+    def _may_exist(self, function_hash: str, family_hash: str) -> bool:
+        family = self._families.get(family_hash)
+        return not (family and family.is_whole) or function_hash in family.hashes
 
     def _load_blobs(self, function_hash: str) -> CacheValue | None:
         self.fetch([function_hash])

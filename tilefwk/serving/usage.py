@@ -4,7 +4,6 @@ import logging
 import math
 import threading
 from collections import Counter, defaultdict, deque
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from tilefwk.cache.key import canonical_json, digest
@@ -13,6 +12,7 @@ from tilefwk.ops.record import Op
 from tilefwk.ops.target import Target
 from tilefwk.serving.graph_plan import Plan
 from tilefwk.serving.plan import MISSES
+from tilefwk.serving.planner import unserved
 from tilefwk.storage.database import SHORT_WAIT_SECONDS, Database
 from tilefwk.storage.usage import Miss, add_lookups, queue_misses
 
@@ -24,14 +24,17 @@ Bucket: TypeAlias = tuple[str, tuple[int, ...]]  # a family, and a step for each
 log = logging.getLogger(__name__)
 
 
-@dataclass(slots=True, eq=False)
 class Tally:
-    """A served plan, and how often it was served since the last write."""
+    """How often a plan was served since the last write.
 
-    op: Op
-    target: Target
-    plan: Plan
-    count: int = 0
+    It does not hold the plan: thousands of waiting ones would keep the garbage collector busy.
+    """
+
+    __slots__ = ("count", "key", "op", "saved_us", "source", "target")
+
+    def __init__(self, op: Op, target: Target, plan: Plan, count: int = 0) -> None:
+        self.op, self.target, self.count = op, target, count
+        self.key, self.source, self.saved_us = plan.key, plan.source, plan.saved_us
 
 
 class UsageWriter:
@@ -50,7 +53,7 @@ class UsageWriter:
         if len(self._waiting) < MAX_WAITING:
             self._waiting.append(tally)
         else:
-            self._overflow[tally.plan.source] += 1
+            self._overflow[tally.source] += 1
             tally.count = 0
 
     def flush(self) -> None:
@@ -61,9 +64,9 @@ class UsageWriter:
             for _ in range(len(self._waiting)):
                 tally = self._waiting.popleft()
                 count, tally.count = tally.count, 0
-                counts[tally.plan.source] += count
-                saved_us[tally.plan.source] += count * tally.op.count * tally.plan.saved_us
-                if tally.plan.source in MISSES:
+                counts[tally.source] += count
+                saved_us[tally.source] += count * tally.op.count * tally.saved_us
+                if tally.source in MISSES:
                     buckets[_bucket_of(tally)].append((tally, count))
             if counts:
                 by_source = {source: (count, saved_us[source]) for source, count in counts.items()}
@@ -72,15 +75,16 @@ class UsageWriter:
     def _miss(self, bucket: Bucket, members: list[tuple[Tally, int]]) -> Miss:
         """The first op stands for the others. Timing it holds up callers, so that is done once."""
         first, count = members[0][0], sum(count for _, count in members)
-        op, plan, name = first.op, first.plan, digest(bucket[0] + canonical_json(bucket[1]))
+        op, name = first.op, digest(bucket[0] + canonical_json(bucket[1]))
         if name not in self._bucket_us:
             if len(self._bucket_us) >= MAX_WAITING:
                 self._bucket_us.clear()
+            plan = unserved(op, first.target)
             self._bucket_us[name] = plan.default_us if plan.is_timed else op.measured_us or 0.0
         cost_us = self._bucket_us[name] * sum(count * tally.op.count for tally, count in members)
         request = {"op": op.identity() | {"name": op.name}, "target": first.target.to_json()}
         soc = first.target.chip.name
-        return Miss(name, plan.hash, op.label, op.kind, soc, count, cost_us, request)
+        return Miss(name, first.key.hash, op.label, op.kind, soc, count, cost_us, request)
 
     def _write(self, by_source: dict[str, tuple[int, float]], misses: list[Miss]) -> None:
         try:
@@ -95,4 +99,4 @@ class UsageWriter:
 
 def _bucket_of(tally: Tally) -> Bucket:
     steps = [round(_BUCKETS_PER_DOUBLING * math.log2(1 + size)) for size in tally.op.sizes()]
-    return tally.plan.key.family_hash, tuple(steps)
+    return tally.key.family_hash, tuple(steps)
