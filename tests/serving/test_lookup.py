@@ -130,3 +130,39 @@ print(*sorted({{"prefect", "optuna", "alembic", "numba", "scipy"}} & set(sys.mod
 """
     done = subprocess.run([sys.executable, "-P", "-c", program], capture_output=True, text=True)
     assert (done.returncode, done.stdout.strip()) == (0, ""), done.stderr
+
+
+@pytest.mark.parametrize("pins", [({"cores": 7}, {"cores": 9}), ({}, {"cores": 9})])
+def test_ops_that_differ_only_in_their_pin_share_no_plan(pins):
+    with tilefwk.open_cache() as cache:
+        one, other, again = (
+            cache.lookup(tilefwk.make_op(**ATTENTION, tiling=pin), SOC) for pin in (*pins, pins[1])
+        )
+    assert one.tiling["cores"] != other.tiling["cores"] == 9
+    assert again is other
+
+
+def test_a_server_reaches_the_compiled_splitter_on_another_thread():
+    program = f"""
+import sys, threading, tilefwk
+from tilefwk.split import policies, runner
+runner.BACKGROUND_PATIENCE_SECONDS = 0.0
+threads = set()
+sys.addaudithook(
+    lambda event, given: event == "import" and given[0] == "numba"
+    and threads.add(threading.current_thread() is threading.main_thread())
+)
+cache, step = tilefwk.open_cache(read_only=True), 0
+def launch(step):
+    op = tilefwk.make_op(**{ATTENTION!r} | {{"kv_lens": [300, 2900 + step, 700]}})
+    return cache.lookup(op, "910B2").launch
+first = launch(0)
+while not policies.make_plan.compiled:
+    launch(step := step + 1)
+    threading.Event().wait(0.02)
+cache = tilefwk.open_cache(read_only=True)
+print(threads, launch(0) == first)
+"""
+    command = [sys.executable, "-P", "-c", program]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.stdout.strip() == "{False} True", done.stderr

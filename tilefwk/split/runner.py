@@ -31,7 +31,7 @@ if hasattr(os, "register_at_fork"):  # else a child would inherit a half-loaded 
 
 
 def compile_splitter() -> None:
-    """Use the compiled form of all loops from now on. Results do not change."""
+    """Use the compiled form of all loops from their next call on. Results do not change."""
     global _spent_seconds
     _spent_seconds = float("inf")
 
