@@ -38,14 +38,9 @@ def _is_worth_retrying(_task: Any, _run: Any, state: Any) -> bool:
     return not isinstance(state.data, TilefwkError)
 
 
-def _run_name(parameters: dict[str, Any]) -> str:
-    """A function, since Prefect would take a string for a format."""
-    return str(parameters["name"])[:200]
-
-
 @task(
     name="search",
-    task_run_name=_run_name,
+    task_run_name="{name:.200}",
     retries=RETRIES,
     retry_condition_fn=_is_worth_retrying,
     cache_policy=NO_CACHE,
