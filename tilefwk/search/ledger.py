@@ -87,6 +87,7 @@ class Ledger:
 
     def spend(self, fresh: Candidates, origin: str, *, keep_all: bool = False) -> int:
         """As `evaluate`, for rows known to be fresh. Returns how many were timed."""
+        timed: list[Floats] = []
         before = self.evaluations
         for start in range(0, len(fresh), BATCH_ROWS):
             rows = fresh[start : start + min(BATCH_ROWS, self.remaining)]
@@ -102,7 +103,10 @@ class Ledger:
             if failures := int(np.count_nonzero(np.isinf(costs))):
                 self.rejections[LATE_FAILURE] += failures
             self.evaluations += len(rows)
-            self.remember(rows, costs)
+            self.best_cost = float(costs.min(initial=self.best_cost))
+            timed.append(costs)
+        if timed:  # once, since it copies all that the ledger holds
+            self.remember(fresh[: self.evaluations - before], np.concatenate(timed))
         return self.evaluations - before
 
     def remember(self, rows: Candidates, costs: Floats) -> None:

@@ -56,7 +56,8 @@ class Family:
 
 def borrowed_plan(template: Template[Any], key: FunctionKey, family: Family) -> KernelPlan:
     """The best of the neighbours' parameters, planned anew for this shape; else the default."""
-    default, own_hash = template.default_tiling(), key.hash  # if it has a row, that is damaged
+    default = template.default_tiling()
+    own_hash = key.hash  # if it has a row, that is damaged
     relatives = [each for each in family.nearest(template.op.sizes()) if each.hash != own_hash]
     if not template.op.has_model:  # nothing can rank the offers, so the nearest legal one stands
         offers = _offers(template, family, relatives)

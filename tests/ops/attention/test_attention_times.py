@@ -105,7 +105,7 @@ def test_the_loops_may_be_compiled_in_the_middle_of_a_search(fields, monkeypatch
 
 def test_a_neighbours_tiles_are_split_anew_on_all_cores():
     given = {"m_base_size": 128, "s2_base_size": 768, "cores": 7, "policy": 0, "fd_slice": 4}
-    assert make_template(MIXED).adapt(given) == (128, 768, 24, 2, 4)
+    assert make_template(MIXED).adapt(given) == (128, 768, 24, 2, 8)
 
 
 def test_replaying_a_million_tokens_neither_splits_nor_imports_numba():

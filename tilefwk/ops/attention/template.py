@@ -97,13 +97,12 @@ class AttentionTemplate(Template[AttentionOp]):
         return self._tiling(chosen)
 
     def adapt(self, given: Mapping[str, int]) -> Tiling:
-        """Tiles carry over. A core count or policy that won on other lengths did so by luck."""
+        """Tiles carry over. Cores, a policy or a slice that won on other lengths did so by luck."""
         shape, (height, width) = self.shape, self.complete(given)[:2]
         # Tiles beyond the op's sizes all give one plan, which a lookup then times only once.
         height = min(height, round_up(max(shape.s1 * self.op.group, 1), 16))
         width = min(width, round_up(shape.s2 + self.op.prefix, self.op.page_size or 128))
-        fd_slice = min(given.get("fd_slice", MAX_FD_SLICE), self._default.fd_slice)
-        return self._tiling(Settings(height, width, shape.cores, TIMED, fd_slice))
+        return self._tiling(Settings(height, width, shape.cores, TIMED, self._default.fd_slice))
 
     # The space
 
