@@ -76,9 +76,9 @@ def borrowed_plan(template: Template[Any], key: FunctionKey, family: Family) -> 
         candidates = as_candidates(tilings)
         candidates = candidates[template.legal(candidates)]
         default_us, *times_us = template.batch_time_us(candidates, template.constants).tolist()
-        time_us, tiling = min(zip(times_us, candidates[1:].tolist(), strict=True), default=_NONE)
+        time_us, best = min(zip(times_us, candidates[1:].tolist(), strict=True), default=_NONE)
         if time_us * _LEAST_GAIN < default_us:
-            return plan_of(template, key, tuple(tiling), "neighbor", default_us - time_us)
+            return plan_of(template, key, tuple(best), "neighbor", default_us - time_us)
     return plan_of(template, key, default, "default")
 
 

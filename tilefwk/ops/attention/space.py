@@ -3,8 +3,7 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from tilefwk.arithmetic import Numbers, round_up
