@@ -24,8 +24,7 @@ class Landscape:
 def threshold_landscape(op: Op, target: Target) -> Landscape | None:
     """None where the default is not from the solver that reads both thresholds."""
     own = template_for(op, target)
-    solver = target.config.autofuse_att_algorithm
-    if op.kind != "vector" or own.baseline != "vendor" or solver != "AxesReorder":
+    if not own.follows_thresholds:
         return None
     times_us: dict[Tiling, float] = {}
 

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from tilefwk.arithmetic import Floats
 from tilefwk.cache.launch import LaunchRecord
+from tilefwk.ops.languages import TileSetting, no_form
 from tilefwk.ops.record import Op, Tensor
 from tilefwk.ops.target import Target
 from tilefwk.sim.constants import Constants
@@ -66,6 +67,11 @@ class Template(TilingSpace, Generic[OpT]):
     @abstractmethod
     def default_tiling(self) -> Tiling:
         """Always legal, and independent of the constants."""
+
+    @property
+    def follows_thresholds(self) -> bool:
+        """Whether `default_tiling` comes from the solver that reads ATT's two thresholds."""
+        return False
 
     def reference_tilings(self) -> dict[str, Tiling]:
         """Other tilings that the vendor offers, by name; their gain is not ours to claim."""
@@ -126,6 +132,18 @@ class Template(TilingSpace, Generic[OpT]):
 
         Bears any bytes, and is quick at any size. The methods below may assume that it is empty.
         """
+
+    # Exports
+
+    def struct_fields(self, launch: LaunchRecord) -> dict[str, int]:
+        """Fields of the tiling struct that `export --layout` may name beside the parameters."""
+        return {}
+
+    def pypto_setting(self, tiling: Tiling) -> TileSetting:
+        return no_form(self.op.kind, "PyPTO")
+
+    def triton_setting(self, tiling: Tiling) -> TileSetting:
+        return no_form(self.op.kind, "Triton")
 
     # Time
 

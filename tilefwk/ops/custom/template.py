@@ -10,6 +10,7 @@ from tilefwk.cache.launch import LaunchRecord
 from tilefwk.errors import InputError
 from tilefwk.ops.custom.record import CustomOp
 from tilefwk.ops.custom.space import CustomSpace
+from tilefwk.ops.languages import TileSetting, triton_config
 from tilefwk.ops.pinning import parameter_values
 from tilefwk.ops.record import Tensor
 from tilefwk.ops.template import Apply, Baseline, Template
@@ -30,6 +31,10 @@ class CustomTemplate(Template[CustomOp]):
 
     def checks(self, candidates: Candidates) -> Iterator[Check]:
         return self.space.checks(candidates)
+
+    def triton_setting(self, tiling: Tiling) -> TileSetting:
+        """The user's parameters are their kernel's block sizes."""
+        return triton_config(dict(sorted(self.describe(tiling).items())))
 
     # The baseline
 

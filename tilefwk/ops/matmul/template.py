@@ -9,7 +9,8 @@ from tilefwk.arithmetic import Floats, Integers, Mask, round_up
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.errors import InputError
 from tilefwk.hardware import ARCH_950
-from tilefwk.ops.matmul import cost
+from tilefwk.ops.languages import TileSetting
+from tilefwk.ops.matmul import cost, languages
 from tilefwk.ops.matmul.default import choose, fill_buffers, slice_counts
 from tilefwk.ops.matmul.execution import tiled_product, whole_product
 from tilefwk.ops.matmul.problem import ACCUMULATOR_BYTES, Problem
@@ -181,6 +182,14 @@ class DenseTemplate(Template[MatmulOp]):
             for name in ("tiling_key", "block_dim", "workspace_bytes", "args_format")
             if getattr(launch, name) != getattr(wanted, name)
         ]
+
+    # Exports
+
+    def pypto_setting(self, tiling: Tiling) -> TileSetting:
+        return languages.for_pypto(self.problem, self.chip, Tiles(*tiling))
+
+    def triton_setting(self, tiling: Tiling) -> TileSetting:
+        return languages.for_triton(Tiles(*tiling), self.block_dim(tiling))
 
     # Time
 

@@ -10,11 +10,12 @@ from tilefwk.cache.launch import LaunchRecord
 from tilefwk.errors import InputError
 from tilefwk.hardware import Chip
 from tilefwk.limits import MAX_BLOCKS
+from tilefwk.ops.languages import TileSetting
 from tilefwk.ops.proof import sample
 from tilefwk.ops.record import Tensor
 from tilefwk.ops.target import Target
 from tilefwk.ops.template import Apply, Array, Baseline, Template
-from tilefwk.ops.vector import att, cost, execution, grid
+from tilefwk.ops.vector import att, cost, execution, grid, languages
 from tilefwk.ops.vector.baseline import ruled_tiling, solved_tiling, ub_limit, vendor_problem
 from tilefwk.ops.vector.buffers import ub_use
 from tilefwk.ops.vector.layout import Layout, lay_out
@@ -59,6 +60,10 @@ class VectorTemplate(Template[VectorOp]):
     @property
     def apply(self) -> Apply:
         return "flags" if self.op.autofuse else "own-kernel"
+
+    @property
+    def follows_thresholds(self) -> bool:
+        return self.config.autofuse_att_algorithm == "AxesReorder" and self._problem is not None
 
     def default_tiling(self) -> Tiling:
         return self._default
@@ -209,6 +214,17 @@ class VectorTemplate(Template[VectorOp]):
             "the tiling key is another variant's": launch.tiling_key != self.tiling_key(tiling),
         }
         return [fault for fault, present in found.items() if present]
+
+    # Exports
+
+    def struct_fields(self, launch: LaunchRecord) -> dict[str, int]:
+        return dict(zip(Plan._fields, STRUCT.unpack(launch.tiling_data), strict=True))
+
+    def pypto_setting(self, tiling: Tiling) -> TileSetting:
+        return languages.for_pypto(self.layout, self.chip, tiling)
+
+    def triton_setting(self, tiling: Tiling) -> TileSetting:
+        return languages.for_triton(self.layout, tiling)
 
     # Time
 

@@ -4,7 +4,6 @@ import struct
 from contextlib import suppress
 
 from tilefwk.errors import InputError, suggest
-from tilefwk.ops.vector.plan import STRUCT, Plan
 from tilefwk.serving.plan import KernelPlan
 
 _FINAL = "1"  # the config file's first line: tuning is over, so the record may be kept in memory
@@ -29,8 +28,7 @@ def autofuse_config(plan: KernelPlan, layout: str | None = None) -> str:
 def _fields(plan: KernelPlan) -> dict[str, int]:
     launch = plan.launch
     fields = {name: value for name, value in plan.tiling.items() if isinstance(value, int)}
-    if plan.op.kind == "vector":
-        fields |= zip(Plan._fields, STRUCT.unpack(launch.tiling_data), strict=True)
+    fields |= plan.template.struct_fields(launch)
     shared = ("block_dim", "tiling_key", "workspace_bytes")
     return {name: getattr(launch, name) for name in shared} | fields
 
