@@ -98,6 +98,13 @@ def test_the_flag_string_gives_the_gain_that_is_reported_for_it(tmp_path, monkey
     assert not caplog.records
 
 
+def test_a_flag_study_that_was_cut_short_is_not_taken_for_a_whole_one(tmp_path):
+    ops = [ADD | {"inputs": [[size], [size]]} for size in (2000, 50_000, 900_000)]
+    workload = tilefwk.load(write_ops(tmp_path, ops))
+    hasty = tune(workload, seconds=1e-9).flag_study
+    assert tune(workload).flag_study.time_us < hasty.time_us
+
+
 def test_there_is_no_flag_string_without_vector_kernels(tmp_path):
     assert tune(tilefwk.load(write_ops(tmp_path, [MATMUL]))).autofuse_dfx_flags is None
 

@@ -45,7 +45,9 @@ class ThresholdJob:
     @property
     def settings(self) -> dict[str, Any]:
         baseline = self.kernels[0][0].baseline_settings(self.target.config)
-        return {"trials": self.search.trials, "seed": self.search.seed} | baseline
+        search = self.search
+        deadline = {} if search.seconds == SearchSettings.seconds else {"seconds": search.seconds}
+        return {"trials": search.trials, "seed": search.seed} | deadline | baseline
 
     @property
     def search_key(self) -> str:
@@ -56,10 +58,11 @@ def threshold_job(
     kernels: Sequence[tuple[Op, int]], target: Target, search: SearchSettings
 ) -> ThresholdJob | None:
     """Over the kernels that AutoFuse compiles; if there are none, over those that ATT can tile."""
-    if not search.trials or target.config.autofuse_att_algorithm != "AxesReorder":
-        return None  # the other solvers ignore the thresholds
-    templates = [(template_for(op, target), n) for op, n in kernels if op.kind == "vector"]
-    solved = [(each, count) for each, count in templates if each.baseline == "vendor"]
+    if not search.trials:
+        return None
+    steered = [(op, count) for op, count in kernels if op.baseline_settings(target.config)]
+    templates = [(template_for(op, target), count) for op, count in steered]
+    solved = [(each, count) for each, count in templates if each.follows_thresholds]
     compiled = [(each, count) for each, count in solved if each.apply == "flags"]
     chosen = tuple((each.op, count) for each, count in compiled or solved)
     return ThresholdJob(chosen, target, search, bool(compiled)) if chosen else None
