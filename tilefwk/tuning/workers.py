@@ -1,6 +1,5 @@
 """Where searches run without Prefect: in this process, or in a pool of processes."""
 
-import multiprocessing
 import os
 import signal
 import threading
@@ -8,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
+from multiprocessing.context import SpawnContext, SpawnProcess
 from typing import Any, Protocol, TypeAlias
 
 from tilefwk.errors import TilefwkError
@@ -32,6 +32,17 @@ class Pool(Protocol):
     def run(self, pieces: Sequence[tuple[str, Work]]) -> Iterator[Any]: ...
 
 
+class _Spawner(SpawnContext):
+    """Remembers the processes that an executor makes: before Python 3.14 it cannot kill them."""
+
+    def __init__(self) -> None:
+        self.processes: list[SpawnProcess] = []
+
+    def Process(self, **options: Any) -> SpawnProcess:  # type: ignore[override]
+        self.processes.append(SpawnProcess(**options))
+        return self.processes[-1]
+
+
 class WorkerPool:
     """Spawned processes that end with their parent. A pool that lost a worker starts afresh."""
 
@@ -39,7 +50,7 @@ class WorkerPool:
         self.size = workers
         self._lock = threading.Lock()
         self._executor: ProcessPoolExecutor | None = None
-        self._context = multiprocessing.get_context("spawn")
+        self._context = _Spawner()
         self._lifeline, self._held_end = self._context.Pipe(duplex=False)
 
     def submit(self, work: Work) -> Future[Any]:
@@ -71,9 +82,10 @@ class WorkerPool:
     def close(self) -> None:
         """Ends the workers at once, busy or not."""
         self._held_end.close()
-        if self._executor:
-            for worker in list((self._executor._processes or {}).values()):  # public from 3.14
+        for worker in self._context.processes:
+            if worker.pid:
                 worker.kill()  # one that is still starting does not watch the lifeline yet
+        if self._executor:
             self._executor.shutdown(cancel_futures=True)
 
 
