@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, delete, insert, select, update
+from sqlalchemy import Connection, bindparam, case, delete, insert, select, update
 
 from tilefwk.cache.blobs import callee_of, decode_function
 from tilefwk.cache.entry import Entry
@@ -93,7 +93,7 @@ def read_miscopied(database: Database, hashes: Sequence[str]) -> list[Entry]:
 def keep_better(connection: Connection, new: Sequence[Entry], *, replace: bool = False) -> None:
     """Store each entry unless a faster one is there. Ties go to the default, then by bytes.
 
-    `replace` is for a task graph, whose time follows its children's and is no contest.
+    `replace` is for a graph, whose time follows its children's, and for a device's own contest.
     """
     for some in in_batches([entry.key.hash for entry in new]):
         connection.execute(delete(misses).where(misses.c.hash.in_(some)))
@@ -171,5 +171,8 @@ def _merit(entry: Entry) -> tuple[float, bool, bytes]:
 
 
 def _raise_revision(connection: Connection) -> None:
-    if not connection.execute(update(revision).values(number=revision.c.number + 1)).rowcount:
-        connection.execute(insert(revision).values(number=1))
+    """Up to the clock, so that a store put in another's place never has the same number."""
+    now_us, number = time.time_ns() // 1000, revision.c.number
+    raised = case((number < now_us, now_us), else_=number + 1)
+    if not connection.execute(update(revision).values(number=raised)).rowcount:
+        connection.execute(insert(revision).values(number=now_us))
