@@ -9,16 +9,16 @@ from pathlib import Path
 
 import psutil
 
+from tilefwk.files import replacing
 from tilefwk.home import home_folder
 
 
 @contextmanager
 def announced(api_url: str) -> Iterator[None]:
     path = _address_file()
-    draft = path.with_suffix(".draft")
     owner = {"process_id": os.getpid(), "owner": _identity(os.getpid())}
-    draft.write_text(json.dumps({"api_url": api_url} | owner))
-    draft.replace(path)
+    with replacing(path) as file:
+        file.write(json.dumps({"api_url": api_url} | owner).encode())
     try:
         yield
     finally:

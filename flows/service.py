@@ -5,11 +5,9 @@ import os
 import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import NoReturn
-
-from filelock import FileLock, Timeout
 
 from tilefwk.errors import TilefwkError
 from tilefwk.flows.address import announced
@@ -25,7 +23,7 @@ from tilefwk.flows.server import (
     set_prefect_defaults,
     starting_server,
 )
-from tilefwk.home import database_url, home_folder, home_write_errors
+from tilefwk.home import database_url, held_alone, home_folder
 from tilefwk.storage.database import Database
 from tilefwk.storage.engines import parse_url
 
@@ -47,7 +45,7 @@ def serve(
     with Database() as database, database.writing():
         pass  # a store that cannot be written fails now, not in each scheduled run
     with ExitStack() as stack:
-        stack.callback(_only_service().release)
+        stack.enter_context(_only_service())
         server = stack.enter_context(starting_server(prefect_port, is_private=False))
         with listening(dashboard_port, "--dashboard-port") as probe:
             dashboard_port = probe.getsockname()[1]
@@ -74,15 +72,10 @@ def serve(
     raise AssertionError("nothing above swallows an error")
 
 
-def _only_service() -> FileLock:
-    lock = FileLock(home_folder() / "service.lock")
-    with home_write_errors():
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            problem = f"`tilefwk serve` is already running for {home_folder()}"
-            raise TilefwkError(f"{problem}; stop it, or choose another TILEFWK_HOME") from None
-    return lock
+def _only_service() -> AbstractContextManager[None]:
+    problem = f"`tilefwk serve` is already running for {home_folder()}"
+    refusal = TilefwkError(f"{problem}; stop it, or choose another TILEFWK_HOME")
+    return held_alone(home_folder() / "service.lock", refusal)
 
 
 def _environment(api_url: str) -> dict[str, str]:

@@ -26,5 +26,22 @@ def home_write_errors() -> Iterator[None]:
         raise TilefwkError(f"{problem}; choose a writable TILEFWK_HOME") from error
 
 
+@contextmanager
+def held_alone(lock_file: Path, refusal: TilefwkError) -> Iterator[None]:
+    """Raises `refusal` while another holds the lock. The system frees it however that one ends."""
+    from filelock import FileLock, Timeout  # slow to import, and every command imports this module
+
+    lock = FileLock(lock_file)
+    with home_write_errors():
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise refusal from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 def database_url() -> str:
     return os.environ.get("TILEFWK_DB") or f"sqlite:///{quote(str(home_folder()))}/tilefwk.db"

@@ -6,13 +6,13 @@ After the magic and the version come records, each a length and a container, the
 import os
 import struct
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
 from tilefwk.cache.entry import Entry
 from tilefwk.errors import DamagedEntryError, InputError
+from tilefwk.files import replacing
 
 _MAGIC = b"TFWKBNDL"
 _VERSION = 1
@@ -25,26 +25,20 @@ def write_bundle(path: Path, entries: Iterable[Entry]) -> int:
     """Returns how many were written. A file of that name stays whole until the new one is."""
     if os.path.exists(path) and not path.is_file():  # noqa: PTH110 (Path.exists may raise)
         raise InputError("this is not a file", "choose another name", file=str(path))
-    draft, written = path.with_name(f".{path.name}.{os.getpid()}.draft"), 0
+    written = 0
     try:
-        with draft.open("wb") as file:
+        with replacing(path) as file:
             file.write(_MAGIC + _WORD.pack(_VERSION))
             for entry in entries:
                 data = entry.to_bytes()
                 file.write(_WORD.pack(len(data)) + data)
                 written += 1
             file.write(_WORD.pack(0))
-            file.flush()
-            os.fsync(file.fileno())  # it is often written to a stick that is pulled out next
-        draft.replace(path)
     except OSError as error:
         problem = f"cannot be written ({error.strerror})"
         raise InputError(
             problem, "free some space, or choose another file", file=str(path)
         ) from error
-    finally:
-        with suppress(OSError):
-            draft.unlink()
     return written
 
 

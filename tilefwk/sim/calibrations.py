@@ -6,8 +6,9 @@ import re
 from dataclasses import asdict
 from pathlib import Path
 
-from tilefwk.errors import InputError, TilefwkError, suggest
-from tilefwk.home import home_folder
+from tilefwk.errors import InputError, suggest
+from tilefwk.files import replacing
+from tilefwk.home import home_folder, home_write_errors
 from tilefwk.sim.constants import Calibration
 
 _FORMAT_VERSION = 1
@@ -22,13 +23,12 @@ def calibration_file(name: str) -> Path:
 
 def save_calibration(calibration: Calibration) -> Path:
     path = calibration_file(calibration.name)
-    draft = path.with_suffix(".draft")
-    try:
+    with home_write_errors():
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(json.dumps({"format": _FORMAT_VERSION, **asdict(calibration)}, indent=1))
-        return draft.replace(path)
-    except OSError as error:
-        raise TilefwkError(f"cannot write {path} ({error.strerror}); check TILEFWK_HOME") from error
+        with replacing(path) as file:
+            fields = {"format": _FORMAT_VERSION, **asdict(calibration)}
+            file.write(json.dumps(fields, indent=1).encode())
+    return path
 
 
 def saved_calibration_names() -> list[str]:

@@ -5,16 +5,16 @@ The files are the only record. `tilefwk serve` makes Prefect's deployments follo
 
 import logging
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Annotated, Literal, TypeAlias
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 from pydantic import BaseModel, Field, ValidationError
 
 from tilefwk.errors import InputError, TilefwkError, suggest
-from tilefwk.home import home_folder, home_write_errors
+from tilefwk.files import replacing
+from tilefwk.home import held_alone, home_folder, home_write_errors
 from tilefwk.measure.settings import MeasureSettings, measure_settings
 from tilefwk.tuning.triggers import Cron, Interval
 
@@ -76,9 +76,8 @@ def save_schedule(schedule: Schedule, *, replace: bool = False) -> None:
             if path.exists() and not replace:
                 fix = "add --replace, or choose another name"
                 raise InputError(f"the schedule {schedule.name} exists", fix)
-            draft = path.with_suffix(".draft")  # a running `serve` never sees half a file
-            draft.write_text(schedule.model_dump_json(indent=2))
-            draft.replace(path)
+            with replacing(path) as file:
+                file.write(schedule.model_dump_json(indent=2).encode())
 
 
 def remove_schedule(name: str) -> None:
@@ -118,20 +117,9 @@ def file_versions() -> dict[str, bytes]:
     return versions
 
 
-@contextmanager
-def only_run_of(schedule: Schedule) -> Iterator[None]:
-    """The system frees the lock however its holder ends."""
-    lock = FileLock(_file(schedule.name).with_suffix(".lock"))
-    with home_write_errors():
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            problem = f"the schedule {schedule.name} is already running"
-            raise AlreadyRunningError(f"{problem}; wait for that run to end") from None
-    try:
-        yield
-    finally:
-        lock.release()
+def only_run_of(schedule: Schedule) -> AbstractContextManager[None]:
+    problem = f"the schedule {schedule.name} is already running; wait for that run to end"
+    return held_alone(_file(schedule.name).with_suffix(".lock"), AlreadyRunningError(problem))
 
 
 def _folder() -> Path:
