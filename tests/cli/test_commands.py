@@ -33,6 +33,16 @@ def test_the_json_object_has_the_documented_fields(tmp_path):
     assert [child["kind"] for child in graph["children"]] == ["matmul", "vector"]
 
 
+def test_a_suggested_command_keeps_every_option_that_decides_a_hash(tmp_path):
+    options = "--soc 910B4 --set att_accuracy_level=0 --toolchain cann-8"
+    assert options in run("replay", write_ops(tmp_path, [ADD]), *options.split()).stdout
+
+
+def test_explain_warns_of_a_setting_that_does_not_apply(tmp_path):
+    done = run("explain", write_ops(tmp_path, [MATMUL]), "--set", "att_accuracy_level=0")
+    assert "att_accuracy_level does not apply" in done.stderr
+
+
 def test_a_strict_miss_exits_with_3_after_printing_its_report(tmp_path):
     done = run("replay", write_ops(tmp_path), "--strict", "--json", code=3)
     assert {kernel["source"] for kernel in json.loads(done.stdout)["kernels"]} == {"default"}

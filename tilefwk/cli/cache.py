@@ -7,6 +7,7 @@ import typer
 
 from tilefwk.cli import cache_upkeep, options
 from tilefwk.cli.output import print_json, show
+from tilefwk.cli.request import Request
 from tilefwk.errors import InputError, TilefwkError
 
 app = typer.Typer(
@@ -162,18 +163,17 @@ def why(
     from tilefwk.report.entry import miss_lines
     from tilefwk.serving.plan import MISSES
     from tilefwk.serving.replay import served_plans
-    from tilefwk.serving.targets import resolve_setup
     from tilefwk.serving.why import MissExplainer
     from tilefwk.storage.database import Database
-    from tilefwk.workload import load
 
-    workload = load(path, soc, kv_lens=kv_lens)
-    setup = resolve_setup(options.settings_from(assignments), calibration, toolchain)
+    request = Request(path, soc, kv_lens, assignments, calibration, toolchain)
+    workload = request.workload()
+    target = request.target_for(workload)
     with Database(read_only=True) as database:
         explainer = MissExplainer(database)
         misses = [
             (op.label, explainer.reason(op, plan.key))
-            for op, plan in served_plans(workload, setup.target(workload.chip), database)
+            for op, plan in served_plans(workload, target, database)
             if plan.source in MISSES
         ]
     if as_json:

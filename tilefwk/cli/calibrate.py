@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tilefwk.cli import options
-from tilefwk.cli.output import command_line, print_json, show
+from tilefwk.cli.output import print_json, show
+from tilefwk.cli.request import Request
 from tilefwk.errors import InputError
 
 if TYPE_CHECKING:
@@ -63,8 +64,8 @@ def calibrate(
         return
     _print_report(report)
     if report.path and paths:
-        same = {"soc": soc, "kv_lens": kv_lens, "set": assignments, "calibration": report.name}
-        show(["", "Next:", f"  {command_line('tune', paths[0], **same)}"])
+        request = Request(paths[0], soc, kv_lens, assignments, report.name, toolchain)
+        show(["", "Next:", f"  {request.command('tune')}"])
 
 
 def _print_report(report: "CalibrationReport") -> None:

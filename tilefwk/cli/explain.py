@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tilefwk.cli import options
-from tilefwk.cli.output import command_line, print_json, show, write_file
+from tilefwk.cli.output import print_json, show, write_file
+from tilefwk.cli.request import Request
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -42,13 +43,11 @@ def explain(
     from tilefwk.report.overview_view import overview_view
     from tilefwk.report.pins import with_legal_pins
     from tilefwk.report.trace import chrome_trace
-    from tilefwk.serving.targets import resolve_setup
     from tilefwk.storage.database import Database
-    from tilefwk.workload import load
 
-    workload = load(path, soc, kv_lens=kv_lens)
-    setup = resolve_setup(options.settings_from(assignments), calibration, toolchain)
-    target = setup.target(workload.chip)
+    request = Request(path, soc, kv_lens, assignments, calibration, toolchain)
+    workload = request.workload()
+    target = request.target_for(workload)
     workload, illegal = with_legal_pins(workload, target)
     with Database(read_only=True) as database:
         listed = list_kernels(workload, target, database)
@@ -76,10 +75,8 @@ def explain(
         print_json(fields)
         return
     show(parts)
-    same = {"soc": soc, "kv_lens": kv_lens, "set": assignments, "calibration": calibration}
     for index in following:
-        command = command_line("explain", path, **same, toolchain=toolchain, kernel=index)
-        show(["", "Next:", f"  {command}"])
+        show(["", "Next:", f"  {request.command('explain', kernel=index)}"])
 
 
 def _one_kernel(chosen: "Listed") -> tuple[dict[str, Any], Iterable["RenderableType"]]:

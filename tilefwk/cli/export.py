@@ -11,6 +11,7 @@ import typer
 
 from tilefwk.cli import options
 from tilefwk.cli.output import write_file
+from tilefwk.cli.request import Request
 from tilefwk.errors import InputError, MissError, suggest
 
 if TYPE_CHECKING:
@@ -63,14 +64,12 @@ def export(
     from tilefwk.report.export.shell import flags_file
     from tilefwk.report.listing import find_kernel, list_kernels
     from tilefwk.report.text import counted
-    from tilefwk.serving.targets import resolve_setup
     from tilefwk.storage.database import Database
-    from tilefwk.workload import load
 
     _check_options(form, kernel, layout, output)
-    workload = load(path, soc, kv_lens=kv_lens)
-    setup = resolve_setup(options.settings_from(assignments), calibration, toolchain)
-    target = setup.target(workload.chip)
+    request = Request(path, soc, kv_lens, assignments, calibration, toolchain)
+    workload = request.workload()
+    target = request.target_for(workload)
     with Database(read_only=True) as database:
         listed = list_kernels(workload, target, database)
         kernels = exported_kernels(listed if kernel is None else [find_kernel(listed, kernel)])

@@ -1,28 +1,28 @@
 """The options of measuring on a device, which `tune` and `schedule add` share."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-
-def _option(metavar: str, description: str) -> Any:
-    return typer.Option(metavar=metavar, help=description)
-
+from tilefwk.cli.options import described
 
 Measure = Annotated[
     str | None,
-    _option("COMMAND", "Time the finalists with it. It gets a JSON file's path, last or for {}."),
+    described("COMMAND", "Time the finalists with it. It gets a JSON file's path, last or for {}."),
 ]
 Check = Annotated[
-    str | None, _option("COMMAND", "Gets the same file after a run; exits with 0 if it was right.")
+    str | None,
+    described("COMMAND", "Gets the same file after a run; exits with 0 if it was right."),
 ]
-Budget = Annotated[int | None, _option("N", "The most device runs in all (1000).")]
+Budget = Annotated[int | None, described("N", "The most device runs in all (1000).")]
 Candidates = Annotated[
-    int | None, _option("N", "Tilings to measure for a kernel (6; a custom kernel, 30).")
+    int | None, described("N", "Tilings to measure for a kernel (6; a custom kernel, 30).")
 ]
-Repeats = Annotated[int | None, _option("N", "Runs of each finalist (3).")]
-Timeout = Annotated[float | None, _option("SECONDS", "After which a run is killed (300).")]
-Device = Annotated[str | None, _option("ID", "The device to lock and to name to the command (0).")]
+Repeats = Annotated[int | None, described("N", "Runs of each finalist (3).")]
+Timeout = Annotated[float | None, described("SECONDS", "After which a run is killed (300).")]
+Device = Annotated[
+    str | None, described("ID", "The device to lock and to name to the command (0).")
+]
 RetryFailed = Annotated[
     bool, typer.Option("--retry-failed", help="Measure again the tilings that failed before.")
 ]

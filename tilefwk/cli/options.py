@@ -1,7 +1,7 @@
 """The arguments and options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -26,6 +26,7 @@ Kernel = Annotated[
     typer.Option(metavar="NAME|INDEX|HASH", help="One kernel; `tilefwk explain` lists them."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Direct = Annotated[bool, typer.Option("--direct", help="Run the same steps without Prefect.")]
 Top = Annotated[int, typer.Option(min=0, metavar="N", help="Kernels to show; 0 shows all.")]
 Set = Annotated[
     list[str] | None,
@@ -42,6 +43,10 @@ Toolchain = Annotated[
     typer.Option(metavar="TAG", help="The tag of measured entries, else TILEFWK_TOOLCHAIN."),
 ]
 DEFAULT_TOP = 10
+
+
+def described(metavar: str, description: str) -> Any:
+    return typer.Option(metavar=metavar, help=description)
 
 
 def settings_from(assignments: list[str] | None) -> dict[str, object]:

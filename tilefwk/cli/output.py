@@ -6,6 +6,7 @@ import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import datetime
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -41,6 +42,10 @@ def write_file(path: Path, content: bytes, *, source: Path) -> None:
     except OSError as error:
         problem = f"cannot be written ({error.strerror})"
         raise InputError(problem, "check the folder", file=str(path)) from None
+
+
+def moment_text(epoch_seconds: float | None) -> str:
+    return f"{datetime.fromtimestamp(epoch_seconds):%Y-%m-%d %H:%M:%S}" if epoch_seconds else "-"
 
 
 def command_line(command: str, path: Path, *flags: str, **options: str | list[str] | None) -> str:

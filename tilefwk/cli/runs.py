@@ -1,13 +1,12 @@
 """`runs`: the history of the store."""
 
 from dataclasses import asdict
-from datetime import datetime
 from typing import Annotated
 
 import typer
 
 from tilefwk.cli import options
-from tilefwk.cli.output import print_json, show
+from tilefwk.cli.output import moment_text, print_json, show
 
 
 def runs(
@@ -31,7 +30,7 @@ def runs(
         return
     table = new_table(">run", "started", "command", "input", "soc", "status", ">searched")
     for run in found:
-        started = f"{datetime.fromtimestamp(run.started_at):%Y-%m-%d %H:%M:%S}"
+        started = moment_text(run.started_at)
         searched = f"{run.kernels_searched}/{run.kernels_to_search}"
         add_row(table, run.id, started, run.command, run.input, run.soc, run.status, searched)
     errors = [printable(f"Run {run.id}: {run.error}") for run in found if run.error]

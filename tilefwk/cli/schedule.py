@@ -3,15 +3,14 @@
 import os
 import time
 from dataclasses import asdict
-from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tilefwk.cli import measure_options, options
-from tilefwk.cli.output import print_json, show
-from tilefwk.cli.tuning import Direct
+from tilefwk.cli.options import described
+from tilefwk.cli.output import moment_text, print_json, show
 from tilefwk.errors import InputError, TilefwkError, suggest
 
 if TYPE_CHECKING:
@@ -57,10 +56,6 @@ _SHOWN_ROWS = 30
 _NOT_SERVED = "Nothing fires until `tilefwk serve` runs."
 
 
-def _text(metavar: str, description: str) -> Any:
-    return typer.Option(metavar=metavar, help=description)
-
-
 @app.command()
 def add(
     name: Name,
@@ -68,13 +63,17 @@ def add(
     path: Annotated[
         Path | None, typer.Argument(metavar="[INPUT]", help="For tune: a file, or a drop folder.")
     ] = None,
-    cron: Annotated[str | None, _text("TEXT", "Five cron fields, such as '30 2 * * *'.")] = None,
-    every: Annotated[str | None, _text("DURATION", "An interval, such as 15m, 6h or 1d.")] = None,
-    timezone: Annotated[str | None, _text("ZONE", "Of --cron; else this machine's.")] = None,
+    cron: Annotated[
+        str | None, described("TEXT", "Five cron fields, such as '30 2 * * *'.")
+    ] = None,
+    every: Annotated[
+        str | None, described("DURATION", "An interval, such as 15m, 6h or 1d.")
+    ] = None,
+    timezone: Annotated[str | None, described("ZONE", "Of --cron; else this machine's.")] = None,
     soc: options.Soc = None,
     kv_lens: options.KvLens = None,
     assignments: options.Set = None,
-    trials: Annotated[int | None, _text("N", "Optuna trials a kernel.")] = None,
+    trials: Annotated[int | None, described("N", "Optuna trials a kernel.")] = None,
     calibration: options.Calibration = None,
     toolchain: options.Toolchain = None,
     measure: measure_options.Measure = None,
@@ -84,8 +83,8 @@ def add(
     measure_repeats: measure_options.Repeats = None,
     measure_timeout: measure_options.Timeout = None,
     device: measure_options.Device = None,
-    budget: Annotated[str | None, _text("DURATION", "For misses: a run's time (10m).")] = None,
-    keep: Annotated[str | None, _text("DURATION", "For retention: what stays (30d).")] = None,
+    budget: Annotated[str | None, described("DURATION", "For misses: a run's time (10m).")] = None,
+    keep: Annotated[str | None, described("DURATION", "For retention: what stays (30d).")] = None,
     replace: Annotated[bool, typer.Option("--replace", help="If the name is taken.")] = False,
 ) -> None:
     """Add a schedule, whether or not `tilefwk serve` is running.
@@ -119,7 +118,7 @@ def add(
     }
     trigger = parse_trigger(cron, every, timezone, time.time())
     save_schedule(Schedule(name=name, job=_job(job, given), trigger=trigger), replace=replace)
-    following = f"Next run: {_moment(trigger.next_after(time.time()))}."
+    following = f"Next run: {moment_text(trigger.next_after(time.time()))}."
     print(f"Added {name}: {job}, {trigger}. {following if service_api_url() else _NOT_SERVED}")
 
 
@@ -146,7 +145,7 @@ def list_command(as_json: options.Json = False) -> None:
         for status, run in found:
             said = run and (run.error or run.summary.get("headline"))
             result = (f"{run.status}: {said}" if said else run.status) if run else "-"
-            moments = _moment(status.next_at), _moment(run.started_at if run else None)
+            moments = moment_text(status.next_at), moment_text(run.started_at if run else None)
             add_row(table, status.name, status.job, status.trigger, *moments, result)
         show([table] if found[0][0].is_served else [table, _NOT_SERVED])
 
@@ -164,7 +163,7 @@ def remove(name: Name) -> None:
 
 
 @app.command()
-def run(name: Name, direct: Direct = False, as_json: options.Json = False) -> None:
+def run(name: Name, direct: options.Direct = False, as_json: options.Json = False) -> None:
     """Run a schedule's job now, and wait for it. It fails if a run is already under way.
 
     Example: tilefwk schedule run nightly
@@ -256,7 +255,3 @@ def _print_summary(summary: "JobSummary") -> None:
         )
     more = ["--json lists more rows."] if summary.rows[_SHOWN_ROWS:] else []
     show([table, *more, summary.headline])
-
-
-def _moment(epoch_seconds: float | None) -> str:
-    return f"{datetime.fromtimestamp(epoch_seconds):%Y-%m-%d %H:%M:%S}" if epoch_seconds else "-"

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tilefwk.cli import options
-from tilefwk.cli.output import command_line, print_json, show
+from tilefwk.cli.output import print_json, show
+from tilefwk.cli.request import Request
 from tilefwk.errors import TilefwkError
 
 if TYPE_CHECKING:
@@ -39,9 +40,9 @@ def replay(
     """
     from tilefwk import api
     from tilefwk.serving.execution import DIFFERS
-    from tilefwk.workload import load
 
-    workload = load(path, soc, kv_lens=kv_lens)
+    request = Request(path, soc, kv_lens, assignments, calibration, toolchain)
+    workload = request.workload()
     report = api.replay(
         workload,
         execute=execute,
@@ -50,11 +51,8 @@ def replay(
         calibration=calibration,
         toolchain=toolchain,
     )
-    same = {"soc": soc, "kv_lens": kv_lens, "set": assignments, "calibration": calibration}
     measure = "COMMAND" if report.untimed else None
-    following = [
-        command_line("tune" if report.missed else "explain", path, **same, measure=measure)
-    ]
+    following = [request.command("tune" if report.missed else "explain", measure=measure)]
     print_report(report, workload, top, as_json, following, show_source=True)
     if wrong := [kernel.name for kernel in report.kernels if kernel.executed == DIFFERS]:
         raise TilefwkError(f"run tile by tile, these give a wrong result: {', '.join(wrong)}")
@@ -76,13 +74,12 @@ def estimate(
     Example: tilefwk estimate workload.yaml --soc 950PR
     """
     from tilefwk import api
-    from tilefwk.workload import load
 
-    workload = load(path, soc, kv_lens=kv_lens)
+    request = Request(path, soc, kv_lens, assignments, calibration, toolchain=None)
+    workload = request.workload()
     settings = options.settings_from(assignments)
     report = api.estimate(workload, settings=settings, calibration=calibration)
-    same = {"soc": soc, "kv_lens": kv_lens, "set": assignments, "calibration": calibration}
-    following = [command_line("tune", path, **same, measure="COMMAND" if report.untimed else None)]
+    following = [request.command("tune", measure="COMMAND" if report.untimed else None)]
     print_report(report, workload, top, as_json, following)
 
 

@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 
 from tilefwk.cli import measure_options, options
-from tilefwk.cli.output import command_line, progress_bar
+from tilefwk.cli.output import progress_bar
+from tilefwk.cli.request import Request
 from tilefwk.cli.serving import print_report
 
 _EXAMPLE = Path(__file__).parents[1] / "examples" / "qwen3-8b.yaml"
-Direct = Annotated[bool, typer.Option("--direct", help="Run the same steps without Prefect.")]
 
 
 def tune(
@@ -39,7 +39,7 @@ def tune(
     dask: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Search on this Dask cluster's workers.")
     ] = None,
-    direct: Direct = False,
+    direct: options.Direct = False,
     measure: measure_options.Measure = None,
     check: measure_options.Check = None,
     measure_budget: measure_options.Budget = None,
@@ -62,9 +62,9 @@ def tune(
     Example: tilefwk tune kernel_details.csv --soc 910B4 --algo pruning --step-max 64
     """
     from tilefwk import api
-    from tilefwk.workload import load
 
-    workload = load(path, soc, kv_lens=kv_lens)
+    request = Request(path, soc, kv_lens, assignments, calibration, toolchain)
+    workload = request.workload()
     with progress_bar() as progress:
         report = api.tune(
             workload,
@@ -90,15 +90,11 @@ def tune(
             device=device,
             retry_failed=retry_failed,
         )
-    same = {"soc": soc, "kv_lens": kv_lens, "set": assignments, "calibration": calibration}
-    following = [
-        command_line("replay", path, "--strict", **same, toolchain=toolchain),
-        command_line("explain", path, **same, toolchain=toolchain),
-    ]
+    following = [request.command("replay", "--strict"), request.command("explain")]
     print_report(report, workload, top, as_json, following)
 
 
-def demo(soc: options.Soc = None, direct: Direct = False) -> None:
+def demo(soc: options.Soc = None, direct: options.Direct = False) -> None:
     """Tune the shipped example: the decode and prefill shapes of Qwen3-8B.
 
     Example: tilefwk demo --soc 910B4

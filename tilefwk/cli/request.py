@@ -1,0 +1,47 @@
+"""A command's input with the options that decide its hashes: to load it, and to repeat it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tilefwk.cli.options import settings_from
+from tilefwk.cli.output import command_line
+
+if TYPE_CHECKING:
+    from tilefwk.ops.target import Target
+    from tilefwk.workload import Workload
+
+
+@dataclass(frozen=True)
+class Request:
+    path: Path
+    soc: str | None
+    kv_lens: str | None
+    assignments: list[str] | None
+    calibration: str | None
+    toolchain: str | None
+
+    def workload(self) -> "Workload":
+        from tilefwk.workload import load
+
+        return load(self.path, self.soc, kv_lens=self.kv_lens)
+
+    def target_for(self, workload: "Workload") -> "Target":
+        from tilefwk.serving.targets import resolve_setup
+
+        setup = resolve_setup(settings_from(self.assignments), self.calibration, self.toolchain)
+        return setup.target_for(workload)
+
+    def command(self, name: str, *flags: str, **more: str | None) -> str:
+        """A command to paste, which meets the same entries as this one."""
+        return command_line(
+            name,
+            self.path,
+            *flags,
+            soc=self.soc,
+            kv_lens=self.kv_lens,
+            set=self.assignments,
+            calibration=self.calibration,
+            toolchain=self.toolchain,
+            **more,
+        )
