@@ -8,6 +8,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Self, TypeAlias
+from weakref import WeakSet
 
 from tilefwk.errors import StoreError
 from tilefwk.hardware import Chip, find_chip
@@ -42,14 +43,13 @@ class TilingCache:
 
     def __init__(self, database: Database, setup: Setup) -> None:
         self._database, self._setup = database, setup
-        self._usage = UsageWriter(database)
         self._targets: dict[str | Chip, Target] = {}
         self._revision = read_revision(database)
         self._checked_at = time.monotonic()
         self._failed_at = -_RETRY_SECONDS
         self._closed = threading.Event()
-        self._background_process = 0
-        self._forget()
+        self._begin_in_this_process()
+        _caches.add(self)
 
     def __enter__(self) -> Self:
         return self
@@ -113,6 +113,12 @@ class TilingCache:
             same_ops[id(op)] = soc, served  # the tally holds the op, so its id is not reused
         return served
 
+    def _begin_in_this_process(self) -> None:
+        """A forked child has no background thread, and must not write its parent's counts."""
+        self._usage = UsageWriter(self._database)
+        self._has_background = False
+        self._forget()
+
     def _forget(self) -> None:
         self._shelf, self._planned = Shelf(self._database), 0
         self._misses: OrderedDict[Hashable, Served] = OrderedDict()
@@ -127,8 +133,8 @@ class TilingCache:
 
     def _note(self, tally: Tally) -> None:
         self._usage.note(tally)
-        if self._background_process != os.getpid():  # a forked child has no threads
-            self._background_process = os.getpid()
+        if not self._has_background:
+            self._has_background = True
             threading.Thread(target=self._in_background, name="tilefwk", daemon=True).start()
             atexit.register(self.close)
 
@@ -143,3 +149,13 @@ class TilingCache:
 
 def _served(op: Op, target: Target, plan: Plan) -> Served:
     return plan, Tally(op, target, plan)
+
+
+def _begin_in_child() -> None:
+    for cache in _caches:
+        cache._begin_in_this_process()
+
+
+_caches: WeakSet[TilingCache] = WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_begin_in_child)
