@@ -186,3 +186,10 @@ def test_a_trace_keeps_to_its_budget(tmp_path):
         assert end_of({lane: cut[lane]}) == pytest.approx(end_of({lane: bars}), abs=0.01)
     with pytest.raises(InputError, match="--kernel"):
         chrome_trace(listed, 10)
+
+
+def test_one_skipped_row_is_named_once(tmp_path):
+    path = tmp_path / "workload.json"
+    skipped = [{"op": "Sort", "count": 1, "measured_us": 5, "reason": "no template"}]
+    path.write_text(json.dumps({"soc": "910B2", "ops": [ADD, MATMUL], "skipped": skipped}))
+    assert "Not ranked: 1 skipped row: Sort 5.00 us." in run("explain", path).stdout

@@ -12,13 +12,13 @@ from tilefwk.report.graph_explanation import GraphExplanation
 from tilefwk.report.pins import IllegalPin
 from tilefwk.report.text import (
     APPLY_MEANINGS,
-    STAND_IN_NOTE,
     add_row,
     counted,
     gain_text,
     new_table,
     printable,
     range_text,
+    stand_in_note,
     time_text,
     wrapped,
 )
@@ -37,11 +37,11 @@ def kernel_view(explanation: Explanation) -> Iterator[RenderableType]:
     yield ""
     yield from map(wrapped, explanation.reasons)
     if not explanation.is_tie and explanation.gain > 1 and explanation.apply in APPLY_MEANINGS:
-        yield f"To apply it: {APPLY_MEANINGS[explanation.apply]}."
+        yield wrapped(f"To apply it: {APPLY_MEANINGS[explanation.apply]}.")
     yield ""
     yield _comparison(sides, explanation.timing)
     if explanation.baseline == "stand-in":
-        yield STAND_IN_NOTE
+        yield wrapped(stand_in_note(explanation.kind))
     if explanation.chosen.core_us:
         yield ""
         yield from _loads(sides)
@@ -49,7 +49,7 @@ def kernel_view(explanation: Explanation) -> Iterator[RenderableType]:
 
 def pin_view(pin: IllegalPin) -> Iterator[RenderableType]:
     yield "The pinned tiling is illegal:"
-    yield from (wrapped(str(violation), "  ") for violation in pin.violations)
+    yield from (wrapped(f"  {violation}") for violation in pin.violations)
     changed = [name for name, value in pin.nearest.items() if value != pin.pinned[name]]
     changes = ", ".join(
         f"{name} from {pin.pinned[name]} to {pin.nearest[name]}" for name in changed
@@ -88,7 +88,7 @@ def graph_view(graph: GraphExplanation) -> Iterator[RenderableType]:
             _gantt_bar(task.start_us / graph.time_us, task.end_us / graph.time_us),
         )
     yield table
-    yield "Kernels that run side by side share the memory system, and may take longer than alone."
+    yield "Kernels that overlap share the memory system, and may take longer than alone."
 
 
 def _comparison(sides: dict[str, Anatomy], timing: str) -> Table:

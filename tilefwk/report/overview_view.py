@@ -8,6 +8,7 @@ from tilefwk.cache.key import MEASURED
 from tilefwk.report.explanation_view import pin_view
 from tilefwk.report.overview import Overview, RankedKernel
 from tilefwk.report.text import (
+    UNDER_ROOFLINE_NOTE,
     counted,
     gain_text,
     printable,
@@ -32,7 +33,7 @@ def overview_view(overview: Overview, top: int) -> Iterator[RenderableType]:
         yield wrapped(f"No split of the wall clock: {overview.wall_clock_note}.")
     if kernels := overview.kernels[: top or None]:
         yield ""
-        yield table_of([_cells(kernel) for kernel in kernels])
+        yield table_of([_cells(kernel) for kernel in kernels], spare=(">range", ">roofline"))
         if rest := len(overview.kernels) - len(kernels):
             yield f"... and {rest} more (--top 0 shows all)"
         yield ""
@@ -92,7 +93,7 @@ def _legend(kernels: Sequence[RankedKernel]) -> Iterator[str]:
             "count x (time - roofline): the most that any change to a kernel could save."
         )
     if any(kernel.headroom_us is not None and kernel.headroom_us < 0 for kernel in kernels):
-        yield "A kernel that beats its roofline read from L2, or its shape or chip is wrong."
+        yield UNDER_ROOFLINE_NOTE
     if any(kernel.source != "default" for kernel in kernels):
         yield (
             "Gain is that of the tiling over the default one, never over the profile; range is "
@@ -105,8 +106,10 @@ def _legend(kernels: Sequence[RankedKernel]) -> Iterator[str]:
 def _skipped(skipped: Sequence[Skipped]) -> str:
     largest = sorted(skipped, key=lambda each: -each.measured_us)
     shown = ", ".join(
-        f"{each.op[:40]} {time_text(each.measured_us)} us" for each in largest[:_MOST_SKIPPED]
+        each.op[:40] + f" {time_text(each.measured_us)} us" * bool(each.measured_us)
+        for each in largest[:_MOST_SKIPPED]
     )
     rows = counted(sum(each.count for each in skipped), "skipped row")
-    total = time_text(sum(each.measured_us for each in skipped))
-    return f"Not ranked: {rows} that take {total} us, led by {shown}."
+    total_us = sum(each.measured_us for each in skipped)
+    total = f" of {time_text(total_us)} us" * bool(total_us and len(skipped) > 1)
+    return f"Not ranked: {rows}{total}: {shown}{', ...' if skipped[_MOST_SKIPPED:] else '.'}"

@@ -12,15 +12,17 @@ from tilefwk.report.device_use import custom_lines, device_lines
 from tilefwk.report.rows import by_weight
 from tilefwk.report.text import (
     APPLY_MEANINGS,
-    STAND_IN_NOTE,
     TIE_NOTE,
+    UNDER_ROOFLINE_NOTE,
     counted,
     gain_text,
     printable,
     range_text,
     ratio_text,
+    stand_in_note,
     table_of,
     time_text,
+    wrapped,
 )
 from tilefwk.serving.gains import gain_of
 from tilefwk.serving.results import FlagStudy, KernelResult, Report
@@ -51,13 +53,13 @@ def summary(
             yield _table(savers, show_source and len(sources) > 1)
             shown += savers
         yield ""
-        yield from _totals(report)
-        yield from map(printable, _legend(shown))
-        yield from map(printable, _assumptions(report, most_notes))
+        yield from map(wrapped, _totals(report))
+        yield from map(wrapped, _legend(shown))
+        yield from map(wrapped, _assumptions(report, most_notes))
     yield from map(printable, custom_lines(report, top or None))
     if report.device:
-        yield from map(printable, device_lines(report.device, most_notes))
-    yield from map(printable, _skipped(report, profile, most_notes))
+        yield from map(wrapped, device_lines(report.device, most_notes))
+    yield from map(wrapped, _skipped(report, profile, most_notes))
     if report.flag_study:
         yield ""
         yield from _flags(report.flag_study)
@@ -87,7 +89,8 @@ def _table(kernels: Sequence[KernelResult], show_source: bool) -> Table:
     hidden = set() if show_source else {"source"}
     if all(kernel.source == "default" for kernel in kernels):
         hidden |= {">tuned", ">gain", "apply"}
-    return table_of([_cells(kernel) | dict.fromkeys(hidden, "") for kernel in kernels])
+    rows = [_cells(kernel) | dict.fromkeys(hidden, "") for kernel in kernels]
+    return table_of(rows, spare=(">range", ">profile", ">count", ">roofline"))
 
 
 def _cells(kernel: KernelResult) -> dict[str, str]:
@@ -98,10 +101,10 @@ def _cells(kernel: KernelResult) -> dict[str, str]:
         ">count": str(kernel.count),
         ">profile": "" if kernel.measured_us is None else time_text(kernel.measured_us),
         ">default": f"{time_text(kernel.default_us)}{marks or ' '}",
-        ">tuned": time_text(kernel.time_us),
+        ">tuned": time_text(kernel.time_us) + "p" * (kernel.source == "pinned"),
         ">gain": "-" if kernel.source == "default" else gain,
         ">range": range_text(kernel.gain_range),
-        ">roofline": ratio_text(kernel.time_us, kernel.bound_us),
+        ">roofline": ratio_text(kernel.time_us, kernel.bound_us) if kernel.bound_us else "",
         "apply": _worth_applying(kernel),
         "source": kernel.source,
         "in NumPy": kernel.executed or "",
@@ -115,17 +118,20 @@ def _worth_applying(kernel: KernelResult) -> str:
 
 def _totals(report: Report) -> Iterator[str]:
     """Measured and simulated times are never added up."""
-    for timing in sorted({kernel.timing for kernel in report.kernels}):
-        part = Report(report.soc, tuple(k for k in report.kernels if k.timing == timing), ())
+    for timing, part in report.by_timing.items():
         total = f"Total, {timing}: {time_text(part.default_us)} us by default"
-        if any(kernel.source != "default" for kernel in part.kernels):
-            total += f", {time_text(part.time_us)} us tuned ({_total_gain(part)})"
+        if sources := {kernel.source for kernel in part.kernels} - {"default"}:
+            how = "pinned" if sources == {"pinned"} else "tuned"
+            total += f", {time_text(part.time_us)} us {how} ({_total_gain(part)})"
         yield total + "."
     for kernel in by_weight(report):
         if kernel.references_us:
             others = ", ".join(f"{n} {time_text(us)}" for n, us in kernel.references_us.items())
-            base = f"fused {time_text(kernel.default_us)}, " if kernel.children else ""
-            yield printable(f"{kernel.name}: {others}, {base}tuned {time_text(kernel.time_us)} us.")
+            base = f", fused {time_text(kernel.default_us)}" if kernel.children else ""
+            if kernel.source != "default":
+                how = "pinned" if kernel.source == "pinned" else "tuned"
+                base += f", {how} {time_text(kernel.time_us)}"
+            yield f"{kernel.name}: {others}{base} us."
 
 
 def _total_gain(report: Report) -> str:
@@ -134,17 +140,17 @@ def _total_gain(report: Report) -> str:
 
 
 def _legend(kernels: Sequence[KernelResult]) -> Iterator[str]:
-    timing = "simulated, or measured where marked m"
-    if all(kernel.timing != MEASURED for kernel in kernels):
-        timing = "simulated"
-    yield f"Times are us a launch, {timing}; roofline is that time over the chip's limit."
+    timings = {kernel.timing for kernel in kernels}
+    timing = "simulated, or measured where marked m" if len(timings) > 1 else timings.pop()
+    roofline = "; roofline is that time over the chip's limit"
+    yield f"Times are us a launch, {timing}{roofline * any(k.bound_us for k in kernels)}."
+    if any(kernel.source == "pinned" for kernel in kernels):
+        yield "p: at the tiling that the workload pins, which is never searched."
     if any(kernel.measured_us is not None for kernel in kernels):
         yield "The profile column was measured with the stock kernel, and is the base of no gain."
-    stand_ins = {kernel.kind for kernel in kernels if kernel.baseline == "stand-in"}
-    if stand_ins - {"custom"}:
-        yield f"* {STAND_IN_NOTE}"
-    if "custom" in stand_ins:
-        yield "* A custom kernel without a `default` is compared with the middle of its values."
+    if any(0 < (k.measured_us or k.time_us) < k.bound_us for k in kernels):
+        yield UNDER_ROOFLINE_NOTE
+    yield from sorted({f"* {stand_in_note(k.kind)}" for k in kernels if k.baseline == "stand-in"})
     if any(range_text(kernel.gain_range) for kernel in kernels):
         yield "range: the gain under other plausible constants of the cost model."
     if any(kernel.is_tie and kernel.source != "default" for kernel in kernels):
@@ -158,7 +164,7 @@ def _assumptions(report: Report, most: int | None) -> Iterator[str]:
     notes = Counter(note for kernel in by_weight(report) for note in kernel.assumed)
     if notes:
         yield ""
-        yield "Assumed (`tilefwk import` writes a workload file in which to correct them):"
+        yield "Assumed (to correct one, edit the workload file that `tilefwk import` writes):"
     lines = [f"  {note} ({counted(count, 'kernel')})" for note, count in notes.items()]
     yield from _first(lines, most)
 
@@ -167,7 +173,7 @@ def _skipped(report: Report, profile: ProfileSummary | None, most: int | None) -
     if not report.skipped:
         return
     skipped_us = sum(each.measured_us for each in report.skipped)
-    rows = counted(sum(each.count for each in report.skipped), "row")
+    rows = counted(sum(each.count for each in report.skipped), "row" if skipped_us else "op")
     heading = f"Skipped {rows}" + f", {time_text(skipped_us)} us" * bool(skipped_us)
     if profile and profile.ai_core_us:
         covered_us = sum(each.count * (each.measured_us or 0) for each in report.kernels)
@@ -189,10 +195,10 @@ def _skipped(report: Report, profile: ProfileSummary | None, most: int | None) -
 def _flags(study: FlagStudy) -> Iterator[str]:
     gain = gain_text(study.default_us, study.time_us)
     kernels = counted(study.kernels, "vector kernel")
-    yield f"Best AutoFuse flags for the {kernels} (their own simulated gain there: {gain}):"
+    yield f"Best AutoFuse flags for {kernels} (simulated gain: {gain}):"
     yield printable(f"  AUTOFUSE_DFX_FLAGS='{study.flags}'")
     if not study.autofuse_kernels:
-        yield "  No kernel here is compiled by AutoFuse, so the flags change nothing until one is."
+        yield wrapped("  No kernel here is compiled by AutoFuse, so the flags change nothing.")
 
 
 def _first(lines: list[str], most: int | None, more: str = "  ... and {} more") -> list[str]:

@@ -1,5 +1,6 @@
 """Figures and names as reports print them."""
 
+import shutil
 import textwrap
 from collections.abc import Mapping, Sequence
 
@@ -14,9 +15,10 @@ APPLY_MEANINGS = {
     "own-kernel": "set the tiling in a kernel of your own (Ascend C, PyPTO, Triton)",
     "rebuild": "patch the stock operator's host tiling and rebuild it",
 }
-STAND_IN_NOTE = "No rule of the vendor's is published, so a rule of ours stands in as the default."
 TIE_NOTE = "tie: within the noise (under 3%, or the range reaches 1); nothing worth applying."
-_COLUMNS = 100
+UNDER_ROOFLINE_NOTE = "A time under the roofline comes from L2, or its shape or chip is wrong."
+_WIDEST_PROSE = 120
+_NARROWEST_NAME = 20  # a shape such as 4096x1024x151936 fits on a line
 
 
 def printable(text: str) -> str:
@@ -24,9 +26,27 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else "?" for each in text)
 
 
-def wrapped(sentence: str, indent: str = "") -> str:
+def _terminal_columns() -> int:
+    """0 for a pipe or a file."""
+    return shutil.get_terminal_size((0, 0)).columns
+
+
+def inert_cell(text: str) -> str:
+    """For a CSV: an apostrophe makes a spreadsheet take as text what it would run as a formula."""
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def wrapped(sentence: str) -> str:
+    """Broken between words to fit a terminal. In a pipe it stays one line, for grep."""
+    sentence, columns = printable(sentence), _terminal_columns()
+    if not columns:
+        return sentence
     return textwrap.fill(
-        printable(sentence), _COLUMNS, initial_indent=indent, subsequent_indent=indent + "  "
+        sentence,
+        min(columns, _WIDEST_PROSE),
+        subsequent_indent=" " * (2 + len(sentence) - len(sentence.lstrip())),
+        break_long_words=False,
+        break_on_hyphens=False,
     )
 
 
@@ -57,6 +77,12 @@ def ratio_text(time_us: float, bound_us: float) -> str:
     return f"{time_us / bound_us:.{1 if time_us >= 10 * bound_us else 2}f}x"
 
 
+def stand_in_note(kind: str) -> str:
+    if kind == "custom":
+        return "A custom kernel without a `default` is compared with the middle of its values."
+    return "The vendor's default is not published, so a rule of ours stands in for it."
+
+
 def tiling_text(tiling: Mapping[str, object]) -> str:
     return ", ".join(f"{name}={value}" for name, value in tiling.items())
 
@@ -66,22 +92,34 @@ def counted(count: int, noun: str) -> str:
 
 
 def new_table(*headers: str) -> Table:
-    """A header that starts with `>` makes a right-aligned column."""
+    """A header that starts with `>` makes a right-aligned column. Beside a kernel, none wraps."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for header in headers:
         is_figure = header.startswith(">")
         table.add_column(
             header.removeprefix(">"),
             justify="right" if is_figure else "left",
-            no_wrap=is_figure,
+            no_wrap=is_figure or ("kernel" in headers and header != "kernel"),
             overflow="fold",
         )
     return table
 
 
-def table_of(rows: Sequence[Mapping[str, str]]) -> Table:
-    """Rows are cells by header. A column of empty cells is left out."""
-    headers = [header for header in rows[0] if any(row[header] for row in rows)]
+def table_of(rows: Sequence[Mapping[str, str]], spare: Sequence[str] = ()) -> Table:
+    """Rows are cells by header. A column of empty cells is left out.
+
+    So are the `spare` ones, in their order, while a terminal has no room for the kernels' names.
+    """
+    widths = {
+        header: max(len(header.removeprefix(">")), *(len(row[header]) for row in rows))
+        for header in rows[0]
+        if any(row[header] for row in rows)
+    }
+    widths["kernel"] = min(widths.get("kernel", 0), _NARROWEST_NAME)
+    for header in spare:
+        if 0 < _terminal_columns() < sum(widths.values()) + 2 * (len(widths) - 1):
+            widths.pop(header, None)
+    headers = [header for header in rows[0] if header in widths]
     table = new_table(*headers)
     for row in rows:
         add_row(table, *(row[header] for header in headers))

@@ -1,0 +1,27 @@
+"""The table that `tune`, `replay` and `estimate` print."""
+
+from support.cli import ADD, GRAPH, MATMUL, run, write_ops
+
+PINNED = ADD | {"tiling": {"block_dim": 2}}
+
+
+def test_a_narrow_terminal_loses_columns_and_splits_no_word(tmp_path):
+    path = write_ops(tmp_path, [PINNED, MATMUL | {"measured_us": 12, "n": 151936}])
+    wide, narrow = (run("estimate", path, env={"COLUMNS": n}).stdout for n in ("160", "72"))
+    assert "range" in wide.splitlines()[2]
+    assert "range" not in narrow.splitlines()[2]
+    assert "200x151936x640" in narrow
+    assert max(map(len, narrow.partition("Next:")[0].splitlines())) <= 72
+
+
+def test_nothing_is_called_tuned_that_was_not(tmp_path):
+    printed = run("estimate", write_ops(tmp_path, [PINNED, GRAPH])).stdout
+    assert "us pinned (" in printed
+    assert "p: at the tiling that the workload pins" in printed
+    assert "tuned" not in printed.partition("Total")[2].partition("Next:")[0]
+
+
+def test_a_profiled_time_under_the_roofline_is_pointed_out(tmp_path):
+    for measured_us, is_noted in (0.01, True), (50, False):
+        path = write_ops(tmp_path, [MATMUL | {"measured_us": measured_us}])
+        assert ("under the roofline" in run("estimate", path).stdout) == is_noted
