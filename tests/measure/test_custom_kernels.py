@@ -10,6 +10,7 @@ import tilefwk
 from support.cli import ADD, MATMUL, run, run_json, write_ops
 from support.devices import BEST, CUSTOM, SOC, FakeDevice, bowl_us, tune, workload_of
 from tilefwk.dashboard.kernel import read_kernel
+from tilefwk.report.explanation import explain_kernel
 from tilefwk.serving.verification import verify_store
 from tilefwk.storage.database import Database
 
@@ -141,6 +142,8 @@ def test_without_a_default_the_first_middle_tiling_that_runs_is_the_baseline():
     assert device.runs[0]["tiling"] == middle
     assert (kernel.baseline, kernel.tiling) == ("stand-in", BEST)
     assert kernel.default_us == bowl_us(device.runs[1])
+    explained = explain_kernel(lookup(CUSTOM | {"default": {}}))
+    assert explained.default.tiling == device.runs[1]["tiling"]
 
 
 def test_no_tiling_that_overflows_a_buffer_reaches_the_device():

@@ -46,6 +46,8 @@ class Entry:
     bound_us: float
     baseline_key: str  # of the settings under which `default_us` holds
     gain_range: list[float] = field(default_factory=list)  # least and most; empty if measured
+    stand_in: dict[str, int | str] = field(default_factory=dict)
+    """The tiling that `default_us` was measured at, where the default one failed to run."""
 
     def __post_init__(self) -> None:
         if not all(map(_is_amount, (self.time_us, self.default_us, self.bound_us, *self.sizes))):
@@ -58,6 +60,8 @@ class Entry:
         manifest = {"key": vars(self.key)} | {
             name: json_type(getattr(self, name)) for name, json_type in _MANIFEST.items()
         }
+        if self.stand_in:
+            manifest["stand_in"] = self.stand_in
         value = self.value
         parts = (
             canonical_json(manifest).encode(),
@@ -101,6 +105,7 @@ def _read_manifest(text: bytes) -> tuple[FunctionKey, dict[str, Any]]:
         manifest = json.loads(text)
         key = FunctionKey(**manifest["key"])
         fields = {name: manifest[name] for name in _MANIFEST}
+        fields["stand_in"] = dict(manifest.get("stand_in", {}))
         is_typed = _is_key(key) and _are_typed(fields)
     except (ValueError, KeyError, TypeError, RecursionError):
         raise DamagedEntryError("the manifest cannot be read") from None
@@ -123,5 +128,6 @@ def _is_key(key: FunctionKey) -> bool:
 def _are_typed(fields: dict[str, Any]) -> bool:
     if not all(isinstance(fields[name], json_type) for name, json_type in _MANIFEST.items()):
         return False
-    canonical_json([fields["config"], fields["tiling"]])  # refuses NaN
-    return all(isinstance(value, int | float | str) for value in fields["tiling"].values())
+    values = [*fields["tiling"].values(), *fields["stand_in"].values()]
+    canonical_json([fields["config"], values])  # refuses NaN
+    return all(isinstance(value, int | float | str) for value in values)

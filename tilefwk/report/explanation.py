@@ -48,7 +48,9 @@ class Explanation:
 def explain_kernel(plan: KernelPlan) -> Explanation:
     default, chosen = anatomy_of(plan.default, plan.default_us), anatomy_of(plan, plan.time_us)
     reasons = [_verdict(plan)]
-    if not plan.is_default:
+    if plan.entry and plan.entry.stand_in:
+        reasons.append("The first default failed to run, so the nearest that ran stands in for it.")
+    if chosen.tiling != default.tiling:
         reasons += [_changes(default, chosen), *_causes(default, chosen), *_credits(plan)]
     if chosen.bottleneck:
         reasons.append(_limit(chosen.bottleneck, chosen, plan.bound_us))

@@ -86,7 +86,10 @@ class KernelPlan:
 
     @cached_property
     def default(self) -> "KernelPlan":
-        return plan_of(self.template, self.key, self.template.default_tiling(), "default")
+        tiling = self.template.default_tiling()
+        if self.entry and self.entry.stand_in:
+            tiling = self._values_of(self.entry.stand_in)
+        return plan_of(self.template, self.key, tiling, "default")
 
     @property
     def time_us(self) -> float:
@@ -103,7 +106,10 @@ class KernelPlan:
     @property
     def values(self) -> Tiling:
         """The tiling as its template takes it."""
-        values = parameter_values(self.template, self.tiling)
+        return self._values_of(self.tiling)
+
+    def _values_of(self, fields: TilingFields) -> Tiling:
+        values = parameter_values(self.template, fields)
         return tuple(values[parameter.name] for parameter in self.template.parameters)
 
     @cached_property

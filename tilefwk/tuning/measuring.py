@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from statistics import median
 from typing import Any
 
@@ -94,8 +95,11 @@ def _measure_kernel(job: MeasureJob, device: Device, database: Database) -> Outc
     check_launch(template, winner.launch)
     summary = {"rejections": rejections} | _summary(bench, finalists, verdict)
     runs = device.runs - runs_before
+    entry = winner.to_entry(target, verdict.time_us, verdict.baseline_us)
+    if baseline != template.default_tiling():
+        entry = replace(entry, stand_in=template.describe(baseline))
     return Outcome(
-        winner.to_entry(target, verdict.time_us, verdict.baseline_us),
+        entry,
         SearchRecord(job.key.hash, job.search_key, job.settings, runs, summary, _trials(bench)),
     )
 
