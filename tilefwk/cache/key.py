@@ -17,6 +17,11 @@ def digest(text: str) -> str:
     return blake2b(text.encode(errors="surrogatepass"), digest_size=8).hexdigest()
 
 
+def timing_of(timer: str) -> str:
+    """`simulated` or `measured`."""
+    return timer.partition(":")[0]
+
+
 @dataclass(frozen=True)
 class FunctionKey:
     """The canonical text is stored too, so a collision is a miss and a miss can be explained."""
@@ -40,7 +45,7 @@ class FunctionKey:
 
     @property
     def timing(self) -> str:
-        return self.timer.partition(":")[0]
+        return timing_of(self.timer)
 
     def fields(self) -> dict[str, Any]:
         """`chip`, `op` and `settings`, decoded."""

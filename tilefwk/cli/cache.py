@@ -28,25 +28,38 @@ def list_command(
 
     Example: tilefwk cache list --kind attention --soc 910B4
     """
-    from tilefwk.report.text import add_row, gain_text, new_table, time_text
+    from tilefwk.cache.entry import Entry
+    from tilefwk.cache.key import timing_of
+    from tilefwk.report.text import gain_text, table_of, time_text
     from tilefwk.storage.column_types import decode_json
     from tilefwk.storage.database import Database
+    from tilefwk.storage.entries import read_entries
     from tilefwk.storage.inventory import list_entries
 
     with Database(read_only=True) as database:
         rows = list_entries(database, cache_upkeep.selection(kind, soc, name), limit or None)
+        entries = read_entries(database, [row["hash"] for row in rows])
     for row in rows:
-        row |= {"timing": row["timer"].partition(":")[0], "tiling": decode_json(row["tiling"])}
+        entry = entries.get(row["hash"])
+        row["gain_range"] = (entry.gain_range or None) if isinstance(entry, Entry) else None
+        row |= {"timing": timing_of(row["timer"]), "tiling": decode_json(row["tiling"])}
     if as_json:
         print_json({"entries": rows})
         return
-    table = new_table("hash", "kernel", "soc", ">default us", ">tuned us", ">gain", "timing")
-    for row in rows:
-        times_us = row["default_us"], row["time_us"]
-        figures = (*map(time_text, times_us), gain_text(*times_us))
-        add_row(table, row["hash"], row["name"][:60], row["soc"], *figures, row["timing"])
+    cells = [
+        {
+            "hash": row["hash"],
+            "kernel": row["name"][:60],
+            "soc": row["soc"],
+            ">default us": time_text(row["default_us"]),
+            ">tuned us": time_text(row["time_us"]),
+            ">gain": gain_text(row["default_us"], row["time_us"], row["gain_range"]),
+            "timing": row["timing"],
+        }
+        for row in rows
+    ]
     more = [f"These are the newest {limit}; --limit 0 lists all."] * (len(rows) == limit)
-    show([table, *more] if rows else ["No entries. `tilefwk tune` makes some."])
+    show([table_of(cells, spare=[">default us"]), *more] if rows else ["No entries. `tilefwk tune` makes some."])
 
 
 @app.command("show")

@@ -10,6 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from tilefwk.cache.key import timing_of
 from tilefwk.dashboard.inputs import Store
 from tilefwk.dashboard.overview import HIT
 from tilefwk.errors import StoreError
@@ -55,7 +56,7 @@ def _entries(database: Database) -> Iterator[Metric]:
     groups, timers = browsing.entry_counts(database), live_timers()
     counts: Counter[tuple[str, str]] = Counter()
     for group in groups:
-        counts[group["kind"], group["timer"].partition(":")[0]] += group["entries"]
+        counts[group["kind"], timing_of(group["timer"])] += group["entries"]
     entries = GaugeMetricFamily("tilefwk_entries", "Tuned entries.", labels=["kind", "timing"])
     for labels, count in sorted(counts.items()):
         entries.add_metric(labels, count)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilefwk.cache.entry import Entry
+from tilefwk.cache.key import timing_of
 from tilefwk.serving.verification import is_stale, live_timers
 from tilefwk.storage import browsing
 from tilefwk.storage.browsing import Fields, Listing, Page
@@ -26,7 +27,7 @@ def _with_state(database: Database, rows: list[Fields]) -> list[Fields]:
     entries, timers = read_entries(database, [row["hash"] for row in rows]), live_timers()
     for row in rows:
         entry = entries.get(row["hash"])
-        row |= {"timing": row["timer"].partition(":")[0], "state": DAMAGED, "gain_range": None}
+        row |= {"timing": timing_of(row["timer"]), "state": DAMAGED, "gain_range": None}
         if isinstance(entry, Entry):
             row["state"] = STALE if is_stale(entry.key.timer, timers) else CURRENT
             row["gain_range"] = entry.gain_range or None

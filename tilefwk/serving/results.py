@@ -10,6 +10,15 @@ from tilefwk.space import TilingFields
 from tilefwk.workload import Skipped
 
 MIXED = "mixed"
+_DERIVED_FIELDS = (
+    "timing",
+    "default_us",
+    "time_us",
+    "totals",
+    "autofuse_dfx_flags",
+    "gain_range",
+    "is_tie",
+)
 
 
 @dataclass(frozen=True)
@@ -107,16 +116,19 @@ class Report:
         return MIXED if len(timings) > 1 else timings.pop()
 
     @property
+    def by_timing(self) -> dict[str, "Report"]:
+        """The measured kernels and the simulated ones, each as a report of their own."""
+        return {
+            timing: Report(self.soc, tuple(k for k in self.kernels if k.timing == timing), ())
+            for timing in sorted({kernel.timing for kernel in self.kernels})
+        }
+
+    @property
     def totals(self) -> dict[str, dict[str, float]]:
         """The count-weighted times of the measured kernels, and of the simulated ones."""
-        parts = {
-            timing: Report(self.soc, tuple(k for k in self.kernels if k.timing == timing), ())
-            for timing in (MEASURED, SIMULATED)
-        }
         return {
             timing: {"default_us": part.default_us, "time_us": part.time_us}
-            for timing, part in parts.items()
-            if part.kernels
+            for timing, part in self.by_timing.items()
         }
 
     @property
@@ -142,12 +154,5 @@ class Report:
         return self.flag_study.flags if self.flag_study else None
 
     def to_json(self) -> dict[str, Any]:
-        totals: tuple[str, ...] = (
-            "timing",
-            "default_us",
-            "time_us",
-            "totals",
-            "autofuse_dfx_flags",
-        )
-        totals += ("gain_range", "is_tie")
-        return {"soc": self.soc} | {name: getattr(self, name) for name in totals} | asdict(self)
+        derived = {name: getattr(self, name) for name in _DERIVED_FIELDS}
+        return {"soc": self.soc} | derived | asdict(self)

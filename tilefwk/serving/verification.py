@@ -1,7 +1,7 @@
 """Checking stored entries: their bytes, their legality, and that they replay to the stored time."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -43,16 +43,21 @@ class Verification:
     problems: tuple[Problem, ...]
 
 
-def live_timers(calibration: Calibration | None = None) -> Timers:
+def live_timers() -> Timers:
     """The fingerprints of today's model, as shipped and under each saved calibration."""
-    calibrations = [calibration]
+    calibrations: list[Calibration | None] = []
     for name in saved_calibration_names():
         with suppress(InputError):
             calibrations.append(load_calibration(name))
+    return timers_under([*calibrations, None])
+
+
+def timers_under(calibrations: Sequence[Calibration | None]) -> Timers:
+    """Of every kind on every chip family. Where two give one fingerprint, the later is kept."""
     chips = {chip.npu_arch: chip for chip in known_chips().values()}.values()
     return {
         simulated_timer(kind, Target(chip, calibration=each)): each
-        for each in [*calibrations, None]
+        for each in calibrations
         for chip in chips
         for kind in [*KIND_PACKAGES, Graph.kind]
     }
@@ -62,8 +67,8 @@ def is_stale(timer: str, timers: Timers) -> bool:
     return timer.startswith(SIMULATED) and timer not in timers
 
 
-def verify_store(database: Database, calibration: Calibration | None = None) -> Verification:
-    timers, problems = live_timers(calibration), []
+def verify_store(database: Database) -> Verification:
+    timers, problems = live_timers(), []
     checked = stale = 0
     for row in walk_entries(database, Selection()):
         checked += 1

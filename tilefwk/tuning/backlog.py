@@ -11,13 +11,11 @@ from typing import Any
 from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import SIMULATED
 from tilefwk.errors import DamagedEntryError, InputError, StoreError
-from tilefwk.graph import Graph, parse_any_op
-from tilefwk.hardware.chip import known_chips
+from tilefwk.graph import parse_any_op
 from tilefwk.ops.record import Op
-from tilefwk.ops.registry import KIND_PACKAGES
 from tilefwk.ops.target import Target
-from tilefwk.serving.keys import problem_of, simulated_timer
-from tilefwk.serving.verification import live_timers
+from tilefwk.serving.keys import problem_of
+from tilefwk.serving.verification import live_timers, timers_under
 from tilefwk.sim.constants import Calibration
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_entries
@@ -119,7 +117,7 @@ def _stale_entries(database: Database, calibration: Calibration | None) -> Seque
         for row in list_entries(database, Selection(), None)
         if row["timer"].startswith(SIMULATED)
     ]
-    current = _current_timers(calibration)
+    current = timers_under([calibration]) if calibration else live_timers()
     done = {row["problem_hash"] for row in rows if row["timer"] in current}
     left = {row["problem_hash"]: row for row in reversed(rows) if row["problem_hash"] not in done}
     return [
@@ -142,14 +140,3 @@ def _calibrated(target: Target, calibration: Calibration | None) -> Target:
     """A calibration is for one chip family."""
     fits = calibration and calibration.npu_arch == target.chip.npu_arch
     return replace(target, calibration=calibration) if fits else target
-
-
-def _current_timers(calibration: Calibration | None) -> set[str]:
-    """Without a calibration, entries of the saved ones count as current too."""
-    if calibration is None:
-        return set(live_timers())
-    return {
-        simulated_timer(kind, _calibrated(Target(chip), calibration))
-        for chip in known_chips().values()
-        for kind in [*KIND_PACKAGES, Graph.kind]
-    }

@@ -30,7 +30,6 @@ def carry_out(
     database: Database,
     runner: Runner = run_here,
     progress: Progress | None = None,
-    command: str = "tune",
 ) -> Report:
     if agenda.is_cached and database.read_only:
         from tilefwk.tuning.measuring import device_use
@@ -41,7 +40,7 @@ def carry_out(
     workload, target = agenda.workload, agenda.target
     settings = asdict(agenda.search) | target.changed_settings()
     with recorded_run(
-        database, command, workload.path, target.chip.name, settings, agenda.kernels_to_search
+        database, "tune", workload.path, target.chip.name, settings, agenda.kernels_to_search
     ) as run_id:
         evaluations = search_and_store(agenda, database, runner, run_id, progress)
         device = _measure(agenda, database, progress, run_id)
