@@ -9,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilefwk
-from support.cli import ADD, ATTENTION, GRAPH, MATMUL, run, write_ops
-from support.watching import only_line
+from support.cli import ADD, ATTENTION, GRAPH, MATMUL, only_line, run, write_ops
 from tilefwk.cli.main import build_app
 
 COMMANDS = [

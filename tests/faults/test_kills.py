@@ -9,9 +9,9 @@ from functools import cache
 import pytest
 
 import tilefwk
-from support.cli import ADD, ATTENTION, GRAPH, MATMUL, run, run_json, write_ops
+from support.cli import ADD, ATTENTION, GRAPH, MATMUL, only_line, run, run_json, write_ops
+from support.processes import descendants, has_ended, started, wait_until
 from support.stores import made_up_entry, sql, store
-from support.watching import descendants, has_ended, only_line, started, wait_until
 from tilefwk.home import database_url as store_url
 from tilefwk.serving.verification import verify_store
 from tilefwk.storage.database import Database

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from support.cli import ADD, ATTENTION, GRAPH, MATMUL, run_json, write_ops
-from support.watching import only_line, started
+from support.cli import ADD, ATTENTION, GRAPH, MATMUL, only_line, run_json, write_ops
+from support.processes import started
 from tilefwk import limits
 
 ROOT = Path(__file__).parents[2]

@@ -7,8 +7,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from support.cli import ADD, MATMUL, write_ops
+from support.processes import started
 from support.stores import made_up_entry, sql, stored
-from support.watching import started
 from tilefwk.serving.verification import verify_store
 from tilefwk.storage.database import Database
 

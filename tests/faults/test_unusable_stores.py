@@ -10,10 +10,10 @@ from contextlib import closing
 import pytest
 
 import tilefwk
-from support.cli import ADD, MATMUL, run, write_ops
+from support.cli import ADD, MATMUL, only_line, run, write_ops
 from support.postgres import free_port
+from support.processes import started, wait_until
 from support.stores import contents, made_up_entry, sql, store
-from support.watching import only_line, started, wait_until
 from tilefwk.errors import StoreError
 from tilefwk.serving.verification import verify_store
 from tilefwk.storage.database import WAIT_SECONDS, Database

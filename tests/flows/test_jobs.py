@@ -8,7 +8,7 @@ from sqlalchemy import func, select
 
 import tilefwk
 from support.cli import ATTENTION, GRAPH, MATMUL, write_ops
-from support.processes import newest_run
+from support.tunes import newest_run
 from tilefwk.hardware import find_chip
 from tilefwk.ops.registry import kind_named
 from tilefwk.ops.target import Target

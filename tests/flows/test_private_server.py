@@ -10,7 +10,8 @@ import pytest
 
 from support.cli import ADD, MATMUL, run, run_json, write_ops
 from support.postgres import free_port
-from support.processes import is_searching, matmuls, newest_run, started, winners, winners_here
+from support.processes import followed
+from support.tunes import is_searching, matmuls, newest_run, winners, winners_here
 
 TWO_CALLS = """
 import json, sys, prefect.flows, tilefwk
@@ -35,10 +36,10 @@ def first_use(tmp_path_factory):
     script = ("-c", TWO_CALLS, f"sqlite:///{folder}/python.db", path, other)
     with ExitStack() as stack:
         commands = [
-            stack.enter_context(started("tune", path, "--json", **where)),
-            stack.enter_context(started("tune", path, "--json", "--workers", 2, **apart)),
-            stack.enter_context(started("tune", third, "--json", **where)),
-            stack.enter_context(started(*script, program=sys.executable, **where)),
+            stack.enter_context(followed("tune", path, "--json", **where)),
+            stack.enter_context(followed("tune", path, "--json", "--workers", 2, **apart)),
+            stack.enter_context(followed("tune", third, "--json", **where)),
+            stack.enter_context(followed(*script, program=sys.executable, **where)),
         ]
         commands[0].until(
             lambda: all(not each.has_ended() and each.descendants for each in commands)
@@ -80,7 +81,7 @@ def test_each_batch_is_a_task_and_the_results_are_an_artifact(first_use):
 
 
 def test_a_cached_run_starts_no_server_and_imports_no_prefect(first_use, used_home):
-    with started("tune", first_use.path, "--json", env={"PYTHONPROFILEIMPORTTIME": "1"}) as tune:
+    with followed("tune", first_use.path, "--json", env={"PYTHONPROFILEIMPORTTIME": "1"}) as tune:
         assert tune.result()["evaluations"] == 0
         imported = {line.rpartition("|")[2].strip() for line in tune.stderr.splitlines()}
     assert "sqlalchemy" in imported
@@ -93,7 +94,7 @@ def test_a_cached_run_starts_no_server_and_imports_no_prefect(first_use, used_ho
 )
 def test_any_ending_leaves_no_process_and_keeps_what_finished(used_home, tmp_path, ending, code):
     ops = matmuls(100, n=512 + 16 * ending)
-    with started("tune", write_ops(tmp_path, ops)) as tune:
+    with followed("tune", write_ops(tmp_path, ops)) as tune:
         tune.until(lambda: is_searching(tune))
         assert tune.end_with(ending) == code
     assert len(tune.descendants) == 2  # the keeper and the server

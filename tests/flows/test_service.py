@@ -15,15 +15,8 @@ from distributed import LocalCluster
 import tilefwk
 from support.cli import MATMUL, run, run_json, write_ops
 from support.postgres import PASSWORD, free_port, new_database
-from support.processes import (
-    eventually,
-    is_searching,
-    matmuls,
-    newest_run,
-    started,
-    winners,
-    winners_here,
-)
+from support.processes import followed, wait_until
+from support.tunes import is_searching, matmuls, newest_run, winners, winners_here
 from tilefwk.flows.schedule_status import schedule_statuses
 from tilefwk.storage.database import Database
 from tilefwk.storage.tables import entries, runs
@@ -66,7 +59,7 @@ class Service:
         self._stack, self.env = stack, env
 
     def start(self):
-        self.command = self._stack.enter_context(started("serve", *ANY_PORTS, env=self.env))
+        self.command = self._stack.enter_context(followed("serve", *ANY_PORTS, env=self.env))
         self.command.until(lambda: "Dashboard" in self.command.stdout)
         self.ui, self.dashboard = re.findall(r"http://127\.0\.0\.1:\d+", self.command.stdout)
 
@@ -177,7 +170,7 @@ def test_a_damaged_entry_fails_the_verifying_flow(service, tmp_path):
 
 def test_a_killed_tune_resumes_on_the_services_server(service, tmp_path):
     path = write_ops(tmp_path, matmuls(30))
-    with started("tune", path) as tune:
+    with followed("tune", path) as tune:
         tune.until(lambda: is_searching(tune))
         tune.end_with(signal.SIGKILL)
     assert not tune.descendants
@@ -189,7 +182,7 @@ def test_a_killed_tune_resumes_on_the_services_server(service, tmp_path):
 
 def test_a_task_is_retried_unless_its_input_is_bad(service):
     env = {"PREFECT_API_URL": f"{service.ui}/api"}
-    with started("-c", FLAKY_TASKS, program=sys.executable, env=env) as script:
+    with followed("-c", FLAKY_TASKS, program=sys.executable, env=env) as script:
         tries = script.result()
     assert tries == {"flaky": [2, "Completed"], "broken": [3, "Failed"], "bad input": [1, "Failed"]}
 
@@ -204,11 +197,11 @@ def dask_cluster():
         env = {"TILEFWK_DB": "none", "PREFECT_API_URL": f"http://127.0.0.1:{free_port()}/api"}
         workers = {
             name: stack.enter_context(
-                started(*worker, "--no-dashboard", "--name", name, program=sys.executable, env=env)
+                followed(*worker, "--no-dashboard", "--name", name, program=sys.executable, env=env)
             )
             for name in ("one", "two")
         }
-        eventually(lambda: len(cluster.scheduler.workers) == 2)
+        wait_until(lambda: len(cluster.scheduler.workers) == 2)
         yield cluster, workers
 
 
@@ -217,7 +210,7 @@ def test_dask_loses_nothing_with_a_worker_and_a_configured_server_is_used(servic
     env = {"PREFECT_API_URL": f"{service.ui}/api", "TILEFWK_HOME": str(tmp_path)}
     with (
         dask_cluster() as (cluster, workers),
-        started("tune", path, "--json", "--dask", cluster.scheduler_address, env=env) as tune,
+        followed("tune", path, "--json", "--dask", cluster.scheduler_address, env=env) as tune,
     ):
         tune.until(lambda: is_searching(tune))
         states = list(cluster.scheduler.workers.values())
@@ -272,6 +265,6 @@ def test_schedules_survive_and_no_process_does_when_the_service_ends(service):
 
 
 def test_ctrl_c_stops_a_service_that_is_still_starting():
-    with started("serve", *ANY_PORTS) as serve:
+    with followed("serve", *ANY_PORTS) as serve:
         serve.until(lambda: len(serve.descendants) >= 4)
         assert serve.end_with(signal.SIGINT) == 0

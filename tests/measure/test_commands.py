@@ -12,7 +12,7 @@ import pytest
 
 from support.cli import MATMUL, run, run_json, write_ops
 from support.devices import CUSTOM, script, tune
-from support.watching import has_ended, started, wait_until
+from support.processes import has_ended, started, wait_until
 from tilefwk import InputError
 from tilefwk.measure.command import RunFailedError
 from tilefwk.measure.device import Device

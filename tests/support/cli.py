@@ -60,3 +60,10 @@ def run(*arguments, code=0, env=None, cwd=None):
 
 def run_json(*arguments, **options):
     return json.loads(run(*arguments, "--json", **options).stdout)
+
+
+def only_line(stderr):
+    """The one message. A progress bar's last state and blank lines do not count."""
+    lines = [each for each in stderr.splitlines() if each and not each.startswith("Tuning ")]
+    assert len(lines) == 1, stderr
+    return lines[0]

@@ -9,17 +9,41 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from support.cli import MATMUL, TILEFWK
-from tilefwk.storage.database import Database
-from tilefwk.storage.runs import read_runs
+from support.cli import TILEFWK
+
+_SLOW = {"seconds": 300, "pause_seconds": 0.2}  # Prefect's servers, on a busy machine
 
 
-def eventually(condition, seconds=300):
+@contextmanager
+def started(*arguments, program=TILEFWK, **options):
+    """In a session of its own, like a terminal's job. It does not outlive the test."""
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+    command = [program, *map(str, arguments)]
+    with subprocess.Popen(command, text=True, start_new_session=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def wait_until(condition, seconds=120, pause_seconds=0.02):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.2)
+        time.sleep(pause_seconds)
     return found
+
+
+def descendants(process):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(process.pid).children(recursive=True)
+    return []
+
+
+def has_ended(process):
+    with suppress(psutil.NoSuchProcess):
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    return True
 
 
 class Command:
@@ -36,9 +60,8 @@ class Command:
         return os.pread(self._err.fileno(), 2**24, 0).decode()
 
     def has_ended(self):
-        with suppress(psutil.NoSuchProcess):
-            if self.process.poll() is None:
-                self.descendants.update(psutil.Process(self.process.pid).children(recursive=True))
+        if self.process.poll() is None:
+            self.descendants.update(descendants(self.process))
         return self.process.poll() is not None
 
     def until(self, condition):
@@ -46,10 +69,10 @@ class Command:
             assert not self.has_ended(), self.stderr
             return condition()
 
-        return eventually(is_met)
+        return wait_until(is_met, **_SLOW)
 
     def result(self):
-        eventually(self.has_ended)
+        wait_until(self.has_ended, **_SLOW)
         assert self.process.returncode == 0, self.stderr
         return json.loads(self.stdout)
 
@@ -58,53 +81,21 @@ class Command:
         assert not self.has_ended(), self.stderr
         self.process.send_signal(signal_number)
         self.process.wait(60)
-        eventually(lambda: not self.survivors(), 20)
+        wait_until(lambda: not self.survivors(), 20)
         assert "Traceback" not in self.stderr
         return self.process.returncode
 
     def survivors(self):
-        alive = []
-        for each in self.descendants:
-            with suppress(psutil.NoSuchProcess):
-                if each.is_running() and each.status() != psutil.STATUS_ZOMBIE:
-                    alive.append(each)
-        return alive
+        return [each for each in self.descendants if not has_ended(each)]
 
 
 @contextmanager
-def started(*arguments, program=TILEFWK, env=None, cwd=None):
-    with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
-        words, environment = [program, *map(str, arguments)], os.environ | (env or {})
-        process = subprocess.Popen(words, stdout=out, stderr=err, env=environment, cwd=cwd)
-        try:
-            yield Command(process, out, err)
-        finally:
-            process.kill()
-            process.wait()
-
-
-def matmuls(count, n=384):
-    return [MATMUL | {"m": 200 + 16 * index, "n": n} for index in range(count)]
-
-
-def newest_run(*conditions):
-    with Database(read_only=True) as database:
-        return next(iter(read_runs(database, *conditions, most=1)), None)
-
-
-def is_searching(command):
-    """Whether this command's run has stored a kernel."""
-    run = newest_run()
-    return run and run.process_id == command.process.pid and run.kernels_searched
-
-
-def winners(report):
-    return [(each["hash"], each["tiling"], each["time_us"]) for each in report["kernels"]]
-
-
-def winners_here(path, folder):
-    """Of a direct run in this process, on an empty store."""
-    import tilefwk
-
-    url = f"sqlite:///{folder}/direct.db"
-    return winners(tilefwk.tune(tilefwk.load(path), direct=True, url=url).to_json())
+def followed(*arguments, env=None, **options):
+    """A started command whose output can be read while it runs, and whose children are noted."""
+    options["env"] = os.environ | (env or {})
+    with (
+        tempfile.TemporaryFile() as out,
+        tempfile.TemporaryFile() as err,
+        started(*arguments, stdout=out, stderr=err, **options) as process,
+    ):
+        yield Command(process, out, err)
