@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from fastapi import Response
 
-from tilefwk.report.text import gain_text, tiling_text
+from tilefwk.report.text import gain_text, inert_cell, tiling_text
 from tilefwk.storage.browsing import Listing, Page
 
 _TIMES = ("timing", "default_us", "time_us", "gain", "bound_us")
@@ -17,7 +17,6 @@ RESULT_COLUMNS = (
     *("measured_us", "baseline", "apply", "tiling"),
 )
 _PAGE_ROWS = 20_000  # each page sorts the table anew, so they are large
-_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def csv_download(
@@ -38,8 +37,6 @@ def csv_download(
 
 
 def _cell(value: object) -> object:
-    """A spreadsheet would run a name that starts like a formula."""
     if isinstance(value, dict):
         value = tiling_text(value)
-    is_formula = isinstance(value, str) and value.lstrip().startswith(_FORMULA_STARTS)
-    return f"'{value}" if is_formula else value
+    return inert_cell(value) if isinstance(value, str) else value

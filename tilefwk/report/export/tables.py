@@ -9,7 +9,7 @@ from typing import Any
 
 from tilefwk.cache.key import canonical_json
 from tilefwk.report.export.kernels import STATUS_NOTES, Exported, timing_text
-from tilefwk.report.text import printable, tiling_text
+from tilefwk.report.text import inert_cell, printable, tiling_text
 
 TABLE_VERSION = 1
 _GUARANTEE = (
@@ -21,7 +21,6 @@ _GUARANTEE = (
     "`tiling_data_hex`, `tiling_key`, `block_dim` and `workspace_bytes` never carry over to "
     "another shape.",
 )
-_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def json_table(kernels: Sequence[Exported], soc: str) -> str:
@@ -58,7 +57,7 @@ def csv_table(kernels: Sequence[Exported], soc: str) -> str:
         least, most = facts.pop("gain_range") or (None, None)
         facts |= {"soc": soc, "gain_least": least, "gain_most": most}
         facts["tiling"] = tiling_text(facts.pop("tiling"))
-        rows.append({name: _inert(value) for name, value in facts.items()})
+        rows.append({name: _cell(value) for name, value in facts.items()})
     text = io.StringIO()
     writer = csv.DictWriter(text, list(rows[0]), quoting=csv.QUOTE_NONNUMERIC)
     writer.writeheader()
@@ -72,9 +71,7 @@ def _bucket(size: float) -> tuple[int, int]:
     return (most // 2 + 1 if most > 1 else 0), most
 
 
-def _inert(value: object) -> object:
-    """An apostrophe makes a spreadsheet take as text what it would run as a formula."""
-    if not isinstance(value, str):
-        return round(value, 4) if isinstance(value, float) else value
-    text = printable(value)
-    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
+def _cell(value: object) -> object:
+    if isinstance(value, str):
+        return inert_cell(printable(value))
+    return round(value, 4) if isinstance(value, float) else value
