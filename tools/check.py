@@ -42,9 +42,7 @@ def main(paths: list[str]) -> int:
             shutil.copytree(ROOT / source, copy / target, ignore=shutil.ignore_patterns("__pyc*"))
         options = ["--config-file", settings, "--cache-dir", str(ROOT / ".mypy_cache")]
         results.append(not typed or passes(copy, "mypy", "--strict", *options, *typed))
-        results.append(
-            passes(copy, "lint-imports", "--no-cache", "--no-logo", settings)
-        )
+        results.append(passes(copy, "lint-imports", "--no-cache", "--no-logo", settings))
     return 0 if all(results) else 1
 
 
