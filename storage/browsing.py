@@ -107,8 +107,8 @@ def failed_runs(database: Database, most: int) -> list[RunRecord]:
 
 def count_runs(database: Database) -> Counter[str]:
     """By status. A killed run still says that it is running, so those are read one by one."""
-    ended = select(runs.c.status, func.count()).where(runs.c.status != RUNNING)
-    counts = Counter({row[0]: row[1] for row in database.rows(ended.group_by(runs.c.status))})
+    ended = select(runs.c.status, func.count().label("runs")).where(runs.c.status != RUNNING)
+    counts = Counter({row.status: row.runs for row in database.rows(ended.group_by(runs.c.status))})
     running = read_runs(database, runs.c.status == RUNNING, most=_MOST_RUNNING)
     return counts + Counter(run.status for run in running)
 

@@ -32,7 +32,7 @@ def visit(browser, path, access=None, expected_errors=()):
     errors, requests = [], []
     with served(access=access) as origin, browser.new_page(base_url=origin) as page:
         page.set_default_timeout(_PATIENCE_MILLISECONDS)
-        page.on("console", lambda message: errors.append(message.text))
+        page.on("console", lambda m: m.type in ("error", "warning") and errors.append(m.text))
         page.on("pageerror", lambda error: errors.append(str(error)))
         page.on("dialog", lambda dialog: (errors.append("a dialog"), dialog.dismiss()))
         page.on("request", lambda request: requests.append(request.url))

@@ -58,7 +58,8 @@ def test_a_point_of_the_landscape_is_the_estimate_under_those_flags(tuned, tmp_p
 
 def test_a_graph_and_its_kernels_link_to_each_other(tuned):
     graph = tuned.kernels["graph"]
-    page = shown(tuned.client, graph)[1]
+    kernel, page = shown(tuned.client, graph)
+    assert kernel["row"]["gain_range"] == list(graph.gain_range)
     assert len(graph.children) == 2
     for child in graph.children:
         assert f'href="/kernels/{child.hash}"' in page
