@@ -110,6 +110,7 @@ class GraphPlan:
             default_us=self.default_us,
             bound_us=self.bound_us,
             baseline_key=baseline_key(self.op, self.target),
+            gain_range=list(self.gain_range),
         )
 
 
