@@ -144,3 +144,14 @@ def test_a_bundle_that_claims_a_false_time_is_refused(bundle, home):
 def test_a_bundle_from_a_newer_version_says_so(tmp_path):
     (newer := tmp_path / "newer").write_bytes(b"TFWKBNDL" + struct.pack("<II", 2, 0))
     assert "upgrade tilefwk" in run("cache", "import", newer, code=2).stderr
+
+
+def test_list_calls_a_gain_a_tie_where_its_range_reaches_one(tmp_path):
+    _, report = tune(tmp_path, MATMUL)
+    with Database() as database:
+        (entry,) = read_entries(database, [report.kernels[0].hash]).values()
+        for gain_range, shown in ([1.1, 1.3], "1.20x"), ([0.9, 1.3], "tie"):
+            edited = replace(entry, default_us=1.2 * entry.time_us, gain_range=gain_range)
+            with database.writing() as connection:
+                keep_better(connection, [edited], replace=True)
+            assert shown in run("cache", "list").stdout

@@ -194,3 +194,16 @@ def test_the_other_commands_take_a_custom_entry(tmp_path):
     assert "scan (cache): block=256, unroll=2" in shown
     assert "scan (neighbor, untimed): block=256, unroll=2" in shown
     assert run_json("cache", "why", path)["misses"][0]["differences"][0]["field"] == "shape"
+
+
+def test_cache_show_gives_each_rule_as_it_was_written():
+    rules = {"constraints": ["n % block == 0"], "buffers": {"ub": "4 * block"}}
+    (kernel,) = tune(CUSTOM | rules, measure=FakeDevice()).kernels
+    shown = run("cache", "show", kernel.hash).stdout
+    assert "constraints: n % block == 0\n" in shown
+    assert "buffers: ub=(total=4 * block)\n" in shown
+
+
+def test_an_unmeasured_kernel_is_told_to_be_measured_next(tmp_path):
+    following = run("tune", write_ops(tmp_path, [CUSTOM]), "--direct").stdout.partition("Next:")[2]
+    assert following.strip().endswith("--measure COMMAND")

@@ -101,6 +101,7 @@ def print_report(
         from tilefwk.report.summary import summary
 
         show(summary(report, workload.profile, top=top, show_source=show_source))
-        show(["", "Next:", *(f"  {command}" for command in following)])
+        if report.kernels or report.untimed:
+            show(["", "Next:", *(f"  {command}" for command in following)])
     for stage in take_profile():
         print(f"att_profiling, {stage}", file=sys.stderr)

@@ -91,6 +91,8 @@ def tune(
             retry_failed=retry_failed,
         )
     following = [request.command("replay", "--strict"), request.command("explain")]
+    if report.untimed:  # a strict replay would miss them
+        following = [request.command("tune", measure=measure or "COMMAND")]
     print_report(report, workload, top, as_json, following)
 
 
