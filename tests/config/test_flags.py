@@ -168,3 +168,8 @@ def test_a_written_string_reads_back_exactly(chosen):
 def test_what_cann_could_not_read_back_is_not_written(chosen):
     with pytest.raises(InputError):
         dfx_flag_string(chosen)
+
+
+def test_a_key_without_its_prefix_is_corrected_and_not_lost():
+    reading = read_flags({DFX: "--att_algorithm=HighPerf"})
+    assert reading.corrected == {DFX: "--autofuse_att_algorithm=HighPerf"}

@@ -21,6 +21,7 @@ def intended(item: str) -> Iterator[tuple[str, str]]:
     for option in _NEXT_OPTION.split(item):
         name, _, text = option.strip(_PADDING).partition("=")
         name = name.strip(_PADDING).lstrip("-").replace("-", "_")
+        name = f"autofuse_{name}" if f"autofuse_{name}" in _FLAG_KEYS else name
         # A setting that has no flag is no misspelling of one that has.
         key = None if name in SETTINGS and name not in _FLAG_KEYS else _closest(name, _FLAG_KEYS)
         if key and (value := _repaired(SETTINGS[key], text.partition("=")[0].strip(_PADDING))):
