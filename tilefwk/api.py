@@ -10,7 +10,7 @@ from tilefwk.hardware import find_chip
 from tilefwk.limits import MAX_WORKERS
 from tilefwk.ops.record import Op
 from tilefwk.serving.results import Report
-from tilefwk.serving.targets import resolve_setup
+from tilefwk.serving.targets import require_workload, resolve_setup
 from tilefwk.workload import Workload
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ def require_hits(report: Report) -> None:
         count = len(report.kernels) + len(report.untimed)
         names = ", ".join(missed[:3]) + (", ..." if missed[3:] else "")
         raise MissError(
-            f"{len(missed)} of {count} kernels are not in the cache ({names}); "
+            f"the cache lacks {len(missed)} of {count} kernel{'s' * (count != 1)} ({names}); "
             "run `tilefwk tune` on this input, or `tilefwk cache why` to see what differs"
         )
 
@@ -172,6 +172,7 @@ def fit_calibration(
     from tilefwk.storage.database import Database
     from tilefwk.tuning.calibration import calibrate
 
+    workloads = tuple(map(require_workload, workloads))
     with Database(url, read_only=True) as database:
         return calibrate(workloads, name, resolve_setup(settings, "", toolchain), database)
 

@@ -26,7 +26,7 @@ _PREFIXES = ("torch.", "numpy.", "np.", "mindspore.", "ge::", "dt_", "acl_")
 
 def parse_dtype(spelling: object) -> str:
     """The canonical name of `DT_BF16`, `torch.bfloat16`, `np.float32` and the like."""
-    word = str(spelling).strip().lower()
+    word = str(spelling.__name__ if isinstance(spelling, type) else spelling).strip().lower()
     for prefix in _PREFIXES:
         word = word.removeprefix(prefix)
     if word not in _SPELLINGS:

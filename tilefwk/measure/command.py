@@ -38,7 +38,10 @@ def command_words(command: object, place: str, folder: str | None) -> list[str]:
         words[0] = str(Path(folder, words[0]))
     if not words or not shutil.which(words[0]):
         problem = f"there is no executable program {''.join(words[:1])!r}"
-        raise InputError(problem, "check its path and its execute permission", place)
+        fix = "check its path and its execute permission"
+        if words and shutil.which(local := os.path.join(os.curdir, words[0])):
+            fix = f"write {local} for the one in this folder"
+        raise InputError(problem, fix, place)
     if shell_words := _SHELL_WORDS.intersection(words):
         problem = f"no shell runs the command, so {min(shell_words)!r} would be an argument"
         raise InputError(problem, "put the line into a script", place)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tilefwk.config import AutoFuseConfig, resolve_config
+from tilefwk.errors import InputError
 from tilefwk.graph import FUSION_SETTINGS
 from tilefwk.hardware import Chip
 from tilefwk.ops.record import Op
@@ -38,11 +39,19 @@ class Setup:
 
     def target_for(self, workload: Workload) -> Target:
         """It also warns of each setting that none of these ops has a use for."""
-        target = self.target(workload.chip)
+        target = self.target(require_workload(workload).chip)
         for key in target.changed_settings():
             if reason := _why_idle(key, workload.ops, self.config):
                 log.warning("%s does not apply: %s", key, reason)
         return target
+
+
+def require_workload(given: object) -> Workload:
+    """A caller in Python may well pass a path or an op."""
+    if not isinstance(given, Workload):
+        fix = "make one with tilefwk.load(path) or tilefwk.make_workload(ops, soc)"
+        raise InputError(f"this is a {type(given).__name__}, not a workload", fix, "workload")
+    return given
 
 
 def _why_idle(key: str, ops: Sequence[Op], config: AutoFuseConfig) -> str | None:
