@@ -74,7 +74,7 @@ def _print_report(report: "CalibrationReport") -> None:
 
     verdicts = {
         "better": "better: saved",
-        "no better": "not clearly better: left as it was",
+        "no better": "no gain beyond chance: left as it was",
         "too few shapes": f"too few shapes: a fit needs {FEWEST_SHAPES}",
     }
     table = new_table("Kind", ">Rows", ">Shapes", ">Before", ">After", "Result")

@@ -150,7 +150,7 @@ def _content(form: str, kernels: Sequence["Exported"], soc: str, layout: str | N
         if len(lacking) == len(kernels):
             raise InputError(lacking[0], "use --format json, header or raw")
         for note in dict.fromkeys(lacking):
-            log.warning("%s, so %d of the kernels have no setting", note, lacking.count(note))
+            log.warning("%s; kernels left without a setting: %d", note, lacking.count(note))
     return writers[form](kernels, soc).encode()
 
 

@@ -31,7 +31,9 @@ def runs(
     table = new_table(">run", "started", "command", "input", "soc", "status", ">searched")
     for run in found:
         started = moment_text(run.started_at)
-        searched = f"{run.kernels_searched}/{run.kernels_to_search}"
+        searched = str(run.kernels_searched)
+        if run.kernels_to_search:  # a scheduled job does not know it beforehand
+            searched += f"/{run.kernels_to_search}"
         add_row(table, run.id, started, run.command, run.input, run.soc, run.status, searched)
     errors = [printable(f"Run {run.id}: {run.error}") for run in found if run.error]
     show([table, *errors] if found else ["No runs. `tilefwk tune` makes one."])

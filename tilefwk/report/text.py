@@ -11,7 +11,7 @@ from rich.text import Text
 from tilefwk.serving.gains import gain_of, is_tie
 
 APPLY_MEANINGS = {
-    "flags": "AutoFuse compiles it: use the flag string, or its own PGO",
+    "flags": "run AutoFuse's PGO, or `export --format autofuse`; flags alone may gain less",
     "own-kernel": "set the tiling in a kernel of your own (Ascend C, PyPTO, Triton)",
     "rebuild": "patch the stock operator's host tiling and rebuild it",
 }

@@ -28,7 +28,7 @@ from tilefwk.tuning.finalists import modelled_finalists, searched_finalists, til
 from tilefwk.tuning.kernel import Outcome
 from tilefwk.tuning.measure_plan import MeasureJob, MeasurePlan
 
-_OVER_BUDGET = "the budget of device runs is spent; raise --measure-budget"
+_OVER_BUDGET = "the budget of device runs does not reach this far; raise --measure-budget"
 
 log = logging.getLogger(__name__)
 

@@ -133,7 +133,7 @@ def _check_usage(call: Call, count: int) -> None:
     if count < required or (count > len(names) and not definition.is_variadic):
         wanted = ", ".join(f"[{name}]" if i >= required else name for i, name in enumerate(names))
         fix = "give one or more" if definition.is_variadic else f"give the shapes of {wanted}"
-        raise InputError(f"{call.op} cannot take {count} inputs", fix, "inputs")
+        raise InputError(f"{call.op} cannot take {count} input{'s' * (count != 1)}", fix, "inputs")
     for name in ("axis", "keep_dims", "shape", "offsets", "perm", "groups"):
         if getattr(call, name) not in (None, False) and name not in _ATTRIBUTES[definition.form]:
             raise InputError(f"{call.op} has no {name}", "remove it", name)
