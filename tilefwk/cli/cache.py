@@ -59,7 +59,11 @@ def list_command(
         for row in rows
     ]
     more = [f"These are the newest {limit}; --limit 0 lists all."] * (len(rows) == limit)
-    show([table_of(cells, spare=[">default us"]), *more] if rows else ["No entries. `tilefwk tune` makes some."])
+    show(
+        [table_of(cells, spare=[">default us"]), *more]
+        if rows
+        else ["No entries. `tilefwk tune` makes some."]
+    )
 
 
 @app.command("show")

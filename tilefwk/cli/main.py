@@ -96,6 +96,7 @@ def main() -> None:
     log.addHandler(_StandardError())
     log.setLevel(logging.DEBUG if debug else logging.WARNING)
     log.propagate = False
+    logging.getLogger("psycopg").setLevel(logging.ERROR)  # it warns of failures that we report
     # Our arrays are small: BLAS threads would only take cores from worker processes.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     signal.signal(signal.SIGINT, signal.default_int_handler)
