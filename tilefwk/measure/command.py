@@ -39,7 +39,7 @@ def command_words(command: object, place: str, folder: str | None) -> list[str]:
     if not words or not shutil.which(words[0]):
         problem = f"there is no executable program {''.join(words[:1])!r}"
         fix = "check its path and its execute permission"
-        if words and shutil.which(local := os.path.join(os.curdir, words[0])):
+        if words and shutil.which(local := f"./{words[0]}"):
             fix = f"write {local} for the one in this folder"
         raise InputError(problem, fix, place)
     if shell_words := _SHELL_WORDS.intersection(words):

@@ -19,6 +19,7 @@ from tilefwk.report.text import (
     printable,
     range_text,
     stand_in_note,
+    table_of,
     time_text,
     wrapped,
 )
@@ -71,23 +72,23 @@ def graph_view(graph: GraphExplanation) -> Iterator[RenderableType]:
         gain += f", range {spread}" if (spread := range_text(graph.gain_range)) else ""
         yield wrapped(f"Simulated: {times}, {time_text(graph.time_us)} us tuned ({gain}).")
     yield ""
-    table = new_table(">#", "kernel", ">start", ">us", ">gain", ">range", "bound by", "schedule")
-    for kernel, task in zip(graph.children, graph.schedule, strict=True):
-        default_us, time_us = kernel.default_us or 0.0, kernel.time_us or 0.0
-        add_row(
-            table,
-            kernel.index,
-            kernel.name[:60],
-            time_text(task.start_us),
-            time_text(task.end_us - task.start_us),
-            "-"
+    rows = [
+        {
+            ">#": kernel.index,
+            "kernel": kernel.name[:60],
+            ">start": time_text(task.start_us),
+            ">us": time_text(task.end_us - task.start_us),
+            ">gain": "-"
             if kernel.source == "default"
-            else gain_text(default_us, time_us, kernel.gain_range),
-            range_text(kernel.gain_range),
-            kernel.bottleneck,
-            _gantt_bar(task.start_us / graph.time_us, task.end_us / graph.time_us),
-        )
-    yield table
+            else gain_text(kernel.default_us or 0.0, kernel.time_us or 0.0, kernel.gain_range),
+            ">range": range_text(kernel.gain_range),
+            "bound by": kernel.bottleneck or "",
+            "schedule": _gantt_bar(task.start_us / graph.time_us, task.end_us / graph.time_us),
+        }
+        for kernel, task in zip(graph.children, graph.schedule, strict=True)
+    ]
+    if rows:
+        yield table_of(rows, spare=(">range", ">start"))
     yield "Kernels that overlap share the memory system, and may take longer than alone."
 
 

@@ -1,7 +1,7 @@
 """The terminal's view of a report: a short table, the totals, and what was assumed or left out."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 
 from rich.console import RenderableType
@@ -44,17 +44,19 @@ def summary(
     if kernels:
         shown = _with_children(kernels)
         yield ""
-        yield _table(shown, show_source and len(sources) > 1)
+        yield (table := _table(shown, show_source and len(sources) > 1))
+        headers = {column.header for column in table.columns}
         if rest := len(report.kernels) - len(kernels):
             yield f"... and {rest} more (--top 0 shows all)"
         if all(kernel.is_tie for kernel in shown) and (savers := _best_savers(report)):
             yield ""
             yield "The biggest kernels have nothing to gain. Tuning saves most on these:"
-            yield _table(savers, show_source and len(sources) > 1)
+            yield (table := _table(savers, show_source and len(sources) > 1))
+            headers |= {column.header for column in table.columns}
             shown += savers
         yield ""
         yield from map(wrapped, _totals(report))
-        yield from map(wrapped, _legend(shown))
+        yield from map(wrapped, _legend(shown, headers))
         yield from map(wrapped, _assumptions(report, most_notes))
     yield from map(printable, custom_lines(report, top or None))
     if report.device:
@@ -139,14 +141,14 @@ def _total_gain(report: Report) -> str:
     return f"{gain:.2f}x{f', range {spread}' * bool(spread)}{', a tie' * report.is_tie}"
 
 
-def _legend(kernels: Sequence[KernelResult]) -> Iterator[str]:
+def _legend(kernels: Sequence[KernelResult], headers: Container[object]) -> Iterator[str]:
     timings = {kernel.timing for kernel in kernels}
     timing = "simulated, or measured where marked m" if len(timings) > 1 else timings.pop()
     roofline = "; roofline is that time over the chip's limit"
-    yield f"Times are us a launch, {timing}{roofline * any(k.bound_us for k in kernels)}."
+    yield f"Times are us a launch, {timing}{roofline * ('roofline' in headers)}."
     if any(kernel.source == "pinned" for kernel in kernels):
         yield "p: at the tiling that the workload pins, which is never searched."
-    if any(kernel.measured_us is not None for kernel in kernels):
+    if "profile" in headers:
         yield "The profile column was measured with the stock kernel, and is the base of no gain."
     if any(0 < (k.measured_us or k.time_us) < k.bound_us for k in kernels):
         yield UNDER_ROOFLINE_NOTE
