@@ -8,7 +8,6 @@ import tilefwk
 from benchmarks.comparing import Row
 from benchmarks.kernels import Fields
 from benchmarks.stores import tuned_store
-from tilefwk.serving.gains import is_tie
 
 STEPS = 400
 TUNED, LOOKED_UP = slice(0, 200, 10), slice(205, STEPS, 10)
@@ -31,6 +30,7 @@ STREAMS = (
     Stream("910B3", 12, 2, 128, "TND", 203),
     Stream("910B2", 64, 1, 576, "TND", 204),
     Stream("950PR", 24, 4, 128, "BSND", 205),
+    Stream("950PR", 32, 8, 128, "BSND", 1),  # the worst of those that the rule was developed on
 )
 
 
@@ -69,5 +69,5 @@ def run(streams: Sequence[Stream] = STREAMS) -> Iterator[Row]:
             f"Share of exact tuning's saving that neighbours keep: {heads} on {stream.soc}",
             f"gain {default_us / served_us:.3f}; exact {default_us / exact_us:.3f}",
             (default_us - served_us) / (default_us - exact_us),
-            at_least=None if is_tie(default_us, exact_us) else 0.8,  # a tie has no gain to keep
+            at_least=0.8,
         )

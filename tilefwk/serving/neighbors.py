@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,9 @@ from tilefwk.storage.entries import Relative
 
 MOST_RELATIVES = 2000  # of one family that are held in memory; the newest
 _RELATIVES_LOOKED_AT = 16
-_MOST_OFFERS = 8
-# Timing an offer takes the host about 50 us, and a plan serves some 30 layers.
-_SAVING_PER_OFFER_US = 1.5
+_MOST_OFFERS = 16
+# Timing an offer takes the host about 50 us. Where no neighbour saved this much, one is enough.
+_SMALL_SAVING_US = 3.0
 _LEAST_GAIN = 1.005  # below it, the two forms of the model may disagree on which is faster
 
 
@@ -63,10 +64,9 @@ def borrowed_plan(template: Template[Any], key: FunctionKey, family: Family) -> 
         offers = _offers(template, family, relatives)
         nearest = next((each for each in offers if not template.violations(each)), None)
         return plan_of(template, key, nearest or default, "neighbor" if nearest else "default")
-    # The more the neighbours won at home, the more of their tilings are worth timing here.
     winners = [each for each in relatives if each.time_us * _LEAST_GAIN < each.default_us]
     saving_us = max((each.default_us - each.time_us for each in winners), default=0.0)
-    worth_timing = min(max(saving_us / _SAVING_PER_OFFER_US, 1), _MOST_OFFERS)
+    worth_timing = 1 if saving_us < _SMALL_SAVING_US else _MOST_OFFERS
     tilings = {default: None}
     for tiling in _offers(template, family, winners):
         tilings[tiling] = None
@@ -88,6 +88,8 @@ _NONE: tuple[float, list[int]] = (math.inf, [])
 def _offers(
     template: Template[Any], family: Family, relatives: Sequence[Relative]
 ) -> Iterator[Tiling]:
-    for text in dict.fromkeys(each.tiling_json for each in relatives):
+    """First what the template carries over from each, then each one's parameters as they are."""
+    texts = dict.fromkeys(each.tiling_json for each in relatives)
+    for take_over, text in product((template.adapt, template.complete), texts):
         with suppress(InputError, ValueError, TypeError, AttributeError):
-            yield template.adapt(family.values(template, text))
+            yield take_over(family.values(template, text))
