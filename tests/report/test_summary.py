@@ -25,3 +25,12 @@ def test_a_profiled_time_under_the_roofline_is_pointed_out(tmp_path):
     for measured_us, is_noted in (0.01, True), (50, False):
         path = write_ops(tmp_path, [MATMUL | {"measured_us": measured_us}])
         assert ("under the roofline" in run("estimate", path).stdout) == is_noted
+
+
+def test_a_large_gain_is_doubted_and_the_vendors_share_of_it_is_named(tmp_path):
+    indexer = {"kind": "sparse_indexer_grad", "dtype": "bf16", "layout": "BSND", "sparse_mode": 3}
+    indexer |= {"q_lens": 2048, "kv_lens": 512, "q_heads": 8, "head_dim": 128, "topk": 512}
+    printed = run("tune", write_ops(tmp_path, [indexer]), "--direct").stdout
+    assert "rare on real chips" in printed
+    assert "Over the vendor's best, that is 1." in printed
+    assert "rare on real chips" not in run("tune", write_ops(tmp_path, [MATMUL]), "--direct").stdout

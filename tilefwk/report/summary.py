@@ -30,6 +30,7 @@ from tilefwk.workload import ProfileSummary
 
 _MOST_NOTES = 4
 _MOST_SAVERS = 3
+_DOUBTFUL_GAIN = 1.5  # published gains of tuning on real chips are near 1.2x
 
 
 def summary(
@@ -133,7 +134,15 @@ def _totals(report: Report) -> Iterator[str]:
             if kernel.source != "default":
                 how = "pinned" if kernel.source == "pinned" else "tuned"
                 base += f", {how} {time_text(kernel.time_us)}"
-            yield f"{kernel.name}: {others}{base} us."
+            yield f"{kernel.name}: {others}{base} us.{_own_gain(kernel)}"
+
+
+def _own_gain(kernel: KernelResult) -> str:
+    """What the vendor's other choices gain over its default is not ours to claim."""
+    if kernel.children or kernel.source == "default":
+        return ""
+    gain = gain_of(min(kernel.references_us.values()), kernel.time_us)
+    return f" Over the vendor's best, that is {gain:.2f}x."
 
 
 def _total_gain(report: Report) -> str:
@@ -157,6 +166,8 @@ def _legend(kernels: Sequence[KernelResult], headers: Container[object]) -> Iter
         yield "range: the gain under other plausible constants of the cost model."
     if any(kernel.is_tie and kernel.source != "default" for kernel in kernels):
         yield TIE_NOTE
+    if any(k.timing != MEASURED and k.default_us > _DOUBTFUL_GAIN * k.time_us for k in kernels):
+        yield f"Gains over {_DOUBTFUL_GAIN}x are rare on real chips: confirm them with --measure."
     for way, meaning in APPLY_MEANINGS.items():
         if any(_worth_applying(kernel) == way for kernel in kernels):
             yield f"{way}: {meaning}."
