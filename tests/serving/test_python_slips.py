@@ -24,3 +24,10 @@ def test_a_script_in_this_folder_is_told_its_prefix(tmp_path, monkeypatch):
     workload = tilefwk.make_workload([tilefwk.make_op(**MATMUL)], "910B2")
     with pytest.raises(tilefwk.InputError, match=r"write \./launch\.sh"):
         tilefwk.tune(workload, measure="launch.sh", direct=True)
+
+
+@pytest.mark.parametrize("wrong", [{"op": {"kind": "matmul"}}, {"soc": None}], ids=["op", "soc"])
+def test_lookup_says_what_it_takes(wrong):
+    op = tilefwk.make_op(kind="matmul", dtype="bf16", m=16, n=16, k=16)
+    with tilefwk.open_cache() as cache, pytest.raises(tilefwk.InputError, match="make_op"):
+        cache.lookup(**{"op": op, "soc": "910B2"} | wrong)

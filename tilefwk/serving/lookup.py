@@ -10,7 +10,7 @@ from collections.abc import Hashable
 from typing import Self, TypeAlias
 from weakref import WeakSet
 
-from tilefwk.errors import StoreError
+from tilefwk.errors import InputError, StoreError
 from tilefwk.hardware import Chip, find_chip
 from tilefwk.ops.record import Op
 from tilefwk.ops.target import Target
@@ -62,6 +62,9 @@ class TilingCache:
         same = self._same_ops.get(id(op))
         if same and (same[0] is soc or same[0] == soc):
             plan, tally = same[1]
+        elif not isinstance(op, Op) or not isinstance(soc, str | Chip):
+            fix = "give an op from tilefwk.make_op or a workload's `ops`, and a name such as 910B2"
+            raise InputError("lookup takes an op and a chip", fix)
         else:
             fields: Hashable = (soc, type(op), *op.__dict__.values())
             try:

@@ -31,6 +31,7 @@ class FileResult:
     change: str  # since the last run
     kernels: int = 0
     searched: int = 0
+    timing: str = ""
     default_us: float | None = None
     time_us: float | None = None
     previous_us: float | None = None
@@ -97,6 +98,7 @@ def _tune_file(
         "changed" if last else "new",
         len(report.kernels),
         agenda.kernels_to_search,
+        report.timing,
         report.default_us,
         report.time_us,
         last.time_us if last else None,
