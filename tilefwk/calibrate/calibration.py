@@ -20,7 +20,7 @@ FEWEST_SHAPES = 6  # with fewer, even a gain on every one could be chance
 _MOST_ROWS = 120  # of a kind; more take longer and hardly move some twenty constants
 _PRIOR_WEIGHT = 0.2  # firmer than for the shipped fit: few rows must not bend many constants
 _SLOWER_BY = 2  # how far past its bound a constant may go, on the side that slows kernels
-_CHANCE = 0.05  # the level of the signed-rank test
+_CHANCE = 0.1  # the level of the signed-rank test; a profile has only some ten matmul shapes
 _LEAST_GAIN_SHARE = 0.1  # of the median error
 _LEAST_GAIN_PERCENT = 0.5
 
