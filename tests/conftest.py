@@ -12,7 +12,11 @@ os.environ |= {
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
     "PREFECT_TELEMETRY_ENABLE_RESOURCE_METRICS": "false",
 }
-for variable in ("TILEFWK_DB", "PREFECT_API_URL", "AUTOFUSE_FLAGS", "AUTOFUSE_DFX_FLAGS"):
+for variable in (
+    *("TILEFWK_DB", "TILEFWK_CALIBRATION", "TILEFWK_TOOLCHAIN", "TILEFWK_DASHBOARD_TOKEN"),
+    *("PREFECT_API_URL", "AUTOFUSE_FLAGS", "AUTOFUSE_DFX_FLAGS"),
+    "COLUMNS",  # readline sets it inside pytest, and reports would wrap to it
+):
     os.environ.pop(variable, None)
 
 settings.register_profile(
