@@ -27,7 +27,7 @@ def profile() -> Iterator[Row]:
             lambda: seconds(TILEFWK, "replay", *p01, "--strict"),
             lambda: seconds(TILEFWK, "tune", *p01),
             lambda: seconds(sys.executable, "-c", LIGHT_IMPORTS),
-            rounds=7,
+            rounds=15,
         )
         yield ratio(f"`replay` of p01 / `{LIGHT_IMPORTS}`", replay, light, at_most=2.5)
         yield ratio("Fully cached `tune` of p01 / the same", cached, light, at_most=2.5)
