@@ -13,7 +13,7 @@ import tilefwk
 from benchmarks.comparing import SOC, Row, cpu_seconds, in_turn, ratio
 from benchmarks.kernels import Fields
 from benchmarks.stores import tuned_store
-from tilefwk.ops.record import BOOKKEEPING, Op
+from tilefwk.kinds.record import BOOKKEEPING, Op
 from tilefwk.split import compile_splitter
 from tilefwk.storage.tables import entries
 

@@ -13,9 +13,9 @@ import numpy as np
 from benchmarks.comparing import Row, kernel_tuner_adapter, ratio
 from benchmarks.kernels import KERNELS, indexer
 from tilefwk.hardware import find_chip
-from tilefwk.ops.registry import parse_op, template_for
-from tilefwk.ops.target import Target
-from tilefwk.ops.template import Template
+from tilefwk.kinds.registry import parse_op, template_for
+from tilefwk.kinds.target import Target
+from tilefwk.kinds.template import Template
 from tilefwk.search.grid import Grid
 from tilefwk.search.kernel import SearchResult, search_tilings
 from tilefwk.search.ledger import BATCH_ROWS, BatchCost, Ledger

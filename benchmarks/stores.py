@@ -9,7 +9,7 @@ import tilefwk
 from benchmarks.comparing import SOC
 from benchmarks.kernels import Fields
 from benchmarks.processes import write_workload
-from tilefwk.serving.results import Report
+from tilefwk.plans.results import Report
 
 
 @contextmanager

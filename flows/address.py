@@ -9,8 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from tilefwk.files import replacing
-from tilefwk.home import home_folder
+from tilefwk.base.files import replacing
+from tilefwk.base.home import home_folder
 
 
 @contextmanager

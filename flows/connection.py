@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import httpx
 
-from tilefwk.errors import TilefwkError
+from tilefwk.base.errors import TilefwkError
 from tilefwk.flows.server import ANSWER_SECONDS, Server
 
 _RETRIES = 2  # Prefect's five take a minute for each request to a server that has stopped

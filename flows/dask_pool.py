@@ -7,13 +7,13 @@ from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from typing import Any
 
-from tilefwk.errors import InputError, TilefwkError
+from tilefwk.base.errors import InputError, TilefwkError
+from tilefwk.base.limits import MAX_WORKERS
 from tilefwk.flows.server import set_prefect_defaults
-from tilefwk.graph import Graph
 from tilefwk.hardware.chip import known_chips
-from tilefwk.limits import MAX_WORKERS
-from tilefwk.ops.target import Target
-from tilefwk.serving.keys import simulated_timer
+from tilefwk.kinds.registry import kind_names
+from tilefwk.kinds.target import Target
+from tilefwk.plans.keys import simulated_timer
 from tilefwk.tuning.workers import Pool, Work
 
 _CONNECT_SECONDS = 5
@@ -77,13 +77,13 @@ def _checked_pool(client: Any, address: str) -> DaskPool:
     return pool
 
 
-def _release() -> tuple[str, str]:
+def _release() -> tuple[str, ...]:
     """The version, and the fingerprint of every cost model."""
     chip = next(iter(known_chips().values()))
-    return version("tilefwk"), simulated_timer(Graph.kind, Target(chip))
+    return version("tilefwk"), *(simulated_timer(kind, Target(chip)) for kind in kind_names())
 
 
-def _run_as_release(release: tuple[str, str], work: Work) -> Any:
+def _run_as_release(release: tuple[str, ...], work: Work) -> Any:
     """Times from another cost model would be stored under this one's hashes."""
     if _release() != release:
         raise TilefwkError(f"a Dask worker has another version or cost model; {_SAME_INSTALL}")

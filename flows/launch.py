@@ -4,16 +4,16 @@ from functools import partial
 
 from tilefwk.flows.connection import connected_to
 from tilefwk.flows.server import server_for_run, set_prefect_defaults
-from tilefwk.serving.results import Report
+from tilefwk.plans.results import Report
+from tilefwk.schedules.summary import JobSummary
 from tilefwk.storage.database import Database
-from tilefwk.tuning.agenda import Agenda
-from tilefwk.tuning.run import Progress, carry_out
-from tilefwk.tuning.summary import JobSummary
+from tilefwk.tuning.pending import PendingWork
+from tilefwk.tuning.run import Progress, run_tune
 from tilefwk.tuning.workers import Pool
 
 
 def tune_in_flow(
-    agenda: Agenda, database: Database, pool: Pool | None, progress: Progress | None
+    pending: PendingWork, database: Database, pool: Pool | None, progress: Progress | None
 ) -> Report:
     with database.writing():
         pass  # a store that cannot be written fails now, not after the server has started
@@ -21,9 +21,9 @@ def tune_in_flow(
     with server_for_run() as server:
         from tilefwk.flows.tuning import run_tuning_flow  # while a private server starts
 
-        tune = partial(carry_out, agenda, database, progress=progress)
+        tune = partial(run_tune, pending, database, progress=progress)
         with connected_to(server):
-            return run_tuning_flow(tune, agenda.workload.path, agenda.target.chip.name, pool)
+            return run_tuning_flow(tune, pending.workload.path, pending.target.chip.name, pool)
 
 
 def run_schedule_in_flow(name: str) -> JobSummary:

@@ -12,8 +12,8 @@ from prefect.states import Crashed
 from prefect.types.entrypoint import EntrypointType
 
 from tilefwk.flows.scheduled import SCHEDULE_FLOW, schedule_flow
-from tilefwk.tuning.schedules import Schedule, file_versions, read_schedules
-from tilefwk.tuning.triggers import Cron, Interval
+from tilefwk.schedules.definitions import Schedule, file_versions, read_schedules
+from tilefwk.schedules.triggers import Cron, Interval
 
 _POLL_SECONDS = 2
 _MOST_RUNS_AT_ONCE = 8  # each is a process; more wait their turn

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 
 from tilefwk.flows.address import service_api_url
-from tilefwk.tuning.schedules import read_schedules
+from tilefwk.schedules.definitions import read_schedules
 
 
 @dataclass(frozen=True)

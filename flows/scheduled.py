@@ -12,9 +12,9 @@ from prefect.states import Completed
 
 from tilefwk.flows.tasks import Sealed, task_runner
 from tilefwk.flows.tuning import TUNING_FLOW
-from tilefwk.tuning.jobs import run_schedule
-from tilefwk.tuning.schedules import AlreadyRunningError, read_schedule
-from tilefwk.tuning.summary import FailedJobError, JobSummary
+from tilefwk.schedules.definitions import AlreadyRunningError, read_schedule
+from tilefwk.schedules.jobs import run_schedule
+from tilefwk.schedules.summary import FailedJobError, JobSummary
 
 SCHEDULE_FLOW = "tilefwk-schedule"
 _MOST_ARTIFACT_ROWS = 200

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import httpx
 
-from tilefwk.errors import TilefwkError
+from tilefwk.base.errors import TilefwkError
+from tilefwk.base.home import home_folder, home_write_errors
 from tilefwk.flows.address import service_api_url
 from tilefwk.flows.keeper import kept_process, python_module
-from tilefwk.home import home_folder, home_write_errors
 
 LOOPBACK = "127.0.0.1"
 STARTUP_SECONDS = 180  # a first start migrates Prefect's database, slowly on a busy machine

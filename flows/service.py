@@ -9,7 +9,8 @@ from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import NoReturn
 
-from tilefwk.errors import TilefwkError
+from tilefwk.base.errors import TilefwkError
+from tilefwk.base.home import database_url, held_alone, home_folder
 from tilefwk.flows.address import announced
 from tilefwk.flows.keeper import kept_process, python_module
 from tilefwk.flows.server import (
@@ -23,7 +24,6 @@ from tilefwk.flows.server import (
     set_prefect_defaults,
     starting_server,
 )
-from tilefwk.home import database_url, held_alone, home_folder
 from tilefwk.storage.database import Database
 from tilefwk.storage.engines import parse_url
 

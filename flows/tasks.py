@@ -18,7 +18,7 @@ from prefect.client.schemas.filters import FlowRunFilter, TaskRunFilter
 from prefect.context import FlowRunContext
 from prefect.futures import as_completed
 
-from tilefwk.errors import TilefwkError
+from tilefwk.base.errors import TilefwkError
 from tilefwk.tuning.workers import Pool, Runner, Work
 
 RETRIES = 2

@@ -8,8 +8,8 @@ from prefect.artifacts import create_table_artifact
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from tilefwk.flows.tasks import Sealed, task_runner
+from tilefwk.plans.results import Report
 from tilefwk.report.rows import artifact_rows
-from tilefwk.serving.results import Report
 from tilefwk.tuning.workers import Pool, Runner
 
 TUNING_FLOW = "tilefwk-tune"

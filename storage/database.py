@@ -10,8 +10,8 @@ from typing import Any, Self
 from sqlalchemy import Connection, Engine, Executable, Row, Table, inspect, text
 from sqlalchemy.exc import DBAPIError
 
-from tilefwk.errors import StoreError
-from tilefwk.home import database_url
+from tilefwk.base.errors import StoreError
+from tilefwk.base.home import database_url
 from tilefwk.storage import engines
 from tilefwk.storage.tables import SCHEMA_VERSION, VERSION_TABLE
 

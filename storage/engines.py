@@ -11,7 +11,7 @@ from typing import Any
 from sqlalchemy import URL, Connection, Engine, NullPool, QueuePool, create_engine, make_url
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
-from tilefwk.errors import InputError, StoreError
+from tilefwk.base.errors import InputError, StoreError
 from tilefwk.storage.column_types import decode_json, encode_json
 
 _READER_WAIT_SECONDS = 10  # in WAL mode, only a recovery or a last checkpoint holds a reader up

@@ -7,10 +7,10 @@ from typing import Any
 
 from sqlalchemy import Connection, bindparam, case, delete, insert, select, update
 
+from tilefwk.base.errors import DamagedEntryError
 from tilefwk.cache.blobs import callee_of, decode_function
 from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import FunctionKey, canonical_json
-from tilefwk.errors import DamagedEntryError
 from tilefwk.storage.column_types import storable
 from tilefwk.storage.database import Database, in_batches, upsert
 from tilefwk.storage.tables import calls, entries, misses, revision, searches

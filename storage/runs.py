@@ -10,7 +10,7 @@ from typing import Any
 
 from sqlalchemy import Connection, insert, select, update
 
-from tilefwk.errors import StoreError
+from tilefwk.base.errors import StoreError
 from tilefwk.storage.database import SHORT_WAIT_SECONDS, Database
 from tilefwk.storage.tables import results, runs
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
         replay,
         tune,
     )
-    from tilefwk.errors import InputError, MissError, StoreError, TilefwkError
+    from tilefwk.base.errors import InputError, MissError, StoreError, TilefwkError
     from tilefwk.search.discrete import minimize
     from tilefwk.workload import load
 
@@ -41,7 +41,7 @@ _MODULES = {"load": "workload", "minimize": "search.discrete"}
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'tilefwk' has no attribute {name!r}")
-    module = _MODULES.get(name, "errors" if name.endswith("Error") else "api")
+    module = _MODULES.get(name, "base.errors" if name.endswith("Error") else "api")
     return getattr(import_module(f"tilefwk.{module}"), name)
 
 

@@ -4,12 +4,12 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from tilefwk.errors import InputError, MissError
-from tilefwk.graph import parse_any_op
+from tilefwk.base.errors import InputError, MissError
+from tilefwk.base.limits import MAX_WORKERS
 from tilefwk.hardware import find_chip
-from tilefwk.limits import MAX_WORKERS
-from tilefwk.ops.record import Op
-from tilefwk.serving.results import Report
+from tilefwk.kinds.record import Op
+from tilefwk.kinds.registry import parse_op
+from tilefwk.plans.results import Report
 from tilefwk.serving.targets import require_workload, resolve_setup
 from tilefwk.workload import Workload
 
@@ -26,7 +26,7 @@ Settings = Mapping[str, object]
 
 def make_op(**fields: Any) -> Op:
     """One op, from the fields that it has in a workload file."""
-    return parse_any_op(fields)
+    return parse_op(fields)
 
 
 def make_workload(ops: Iterable[Op], soc: str) -> Workload:
@@ -119,8 +119,8 @@ def tune(
     """
     from tilefwk.measure.settings import measure_settings
     from tilefwk.storage.database import Database
-    from tilefwk.tuning.agenda import make_agenda, search_settings
-    from tilefwk.tuning.run import carry_out
+    from tilefwk.tuning.pending import find_pending_work, search_settings
+    from tilefwk.tuning.run import run_tune
     from tilefwk.tuning.workers import run_here
 
     if not 1 <= workers <= MAX_WORKERS:
@@ -145,17 +145,17 @@ def tune(
         retry_failed=retry_failed or None,
     )
     with Database(url) as database:
-        agenda = make_agenda(workload, target, search, database, measuring)
-        if agenda.is_cached:
-            return carry_out(agenda, database)
-        if progress and agenda.kernels_to_search:
-            progress(0, agenda.kernels_to_search)  # workers and servers take seconds to start
+        pending = find_pending_work(workload, target, search, database, measuring)
+        if pending.is_cached:
+            return run_tune(pending, database)
+        if progress and pending.kernels_to_search:
+            progress(0, pending.kernels_to_search)  # workers and servers take seconds to start
         with _pool(workers, dask) as pool:
             if direct:
-                return carry_out(agenda, database, pool.run if pool else run_here, progress)
+                return run_tune(pending, database, pool.run if pool else run_here, progress)
             from tilefwk.flows.launch import tune_in_flow
 
-            return tune_in_flow(agenda, database, pool, progress)
+            return tune_in_flow(pending, database, pool, progress)
 
 
 def fit_calibration(
@@ -169,8 +169,8 @@ def fit_calibration(
 
     The kinds that it predicts better are saved under `name`, by default that of the chip.
     """
+    from tilefwk.calibrate.observations import calibrate
     from tilefwk.storage.database import Database
-    from tilefwk.tuning.calibration import calibrate
 
     workloads = tuple(map(require_workload, workloads))
     with Database(url, read_only=True) as database:

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tilefwk.arithmetic import Integers, Mask, Numbers
+from tilefwk.base.arithmetic import Integers, Mask, Numbers
 
 Tiling: TypeAlias = tuple[int, ...]
 """One value for each parameter of a space, in order."""
@@ -58,6 +58,9 @@ class TileAxis:
 
 
 class Space(ABC):
+    evaluation_budget: int = 50_000
+    """Candidates that one search may time by default; lower where each needs a plan of its own."""
+
     @property
     @abstractmethod
     def parameters(self) -> tuple[Parameter, ...]: ...
@@ -89,9 +92,6 @@ class Space(ABC):
 
 class TilingSpace(Space):
     """A space that the two PGO algorithms can walk. What they get back may hold illegal rows."""
-
-    evaluation_budget: int = 50_000
-    """Candidates that one search may time by default; lower where each needs a plan of its own."""
 
     @property
     @abstractmethod

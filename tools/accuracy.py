@@ -17,8 +17,8 @@ from matplotlib.figure import Figure
 
 import tilefwk
 from tilefwk.calibrate.fitting import Observation, held_out_times_us
-from tilefwk.ops.registry import kind_named
-from tilefwk.serving.results import KernelResult
+from tilefwk.kinds.registry import kind_named
+from tilefwk.plans.results import KernelResult
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/accuracy.md"

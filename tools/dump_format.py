@@ -15,14 +15,14 @@ from typing import Any
 from sqlalchemy import NullPool, create_engine, create_mock_engine
 
 import tilefwk
-from tilefwk.ops.registry import kind_named
-from tilefwk.ops.target import Target
+from tilefwk.kinds.registry import kind_named
+from tilefwk.kinds.target import Target
 from tilefwk.sim.calibrations import save_calibration
 from tilefwk.sim.constants import Calibration
 from tilefwk.storage.database import Database
 from tilefwk.storage.inventory import Selection
 from tilefwk.storage.tables import SCHEMA_VERSION, VERSION_TABLE, metadata
-from tilefwk.tuning.upkeep import export_bundle
+from tilefwk.upkeep.maintenance import export_bundle
 from tilefwk.workload import Workload
 
 FOLDER = Path(__file__).resolve().parents[1] / "tests" / "fixtures" / f"format-{SCHEMA_VERSION}"

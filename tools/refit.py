@@ -6,7 +6,7 @@ from pathlib import Path
 
 import timings
 
-from tilefwk.ops.registry import kind_named
+from tilefwk.kinds.registry import kind_named
 
 
 def refit(kind: str, reference: Path) -> None:

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.reference import shared
+from tilefwk.base.errors import DamagedEntryError, InputError
 from tilefwk.cache.args_binding import (
     Operand,
     Operator,
@@ -24,7 +25,6 @@ from tilefwk.cache.args_info import (
     serialize_infos,
 )
 from tilefwk.cache.launch import LaunchRecord
-from tilefwk.errors import DamagedEntryError, InputError
 
 MATRIX = np.zeros((2, 3))
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from support.reference import shared
 from support.task_graphs import task_graphs
+from tilefwk.base.errors import DamagedEntryError
 from tilefwk.cache.blobs import (
     CacheValue,
     CoreType,
@@ -17,7 +18,6 @@ from tilefwk.cache.blobs import (
     encode_function,
 )
 from tilefwk.cache.launch import LaunchRecord
-from tilefwk.errors import DamagedEntryError
 
 BLOBS = ("header", "topo", "bins", "ready")
 FAN_OUT = encode_function(

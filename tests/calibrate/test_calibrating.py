@@ -11,7 +11,7 @@ from tilefwk.serving.targets import resolve_setup
 from tilefwk.sim.calibrations import load_calibration, save_calibration, saved_calibration_names
 from tilefwk.sim.constants import Calibration
 from tilefwk.storage.database import Database
-from tilefwk.tuning.agenda import make_agenda
+from tilefwk.tuning.pending import find_pending_work
 
 SLOW_CHIP = {
     "vector": {"launch_us": 3.5, "hbm_share": 0.5},
@@ -136,7 +136,7 @@ def test_entries_of_another_calibration_are_kept_missed_and_used_as_warm_starts(
     assert matmul.source == "cache"  # its constants are as they were
     target = resolve_setup(calibration="lab").target(workload.chip)
     with Database() as database:
-        jobs = make_agenda(workload, target, SearchSettings(), database).jobs
+        jobs = find_pending_work(workload, target, SearchSettings(), database).jobs
     assert jobs[0].warm_starts == (first.kernels[0].tiling,)
 
     second = tilefwk.tune(workload, direct=True, trials=0, calibration="lab")

@@ -5,9 +5,9 @@ import pytest
 import tilefwk
 from support.cli import ADD, run_json, write_ops
 from tilefwk.hardware import ARCH_A2
-from tilefwk.ops.pinning import pinned_tiling
-from tilefwk.ops.registry import parse_op, template_for
-from tilefwk.ops.target import Target
+from tilefwk.kinds.pinning import pinned_tiling
+from tilefwk.kinds.registry import parse_op, template_for
+from tilefwk.kinds.target import Target
 from tilefwk.sim.calibrations import load_calibration
 from tilefwk.sim.constants import Calibration
 

@@ -11,7 +11,7 @@ import pytest
 import tilefwk
 from support.reference import ROOT, shared
 from tilefwk.hardware import ARCH_950
-from tilefwk.ops.registry import kind_named
+from tilefwk.kinds.registry import kind_named
 
 FITTED_KINDS = pytest.mark.parametrize("kind", ["vector", "matmul", "attention"])
 

@@ -9,16 +9,16 @@ from sqlalchemy import update
 import tilefwk
 from support.cli import ADD, GRAPH, MATMUL, run, run_json, write_ops
 from tilefwk.cache.bundle import read_bundle, write_bundle
-from tilefwk.ops.registry import kind_named
-from tilefwk.ops.target import Target
-from tilefwk.serving.verification import verify_store
+from tilefwk.kinds.registry import kind_named
+from tilefwk.kinds.target import Target
 from tilefwk.sim.calibrations import save_calibration
 from tilefwk.sim.constants import Calibration
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import keep_better, read_entries
 from tilefwk.storage.inventory import Selection
 from tilefwk.storage.tables import entries
-from tilefwk.tuning.upkeep import export_bundle, import_bundle, prune
+from tilefwk.upkeep.maintenance import export_bundle, import_bundle, prune
+from tilefwk.upkeep.verification import verify_store
 
 
 def tune(folder, *ops, **options):

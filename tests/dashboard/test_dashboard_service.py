@@ -17,11 +17,11 @@ from support.postgres import free_port
 from support.stores import contents, made_up_entry, store
 from tilefwk.dashboard.guard import Access
 from tilefwk.flows.address import announced
+from tilefwk.schedules.definitions import Schedule, VerifyJob, save_schedule
+from tilefwk.schedules.triggers import Interval
 from tilefwk.storage.database import Database
 from tilefwk.storage.runs import recorded_run, save_results
 from tilefwk.storage.searches import read_searches
-from tilefwk.tuning.schedules import Schedule, VerifyJob, save_schedule
-from tilefwk.tuning.triggers import Interval
 
 READS = ("/", "/runs", "/entries", "/entries.csv", "/api/overview", "/api/runs", "/api/entries")
 

@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 
 import tilefwk
 from support.cli import ADD, ATTENTION, GRAPH, MATMUL, write_ops
+from tilefwk.base.errors import DamagedEntryError
 from tilefwk.cache.bundle import read_bundle, write_bundle
 from tilefwk.cache.entry import Entry
-from tilefwk.errors import DamagedEntryError
-from tilefwk.serving.verification import verify_store
 from tilefwk.storage.database import Database
 from tilefwk.storage.inventory import Selection
-from tilefwk.tuning.upkeep import export_bundle, import_bundle
+from tilefwk.upkeep.maintenance import export_bundle, import_bundle
+from tilefwk.upkeep.verification import verify_store
 
 ODD_VALUES = [
     None,

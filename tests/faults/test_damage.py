@@ -10,11 +10,11 @@ import pytest
 import tilefwk
 from support.cli import ADD, GRAPH, MATMUL, run, run_json, write_ops
 from support.stores import sql
-from tilefwk.errors import StoreError
-from tilefwk.serving.verification import verify_store
+from tilefwk.base.errors import StoreError
 from tilefwk.storage.database import Database
 from tilefwk.storage.inventory import count_lookups
 from tilefwk.storage.usage import costliest_misses
+from tilefwk.upkeep.verification import verify_store
 
 
 def tune(workload, trials=0):

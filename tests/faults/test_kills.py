@@ -12,11 +12,11 @@ import tilefwk
 from support.cli import ADD, ATTENTION, GRAPH, MATMUL, only_line, run, run_json, write_ops
 from support.processes import descendants, has_ended, started, wait_until
 from support.stores import made_up_entry, sql, store
-from tilefwk.home import database_url as store_url
-from tilefwk.serving.verification import verify_store
+from tilefwk.base.home import database_url as store_url
 from tilefwk.storage.database import Database
 from tilefwk.storage.inventory import Selection, list_entries
 from tilefwk.storage.runs import read_runs
+from tilefwk.upkeep.verification import verify_store
 
 KILLS_PER_ROUND = 5
 ROUNDS = [("direct", 0)]

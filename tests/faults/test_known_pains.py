@@ -8,11 +8,11 @@ import pytest
 
 import tilefwk
 from support.cli import ADD, ATTENTION, MATMUL, run, write_ops
-from tilefwk.errors import TilefwkError
-from tilefwk.ops.registry import template_for
-from tilefwk.ops.target import Target
-from tilefwk.serving.verification import verify_store
+from tilefwk.base.errors import TilefwkError
+from tilefwk.kinds.registry import template_for
+from tilefwk.kinds.target import Target
 from tilefwk.storage.database import Database
+from tilefwk.upkeep.verification import verify_store
 
 LONG_DECODE = ATTENTION | {"q_lens": 1, "kv_lens": [30_000], "kv_heads": 1}
 

@@ -8,7 +8,7 @@ import pytest
 
 from support.cli import ADD, ATTENTION, GRAPH, MATMUL, only_line, run_json, write_ops
 from support.processes import started
-from tilefwk import limits
+from tilefwk.base import limits
 
 ROOT = Path(__file__).parents[2]
 MOST_BYTES, MOST_SECONDS = 500 * 10**6, 2

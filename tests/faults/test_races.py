@@ -9,8 +9,8 @@ from pathlib import Path
 from support.cli import ADD, MATMUL, write_ops
 from support.processes import started
 from support.stores import made_up_entry, sql, stored
-from tilefwk.serving.verification import verify_store
 from tilefwk.storage.database import Database
+from tilefwk.upkeep.verification import verify_store
 
 PROCESSES, KEYS = 16, 4
 # Forked after the imports and held at a barrier, so that they really do arrive together.

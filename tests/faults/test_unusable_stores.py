@@ -14,9 +14,9 @@ from support.cli import ADD, MATMUL, only_line, run, write_ops
 from support.postgres import free_port
 from support.processes import started, wait_until
 from support.stores import contents, made_up_entry, sql, store
-from tilefwk.errors import StoreError
-from tilefwk.serving.verification import verify_store
+from tilefwk.base.errors import StoreError
 from tilefwk.storage.database import WAIT_SECONDS, Database
+from tilefwk.upkeep.verification import verify_store
 
 QUICK = ("--direct", "--trials=0", "--evaluations=5")
 

@@ -10,15 +10,9 @@ import tilefwk
 from support.cli import ATTENTION, GRAPH, MATMUL, write_ops
 from support.tunes import newest_run
 from tilefwk.hardware import find_chip
-from tilefwk.ops.registry import kind_named
-from tilefwk.ops.target import Target
-from tilefwk.sim.calibrations import save_calibration
-from tilefwk.sim.constants import Calibration
-from tilefwk.storage import tables
-from tilefwk.storage.database import Database
-from tilefwk.storage.usage import Miss, costliest_misses, queue_misses
-from tilefwk.tuning.jobs import run_schedule
-from tilefwk.tuning.schedules import (
+from tilefwk.kinds.registry import kind_named
+from tilefwk.kinds.target import Target
+from tilefwk.schedules.definitions import (
     AlreadyRunningError,
     MissesJob,
     RetentionJob,
@@ -27,7 +21,13 @@ from tilefwk.tuning.schedules import (
     VerifyJob,
     only_run_of,
 )
-from tilefwk.tuning.triggers import Interval
+from tilefwk.schedules.jobs import run_schedule
+from tilefwk.schedules.triggers import Interval
+from tilefwk.sim.calibrations import save_calibration
+from tilefwk.sim.constants import Calibration
+from tilefwk.storage import tables
+from tilefwk.storage.database import Database
+from tilefwk.storage.usage import Miss, costliest_misses, queue_misses
 
 SOC = "910B2"
 

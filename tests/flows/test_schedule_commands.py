@@ -6,8 +6,8 @@ import pytest
 from typer.testing import CliRunner
 
 from support.cli import MATMUL, run, run_json, write_ops
+from tilefwk.base.errors import InputError
 from tilefwk.cli.schedule import app
-from tilefwk.errors import InputError
 from tilefwk.flows.schedule_status import schedule_statuses
 
 

@@ -18,9 +18,7 @@ from support.postgres import PASSWORD, free_port, new_database
 from support.processes import followed, wait_until
 from support.tunes import is_searching, matmuls, newest_run, winners, winners_here
 from tilefwk.flows.schedule_status import schedule_statuses
-from tilefwk.storage.database import Database
-from tilefwk.storage.tables import entries, runs
-from tilefwk.tuning.schedules import (
+from tilefwk.schedules.definitions import (
     MissesJob,
     RetentionJob,
     Schedule,
@@ -29,12 +27,14 @@ from tilefwk.tuning.schedules import (
     remove_schedule,
     save_schedule,
 )
-from tilefwk.tuning.triggers import parse_trigger
+from tilefwk.schedules.triggers import parse_trigger
+from tilefwk.storage.database import Database
+from tilefwk.storage.tables import entries, runs
 
 ANY_PORTS = ("--prefect-port", 0, "--dashboard-port", 0)
 FLAKY_TASKS = """
 import json
-from tilefwk.errors import InputError
+from tilefwk.base.errors import InputError
 from tilefwk.flows.server import set_prefect_defaults
 set_prefect_defaults()
 from prefect import flow

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tilefwk.errors import InputError
-from tilefwk.tuning.triggers import parse_trigger
+from tilefwk.base.errors import InputError
+from tilefwk.schedules.triggers import parse_trigger
 
 NOW = datetime(2030, 1, 15, 12, 0, 30, tzinfo=UTC).timestamp()
 

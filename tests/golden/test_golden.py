@@ -14,10 +14,10 @@ import pytest
 import yaml
 
 import tilefwk
-from tilefwk.config import AutoFuseConfig
+from tilefwk.autofuse import AutoFuseConfig
 from tilefwk.hardware import find_chip
-from tilefwk.ops.target import Target
-from tilefwk.serving.planner import unserved
+from tilefwk.kinds.target import Target
+from tilefwk.plans.composite import unserved
 
 RESULTS = Path(__file__).with_name("results.json")
 OPS = yaml.safe_load(Path(__file__).with_name("kernels.yaml").read_text())["ops"]

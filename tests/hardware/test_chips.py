@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from support.reference import shared
-from tilefwk.errors import InputError
+from tilefwk.base.errors import InputError
 from tilefwk.hardware import find_chip
 
 PLATFORM = """\

@@ -11,8 +11,8 @@ from support.cli import ADD, MATMUL, run, run_json, write_ops
 from support.devices import BEST, CUSTOM, SOC, FakeDevice, bowl_us, tune, workload_of
 from tilefwk.dashboard.kernel import read_kernel
 from tilefwk.report.explanation import explain_kernel
-from tilefwk.serving.verification import verify_store
 from tilefwk.storage.database import Database
+from tilefwk.upkeep.verification import verify_store
 
 
 def lookup(fields, **options):

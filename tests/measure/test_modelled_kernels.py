@@ -7,8 +7,8 @@ import pytest
 import tilefwk
 from support.cli import ADD, ATTENTION, GRAPH, MATMUL
 from support.devices import SOC, FakeDevice, tune, workload_of
-from tilefwk.serving.verification import verify_store
 from tilefwk.storage.database import Database
+from tilefwk.upkeep.verification import verify_store
 
 QUICK = {"trials": 1, "evaluations": 300}
 

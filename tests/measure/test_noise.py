@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from support.devices import BEST, CUSTOM, FakeDevice, tune
-from tilefwk.measure.contest import beats
+from tilefwk.measure.confirmation import beats
 
 
 def test_equal_tilings_rarely_win_by_luck_and_a_clear_gain_nearly_always_does():

@@ -8,8 +8,8 @@ import pytest
 import tilefwk
 from support.cli import ADD, ATTENTION, MATMUL, run, write_ops
 from support.profiles import csv_text, step
-from tilefwk.errors import InputError
-from tilefwk.ops.target import Target
+from tilefwk.base.errors import InputError
+from tilefwk.kinds.target import Target
 from tilefwk.report.listing import list_kernels
 from tilefwk.report.trace import chrome_trace
 from tilefwk.storage.database import Database

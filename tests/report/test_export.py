@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 
 import tilefwk
 from support.cli import ADD, ATTENTION, MATMUL, run, write_ops
-from tilefwk.errors import InputError, MissError
+from tilefwk.base.errors import InputError, MissError
+from tilefwk.export.python_settings import pypto_setting
 from tilefwk.hardware import find_chip
-from tilefwk.ops.target import Target
-from tilefwk.report.export.python_settings import pypto_setting
-from tilefwk.serving.plan import untuned_plan
+from tilefwk.kinds.target import Target
+from tilefwk.plans.kernel import untuned_plan
 
 CHIP = find_chip("910B2")
 UNTUNED = MATMUL | {"dtype": "fp32", "name": "new"}

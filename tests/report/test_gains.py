@@ -7,16 +7,16 @@ from rich.console import Console
 
 import tilefwk
 from support.cli import ADD, MATMUL, write_ops
+from tilefwk.base.errors import DamagedEntryError
 from tilefwk.cache.entry import Entry
-from tilefwk.errors import DamagedEntryError
 from tilefwk.hardware import find_chip
-from tilefwk.ops.registry import kind_named
-from tilefwk.ops.target import Target
+from tilefwk.kinds.registry import kind_named
+from tilefwk.kinds.target import Target
+from tilefwk.plans import kernel as plan_module
+from tilefwk.plans.gains import is_tie, pooled_range
+from tilefwk.plans.kernel import untuned_plan
+from tilefwk.plans.results import KernelResult, Report
 from tilefwk.report.summary import summary
-from tilefwk.serving import plan as plan_module
-from tilefwk.serving.gains import is_tie, pooled_range
-from tilefwk.serving.plan import untuned_plan
-from tilefwk.serving.results import KernelResult, Report
 from tilefwk.sim.plausible import plausible_constants
 
 TARGET = Target(find_chip("910B2"))

@@ -6,7 +6,7 @@ import pytest
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 
 from support.toy_space import ToySpace
-from tilefwk.errors import InputError
+from tilefwk.base.errors import InputError
 from tilefwk.search.journal import write_journal
 from tilefwk.search.kernel import search_tilings
 from tilefwk.search.settings import SearchSettings

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support.reference import ROOT
 from support.template_contract import make_template
 from support.toy_space import ToySpace
-from tilefwk.errors import InputError
+from tilefwk.base.errors import InputError
 from tilefwk.search.grid import Grid
 from tilefwk.search.kernel import search_tilings
 from tilefwk.search.settings import ALGORITHMS, SearchSettings

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tilefwk.errors import InputError
+from tilefwk.base.errors import InputError
 from tilefwk.search.discrete import minimize
 
 VALUES = {"x": range(40), "y": range(40), "mode": ["plain", None, ("fused", 2)]}

@@ -7,8 +7,8 @@ import pytest
 
 import tilefwk
 from tilefwk.hardware import find_chip
-from tilefwk.ops.registry import template_for
-from tilefwk.ops.target import Target
+from tilefwk.kinds.registry import template_for
+from tilefwk.kinds.target import Target
 
 MATMUL = {"kind": "matmul", "dtype": "bf16", "m": 16, "n": 16, "k": 16}
 RELU = {"kind": "vector", "name": "relu", "op": "Relu", "dtype": "fp16", "inputs": [[64]]}

@@ -6,12 +6,12 @@ import pytest
 
 from support.cli import ADD, ATTENTION, MATMUL
 from tilefwk import make_op
-from tilefwk.config import AutoFuseConfig
+from tilefwk.autofuse import AutoFuseConfig
 from tilefwk.hardware import Chip, find_chip
-from tilefwk.ops.record import BOOKKEEPING
-from tilefwk.ops.registry import kind_named
-from tilefwk.ops.target import Target
-from tilefwk.serving.keys import function_key, measured_key
+from tilefwk.kinds.record import BOOKKEEPING
+from tilefwk.kinds.registry import kind_named
+from tilefwk.kinds.target import Target
+from tilefwk.plans.keys import function_key, measured_key
 from tilefwk.sim.constants import Calibration
 
 TARGET = Target(find_chip("910B2"))

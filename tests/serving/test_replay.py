@@ -6,8 +6,8 @@ from sqlalchemy import update
 import tilefwk
 from support.cli import ADD, ATTENTION, MATMUL, write_ops
 from tilefwk.cache.key import FunctionKey
-from tilefwk.ops.target import Target
-from tilefwk.serving.plan import plan_of, untuned_plan
+from tilefwk.kinds.target import Target
+from tilefwk.plans.kernel import plan_of, untuned_plan
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import keep_better, read_entries
 from tilefwk.storage.tables import entries

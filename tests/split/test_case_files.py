@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tilefwk.errors import InputError
+from tilefwk.base.errors import InputError
 from tilefwk.split.cases import split_lines
 
 

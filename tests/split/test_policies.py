@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support import split_reference as reference
-from tilefwk.errors import InputError
+from tilefwk.base.errors import InputError
 from tilefwk.split import (
     BlockTimes,
     SplitProblem,

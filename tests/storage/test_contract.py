@@ -10,8 +10,8 @@ from sqlalchemy import func, select, text, update
 import tilefwk
 from support.cli import MATMUL, write_ops
 from support.stores import contents, made_up_entry, raw_connection, sql, store, stored
-from tilefwk.errors import DamagedEntryError, StoreError
-from tilefwk.limits import MAX_COUNT
+from tilefwk.base.errors import DamagedEntryError, StoreError
+from tilefwk.base.limits import MAX_COUNT
 from tilefwk.storage import inventory, tables
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import keep_better, read_entries, read_revision, remove_entries

@@ -11,12 +11,11 @@ import pytest
 
 import tilefwk
 from support.stores import raw_connection
-from tilefwk.ops.pinning import pinned_tiling
-from tilefwk.ops.registry import KIND_PACKAGES
-from tilefwk.ops.target import Target
-from tilefwk.serving.keys import function_key
-from tilefwk.serving.plan import untuned_plan
-from tilefwk.serving.verification import verify_store
+from tilefwk.kinds.pinning import pinned_tiling
+from tilefwk.kinds.registry import kind_names
+from tilefwk.kinds.target import Target
+from tilefwk.plans.kernel import untuned_plan
+from tilefwk.plans.keys import function_key
 from tilefwk.sim.calibrations import calibration_file
 from tilefwk.storage import tables
 from tilefwk.storage.database import Database
@@ -24,7 +23,8 @@ from tilefwk.storage.entries import read_same_problems
 from tilefwk.storage.runs import read_runs
 from tilefwk.storage.searches import read_searches
 from tilefwk.storage.usage import costliest_misses
-from tilefwk.tuning.upkeep import import_bundle
+from tilefwk.upkeep.maintenance import import_bundle
+from tilefwk.upkeep.verification import verify_store
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -77,7 +77,7 @@ def test_the_current_format_has_a_fixture_with_every_table_and_kind():
     columns = {name: set(row) for name, row in rows_of(current) if name != tables.VERSION_TABLE}
     assert columns == {name: set(each.c.keys()) for name, each in tables.metadata.tables.items()}
     kinds = {row["kind"] for _, row in rows_of(current, "tilefwk_entries")}
-    assert {"graph"} < kinds <= {*KIND_PACKAGES, "graph"}
+    assert {"graph"} < kinds <= set(kind_names())
 
 
 def test_an_old_store_verifies_and_serves_its_measured_entries(fixture, database):

@@ -5,7 +5,7 @@ import pytest
 from support.cli import MATMUL, run, write_ops
 from support.postgres import PASSWORD, free_port
 from support.stores import contents, made_up_entry, sql, store, stored
-from tilefwk.errors import InputError, TilefwkError
+from tilefwk.base.errors import InputError, TilefwkError
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_entries, read_revision
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from hypothesis import strategies as st
 
-from tilefwk.arithmetic import round_up
+from tilefwk.base.arithmetic import round_up
 from tilefwk.hardware.chip import known_chips
-from tilefwk.ops.vector.att import Instruction, Problem, Transfer
+from tilefwk.kinds.vector.att import Instruction, Problem, Transfer
 
 V1 = known_chips()["Ascend910B2"]
 V2 = known_chips()["Ascend950PR_9589"]

@@ -2,12 +2,13 @@
 
 from hypothesis import strategies as st
 
+from tilefwk.autofuse import AutoFuseConfig
 from tilefwk.cache.key import canonical_json, digest
-from tilefwk.config import AutoFuseConfig
-from tilefwk.graph import encode_graph, fuse, parse_any_op
 from tilefwk.hardware import find_chip
-from tilefwk.ops.registry import template_for
-from tilefwk.ops.target import Target
+from tilefwk.kinds.graph.kernels import fuse
+from tilefwk.kinds.graph.tasks import encode_graph
+from tilefwk.kinds.registry import parse_op, template_for
+from tilefwk.kinds.target import Target
 
 SHAPE = [24, 40]
 
@@ -34,7 +35,7 @@ def graph_fields(text, outputs=None, shapes=None, dtype="fp32", **attributes):
 
 
 def make_graph(*arguments, **options):
-    return parse_any_op(graph_fields(*arguments, **options))
+    return parse_op(graph_fields(*arguments, **options))
 
 
 def chain(length, op="Relu"):
@@ -78,7 +79,7 @@ def graphs(draw):
         node["inputs"] = [draw(recent_or_any) for _ in range(count)]
         outputs = [*names[len(shapes) :], node["name"]]
         try:
-            parse_any_op(fields | {"nodes": [*nodes, node], "outputs": outputs})
+            parse_op(fields | {"nodes": [*nodes, node], "outputs": outputs})
         except ValueError:
             continue
         nodes.append(node)
@@ -87,4 +88,4 @@ def graphs(draw):
     outputs = [
         each["name"] for each in nodes if each["name"] not in read or draw(st.integers(0, 5)) == 5
     ]
-    return parse_any_op(fields | {"nodes": nodes, "outputs": outputs})
+    return parse_op(fields | {"nodes": nodes, "outputs": outputs})

@@ -6,9 +6,9 @@ import numpy as np
 
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.hardware import find_chip
-from tilefwk.ops.pinning import pinned_tiling
-from tilefwk.ops.registry import parse_op, template_for
-from tilefwk.ops.target import Target
+from tilefwk.kinds.pinning import pinned_tiling
+from tilefwk.kinds.registry import parse_op, template_for
+from tilefwk.kinds.target import Target
 from tilefwk.space import as_candidates, as_tiling
 
 

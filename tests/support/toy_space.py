@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tilefwk.arithmetic import ceil_div
+from tilefwk.base.arithmetic import ceil_div
 from tilefwk.space import Check, Parameter, TileAxis, TilingSpace
 
 

@@ -2,7 +2,7 @@
 
 from math import prod
 
-from tilefwk.ops.vector.table import OPS
+from tilefwk.kinds.vector.table import OPS
 
 
 def op_fields(name, shape, dtype="fp32", axis=-1):

@@ -3,8 +3,8 @@ import pytest
 import tilefwk
 from support.cli import GRAPH, write_ops
 from tilefwk.cache.blobs import decode_function
-from tilefwk.graph import fuse
-from tilefwk.ops.target import Target
+from tilefwk.kinds.graph.kernels import fuse
+from tilefwk.kinds.target import Target
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_entries, remove_entries
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tilefwk.errors import InputError
+from tilefwk.base.errors import InputError
 from tilefwk.workload import load
 
 HEADER = {"soc": "910B2", "q_heads": 32, "kv_heads": 8, "head_dim": 128, "count": 36}

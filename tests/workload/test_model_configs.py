@@ -3,7 +3,7 @@ import json
 import pytest
 
 from support.reference import ROOT
-from tilefwk.errors import InputError
+from tilefwk.base.errors import InputError
 from tilefwk.workload import ServingShape, load, workload_from_model, write_workload
 
 QWEN = json.loads((ROOT / "examples" / "qwen3-32b.json").read_text())

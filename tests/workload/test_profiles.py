@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from support.profiles import TITLES, csv_text, row, step
 from support.reference import shared
-from tilefwk.errors import InputError
+from tilefwk.base.errors import InputError
 from tilefwk.workload import load, write_workload
 
 SHAPE_TITLES = ("Input Shapes", "Output Shapes")

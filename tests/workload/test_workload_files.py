@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.reference import ROOT, shared
-from tilefwk.errors import InputError
-from tilefwk.limits import MAX_OPS, MAX_WORKLOAD_BYTES
+from tilefwk.base.errors import InputError
+from tilefwk.base.limits import MAX_OPS, MAX_WORKLOAD_BYTES
 from tilefwk.workload import document, load, write_workload
 
 MATMUL = "kind: matmul, dtype: bf16, n: 256, k: 512"

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Protocol
 
+from tilefwk.base.errors import DamagedEntryError, InputError, located
 from tilefwk.cache.args_format import ALL, NARROW, AddrType, ArgDesc, parse_body, tokens
 from tilefwk.cache.launch import LaunchRecord
-from tilefwk.errors import DamagedEntryError, InputError, located
 
 _ADDRESS_BYTES = 8
 _WORKSPACE_SLOTS = 16  # the room that `{ws*}` takes

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 
-from tilefwk.errors import InputError, located
+from tilefwk.base.errors import InputError, located
 
 
 class AddrType(IntEnum):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from itertools import count
 
+from tilefwk.base.errors import InputError
 from tilefwk.cache.args_format import (
     ALL,
     HIDDEN_KINDS,
@@ -13,7 +14,6 @@ from tilefwk.cache.args_format import (
     parse_args,
     serialize_args,
 )
-from tilefwk.errors import InputError
 
 
 class ArgDescType(IntEnum):

@@ -12,7 +12,7 @@ from enum import IntEnum
 from heapq import heappop, heappush
 from itertools import accumulate
 
-from tilefwk.errors import DamagedEntryError
+from tilefwk.base.errors import DamagedEntryError
 
 _HEADER = struct.Struct("<4Q")  # tasks, virtual nodes, ready entries, programs
 _NODE = struct.Struct("<QIIQqQ")  # type, ext type, ext count, program, ready count, successors

@@ -10,9 +10,9 @@ from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
+from tilefwk.base.errors import DamagedEntryError, InputError
+from tilefwk.base.files import replacing
 from tilefwk.cache.entry import Entry
-from tilefwk.errors import DamagedEntryError, InputError
-from tilefwk.files import replacing
 
 _MAGIC = b"TFWKBNDL"
 _VERSION = 1

@@ -8,9 +8,9 @@ from hashlib import blake2b
 from itertools import accumulate, pairwise
 from typing import Any
 
+from tilefwk.base.errors import DamagedEntryError
 from tilefwk.cache.blobs import CacheValue
 from tilefwk.cache.key import MEASURED, SIMULATED, FunctionKey, canonical_json
-from tilefwk.errors import DamagedEntryError
 
 CONTAINER_VERSION = 1
 _MAGIC = b"TFWK"

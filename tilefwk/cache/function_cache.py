@@ -4,8 +4,8 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from tilefwk.base.errors import DamagedEntryError
 from tilefwk.cache.blobs import CacheValue, Function, decode_function
-from tilefwk.errors import DamagedEntryError
 
 
 @dataclass(frozen=True)

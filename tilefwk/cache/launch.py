@@ -3,7 +3,7 @@
 import struct
 from dataclasses import dataclass
 
-from tilefwk.errors import DamagedEntryError
+from tilefwk.base.errors import DamagedEntryError
 
 _FIXED = struct.Struct("<QQQII")  # tiling key, block dim, workspace, then two lengths
 

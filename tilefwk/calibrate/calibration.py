@@ -9,10 +9,10 @@ from typing import Any, Literal
 import numpy as np
 from scipy.stats import wilcoxon
 
-from tilefwk.arithmetic import Floats
+from tilefwk.base.arithmetic import Floats
+from tilefwk.base.errors import InputError
 from tilefwk.calibrate.fitting import Observation, fit, held_out_times_us, percent_errors, thinned
-from tilefwk.errors import InputError
-from tilefwk.ops.registry import kind_named
+from tilefwk.kinds.registry import kind_named
 from tilefwk.sim.calibrations import calibration_file, load_calibration, save_calibration
 from tilefwk.sim.constants import Calibration, Constant, Constants
 

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from scipy.optimize import least_squares
 
-from tilefwk.arithmetic import Floats
+from tilefwk.base.arithmetic import Floats
 from tilefwk.cache.key import canonical_json
-from tilefwk.ops.pinning import pinned_tiling
-from tilefwk.ops.record import Op
-from tilefwk.ops.registry import template_for
-from tilefwk.ops.target import Target
-from tilefwk.ops.template import Template
+from tilefwk.kinds.pinning import pinned_tiling
+from tilefwk.kinds.protocols import Modelled
+from tilefwk.kinds.record import Op
+from tilefwk.kinds.registry import model_for
+from tilefwk.kinds.target import Target
 from tilefwk.sim.constants import Constant, Constants
 from tilefwk.space import Tiling, as_candidates
 
@@ -28,7 +28,7 @@ _MAX_ITERATIONS = 30
 
 @dataclass(frozen=True)
 class Observation:
-    template: Template[Any]
+    template: Modelled[Any]
     tiling: Tiling
     measured_us: float
     group: str  # errors are reported by group
@@ -48,7 +48,7 @@ class Observation:
 
 def observe(op: Op, target: Target, measured_us: float) -> Observation:
     """The op at its pinned tiling, else its default one. All tilings of a shape are one unit."""
-    template = template_for(op, target)
+    template = model_for(op, target)
     tiling = pinned_tiling(template, op.tiling) if op.tiling else template.default_tiling()
     shape = canonical_json(op.identity() | {"tiling": None})
     return Observation(template, tiling, measured_us, group=op.kind, unit=shape)

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
+from tilefwk.base.errors import InputError, TilefwkError
 from tilefwk.cli import cache_upkeep, options
 from tilefwk.cli.output import print_json, show
 from tilefwk.cli.request import Request
-from tilefwk.errors import InputError, TilefwkError
 
 app = typer.Typer(
     help="Look into the store and look after it.\n\nExample: tilefwk cache stats",
@@ -105,11 +105,11 @@ def stats(as_json: options.Json = False) -> None:
 
     Example: tilefwk cache stats --json
     """
+    from tilefwk.plans.kernel import MISSES
     from tilefwk.report.text import add_row, new_table, printable
-    from tilefwk.serving.plan import MISSES
-    from tilefwk.serving.verification import is_stale, live_timers
     from tilefwk.storage import inventory
     from tilefwk.storage.database import Database
+    from tilefwk.upkeep.verification import is_stale, live_timers
 
     with Database(read_only=True) as database:
         groups, lookups = inventory.count_entries(database), inventory.count_lookups(database)
@@ -144,8 +144,8 @@ def verify(as_json: options.Json = False) -> None:
     Example: tilefwk cache verify
     """
     from tilefwk.report.text import printable
-    from tilefwk.serving.verification import verify_store
     from tilefwk.storage.database import Database
+    from tilefwk.upkeep.verification import verify_store
 
     with Database(read_only=True) as database:
         found = verify_store(database)
@@ -177,11 +177,11 @@ def why(
 
     Example: tilefwk cache why workload.yaml
     """
+    from tilefwk.plans.kernel import MISSES
     from tilefwk.report.entry import miss_lines
-    from tilefwk.serving.plan import MISSES
     from tilefwk.serving.replay import served_plans
-    from tilefwk.serving.why import MissExplainer
     from tilefwk.storage.database import Database
+    from tilefwk.upkeep.why import MissExplainer
 
     request = Request(path, soc, kv_lens, assignments, calibration, toolchain)
     workload = request.workload()

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tilefwk.base.errors import InputError, suggest
 from tilefwk.cli import options
 from tilefwk.cli.output import print_json
-from tilefwk.errors import InputError, suggest
 
 if TYPE_CHECKING:
     from tilefwk.storage.inventory import Selection
@@ -23,12 +23,11 @@ _SECONDS_PER_DAY = 86_400
 
 
 def selection(kind: str | None, soc: str | None, name: str | None) -> "Selection":
-    from tilefwk.graph import Graph
     from tilefwk.hardware import find_chip
-    from tilefwk.ops.registry import KIND_PACKAGES
+    from tilefwk.kinds.registry import kind_names
     from tilefwk.storage.inventory import Selection
 
-    kinds = [*KIND_PACKAGES, Graph.kind]
+    kinds = kind_names()
     if kind and kind not in kinds:
         raise InputError(f"unknown kind {kind!r}", suggest(kind, kinds), "--kind")
     return Selection(kind, soc and find_chip(soc).name, name)
@@ -56,7 +55,7 @@ def prune(
     Example: tilefwk cache prune --older-than 90 --dry-run
     """
     from tilefwk.storage.database import Database
-    from tilefwk.tuning import upkeep
+    from tilefwk.upkeep import maintenance
 
     if older_than is None and not (stale or damaged or kind or soc or name):
         fix = "give --stale, --damaged, --kind, --soc, --name or --older-than (0 selects all)"
@@ -64,7 +63,7 @@ def prune(
     before = None if older_than is None else time.time() - older_than * _SECONDS_PER_DAY
     chosen = replace(selection(kind, soc, name), updated_before=before)
     with Database(read_only=dry_run) as database:
-        pruned = upkeep.prune(
+        pruned = maintenance.prune(
             database, chosen, stale=stale, damaged=damaged, measured=measured, dry_run=dry_run
         )
     if as_json:
@@ -88,7 +87,7 @@ def export_command(
     Example: tilefwk cache export tuned.bundle --soc 910B4
     """
     from tilefwk.storage.database import Database
-    from tilefwk.tuning.upkeep import export_bundle
+    from tilefwk.upkeep.maintenance import export_bundle
 
     with Database(read_only=True) as database:
         if bundle.resolve() == Path(database.name).resolve():
@@ -106,7 +105,7 @@ def import_command(
     Example: tilefwk cache import tuned.bundle
     """
     from tilefwk.storage.database import Database
-    from tilefwk.tuning.upkeep import import_bundle
+    from tilefwk.upkeep.maintenance import import_bundle
 
     with Database() as database:
         counts = import_bundle(database, bundle)

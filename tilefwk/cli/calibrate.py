@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tilefwk.base.errors import InputError
 from tilefwk.cli import options
 from tilefwk.cli.output import print_json, show
 from tilefwk.cli.request import Request
-from tilefwk.errors import InputError
 
 if TYPE_CHECKING:
     from tilefwk.calibrate.calibration import CalibrationReport

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from tilefwk.errors import InputError
+from tilefwk.base.errors import InputError
 
 DEFAULT_PORT = 8050
 

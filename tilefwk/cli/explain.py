@@ -81,14 +81,13 @@ def explain(
 
 def _one_kernel(chosen: "Listed") -> tuple[dict[str, Any], Iterable["RenderableType"]]:
     """As JSON, and for the terminal."""
+    from tilefwk.report.composite_explanation import explain_graph
     from tilefwk.report.explanation import explain_kernel
     from tilefwk.report.explanation_view import graph_view, kernel_view
-    from tilefwk.report.graph_explanation import explain_graph
     from tilefwk.report.text import printable, tiling_text
-    from tilefwk.serving.graph_plan import GraphPlan
 
     plan, name = chosen.plan, chosen.op.label
-    if isinstance(plan, GraphPlan):
+    if plan.composition is not None:
         graph = explain_graph(chosen, plan)
         return graph.to_json(), graph_view(graph)
     if plan.is_timed:

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tilefwk.base.errors import InputError, MissError, suggest
 from tilefwk.cli import options
 from tilefwk.cli.output import write_file
 from tilefwk.cli.request import Request
-from tilefwk.errors import InputError, MissError, suggest
 
 if TYPE_CHECKING:
-    from tilefwk.ops.target import Target
-    from tilefwk.report.export.kernels import Exported
-    from tilefwk.serving.results import FlagStudy
+    from tilefwk.export.kernels import Exported
+    from tilefwk.kinds.target import Target
+    from tilefwk.plans.results import FlagStudy
     from tilefwk.storage.database import Database
     from tilefwk.workload import Workload
 
@@ -60,8 +60,8 @@ def export(
 
     Example: tilefwk export kernel_details.csv --soc 910B4 --format header -o tilings.h
     """
-    from tilefwk.report.export.kernels import exported_kernels, timing_text
-    from tilefwk.report.export.shell import flags_file
+    from tilefwk.export.kernels import exported_kernels, timing_text
+    from tilefwk.export.shell import flags_file
     from tilefwk.report.listing import find_kernel, list_kernels
     from tilefwk.report.text import counted
     from tilefwk.storage.database import Database
@@ -103,7 +103,7 @@ def _check_options(form: str, kernel: str | None, layout: str | None, output: Pa
 
 
 def _check_tuned(kernels: Sequence["Exported"], form: str, strict: bool) -> None:
-    from tilefwk.report.export.kernels import UNTUNED
+    from tilefwk.export.kernels import UNTUNED
 
     untuned = [kernel.name for kernel in kernels if kernel.status == UNTUNED]
     names = ", ".join(untuned[:3]) + ", ..." * (len(untuned) > 3)
@@ -120,10 +120,10 @@ def _check_tuned(kernels: Sequence["Exported"], form: str, strict: bool) -> None
 
 def _stored_study(workload: "Workload", target: "Target", database: "Database") -> "FlagStudy":
     from tilefwk.search.settings import SearchSettings
-    from tilefwk.tuning.agenda import make_agenda
+    from tilefwk.tuning.pending import find_pending_work
     from tilefwk.tuning.thresholds import best_stored_study
 
-    job = make_agenda(workload, target, SearchSettings(), database).thresholds
+    job = find_pending_work(workload, target, SearchSettings(), database).thresholds
     if job is None:
         problem = "the flags act on no kernel of this input"
         raise InputError(problem, "they need an unpinned vector kernel that AxesReorder tiles")
@@ -133,7 +133,7 @@ def _stored_study(workload: "Workload", target: "Target", database: "Database") 
 
 
 def _content(form: str, kernels: Sequence["Exported"], soc: str, layout: str | None) -> bytes:
-    from tilefwk.report.export import header, python_settings, tables
+    from tilefwk.export import header, python_settings, tables
 
     if form in _STRUCT_FORMATS:
         return _struct(form, kernels, layout)
@@ -156,7 +156,7 @@ def _content(form: str, kernels: Sequence["Exported"], soc: str, layout: str | N
 
 def _struct(form: str, kernels: Sequence["Exported"], layout: str | None) -> bytes:
     """These formats have no room for a remark, so the remarks are warnings."""
-    from tilefwk.report.export.raw import autofuse_config, tiling_bytes
+    from tilefwk.export.raw import autofuse_config, tiling_bytes
 
     if len(kernels) > 1:
         problem = f"{form} holds one kernel, and there are {len(kernels)}"

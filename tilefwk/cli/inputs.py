@@ -8,9 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
+from tilefwk.base.errors import InputError
 from tilefwk.cli import options
 from tilefwk.cli.output import command_line, print_json, show
-from tilefwk.errors import InputError
 
 Numbers = Annotated[str | None, typer.Option(metavar="N[,N...]", help="For a model's config.")]
 
@@ -78,8 +78,8 @@ def flags(as_json: options.Json = False) -> None:
 
     Example: AUTOFUSE_DFX_FLAGS='--att_ub_threshold=30 --att_profiling=true' tilefwk flags
     """
-    from tilefwk.config import SETTINGS, read_flags
-    from tilefwk.config.settings import MODELLED_DEFAULTS, flag_text
+    from tilefwk.autofuse import SETTINGS, read_flags
+    from tilefwk.autofuse.settings import MODELLED_DEFAULTS, flag_text
     from tilefwk.report.text import add_row, new_table, printable
 
     reading = read_flags(os.environ)

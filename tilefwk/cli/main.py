@@ -12,7 +12,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from tilefwk.errors import TilefwkError
+from tilefwk.base.errors import TilefwkError
 
 # command: (module of this package, its function or its own Typer group)
 COMMANDS = {

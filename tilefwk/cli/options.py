@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tilefwk.errors import InputError
+from tilefwk.base.errors import InputError
 
 Input = Annotated[
     Path,

@@ -11,7 +11,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tilefwk.errors import InputError
+from tilefwk.base.errors import InputError
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

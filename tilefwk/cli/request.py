@@ -8,7 +8,7 @@ from tilefwk.cli.options import settings_from
 from tilefwk.cli.output import command_line
 
 if TYPE_CHECKING:
-    from tilefwk.ops.target import Target
+    from tilefwk.kinds.target import Target
     from tilefwk.workload import Workload
 
 

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from tilefwk.base.errors import InputError, TilefwkError, suggest
 from tilefwk.cli import measure_options, options
 from tilefwk.cli.options import described
 from tilefwk.cli.output import moment_text, print_json, show
-from tilefwk.errors import InputError, TilefwkError, suggest
 
 if TYPE_CHECKING:
-    from tilefwk.tuning.schedules import Job
-    from tilefwk.tuning.summary import JobSummary
+    from tilefwk.schedules.definitions import Job
+    from tilefwk.schedules.summary import JobSummary
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -95,8 +95,8 @@ def add(
     Example: tilefwk schedule add nightly tune profiles/ --soc 910B4 --cron '30 2 * * *'
     """
     from tilefwk.flows.address import service_api_url
-    from tilefwk.tuning.schedules import Schedule, save_schedule
-    from tilefwk.tuning.triggers import parse_trigger
+    from tilefwk.schedules.definitions import Schedule, save_schedule
+    from tilefwk.schedules.triggers import parse_trigger
 
     given = {
         "INPUT": path,
@@ -156,7 +156,7 @@ def remove(name: Name) -> None:
 
     Example: tilefwk schedule remove nightly
     """
-    from tilefwk.tuning.schedules import remove_schedule
+    from tilefwk.schedules.definitions import remove_schedule
 
     remove_schedule(name)
     print(f"Removed {name}.")
@@ -169,8 +169,8 @@ def run(name: Name, direct: options.Direct = False, as_json: options.Json = Fals
     Example: tilefwk schedule run nightly
     """
     from tilefwk.flows.launch import run_schedule_in_flow
-    from tilefwk.tuning.jobs import run_schedule
-    from tilefwk.tuning.schedules import read_schedule
+    from tilefwk.schedules.definitions import read_schedule
+    from tilefwk.schedules.jobs import run_schedule
 
     schedule = read_schedule(name)
     summary = run_schedule(schedule) if direct else run_schedule_in_flow(name)
@@ -183,9 +183,9 @@ def run(name: Name, direct: options.Direct = False, as_json: options.Json = Fals
 
 
 def _job(kind: str, given: dict[str, Any]) -> "Job":
-    from tilefwk.tuning.jobs import setup_of
-    from tilefwk.tuning.schedules import MissesJob, RetentionJob, TuneJob, VerifyJob
-    from tilefwk.tuning.triggers import parse_duration
+    from tilefwk.schedules.definitions import MissesJob, RetentionJob, TuneJob, VerifyJob
+    from tilefwk.schedules.jobs import setup_of
+    from tilefwk.schedules.triggers import parse_duration
     from tilefwk.workload.profile.reader import kv_lens_text
 
     if kind not in _JOB_OPTIONS:

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tilefwk.base.errors import TilefwkError
 from tilefwk.cli import options
 from tilefwk.cli.output import print_json, show
 from tilefwk.cli.request import Request
-from tilefwk.errors import TilefwkError
 
 if TYPE_CHECKING:
-    from tilefwk.serving.results import Report
+    from tilefwk.plans.results import Report
     from tilefwk.workload import Workload
 
 
@@ -39,7 +39,7 @@ def replay(
     Example: tilefwk replay kernel_details.csv --soc 910B4 --strict
     """
     from tilefwk import api
-    from tilefwk.serving.execution import DIFFERS
+    from tilefwk.plans.execution import DIFFERS
 
     request = Request(path, soc, kv_lens, assignments, calibration, toolchain)
     workload = request.workload()
@@ -93,7 +93,7 @@ def print_report(
     show_source: bool = False,
 ) -> None:
     """`following` holds the commands to suggest. ATT's own timings come last, if asked for."""
-    from tilefwk.ops.vector.att import take_profile
+    from tilefwk.kinds.vector.att import take_profile
 
     if as_json:
         print_json(report.to_json())

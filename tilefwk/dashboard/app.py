@@ -10,11 +10,11 @@ from fastapi.responses import FileResponse, JSONResponse, PlainTextResponse, Red
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
-from tilefwk import home
+from tilefwk.base import home
+from tilefwk.base.errors import StoreError
 from tilefwk.dashboard import json_api, monitoring, pages
 from tilefwk.dashboard.guard import SECURITY_HEADERS, TOKEN_COOKIE, Access
 from tilefwk.dashboard.rendering import PLOTLY_SCRIPT, render
-from tilefwk.errors import StoreError
 from tilefwk.storage.database import Database
 
 _FOR_PROGRAMS = ("/api/", "/metrics")

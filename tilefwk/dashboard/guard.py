@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from starlette.requests import Request
 
-from tilefwk.errors import InputError
+from tilefwk.base.errors import InputError
 
 TOKEN_COOKIE = "tilefwk_token"
 # Plotly adds empty <style> elements and attributes, and fills them through the CSS object model.

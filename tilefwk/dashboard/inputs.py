@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from fastapi import Depends, HTTPException, Path, Query, Request
 
+from tilefwk.base.errors import suggest
 from tilefwk.dashboard.kernel import Kernel, read_kernel
 from tilefwk.dashboard.overview import WINDOWS
-from tilefwk.errors import suggest
 from tilefwk.storage.browsing import ENTRY_ORDERS, RESULT_ORDERS, Listing, find_run
 from tilefwk.storage.database import Database
 from tilefwk.storage.runs import RunRecord

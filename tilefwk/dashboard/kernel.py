@@ -4,23 +4,22 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+from tilefwk.base.errors import DamagedEntryError, InputError
 from tilefwk.cache.blobs import decode_function
 from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import MEASURED
 from tilefwk.dashboard.landscape import Landscape, threshold_landscape
 from tilefwk.dashboard.tables import ABSENT, DAMAGED, STALE, entry_rows_of
 from tilefwk.dashboard.timeline import Bar, busiest_timeline
-from tilefwk.errors import DamagedEntryError, InputError
-from tilefwk.graph import Graph
+from tilefwk.plans.kernel import stored_plan
+from tilefwk.plans.keys import measurements_hash, problem_of
 from tilefwk.report.explanation import Explanation, explain_kernel
-from tilefwk.serving.keys import measurements_hash, problem_of
-from tilefwk.serving.plan import stored_plan
-from tilefwk.serving.verification import live_timers
 from tilefwk.storage.browsing import Fields, results_of_kernel
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_entries, read_parents
 from tilefwk.storage.measurements import Measurement, read_measurements
 from tilefwk.storage.searches import SearchRecord, read_searches
+from tilefwk.upkeep.verification import live_timers
 
 _MOST_RUNS = 8
 _MOST_GRAPHS = 20
@@ -78,7 +77,7 @@ def _with_plan(kernel: Kernel, entry: Entry, database: Database) -> Kernel:
     calibration = live_timers().get(entry.key.timer)
     kernel = replace(kernel, calibration=calibration.name if calibration else None)
     op, target = problem_of(entry, calibration)
-    if isinstance(op, Graph):
+    if kernel.children:
         return kernel
     if entry.key.timing == MEASURED:
         runs = read_measurements(database, measurements_hash(op, target))

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from tilefwk.ops.record import Op
-from tilefwk.ops.registry import template_for
-from tilefwk.ops.target import Target
+from tilefwk.kinds.protocols import AutofuseTiled
+from tilefwk.kinds.record import Op
+from tilefwk.kinds.registry import model_for, template_for
+from tilefwk.kinds.target import Target
 from tilefwk.space import Tiling
 
 _UB_PERCENTS = (0, 2, 5, 10, 20, 30, 40, 60, 80, 100)  # tiles change most at the low end
@@ -24,7 +25,7 @@ class Landscape:
 def threshold_landscape(op: Op, target: Target) -> Landscape | None:
     """None where the default is not from the solver that reads both thresholds."""
     own = template_for(op, target)
-    if not own.follows_thresholds:
+    if not (isinstance(own, AutofuseTiled) and own.follows_thresholds):
         return None
     times_us: dict[Tiling, float] = {}
 
@@ -35,7 +36,7 @@ def threshold_landscape(op: Op, target: Target) -> Landscape | None:
             att_ub_threshold=ub_percent,
             att_corenum_threshold=core_percent,
         )
-        template = template_for(op, replace(target, config=config))
+        template = model_for(op, replace(target, config=config))
         tiling = template.default_tiling()
         if tiling not in times_us:
             times_us[tiling] = template.simulate(template.launch(tiling)).time_us

@@ -10,16 +10,16 @@ from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from tilefwk.base.errors import StoreError
 from tilefwk.cache.key import timing_of
 from tilefwk.dashboard.inputs import Store
 from tilefwk.dashboard.overview import HIT
-from tilefwk.errors import StoreError
-from tilefwk.serving.plan import MISSES
-from tilefwk.serving.verification import is_stale, live_timers
+from tilefwk.plans.kernel import MISSES
 from tilefwk.storage import browsing, runs
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_revision
 from tilefwk.storage.inventory import count_queued_misses
+from tilefwk.upkeep.verification import is_stale, live_timers
 
 router = APIRouter()
 

@@ -6,14 +6,14 @@ from collections.abc import Iterable
 
 from tilefwk.cache.key import MEASURED
 from tilefwk.flows.schedule_status import schedule_statuses
-from tilefwk.serving.plan import MISSES
-from tilefwk.serving.verification import is_stale, live_timers
+from tilefwk.plans.kernel import MISSES
 from tilefwk.storage import browsing
 from tilefwk.storage.browsing import Fields
 from tilefwk.storage.database import Database
 from tilefwk.storage.inventory import count_queued_misses
 from tilefwk.storage.schedule_runs import last_run
 from tilefwk.storage.usage import costliest_misses
+from tilefwk.upkeep.verification import is_stale, live_timers
 
 HIT = "cache"
 # name: (minutes in a step, steps)

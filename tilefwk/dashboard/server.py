@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import uvicorn
 
+from tilefwk.base.errors import TilefwkError
 from tilefwk.dashboard.app import create_app
 from tilefwk.dashboard.guard import Access
-from tilefwk.errors import TilefwkError
 
 _SHUTDOWN_SECONDS = 2
 

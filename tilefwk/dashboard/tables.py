@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import timing_of
-from tilefwk.serving.verification import is_stale, live_timers
 from tilefwk.storage import browsing
 from tilefwk.storage.browsing import Fields, Listing, Page
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_entries
+from tilefwk.upkeep.verification import is_stale, live_timers
 
 CURRENT, STALE, DAMAGED, ABSENT = "current", "stale", "damaged", "absent"
 

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from tilefwk.serving.plan import KernelPlan
+from tilefwk.kinds.registry import require_model
+from tilefwk.plans.kernel import KernelPlan
 from tilefwk.sim.engine import timeline
 from tilefwk.sim.program import Phase, PhaseTime
 
@@ -20,7 +21,7 @@ class Bar:
 
 def busiest_timeline(plan: KernelPlan) -> list[Bar]:
     """A phase ends with its slowest core, so leaving the others out moves no bar."""
-    program = plan.template.program(plan.launch, plan.template.constants)
+    program = require_model(plan.template).program(plan.launch, plan.template.constants)
     phases = map(_slowest_core_only, program.phases, plan.simulation.phases)
     slot_us = plan.simulation.time_us / _SLOTS
     bars: dict[tuple[str, str, int], Bar] = {}

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from tilefwk.errors import InputError, suggest
+from tilefwk.base.errors import InputError, suggest
 from tilefwk.hardware.chip import Chip, known_chips
 from tilefwk.hardware.platform_file import read_platform_file
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tilefwk.errors import InputError, located
+from tilefwk.base.errors import InputError, located
 from tilefwk.hardware.chip import Chip
 
 _MAX_FILE_BYTES = 2**20  # real ones have about 20 KB

@@ -12,8 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from tilefwk.errors import InputError
-from tilefwk.limits import MAX_REPLY_BYTES
+from tilefwk.base.errors import InputError
+from tilefwk.base.limits import MAX_REPLY_BYTES
 
 PLACEHOLDER = "{}"
 _SHELL_WORDS = {"|", "||", "&&", ";", "&", "<", ">", ">>", "2>", "2>&1"}

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
-from tilefwk.errors import TilefwkError
+from tilefwk.base.errors import TilefwkError
 from tilefwk.measure.command import RunFailedError, command_words, run_command
 from tilefwk.measure.replies import WRONG_RESULT, read_reply
 from tilefwk.measure.settings import MeasureSettings, Program, Request

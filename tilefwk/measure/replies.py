@@ -11,7 +11,7 @@ from numbers import Real
 from pathlib import Path
 from statistics import median
 
-from tilefwk.limits import MAX_MEASURED_US, MAX_REPLY_BYTES
+from tilefwk.base.limits import MAX_MEASURED_US, MAX_REPLY_BYTES
 from tilefwk.measure.command import RunFailedError
 
 WRONG_RESULT = "wrong result"

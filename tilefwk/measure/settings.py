@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from tilefwk.base.errors import InputError
+from tilefwk.base.limits import MAX_DEVICE_RUNS
 from tilefwk.cache.key import digest
-from tilefwk.errors import InputError
-from tilefwk.limits import MAX_DEVICE_RUNS
 from tilefwk.measure.command import command_words
 from tilefwk.search.settings import require_integer
 

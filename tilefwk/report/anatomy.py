@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from tilefwk.serving.plan import KernelPlan
+from tilefwk.plans.kernel import KernelPlan
 from tilefwk.space import TilingFields, as_candidates, first
 
 

@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from tilefwk.plans.results import DeviceUse, Report
 from tilefwk.report.text import counted, tiling_text
-from tilefwk.serving.results import DeviceUse, Report
 
 
 def device_lines(device: DeviceUse, most: int | None) -> Iterator[str]:

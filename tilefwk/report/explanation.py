@@ -5,10 +5,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from tilefwk.cache.key import MEASURED
+from tilefwk.plans.gains import TIE_RATIO, GainRange, gain_of, is_tie
+from tilefwk.plans.kernel import KernelPlan
 from tilefwk.report.anatomy import Anatomy, anatomy_of
-from tilefwk.serving.gains import TIE_RATIO, GainRange, gain_of, is_tie
-from tilefwk.serving.plan import KernelPlan
-from tilefwk.serving.replay import references_us
 
 _NOTABLE_SHARE = 0.02  # of the default's time: a cost that moves less goes unmentioned
 _NOTABLE_IMBALANCE = 0.05
@@ -95,7 +94,7 @@ def _verdict(plan: KernelPlan) -> str:
 
 def _credits(plan: KernelPlan) -> Iterator[str]:
     """What the vendor's other tilings gain is not the tuner's doing."""
-    for name, time_us in references_us(plan).items():
+    for name, time_us in plan.references_us.items():
         if time_us < plan.default_us:
             yield (
                 f"The vendor's own {name} tiling takes {time_us:,.2f} us, so only "

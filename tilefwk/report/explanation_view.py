@@ -7,8 +7,8 @@ from rich.console import RenderableType
 from rich.table import Table
 
 from tilefwk.report.anatomy import Anatomy, BufferUse
+from tilefwk.report.composite_explanation import GraphExplanation
 from tilefwk.report.explanation import Explanation
-from tilefwk.report.graph_explanation import GraphExplanation
 from tilefwk.report.pins import IllegalPin
 from tilefwk.report.text import (
     APPLY_MEANINGS,

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tilefwk.errors import InputError, suggest
-from tilefwk.ops.record import Op
-from tilefwk.ops.target import Target
-from tilefwk.serving.graph_plan import GraphPlan, Plan
-from tilefwk.serving.plan import KernelPlan
-from tilefwk.serving.replay import as_reported, served_plans
+from tilefwk.base.errors import InputError, suggest
+from tilefwk.kinds.record import Op
+from tilefwk.kinds.target import Target
+from tilefwk.plans.composite import Plan
+from tilefwk.plans.kernel import KernelPlan
+from tilefwk.serving.replay import served_plans
 from tilefwk.storage.database import Database
 from tilefwk.workload import Workload
 
@@ -29,12 +29,12 @@ def list_kernels(workload: Workload, target: Target, database: Database) -> list
     """One for each op. Unlike a replay, it records no hit and queues no miss."""
     listed = []
     for index, (op, plan) in enumerate(served_plans(workload, target, database)):
-        kernels = plan.kernel_graph.kernels if isinstance(plan, GraphPlan) else ()
+        kernels = plan.composition.kernels if plan.composition else ()
         children = tuple(
-            Listed(f"{index}.{task}", kernel, op.count, as_reported(child))
+            Listed(f"{index}.{task}", kernel, op.count, child.reported)
             for task, (kernel, child) in enumerate(zip(kernels, plan.children, strict=True))
         )
-        listed.append(Listed(str(index), op, op.count, as_reported(plan), children))
+        listed.append(Listed(str(index), op, op.count, plan.reported, children))
     return listed
 
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from tilefwk.plans.gains import GainRange, is_tie
+from tilefwk.plans.kernel import KernelPlan
 from tilefwk.report.listing import Listed
 from tilefwk.report.pins import IllegalPin
-from tilefwk.serving.gains import GainRange, is_tie
-from tilefwk.serving.plan import KernelPlan
 from tilefwk.workload import Skipped, Workload
 from tilefwk.workload.record import BusiestPipe, WallClock
 

@@ -8,6 +8,8 @@ from rich.console import RenderableType
 from rich.table import Table
 
 from tilefwk.cache.key import MEASURED
+from tilefwk.plans.gains import gain_of
+from tilefwk.plans.results import FlagStudy, KernelResult, Report
 from tilefwk.report.device_use import custom_lines, device_lines
 from tilefwk.report.rows import by_weight
 from tilefwk.report.text import (
@@ -24,8 +26,6 @@ from tilefwk.report.text import (
     time_text,
     wrapped,
 )
-from tilefwk.serving.gains import gain_of
-from tilefwk.serving.results import FlagStudy, KernelResult, Report
 from tilefwk.workload import ProfileSummary
 
 _MOST_NOTES = 4

@@ -8,7 +8,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from tilefwk.serving.gains import gain_of, is_tie
+from tilefwk.plans.gains import gain_of, is_tie
 
 APPLY_MEANINGS = {
     "flags": "run AutoFuse's PGO, or `export --format autofuse`; flags alone may gain less",

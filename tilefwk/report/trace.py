@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from itertools import count, islice
 from typing import Any
 
-from tilefwk.errors import InputError
-from tilefwk.limits import MAX_TRACE_EVENTS
+from tilefwk.base.errors import InputError
+from tilefwk.base.limits import MAX_TRACE_EVENTS
+from tilefwk.kinds.registry import require_model
+from tilefwk.plans.kernel import KernelPlan
 from tilefwk.report.listing import Listed
-from tilefwk.serving.graph_plan import GraphPlan
-from tilefwk.serving.plan import KernelPlan
 from tilefwk.sim.engine import timeline
 from tilefwk.sim.program import Span
 
@@ -51,7 +51,7 @@ def _slots(listed: Sequence[Listed]) -> Iterator[_Slot]:
     now_us = 0.0
     for each in listed:
         plan = each.plan
-        if isinstance(plan, GraphPlan):
+        if plan.composition is not None:
             tasks = zip(
                 each.children,
                 plan.children,
@@ -77,7 +77,9 @@ def _add_cores(trace: "_Trace", slot: _Slot, bars_per_lane: int) -> None:
         widths[phase.core_type] = max(widths[phase.core_type], len(phase.core_us))
     cores = {core_type: trace.reserve(core_type, n, slot) for core_type, n in widths.items()}
     lanes = defaultdict[tuple[str, str], list[Span]](list)
-    for span in timeline(plan.template.program(plan.launch, plan.template.constants)):
+    for span in timeline(
+        require_model(plan.template).program(plan.launch, plan.template.constants)
+    ):
         lane = lanes[f"{span.core_type} core {cores[span.core_type][span.core]}", span.pipe]
         lane.append(span if len(lane) < bars_per_lane else _merged(lane.pop(), span))
     stretch = (slot.end_us - slot.start_us) / plan.simulation.time_us

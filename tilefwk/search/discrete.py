@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tilefwk.arithmetic import Floats
-from tilefwk.errors import InputError
-from tilefwk.limits import MAX_PARAMETER_VALUES, MAX_SEARCH_EVALUATIONS
+from tilefwk.base.arithmetic import Floats
+from tilefwk.base.errors import InputError
+from tilefwk.base.limits import MAX_PARAMETER_VALUES, MAX_SEARCH_EVALUATIONS
 from tilefwk.search.grid import Grid
 from tilefwk.search.ledger import Ledger
 from tilefwk.search.settings import LARGEST_SEED, require_integer, require_seconds

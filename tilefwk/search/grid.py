@@ -6,7 +6,7 @@ from itertools import combinations
 
 import numpy as np
 
-from tilefwk.arithmetic import Integers
+from tilefwk.base.arithmetic import Integers
 from tilefwk.space import Candidates, Space
 
 EXTRA_MOVES = 0.7  # parameters that a mutation moves on average, beside its first

@@ -11,7 +11,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, IntD
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
-from tilefwk.errors import InputError
+from tilefwk.base.errors import InputError
 from tilefwk.search.study import create_study
 
 

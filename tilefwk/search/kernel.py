@@ -7,7 +7,7 @@ from typing import TypedDict
 
 import numpy as np
 
-from tilefwk.arithmetic import Floats
+from tilefwk.base.arithmetic import Floats
 from tilefwk.search.grid import Grid, thin
 from tilefwk.search.ledger import BatchCost, Ledger, rank
 from tilefwk.search.pgo import core_select, pruning
@@ -15,7 +15,15 @@ from tilefwk.search.proposals import scattered
 from tilefwk.search.refine import refine
 from tilefwk.search.settings import SearchSettings
 from tilefwk.search.surrogate import Surrogate
-from tilefwk.space import Candidates, Tiling, TilingFields, TilingSpace, as_candidates, as_tiling
+from tilefwk.space import (
+    Candidates,
+    Space,
+    Tiling,
+    TilingFields,
+    TilingSpace,
+    as_candidates,
+    as_tiling,
+)
 
 STUDY_BREADTH = 128  # a trial is dearer than a thousand candidates, so its sampler stays narrow
 
@@ -41,7 +49,7 @@ class SearchResult:
 
 
 def search_tilings(
-    space: TilingSpace, cost: BatchCost, settings: SearchSettings, starts: Sequence[Tiling]
+    space: Space, cost: BatchCost, settings: SearchSettings, starts: Sequence[Tiling]
 ) -> SearchResult:
     """Search from `starts`, the default and any warm starts. `cost` only sees legal rows.
 
@@ -52,7 +60,8 @@ def search_tilings(
     random = np.random.default_rng(settings.seed)
     if starts:
         ledger.spend(ledger.fresh(as_candidates(starts)), "start", keep_all=True)
-    _run_pgo(ledger, space, settings)
+    if isinstance(space, TilingSpace):
+        _run_pgo(ledger, space, settings)
     if settings.trials:
         from tilefwk.search.study import run_study
 

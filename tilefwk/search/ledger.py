@@ -11,8 +11,8 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tilefwk.arithmetic import Floats, Integers, Mask
-from tilefwk.errors import InputError
+from tilefwk.base.arithmetic import Floats, Integers, Mask
+from tilefwk.base.errors import InputError
 from tilefwk.space import Candidates, Space, Tiling, as_tiling
 
 BatchCost: TypeAlias = Callable[[Candidates], Floats]

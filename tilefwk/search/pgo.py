@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tilefwk.arithmetic import Integers, ceil_div, round_up
+from tilefwk.base.arithmetic import Integers, ceil_div, round_up
 from tilefwk.search.grid import product, share_out, spread, thin
 from tilefwk.search.settings import DEFAULT_STEP_MAX
 from tilefwk.space import Candidates, TileAxis, TilingSpace

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from tilefwk.errors import InputError, suggest
-from tilefwk.limits import MAX_SEARCH_EVALUATIONS, MAX_SEARCH_TRIALS
+from tilefwk.base.errors import InputError, suggest
+from tilefwk.base.limits import MAX_SEARCH_EVALUATIONS, MAX_SEARCH_TRIALS
 
 ALGORITHMS = ("core_select", "pruning")
 DEFAULT_STEP_MAX = 16

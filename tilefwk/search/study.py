@@ -9,7 +9,7 @@ import optuna
 from optuna.distributions import BaseDistribution, IntDistribution
 from optuna.trial import FrozenTrial
 
-from tilefwk.arithmetic import Floats, Integers
+from tilefwk.base.arithmetic import Floats, Integers
 from tilefwk.search.grid import Grid, cross, thin
 from tilefwk.search.ledger import Ledger, rank
 from tilefwk.search.proposals import scattered

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tilefwk.arithmetic import Floats, Integers
+from tilefwk.base.arithmetic import Floats, Integers
 
 Features: TypeAlias = NDArray[np.float32]
 

@@ -10,14 +10,14 @@ from collections.abc import Hashable
 from typing import Self, TypeAlias
 from weakref import WeakSet
 
-from tilefwk.errors import InputError, StoreError
+from tilefwk.base.errors import InputError, StoreError
 from tilefwk.hardware import Chip, find_chip
-from tilefwk.ops.record import Op
-from tilefwk.ops.target import Target
-from tilefwk.serving.graph_plan import Plan
-from tilefwk.serving.plan import MISSES
-from tilefwk.serving.planner import serve, unserved
-from tilefwk.serving.shelf import Shelf
+from tilefwk.kinds.record import Op
+from tilefwk.kinds.target import Target
+from tilefwk.plans.composite import Plan, unserved
+from tilefwk.plans.kernel import MISSES
+from tilefwk.serving.entry_reader import EntryReader
+from tilefwk.serving.planner import serve
 from tilefwk.serving.targets import Setup
 from tilefwk.serving.usage import Tally, UsageWriter
 from tilefwk.split import without_stalls
@@ -101,7 +101,7 @@ class TilingCache:
                 return known
             self._planned += 1
             with without_stalls():
-                plan = serve(op, target, self._shelf)
+                plan = serve(op, target, self._entries)
         except StoreError as error:
             log.warning("serving default tilings: %s", error)
             self._failed_at = time.monotonic()
@@ -123,7 +123,7 @@ class TilingCache:
         self._forget()
 
     def _forget(self) -> None:
-        self._shelf, self._planned = Shelf(self._database), 0
+        self._entries, self._planned = EntryReader(self._database), 0
         self._misses: OrderedDict[Hashable, Served] = OrderedDict()
         self._hits: dict[Hashable, Served] = {}
         self._same_ops: dict[int, tuple[str | Chip, Served]] = {}

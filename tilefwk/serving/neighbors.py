@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from tilefwk.base.errors import InputError
 from tilefwk.cache.key import FunctionKey
-from tilefwk.errors import InputError
-from tilefwk.ops.pinning import parameter_values
-from tilefwk.ops.template import Template
-from tilefwk.serving.plan import KernelPlan, plan_of
+from tilefwk.kinds.pinning import parameter_values
+from tilefwk.kinds.protocols import Modelled
+from tilefwk.kinds.template import Template
+from tilefwk.plans.kernel import KernelPlan, plan_of
 from tilefwk.space import Tiling, as_candidates
 from tilefwk.storage.entries import Relative
 
@@ -60,7 +61,7 @@ def borrowed_plan(template: Template[Any], key: FunctionKey, family: Family) -> 
     default = template.default_tiling()
     own_hash = key.hash  # if it has a row, that is damaged
     relatives = [each for each in family.nearest(template.op.sizes()) if each.hash != own_hash]
-    if not template.op.has_model:  # nothing can rank the offers, so the nearest legal one stands
+    if not isinstance(template, Modelled):  # nothing ranks the offers: the nearest legal one stands
         offers = _offers(template, family, relatives)
         nearest = next((each for each in offers if not template.violations(each)), None)
         return plan_of(template, key, nearest or default, "neighbor" if nearest else "default")

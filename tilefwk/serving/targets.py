@@ -5,12 +5,12 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tilefwk.config import AutoFuseConfig, resolve_config
-from tilefwk.errors import InputError
-from tilefwk.graph import FUSION_SETTINGS
+from tilefwk.autofuse import AutoFuseConfig, resolve_config
+from tilefwk.autofuse.settings import FUSION_SETTINGS
+from tilefwk.base.errors import InputError
 from tilefwk.hardware import Chip
-from tilefwk.ops.record import Op
-from tilefwk.ops.target import Target
+from tilefwk.kinds.record import Op
+from tilefwk.kinds.target import Target
 from tilefwk.sim.calibrations import load_calibration
 from tilefwk.sim.constants import Calibration
 from tilefwk.workload import Workload

@@ -6,13 +6,12 @@ import threading
 from collections import Counter, defaultdict, deque
 from typing import TypeAlias
 
+from tilefwk.base.errors import StoreError
 from tilefwk.cache.key import canonical_json, digest
-from tilefwk.errors import StoreError
-from tilefwk.ops.record import Op
-from tilefwk.ops.target import Target
-from tilefwk.serving.graph_plan import Plan
-from tilefwk.serving.plan import MISSES
-from tilefwk.serving.planner import unserved
+from tilefwk.kinds.record import Op
+from tilefwk.kinds.target import Target
+from tilefwk.plans.composite import Plan, unserved
+from tilefwk.plans.kernel import MISSES
 from tilefwk.storage.database import SHORT_WAIT_SECONDS, Database
 from tilefwk.storage.usage import Miss, add_lookups, queue_misses
 

@@ -6,9 +6,9 @@ import re
 from dataclasses import asdict
 from pathlib import Path
 
-from tilefwk.errors import InputError, suggest
-from tilefwk.files import replacing
-from tilefwk.home import home_folder, home_write_errors
+from tilefwk.base.errors import InputError, suggest
+from tilefwk.base.files import replacing
+from tilefwk.base.home import home_folder, home_write_errors
 from tilefwk.sim.constants import Calibration
 
 _FORMAT_VERSION = 1

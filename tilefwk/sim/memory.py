@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tilefwk.arithmetic import Numbers
+from tilefwk.base.arithmetic import Numbers
 from tilefwk.hardware import ARCH_A2, Chip
 
 BYTES_PER_US_PER_TBPS = 1e6

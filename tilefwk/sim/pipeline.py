@@ -6,7 +6,7 @@ from functools import reduce
 
 import numpy as np
 
-from tilefwk.arithmetic import Numbers
+from tilefwk.base.arithmetic import Numbers
 
 
 @dataclass(frozen=True)

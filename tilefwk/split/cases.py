@@ -8,8 +8,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from tilefwk import limits
-from tilefwk.errors import InputError, located, suggest
+from tilefwk.base import limits
+from tilefwk.base.errors import InputError, located, suggest
 from tilefwk.split.policies import split
 from tilefwk.split.problem import MAX_WORD, SplitProblem, TileParams, whole_number
 

@@ -5,7 +5,7 @@ No branch depends on a length or a row, so these take NumPy arrays of them, and 
 
 from typing import Any, TypeAlias
 
-from tilefwk.arithmetic import Numbers
+from tilefwk.base.arithmetic import Numbers
 
 Words: TypeAlias = Any
 """Integers: a list in Python, an int64 array when compiled."""

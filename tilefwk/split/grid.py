@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilefwk.arithmetic import Integers, ceil_div
+from tilefwk.base.arithmetic import Integers, ceil_div
 from tilefwk.split import geometry
 from tilefwk.split.problem import SplitProblem, TileParams, checked_row_count
 

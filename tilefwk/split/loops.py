@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tilefwk.arithmetic import Numbers
+from tilefwk.base.arithmetic import Numbers
 from tilefwk.split.geometry import (
     BATCH,
     GROUP,

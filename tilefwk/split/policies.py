@@ -5,9 +5,9 @@ from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
-from tilefwk import limits
-from tilefwk.arithmetic import Integers
-from tilefwk.errors import InputError, suggest
+from tilefwk.base import limits
+from tilefwk.base.arithmetic import Integers
+from tilefwk.base.errors import InputError, suggest
 from tilefwk.split import loops
 from tilefwk.split.problem import (
     MAX_TOTAL_COST,

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tilefwk import limits
-from tilefwk.arithmetic import Integers
-from tilefwk.errors import InputError
+from tilefwk.base import limits
+from tilefwk.base.arithmetic import Integers
+from tilefwk.base.errors import InputError
 from tilefwk.split import geometry
 
 UNLIMITED_TOKENS = 2**31 - 1  # the vendor's "no limit" for pre_token and next_token

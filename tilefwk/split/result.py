@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tilefwk.errors import InputError
+from tilefwk.base.errors import InputError
 from tilefwk.split import geometry, loops
 from tilefwk.split.problem import SplitProblem, TileParams
 

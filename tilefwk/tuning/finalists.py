@@ -9,15 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from tilefwk.errors import DamagedEntryError, InputError
-from tilefwk.measure.bench import SCREENING, Bench, OutOfRunsError
-from tilefwk.ops.custom import CustomTemplate
-from tilefwk.ops.pinning import parameter_values
-from tilefwk.ops.template import Template
+from tilefwk.base.errors import DamagedEntryError, InputError
+from tilefwk.kinds.custom import CustomTemplate
+from tilefwk.kinds.pinning import parameter_values
+from tilefwk.kinds.protocols import Modelled
+from tilefwk.kinds.template import Template
+from tilefwk.measure.runner import SCREENING, KernelRunner, OutOfRunsError
+from tilefwk.plans.kernel import check_launch
 from tilefwk.search.discrete import Point, minimize
 from tilefwk.search.kernel import SearchResult
 from tilefwk.search.ledger import rank
-from tilefwk.serving.plan import check_launch
 from tilefwk.space import Tiling, TilingFields, as_tiling
 from tilefwk.tuning.kernel import search_kernel
 from tilefwk.tuning.measure_plan import CUSTOM_FINALISTS, MeasureJob
@@ -38,7 +39,7 @@ def tiling_of(template: Template[Any], fields: TilingFields) -> Tiling | None:
 
 
 def modelled_finalists(
-    job: MeasureJob, template: Template[Any], bench: Bench, favourite: Tiling | None
+    job: MeasureJob, template: Modelled[Any], runner: KernelRunner, favourite: Tiling | None
 ) -> tuple[list[Tiling], dict[str, int]]:
     """The simulated winner, then fast tilings that differ most; with the search's rejections.
 
@@ -46,12 +47,12 @@ def modelled_finalists(
     """
     found = search_kernel(job.kernel, template)
     first = [*filter(None, [favourite]), *template.reference_tilings().values()]
-    seen = {bench.candidate_hash(template.default_tiling())}
+    seen = {runner.candidate_hash(template.default_tiling())}
 
     def is_new_and_sound(tiling: Tiling) -> bool:
-        if bench.candidate_hash(tiling) in seen:
+        if runner.candidate_hash(tiling) in seen:
             return False
-        seen.add(bench.candidate_hash(tiling))
+        seen.add(runner.candidate_hash(tiling))
         try:
             check_launch(template, template.launch(tiling))
         except DamagedEntryError:
@@ -76,26 +77,26 @@ def _far_apart(found: SearchResult, taken: Sequence[Tiling]) -> Iterator[Tiling]
 
 
 def searched_finalists(
-    job: MeasureJob, template: CustomTemplate, bench: Bench, baseline: Tiling
+    job: MeasureJob, template: CustomTemplate, runner: KernelRunner, baseline: Tiling
 ) -> tuple[list[Tiling], dict[str, int]]:
     """The best of a search with one run for each point. Every earlier run is reused free."""
 
     def first_run_us(tiling: Tiling) -> float | None:
-        return None if bench.has_failed(tiling) else bench.samples_us(tiling, SCREENING)[0]
+        return None if runner.has_failed(tiling) else runner.samples_us(tiling, SCREENING)[0]
 
     def run_us(tiling: Tiling) -> float | None:
-        bench.take_turns([tiling], SCREENING, 1)
+        runner.take_turns([tiling], SCREENING, 1)
         return first_run_us(tiling)
 
     def cost(point: Point) -> float | None:
         return run_us(tuple(parameter_values(template, point).values()))
 
     def tried() -> list[Tiling]:
-        stored = (tiling_of(template, each.tiling) for each in bench.measurements if each.has_run)
+        stored = (tiling_of(template, each.tiling) for each in runner.measurements if each.has_run)
         return list(filter(None, stored))
 
     space, known = template.space, tried()
-    spent = sum(bench.is_ours(tiling) for tiling in known if tiling != baseline)
+    spent = sum(runner.is_ours(tiling) for tiling in known if tiling != baseline)
     rejections: dict[str, int] = {}
     with suppress(OutOfRunsError):
         rejections = minimize(
@@ -106,9 +107,9 @@ def searched_finalists(
             seed=job.kernel.search.seed,
             seconds=job.kernel.search.seconds,
             known=[(template.describe(tiling), first_run_us(tiling)) for tiling in known],
-            starts=[m.tiling for m in bench.measurements if tiling_of(template, m.tiling)],
+            starts=[m.tiling for m in runner.measurements if tiling_of(template, m.tiling)],
         ).rejections
-    working = [each for each in tried() if each != baseline and not bench.has_failed(each)]
+    working = [each for each in tried() if each != baseline and not runner.has_failed(each)]
     working.sort(key=lambda tiling: (first_run_us(tiling), tiling))
     # Free, unless a point was measured before there was a check: that runs now.
     right = (tiling for tiling in working if run_us(tiling) is not None)

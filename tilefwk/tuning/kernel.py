@@ -5,17 +5,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from tilefwk.base.errors import InputError, located
 from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import FunctionKey, canonical_json, digest
-from tilefwk.errors import InputError, located
-from tilefwk.ops.pinning import parameter_values
-from tilefwk.ops.record import Op
-from tilefwk.ops.registry import template_for
-from tilefwk.ops.target import Target
-from tilefwk.ops.template import Template
+from tilefwk.kinds.pinning import parameter_values
+from tilefwk.kinds.protocols import Modelled
+from tilefwk.kinds.record import Op
+from tilefwk.kinds.registry import model_for
+from tilefwk.kinds.target import Target
+from tilefwk.plans.kernel import KernelPlan, check_launch, plan_of
 from tilefwk.search.kernel import SearchResult, search_tilings
 from tilefwk.search.settings import SearchSettings
-from tilefwk.serving.plan import KernelPlan, check_launch, plan_of
 from tilefwk.space import Tiling, TilingFields
 from tilefwk.storage.searches import SearchRecord
 
@@ -56,7 +56,7 @@ def tune_batch(jobs: Sequence[KernelJob]) -> list[Outcome]:
 def tune_kernel(job: KernelJob) -> Outcome:
     """Search in closed form, time the finalists and the baseline again, and check the winner."""
     with located(place=job.op.label):
-        template = template_for(job.op, job.target)
+        template = model_for(job.op, job.target)
         found = search_kernel(job, template)
     default = plan_of(template, job.key, template.default_tiling(), "default")
     best = found.best(job.target.config.autofuse_pgo_topn or _MOST_FINALISTS)
@@ -77,7 +77,7 @@ def tune_kernel(job: KernelJob) -> Outcome:
     )
 
 
-def search_kernel(job: KernelJob, template: Template[Any]) -> SearchResult:
+def search_kernel(job: KernelJob, template: Modelled[Any]) -> SearchResult:
     starts: list[Tiling] = [template.default_tiling(), *template.reference_tilings().values()]
     for fields in job.warm_starts:
         with suppress(InputError):  # its parameters may be those of an older template

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tilefwk.base.errors import InputError
 from tilefwk.cache.key import FunctionKey, canonical_json, digest
-from tilefwk.errors import InputError
-from tilefwk.measure.contest import confirmation_runs
+from tilefwk.measure.confirmation import confirmation_runs
 from tilefwk.measure.settings import MeasureSettings, program_digest
-from tilefwk.serving.keys import baseline_key, measured_key
-from tilefwk.serving.plan import untuned_plan
-from tilefwk.serving.shelf import Shelf
+from tilefwk.plans.kernel import untuned_plan
+from tilefwk.plans.keys import baseline_key, measured_key
+from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.storage.database import Database
 from tilefwk.storage.searches import searches_made
 from tilefwk.tuning.kernel import KernelJob
@@ -72,7 +72,7 @@ def plan_measurements(
     kernels: Sequence[tuple[KernelJob, int]],
     settings: MeasureSettings,
     database: Database,
-    shelf: Shelf,
+    entries: EntryReader,
 ) -> MeasurePlan:
     """`kernels` come with their counts."""
     jobs, left_out, runs_left = [], [], settings.budget
@@ -89,7 +89,7 @@ def plan_measurements(
     if not kernels:
         log.warning("there is nothing to measure: pinned kernels are not tuned")
     made = set() if settings.retry_failed else searches_made(database, [j.key.hash for j in jobs])
-    jobs = [replace(job, is_done=_is_done(job, made, shelf)) for job in jobs]
+    jobs = [replace(job, is_done=_is_done(job, made, entries)) for job in jobs]
     return MeasurePlan(settings, tuple(jobs), tuple(left_out))
 
 
@@ -121,8 +121,8 @@ def _needed_runs(kernel: KernelJob, settings: MeasureSettings, candidates: int) 
     return candidates + finalists * (repeats - 1) + repeats + confirmation_runs(repeats)
 
 
-def _is_done(job: MeasureJob, made: set[tuple[str, str]], shelf: Shelf) -> bool:
+def _is_done(job: MeasureJob, made: set[tuple[str, str]], entries: EntryReader) -> bool:
     op, target = job.kernel.op, job.kernel.target
-    plan = shelf.stored(op, target, job.key)
+    plan = entries.stored(op, target, job.key)
     is_current = plan and plan.entry and plan.entry.baseline_key == baseline_key(op, target)
     return bool(is_current) and (job.key.hash, job.search_key) in made

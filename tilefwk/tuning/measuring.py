@@ -6,18 +6,18 @@ from dataclasses import replace
 from statistics import median
 from typing import Any
 
+from tilefwk.base.errors import located
 from tilefwk.cache.key import canonical_json, digest
-from tilefwk.errors import located
-from tilefwk.measure.bench import SCREENING, Bench, NoBaselineError, OutOfRunsError
-from tilefwk.measure.contest import Verdict, hold_contest
+from tilefwk.kinds.custom import CustomTemplate
+from tilefwk.kinds.registry import require_model, template_for
+from tilefwk.kinds.template import Template
+from tilefwk.measure.confirmation import Verdict, confirm_winner
 from tilefwk.measure.device import Device
-from tilefwk.ops.custom import CustomTemplate
-from tilefwk.ops.registry import template_for
-from tilefwk.ops.template import Template
-from tilefwk.serving.keys import measurements_hash
-from tilefwk.serving.plan import KernelPlan, check_launch, plan_of
-from tilefwk.serving.results import DeviceUse, Failure
-from tilefwk.serving.shelf import Shelf
+from tilefwk.measure.runner import SCREENING, KernelRunner, NoBaselineError, OutOfRunsError
+from tilefwk.plans.kernel import KernelPlan, check_launch, plan_of
+from tilefwk.plans.keys import measurements_hash
+from tilefwk.plans.results import DeviceUse, Failure
+from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.space import Tiling
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import keep_better
@@ -73,8 +73,8 @@ def device_use(
 
 def _measure_kernel(job: MeasureJob, device: Device, database: Database) -> Outcome:
     op, target, runs_before = job.kernel.op, job.kernel.target, device.runs
-    template, shelf = template_for(op, target), Shelf(database)
-    bench = Bench(
+    template, entries = template_for(op, target), EntryReader(database)
+    runner = KernelRunner(
         template,
         device,
         database,
@@ -83,24 +83,24 @@ def _measure_kernel(job: MeasureJob, device: Device, database: Database) -> Outc
         most_runs=job.most_runs,
     )
     if isinstance(template, CustomTemplate):
-        baseline = bench.start_with(template.baselines)
-        finalists, rejections = searched_finalists(job, template, bench, baseline)
+        baseline = runner.start_with(template.baselines)
+        finalists, rejections = searched_finalists(job, template, runner, baseline)
     else:
-        baseline = bench.start_with([template.default_tiling()])
-        favourite = _tiling(template, shelf.stored(op, target, job.kernel.key))
-        finalists, rejections = modelled_finalists(job, template, bench, favourite)
-    holder = _tiling(template, shelf.stored(op, target, job.key))
-    verdict = hold_contest(bench, baseline, finalists, holder, job.measuring.repeats)
+        baseline = runner.start_with([template.default_tiling()])
+        favourite = _tiling(template, entries.stored(op, target, job.kernel.key))
+        finalists, rejections = modelled_finalists(job, require_model(template), runner, favourite)
+    holder = _tiling(template, entries.stored(op, target, job.key))
+    verdict = confirm_winner(runner, baseline, finalists, holder, job.measuring.repeats)
     winner = plan_of(template, job.key, verdict.winner, "tuned")
     check_launch(template, winner.launch)
-    summary = {"rejections": rejections} | _summary(bench, finalists, verdict)
+    summary = {"rejections": rejections} | _summary(runner, finalists, verdict)
     runs = device.runs - runs_before
     entry = winner.to_entry(target, verdict.time_us, verdict.baseline_us)
     if baseline != template.default_tiling():
         entry = replace(entry, stand_in=template.describe(baseline))
     return Outcome(
         entry,
-        SearchRecord(job.key.hash, job.search_key, job.settings, runs, summary, _trials(bench)),
+        SearchRecord(job.key.hash, job.search_key, job.settings, runs, summary, _trials(runner)),
     )
 
 
@@ -108,16 +108,16 @@ def _tiling(template: Template[Any], plan: KernelPlan | None) -> Tiling | None:
     return tiling_of(template, plan.tiling) if plan else None
 
 
-def _summary(bench: Bench, finalists: list[Tiling], verdict: Verdict) -> dict[str, Any]:
+def _summary(runner: KernelRunner, finalists: list[Tiling], verdict: Verdict) -> dict[str, Any]:
     screened = [
-        {"tiling": bench.measurement(tiling).tiling, "time_us": median(samples_us)}
+        {"tiling": runner.measurement(tiling).tiling, "time_us": median(samples_us)}
         for tiling in finalists
-        if (samples_us := bench.samples_us(tiling, SCREENING)) and not bench.has_failed(tiling)
+        if (samples_us := runner.samples_us(tiling, SCREENING)) and not runner.has_failed(tiling)
     ]
     return {"finalists": screened, "noise": verdict.noise}
 
 
-def _trials(bench: Bench) -> list[dict[str, Any]]:
+def _trials(runner: KernelRunner) -> list[dict[str, Any]]:
     return [
         {
             "number": number,
@@ -125,5 +125,5 @@ def _trials(bench: Bench) -> list[dict[str, Any]]:
             "time_us": None if each.failure else median(each.samples_us),
             "origin": "device",
         }
-        for number, each in enumerate((m for m in bench.measurements if m.has_run), 1)
+        for number, each in enumerate((m for m in runner.measurements if m.has_run), 1)
     ]

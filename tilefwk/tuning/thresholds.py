@@ -5,15 +5,16 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from tilefwk.autofuse import AutoFuseConfig, dfx_flag_string
 from tilefwk.cache.key import canonical_json, digest
-from tilefwk.config import AutoFuseConfig, dfx_flag_string
-from tilefwk.ops.record import Op
-from tilefwk.ops.registry import template_for
-from tilefwk.ops.target import Target
+from tilefwk.kinds.protocols import AutofuseTiled
+from tilefwk.kinds.record import Op
+from tilefwk.kinds.registry import model_for, template_for
+from tilefwk.kinds.target import Target
+from tilefwk.plans.keys import function_key
+from tilefwk.plans.results import FlagStudy
 from tilefwk.search.discrete import Point, minimize
 from tilefwk.search.settings import SearchSettings
-from tilefwk.serving.keys import function_key
-from tilefwk.serving.results import FlagStudy
 from tilefwk.space import Tiling
 from tilefwk.storage.database import Database
 from tilefwk.storage.searches import SearchRecord, read_searches
@@ -62,7 +63,11 @@ def threshold_job(
         return None
     steered = [(op, count) for op, count in kernels if op.baseline_settings(target.config)]
     templates = [(template_for(op, target), count) for op, count in steered]
-    solved = [(each, count) for each, count in templates if each.follows_thresholds]
+    solved = [
+        (each, count)
+        for each, count in templates
+        if isinstance(each, AutofuseTiled) and each.follows_thresholds
+    ]
     compiled = [(each, count) for each, count in solved if each.apply == "flags"]
     chosen = tuple((each.op, count) for each, count in compiled or solved)
     return ThresholdJob(chosen, target, search, bool(compiled)) if chosen else None
@@ -77,7 +82,7 @@ def study_thresholds(job: ThresholdJob) -> SearchRecord:
         target = replace(job.target, config=replace(config, **point))
         total = 0.0
         for index, (op, count) in enumerate(job.kernels):
-            template = template_for(op, target)
+            template = model_for(op, target)
             tiling = template.default_tiling()
             if (index, tiling) not in times_us:
                 times_us[index, tiling] = template.simulate(template.launch(tiling)).time_us

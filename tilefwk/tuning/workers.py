@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from multiprocessing.context import SpawnContext, SpawnProcess
 from typing import Any, Protocol, TypeAlias
 
-from tilefwk.errors import TilefwkError
+from tilefwk.base.errors import TilefwkError
 
 Work: TypeAlias = Callable[[], Any]
 """A piece of work that can be pickled."""

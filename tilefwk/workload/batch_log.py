@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tilefwk.errors import InputError, located
-from tilefwk.limits import MAX_NESTING, MAX_OPS
-from tilefwk.ops.record import Op
+from tilefwk.base.errors import InputError, located
+from tilefwk.base.limits import MAX_NESTING, MAX_OPS
+from tilefwk.kinds.record import Op, Skipped
 from tilefwk.workload.document import parse_document, plain_value
 from tilefwk.workload.fields import (
     checked,
@@ -18,7 +18,7 @@ from tilefwk.workload.fields import (
     op_from_fields,
     too_many_ops,
 )
-from tilefwk.workload.record import Skipped, Workload
+from tilefwk.workload.record import Workload
 from tilefwk.workload.text import TextFile
 
 logger = logging.getLogger(__name__)

@@ -12,8 +12,8 @@ from typing import Any
 
 import yaml
 
-from tilefwk.errors import InputError
-from tilefwk.limits import MAX_NESTING, MAX_OPS, MAX_WORKLOAD_VALUES, MAX_YAML_ALIAS_NODES
+from tilefwk.base.errors import InputError
+from tilefwk.base.limits import MAX_NESTING, MAX_OPS, MAX_WORKLOAD_VALUES, MAX_YAML_ALIAS_NODES
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TEXT_KEYS = frozenset({"soc", "name"})  # `soc: 910_9382` and `name: 1.10` are not numbers

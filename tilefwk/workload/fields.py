@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tilefwk.errors import InputError, located
-from tilefwk.graph import Graph, parse_any_op, unfused
+from tilefwk.base.errors import InputError
+from tilefwk.base.limits import MAX_OPS
 from tilefwk.hardware import Chip, find_chip
-from tilefwk.limits import MAX_OPS
-from tilefwk.ops import registry
-from tilefwk.ops.record import Op
-from tilefwk.ops.target import Target
+from tilefwk.kinds import registry
+from tilefwk.kinds.record import Op
+from tilefwk.kinds.registry import parse_op
+from tilefwk.kinds.target import Target
 
 _LONGEST_SOC = 4096  # a path at most
 
@@ -20,7 +20,7 @@ _LONGEST_SOC = 4096  # a path at most
 def op_from_fields(fields: Mapping[str, Any]) -> Op:
     """The one place where fields become an op, whichever format they came from."""
     try:
-        return parse_any_op(fields)
+        return parse_op(fields)
     except InputError as error:
         if "unknown" in error.problem or not _is_number_as_text(fields.get(error.place)):
             raise
@@ -35,13 +35,7 @@ def _is_number_as_text(value: object) -> bool:
 
 def checked(op: Op, chip: Chip) -> Op:
     """The op itself, unless no template can tile it on this chip."""
-    target = Target(chip)
-    if isinstance(op, Graph):
-        for kernel in unfused(op, target).kernels:
-            with located(place=f"node {kernel.name}"):
-                registry.template_for(kernel, target)
-    else:
-        registry.template_for(op, target)
+    registry.require_templates(op, Target(chip))
     return op
 
 

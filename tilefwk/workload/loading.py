@@ -5,8 +5,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from tilefwk.errors import located
-from tilefwk.limits import MAX_LINE_CHARACTERS
+from tilefwk.base.errors import located
+from tilefwk.base.limits import MAX_LINE_CHARACTERS
 from tilefwk.workload.model.serving_shape import ServingShape
 from tilefwk.workload.profile.columns import find_header
 from tilefwk.workload.profile.folder import profile_in

@@ -4,17 +4,7 @@ from dataclasses import dataclass
 
 from tilefwk.hardware import Chip
 from tilefwk.hardware.chip import known_chips
-from tilefwk.ops.record import Op
-
-
-@dataclass(frozen=True)
-class Skipped:
-    """Rows of the input that became no op."""
-
-    op: str
-    count: int
-    measured_us: float  # of all these rows together; 0 where it is unknown
-    reason: str
+from tilefwk.kinds.record import Op, Skipped
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 import re
 
-from tilefwk.errors import InputError
-from tilefwk.limits import MAX_LINE_CHARACTERS, MAX_OPS, MAX_WORKLOAD_BYTES
+from tilefwk.base.errors import InputError
+from tilefwk.base.limits import MAX_LINE_CHARACTERS, MAX_OPS, MAX_WORKLOAD_BYTES
 from tilefwk.workload.batch_log import is_batch_log, read_batch_log
 from tilefwk.workload.document import Section, parse_document
 from tilefwk.workload.fields import too_many_ops

@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import TextIO
 
-from tilefwk.errors import InputError
-from tilefwk.limits import MAX_LINE_CHARACTERS, MAX_PROFILE_BYTES
+from tilefwk.base.errors import InputError
+from tilefwk.base.limits import MAX_LINE_CHARACTERS, MAX_PROFILE_BYTES
 
 _CHUNK_BYTES = 2**20
 _STRAY_ZEROS = 4  # that text may have; a crash may also leave any number at its end

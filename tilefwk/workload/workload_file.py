@@ -5,12 +5,12 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from tilefwk.errors import InputError, suggest
+from tilefwk.base.errors import InputError, suggest
 from tilefwk.hardware import Chip
-from tilefwk.ops.record import Op
+from tilefwk.kinds.record import Op, Skipped
 from tilefwk.workload.document import Section
 from tilefwk.workload.fields import checked, choose_chip, op_from_fields
-from tilefwk.workload.record import Skipped, Workload
+from tilefwk.workload.record import Workload
 
 _KEYS = ("soc", "ops", "skipped", "anchors")  # `anchors` only holds values for aliases to name
 _SKIPPED_KEYS = ("op", "count", "measured_us", "reason")

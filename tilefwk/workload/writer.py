@@ -6,8 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from tilefwk.errors import InputError
-from tilefwk.ops.record import Op
+from tilefwk.base.errors import InputError
+from tilefwk.kinds.record import Op
 from tilefwk.workload.record import Workload
 
 

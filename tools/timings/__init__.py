@@ -11,8 +11,8 @@ from typing import Any
 from tilefwk.calibrate import fitting
 from tilefwk.calibrate.fitting import Observation
 from tilefwk.hardware import Chip, find_chip
-from tilefwk.ops.registry import kind_named, parse_op
-from tilefwk.ops.target import Target
+from tilefwk.kinds.registry import kind_named, parse_op
+from tilefwk.kinds.target import Target
 from tilefwk.sim.constants import Calibration, Constants
 
 REFERENCE = Path(__file__).parents[3] / "shared"

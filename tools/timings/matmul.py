@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tilefwk.calibrate.fitting import Observation
-from tilefwk.ops.matmul import MatmulOp
-from tilefwk.ops.matmul.profile import as_in_a_model
+from tilefwk.kinds.matmul import MatmulOp
+from tilefwk.kinds.matmul.profile import as_in_a_model
 from tilefwk.sim.memory import hbm_us
 from timings import PROFILE_CHIPS, chip_named, observe, table
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from tilefwk import workload
+from tilefwk.base.errors import InputError
 from tilefwk.calibrate.fitting import Observation
-from tilefwk.errors import InputError
 from timings import PROFILE_CHIPS, observe, profile, table
 
 _NAMES = {

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tilefwk.errors import InputError, suggest
+from tilefwk.base.errors import InputError, suggest
 from tilefwk.workload.document import Section
 
 # Other families look alike but differ in ways that these keys do not show, so they are refused.

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tilefwk.arithmetic import ceil_div
-from tilefwk.errors import InputError
+from tilefwk.base.arithmetic import ceil_div
+from tilefwk.base.errors import InputError
 from tilefwk.workload.model.architecture import Architecture, Experts, GroupedQuery, Latent
 from tilefwk.workload.model.serving_shape import ServingShape
 

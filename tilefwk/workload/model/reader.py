@@ -4,13 +4,14 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from tilefwk.errors import InputError, located
+from tilefwk.base.errors import InputError, located
+from tilefwk.kinds.record import Skipped
 from tilefwk.workload.document import Section
 from tilefwk.workload.fields import checked, choose_chip, op_from_fields
 from tilefwk.workload.model.architecture import Architecture, read_architecture
 from tilefwk.workload.model.layers import model_fields
 from tilefwk.workload.model.serving_shape import ServingShape
-from tilefwk.workload.record import Skipped, Workload
+from tilefwk.workload.record import Workload
 
 logger = logging.getLogger(__name__)
 

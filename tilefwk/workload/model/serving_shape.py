@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from tilefwk.errors import InputError
-from tilefwk.limits import MAX_BATCH, MAX_SEQUENCE_TOKENS
+from tilefwk.base.errors import InputError
+from tilefwk.base.limits import MAX_BATCH, MAX_SEQUENCE_TOKENS
 
 _MAX_CHIPS = 4096
 _MAX_CHOICES = 64  # of batch sizes, and of context lengths

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tilefwk.errors import InputError
+from tilefwk.base.errors import InputError
 
 PROFILE_AGAIN = (
     "profile again with record_shapes=True and profiler_level=ProfilerLevel.Level1, "

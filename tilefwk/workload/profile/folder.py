@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tilefwk.errors import InputError
+from tilefwk.base.errors import InputError
 
 # The PyTorch profiler writes the first from the second, so it is the same run.
 _TABLES = ("kernel_details*.csv", "op_summary*.csv")

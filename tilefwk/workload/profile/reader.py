@@ -6,18 +6,18 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tilefwk.errors import InputError
+from tilefwk.base.errors import InputError
+from tilefwk.base.limits import MAX_BATCH, MAX_SEQUENCE_TOKENS
 from tilefwk.hardware import Chip
-from tilefwk.limits import MAX_BATCH, MAX_SEQUENCE_TOKENS
-from tilefwk.ops import registry
-from tilefwk.ops.profiled import ProfiledKernel
-from tilefwk.ops.record import Op
+from tilefwk.kinds import registry
+from tilefwk.kinds.profiled import ProfiledKernel
+from tilefwk.kinds.record import Op, Skipped
 from tilefwk.workload.fields import checked, choose_chip, identity_text
 from tilefwk.workload.profile.chip_clues import ChipClues, clues_in
 from tilefwk.workload.profile.columns import PROFILE_AGAIN, Header
 from tilefwk.workload.profile.table import Group, Table
 from tilefwk.workload.profile.tensors import read_slots, require_intact, surely_rewritten
-from tilefwk.workload.record import BusiestPipe, ProfileSummary, Skipped, Workload
+from tilefwk.workload.record import BusiestPipe, ProfileSummary, Workload
 from tilefwk.workload.text import TextFile
 
 logger = logging.getLogger(__name__)

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from operator import itemgetter
 
-from tilefwk.errors import InputError
-from tilefwk.limits import MAX_OPS
+from tilefwk.base.errors import InputError
+from tilefwk.base.limits import MAX_OPS
 from tilefwk.workload.fields import too_many_ops
 from tilefwk.workload.profile.columns import PIPES, TENSOR_COLUMNS, Header, columns_of
 from tilefwk.workload.profile.numbers import (

@@ -3,9 +3,9 @@
 import re
 from itertools import zip_longest
 
-from tilefwk.dtypes import parse_dtype
-from tilefwk.errors import InputError
-from tilefwk.ops.profiled import Slot
+from tilefwk.base.dtypes import parse_dtype
+from tilefwk.base.errors import InputError
+from tilefwk.kinds.profiled import Slot
 from tilefwk.workload.profile.numbers import is_missing
 
 _PLAIN_FORMATS = {"ND", "NCL", "NCHW", "NHWC", "NCDHW", "NDHWC", "HWCN", "DHWCN", "RESERVED"}

@@ -1,0 +1,1 @@
+"""What every room needs: errors, limits, dtypes, the home folder, files and rounding."""

@@ -1,0 +1,17 @@
+"""Fused attention: GQA, MLA and the backward pass, over ragged and paged batches."""
+
+from tilefwk.kinds.attention.backward import BackwardTemplate
+from tilefwk.kinds.attention.constants import MODEL
+from tilefwk.kinds.attention.forward import GroupedTemplate, LatentTemplate
+from tilefwk.kinds.attention.profile import from_profile
+from tilefwk.kinds.attention.record import AttentionOp
+from tilefwk.kinds.registry import OpKind
+
+KIND = OpKind(
+    AttentionOp,
+    {10: LatentTemplate, 20: GroupedTemplate, 30: BackwardTemplate},
+    MODEL,
+    from_profile,
+)
+
+__all__ = ["KIND", "AttentionOp"]

@@ -1,0 +1,143 @@
+"""The closed form of a core's time: its blocks' periods, plus filling and draining the pipeline.
+
+These loops are written like the splitter's, on whose axis of cost they work: one source, which
+Python runs on lists and numba on arrays. Times are whole ticks, so both forms agree.
+"""
+
+from tilefwk.kinds.attention.stages import (
+    BARRIER_CYCLES,
+    Rates,
+    block_cycles,
+    cube_cycles,
+    part_cycles,
+)
+from tilefwk.split import Loop, geometry, loops
+from tilefwk.split.geometry import BATCH, HEADS, LENGTHS, Words
+from tilefwk.split.loops import (
+    BEFORE,
+    CLEAR_HI,
+    CLEAR_LO,
+    CROSSED,
+    EXTRA,
+    HI,
+    LO,
+    PLAIN,
+    ROW_WORDS,
+    TAIL,
+)
+
+TICKS = 16  # to a cycle: fine enough for a fit's derivatives, and int64 still holds years
+Cycles = tuple[float, float, float, float]
+
+
+def period(cycles: Cycles) -> float:
+    return max(cycles[0] + cycles[2], cycles[1] + cycles[3])
+
+
+def fill(cycles: Cycles) -> float:
+    """What a run of two or more such blocks takes beyond their periods."""
+    c1, v1, c2, v2 = cycles
+    if c1 + c2 > v1 + v2:
+        return max(v1 - c1, 0.0) + max(v1 - c2, 0.0) + v2
+    return c1 + max(c2 - v1, 0.0) + max(c2 - v2, 0.0)
+
+
+def _weigh_rows(
+    problem: Words, m: int, s: int, prefix: int, rates: Rates
+) -> tuple[Words, Words, Words, int, int]:
+    """The splitter's rows with block times, and two fill times a row: in a run, and alone.
+
+    Then the merge's words, and the two counts of `timing.loaded_keys`.
+    """
+    batch, first = problem[BATCH], loops.first_rows(problem, m)
+    rows, fills = loops.zeros((first[batch] + 1) * ROW_WORDS), loops.zeros(2 * first[batch])
+    loaded = touched = last_height = last_width = last_crossed = 0
+    plain = crossed = tail = closing = (0.0, 0.0, 0.0, 0.0)
+    for request in range(batch):
+        q, k = problem[LENGTHS + request], problem[LENGTHS + batch + request]
+        keys = 0
+        for index in range(first[request], first[request + 1]):
+            at, row = index * ROW_WORDS, index - first[request]
+            height, lo, hi = geometry.row_span(problem, q, k, row, m, s)
+            rows[at + ROW_WORDS + BEFORE] = rows[at + BEFORE]
+            if hi == lo:
+                continue
+            clear_lo, clear_hi = geometry.clear_span(problem, q, k, row, m, s)
+            width, is_crossed = min(s, k - (hi - 1) * s), 0 if clear_lo < hi == clear_hi else 1
+            if height != last_height:
+                plain = block_cycles(rates, float(height), float(s), 0.0, 0.0)
+                crossed = block_cycles(rates, float(height), float(s), 1.0, 0.0)
+            if height != last_height or width != last_width or is_crossed != last_crossed:
+                tail = block_cycles(rates, float(height), float(width), float(is_crossed), 0.0)
+                closing = block_cycles(rates, float(height), float(width), float(is_crossed), 1.0)
+            last_height, last_width, last_crossed = height, width, is_crossed
+            rows[at + LO], rows[at + HI] = lo, hi
+            rows[at + CLEAR_LO], rows[at + CLEAR_HI] = min(clear_lo, hi - 1), min(clear_hi, hi - 1)
+            rows[at + PLAIN] = int(period(plain) * TICKS)
+            rows[at + CROSSED] = int(period(crossed) * TICKS)
+            rows[at + TAIL] = int(period(tail) * TICKS)
+            rows[at + EXTRA] = int((period(closing) - period(tail)) * TICKS)
+            rows[at + ROW_WORDS + BEFORE] += cost_before(rows, at, hi - 1) + rows[at + TAIL]
+            body = plain if rows[at + CLEAR_HI] > rows[at + CLEAR_LO] else crossed
+            fills[2 * index] = int((fill(body) * (hi - lo - 1) + fill(closing)) / (hi - lo) * TICKS)
+            alone = closing if hi - lo == 1 else body
+            fills[2 * index + 1] = int(min(alone[0] + alone[2], alone[1] + alone[3]) * TICKS)
+            keys += (hi - lo - 1) * s + width
+        loaded, touched = loaded + keys, touched + min(keys, k - prefix)
+    return rows, fills, merge_words(rates), loaded, touched
+
+
+def merge_words(rates: Rates) -> Words:
+    """Loads bound the merge. Its last step, taken to be of four queries, writes the result."""
+    merge = loops.zeros(0 if rates.backward else 3)
+    if not rates.backward:
+        empty, single = part_cycles(rates, 0.0)[0], part_cycles(rates, 1.0)[0]
+        load, weigh = part_cycles(rates, 4.0)
+        merge[loops.MERGE_ONCE] = int((BARRIER_CYCLES + load + weigh) * TICKS)
+        merge[loops.MERGE_PART] = int(empty * TICKS)
+        merge[loops.MERGE_ROW] = int((single - empty) * TICKS)
+    return merge
+
+
+def cost_before(rows: Words, at: int, column: int) -> int:
+    """What a core pays for a row's blocks ahead of `column`, the row's extra included."""
+    clear = max(min(column, rows[at + CLEAR_HI]) - rows[at + CLEAR_LO], 0)
+    blocks = clear * rows[at + PLAIN] + (column - rows[at + LO] - clear) * rows[at + CROSSED]
+    return int(blocks + rows[at + EXTRA])
+
+
+def _time_plan(
+    problem: Words,
+    rows: Words,
+    fills: Words,
+    merge: Words,
+    plan: Words,
+    m: int,
+    f: int,
+    width: int,
+    ratio: int,
+) -> tuple[int, int]:
+    """The slowest core's time, and the merge's, for the words of a plan for `width` cores."""
+    first, heads = loops.first_rows(problem, m), problem[HEADS]
+    slowest = start = entry = 0
+    for end in range(loops.ARRAYS, loops.ARRAYS + plan[loops.USED_CORES]):
+        head, row = plan[end + loops.END_HEAD * width], plan[end + loops.END_ROW * width]
+        column = plan[end + loops.END_COLUMN * width]
+        until, next_entry = loops.total_cost(problem, first, rows), 0
+        if head < heads * problem[BATCH]:
+            at = (first[head // heads] + row) * ROW_WORDS
+            until = loops.row_offset(problem, first, rows, head, at)
+            if column > rows[at + LO]:
+                until, next_entry = until + cost_before(rows, at, column), rows[at + EXTRA]
+        if until > start:
+            _, _, _, _, cost, opening = loops.locate(problem, first, rows, start)
+            ending = loops.locate(problem, first, rows, until - 1)[5]
+            alone = 1 if start + cost == until else 0
+            both = fills[opening // ROW_WORDS * 2 + alone] + fills[ending // ROW_WORDS * 2 + alone]
+            slowest = max(slowest, until - start + entry + both // 2)
+        start, entry = until, next_entry
+    return slowest, loops.merge_cost(plan, width, ratio, f, merge) if len(merge) else 0
+
+
+_HELPERS = (cube_cycles, block_cycles, period, fill, cost_before, part_cycles, merge_words)
+weigh_rows, time_plan = Loop(_weigh_rows, _HELPERS), Loop(_time_plan, _HELPERS)

@@ -1,0 +1,100 @@
+"""The rows of a call, one for each query token, and the two ways to share them among cores."""
+
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilefwk.base.arithmetic import Integers, ceil_div
+from tilefwk.kinds.indexer.record import IndexerGradOp
+from tilefwk.kinds.indexer.rules import CAUSAL
+
+MAX_CORES = 25  # entries in the tiling data's table of starts
+KEY_TILE = 128  # keys in one cube tile
+
+Starts = tuple[int, ...]
+"""The first row of each of the 25 cores; an unused core starts at the row count."""
+
+
+def visible_keys(op: IndexerGradOp) -> Integers:
+    """For each row, how many of its request's keys the mask leaves."""
+    q_lens, kv_lens = np.array(op.each(op.q_lens)), np.array(op.each(op.kv_lens))
+    if op.sparse_mode != CAUSAL:
+        return kv_lens.repeat(q_lens)
+    # A request's last query sees all its tokens; each one before it sees one fewer.
+    tokens = kv_lens * op.cmp_ratio + op.each(op.cmp_residual)
+    seen: Integers = (tokens - q_lens.cumsum()).repeat(q_lens) + np.arange(1, op.query_rows + 1)
+    return np.maximum(seen // op.cmp_ratio, 0)
+
+
+@dataclass(frozen=True, eq=False)
+class RowSums:
+    """Running sums: entry x covers the rows before x. Every cost is linear in these."""
+
+    busy: Integers  # rows that select any key
+    keys: Integers
+    tiles: Integers
+
+    @property
+    def count(self) -> int:
+        return len(self.busy) - 1
+
+    @property
+    def first_busy(self) -> int:
+        return int(self.busy.searchsorted(1)) - 1
+
+
+def row_sums(op: IndexerGradOp) -> RowSums:
+    keys = np.concatenate(([0], np.minimum(visible_keys(op), op.topk)))
+    return RowSums((keys > 0).cumsum(), keys.cumsum(), ceil_div(keys, KEY_TILE).cumsum())
+
+
+def vendor_row_cost(topk: int) -> int:
+    """What the vendor's balancing charges a row on top of its keys, counted in keys."""
+    return min(256, topk, max(64, topk // 4))
+
+
+def even_starts(rows: int, cores: int) -> Starts:
+    return tuple(min(core * ceil_div(rows, cores), rows) for core in range(MAX_CORES))
+
+
+def row_loads(sums: RowSums, row_cost: int) -> Integers:
+    """The running load that `balanced_starts` shares out."""
+    return sums.keys + row_cost * sums.busy
+
+
+def balanced_starts(running_load: Integers, cores: int) -> Starts:
+    """The split of the vendor's metadata operator: the least heaviest load, then even shares."""
+    load, rows = running_load.data, len(running_load) - 1  # a memoryview bisects quickest
+    starts = [bisect_right(load, 0) - 1]  # leading rows without load go to no core
+    cores = min(cores, rows - starts[0])
+    if cores:
+        cap = _least_cap(load, cores)
+        earliest = _cuts_from_the_end(load, cores, cap)
+        for later in range(cores - 1, 0, -1):
+            start = starts[-1]
+            low = max(start + 1, earliest[later])
+            high = min(rows - later, bisect_right(load, load[start] + cap) - 1)
+            target = load[start] + ceil_div(load[rows] - load[start], later + 1)
+            cut = bisect_left(load, target, low, high)
+            steps_back = cut > low and target - load[cut - 1] <= abs(load[cut] - target)
+            starts.append(cut - steps_back)
+    return (*starts, *[rows] * (MAX_CORES - len(starts)))
+
+
+def _cuts_from_the_end(load: memoryview, pieces: int, cap: int) -> list[int]:
+    """Entry m is the first row from which the rest fits in m pieces."""
+    cuts = [len(load) - 1]
+    for _ in range(pieces):
+        cuts.append(bisect_left(load, load[cuts[-1]] - cap))
+    return cuts
+
+
+def _least_cap(load: memoryview, pieces: int) -> int:
+    def fits(cap: int) -> bool:
+        return _cuts_from_the_end(load, pieces, cap)[-1] == 0
+
+    low, span = ceil_div(load[-1], pieces), 256
+    while not fits(low + span):  # the answer lies within one row's load of the mean
+        low, span = low + span, span * 4
+    return low + bisect_left(range(low, low + span), True, key=fits)

@@ -1,0 +1,75 @@
+"""From tilings as people write them to legal tilings."""
+
+from collections.abc import Collection, Mapping
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from tilefwk.base.errors import InputError, suggest
+from tilefwk.kinds.template import Template
+from tilefwk.space import Space, Tiling, as_candidates, as_tiling
+
+_LARGEST_VALUE = 2**31 - 1  # tiling structs hold 32-bit words
+
+
+def parameter_values(space: Space, fields: Mapping[str, int | str]) -> dict[str, int]:
+    """Check the names, and turn each label into its value."""
+    parameters = {parameter.name: parameter for parameter in space.parameters}
+    values = {}
+    for spelling, value in fields.items():
+        place = f"tiling.{spelling[:60]}"
+        name = spelling if spelling in parameters else _meant(spelling, parameters, place)
+        if name in values:
+            raise InputError(f"{name} is given twice", "remove one", place)
+        if labels := parameters[name].labels:
+            if value not in labels:
+                fix = suggest(str(value), map(str, labels))
+                raise InputError(f"unknown choice {value!r}", fix, place)
+            values[name] = labels.index(value)
+        elif isinstance(value, int) and 0 <= value <= _LARGEST_VALUE:
+            values[name] = value
+        else:
+            fix = f"give a whole number up to {_LARGEST_VALUE}"
+            raise InputError(f"{value!r} is not valid", fix, place)
+    return values
+
+
+def _meant(spelling: str, names: Collection[str], place: str) -> str:
+    """The parameter that the vendor's structs, or another op kind, spell in this way."""
+
+    def plain(name: str) -> str:
+        word = name.replace("_", "").lower()
+        return "cores" if word in ("blockdim", "usedcorenum", "corenum") else word
+
+    matches = [name for name in names if plain(name) == plain(spelling)]
+    if len(matches) != 1:
+        raise InputError("unknown tiling parameter", suggest(spelling, names), place)
+    return matches[0]
+
+
+def pinned_tiling(template: Template[Any], fields: Mapping[str, int | str]) -> Tiling:
+    """The pinned fields with the rest filled in. An illegal pin names its constraints."""
+    tiling = template.complete(parameter_values(template, fields))
+    if violations := template.violations(tiling):
+        nearest = template.describe(nearest_legal(template, tiling))
+        shown = ", ".join(f"{name}: {value}" for name, value in nearest.items())
+        problem = f"the pinned tiling is illegal ({'; '.join(map(str, violations))})"
+        raise InputError(problem, f"the nearest legal one is {{{shown}}}", "tiling")
+    return tiling
+
+
+def nearest_legal(template: Template[Any], tiling: Tiling) -> Tiling:
+    """The closest by ratio among the default and the legal changes of one or two parameters."""
+    parameters = template.parameters
+    blocks = [as_candidates([template.default_tiling()])]
+    for count in (1, 2):
+        for changed in combinations(range(len(parameters)), count):
+            grids = np.meshgrid(*(parameters[index].values for index in changed))
+            block = np.tile(as_candidates([tiling]), (grids[0].size, 1))
+            block[:, changed] = np.stack([grid.ravel() for grid in grids], axis=1)
+            blocks.append(block[template.legal(block)])
+    nearby = np.concatenate(blocks)
+    distance = np.abs(np.log1p(nearby) - np.log1p(tiling)).sum(axis=1)
+    in_order = (as_tiling(nearby[index]) for index in np.argsort(distance, kind="stable"))
+    return next(candidate for candidate in in_order if not template.violations(candidate))

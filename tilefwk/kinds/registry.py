@@ -1,0 +1,152 @@
+"""The op kinds, and the choice among a kind's templates by priority."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+from tilefwk.base.errors import InputError, located, suggest
+from tilefwk.kinds.composition import Composition
+from tilefwk.kinds.profiled import ProfiledKernel
+from tilefwk.kinds.protocols import Modelled
+from tilefwk.kinds.record import Op
+from tilefwk.kinds.target import Target
+from tilefwk.kinds.template import Template
+from tilefwk.sim.constants import Constants, CostModel
+
+ENTRY_POINT_GROUP = "tilefwk.kinds"
+
+
+class Status(IntEnum):
+    """The outcome of trying a template, with the vendor's values."""
+
+    SUCCESS = 0
+    FAILED = 0xFFFFFFFF  # the op is invalid: try no other template
+    PARAM_INVALID = 50331649  # this template does not apply: try the next
+
+
+@dataclass(frozen=True)
+class Attempt:
+    status: Status
+    template: Template[Any] | None = None
+    error: InputError | None = None
+
+
+@dataclass(frozen=True)
+class OpKind:
+    record: type[Op]
+    templates: Mapping[int, type[Template[Any]]] = field(default_factory=dict)
+    """By priority; lower numbers run first."""
+    model: CostModel = field(default_factory=lambda: CostModel(version=0, declared={}))
+    from_profile: Callable[[ProfiledKernel], Op | None] = lambda kernel: None
+    """None for another kind's row; raises InputError, the reason to skip, for an unusable one."""
+    compose: Callable[[Any, Target], Composition] | None = None
+    """For a kind whose ops have children in place of a template."""
+    child_kinds: tuple[str, ...] = ()  # whose cost models time those children
+
+    def constants(self, target: Target) -> Constants:
+        """The shipped constants for this chip, under the user's calibration if it fits."""
+        shipped = self.model.shipped.get(target.chip.npu_arch, {})
+        calibration = target.calibration
+        if calibration is None or calibration.npu_arch != target.chip.npu_arch:
+            return shipped
+        own = calibration.values.get(self.record.kind, {})
+        return {name: own.get(name, value) for name, value in shipped.items()}
+
+    def attempt(self, priority: int, op: Op, target: Target) -> Attempt:
+        try:
+            template = self.templates[priority](op, target, self.constants(target))
+        except InputError as error:
+            return Attempt(Status.FAILED, error=error)
+        if reason := template.declines():
+            return Attempt(Status.PARAM_INVALID, error=InputError(reason))
+        return Attempt(Status.SUCCESS, template)
+
+    def select(self, op: Op, target: Target) -> Attempt:
+        """The first attempt that is not PARAM_INVALID; FAILED if every template declines."""
+        reasons = []
+        for priority in sorted(self.templates):
+            attempt = self.attempt(priority, op, target)
+            if attempt.status is not Status.PARAM_INVALID:
+                return attempt
+            reasons.append(str(attempt.error))
+        problem = f"no {op.kind} template fits this op on {target.chip.name}"
+        return Attempt(Status.FAILED, error=InputError(problem, "; ".join(reasons)))
+
+
+@cache
+def _entry_points() -> dict[str, EntryPoint]:
+    return {each.name: each for each in entry_points(group=ENTRY_POINT_GROUP)}
+
+
+def kind_names() -> list[str]:
+    """Of ours, and of every installed package that adds one."""
+    return sorted(_entry_points())
+
+
+@cache
+def kind_named(name: str) -> OpKind:
+    """A kind's package is imported when first needed."""
+    if name not in _entry_points():
+        raise InputError(f"unknown kind {name[:60]!r}", suggest(name, kind_names()), "kind")
+    kind: OpKind = _entry_points()[name].load()
+    return kind
+
+
+def parse_op(fields: Mapping[str, Any]) -> Op:
+    """An op from the fields of a workload file, `kind` among them."""
+    if "kind" not in fields:
+        raise InputError("the op has no kind", f"add one of {', '.join(kind_names())}")
+    own = {key: value for key, value in fields.items() if key != "kind"}
+    return kind_named(str(fields["kind"])).record.parse(own)
+
+
+def op_from_profile(kernel: ProfiledKernel) -> Op:
+    """The op behind a profiler row. The InputError says why there is none."""
+    for name in kind_names():
+        if (op := kind_named(name).from_profile(kernel)) is not None:
+            return op
+    raise InputError("no tiling template for this op type")
+
+
+def template_for(op: Op, target: Target) -> Template[Any]:
+    attempt = kind_named(op.kind).select(op, target)
+    if attempt.template is None:
+        raise attempt.error or AssertionError("a failed attempt carries its error")
+    return attempt.template
+
+
+def model_for(op: Op, target: Target) -> Modelled[Any]:
+    return require_model(template_for(op, target))
+
+
+def require_model(template: Template[Any]) -> Modelled[Any]:
+    if not isinstance(template, Modelled):
+        op = template.op
+        problem = f"{op.label} is a {op.kind} kernel, which tilefwk cannot simulate"
+        raise InputError(problem, "measure it with `tilefwk tune --measure COMMAND`")
+    return template
+
+
+def composition_of(op: Op, target: Target) -> Composition | None:
+    compose = kind_named(op.kind).compose
+    return compose(op, target) if compose else None
+
+
+def kernels_of(op: Op, target: Target) -> tuple[Op, ...]:
+    """What is launched for this op: its children, else itself."""
+    composition = composition_of(op, target)
+    return composition.kernels if composition else (op,)
+
+
+def require_templates(op: Op, target: Target) -> None:
+    """Raises InputError unless the op, or each of its parts, can be tiled."""
+    if (composition := composition_of(op, target)) is None:
+        template_for(op, target)
+        return
+    for each in composition.references().values() or [composition]:
+        for kernel in each.kernels:
+            with located(place=f"node {kernel.name}"):
+                template_for(kernel, target)

@@ -1,0 +1,109 @@
+"""The default tiling: the vendor's solver where it has a case, else a rule of ours."""
+
+from bisect import bisect_right
+from collections.abc import Mapping
+from functools import lru_cache
+
+from tilefwk.base.arithmetic import ceil_div, round_up
+from tilefwk.hardware import Chip
+from tilefwk.kinds.vector import att
+from tilefwk.kinds.vector.buffers import ub_use
+from tilefwk.kinds.vector.layout import Layout, Stream
+from tilefwk.kinds.vector.plan import deal, plane, strips
+from tilefwk.kinds.vector.primitives import PRIMITIVES
+from tilefwk.space import Tiling
+
+_LONG_ROW_BLOCKS = 16  # 512 bytes, from where a row moves at nearly the full rate
+
+
+def ub_limit(chip: Chip) -> int:
+    return chip.ub_bytes - att.RESERVED_UB_BYTES
+
+
+@lru_cache(maxsize=4096)
+def vendor_problem(layout: Layout, chip: Chip) -> att.Problem | None:
+    """None for a concat within rows, and for a row-wise kernel whose reduced axis does not fit.
+
+    The vendor keeps a concat's axis whole by rules that are not published, and never makes two
+    passes. Solving either as a plain case would give a weaker baseline than the real one.
+    """
+    if layout.rows > 1 and any(len(access.tensors) > 1 for _, access in layout.kernel.loads):
+        return None
+    use = ub_use(layout)
+    smallest = (1, 1)
+    if layout.is_row_wise:
+        narrow = min(layout.cols, layout.aligned_cols)
+        smallest = (1, layout.cols) if layout.reduced == "cols" else (layout.rows, narrow)
+    if use(*smallest) > ub_limit(chip):
+        return None
+    steps = layout.kernel.steps
+    instructions = []
+    for step in steps:
+        if step.is_instruction:
+            name, operand = PRIMITIVES[step.primitive].instruction, steps[step.operands[-1]]
+            extent = layout.extent(operand.shape if step.is_reduction else step.shape)
+            dtypes = (operand.dtype, step.dtype) if name == "Cast" else (step.dtype, None)
+            instructions.append(att.Instruction(name, dtypes[0], *extent, dtypes[1]))
+    return att.Problem(
+        layout.rows,
+        layout.cols,
+        tuple(map(_transfer, layout.loads)),
+        tuple(map(_transfer, layout.stores)),
+        tuple(instructions),
+        use,
+        reduced_axis=layout.reduced,
+        may_spread=layout.may_spread,
+        stays_whole=layout.is_row_wise,
+        transposed=any(stream.transposed for stream in layout.loads),
+    )
+
+
+def solved_tiling(solution: att.Solution) -> Tiling:
+    spread = int(solution.spreads_reduction)
+    return solution.block_dim, solution.tile_rows, solution.tile_cols, 2, spread
+
+
+def ruled_tiling(layout: Layout, chip: Chip, given: Mapping[str, int]) -> Tiling:
+    """Fill in what is not given: work for every core, long rows, even tiles as large as fit."""
+    use, limit, aligned = ub_use(layout), ub_limit(chip), layout.aligned_cols
+    cores = max(given.get("block_dim", chip.vector_cores), 1)  # or more, which run in waves
+    rows, cols = plane(layout, given.get("tile_rows", 1))
+    wanted_rows, wanted_cols = ceil_div(rows, cores), cols
+    if layout.reduced == "rows":
+        wanted_rows = rows
+        wanted_cols = min(
+            round_up(ceil_div(cols, cores), aligned), _LONG_ROW_BLOCKS * aligned, cols
+        )
+    elif rows < cores and not layout.is_row_wise:
+        wanted_cols = min(round_up(ceil_div(cols, cores // rows), aligned), cols)
+    least = given.get("tile_rows", 1), given.get("tile_cols", 1)
+    if layout.is_row_wise and layout.reduced == "cols" and use(1, cols, 1) <= limit:
+        least = least[0], given.get("tile_cols", cols)  # one buffer beats a second pass
+    buffers = given.get("buffers", 2 if use(*least) <= limit else 1)
+
+    def largest(wanted: int, unit: int, is_rows: bool) -> int:
+        def fits(size: int) -> bool:
+            return bool(
+                use(*((size, tile_cols) if is_rows else (least[0], size)), buffers) <= limit
+            )
+
+        if fits(wanted):
+            return wanted
+        most = unit * bisect_right(
+            range(unit, wanted, unit), False, key=lambda size: not fits(size)
+        )
+        return round_up(ceil_div(wanted, ceil_div(wanted, most)), unit) if most else 1
+
+    tile_cols = given["tile_cols"] if "tile_cols" in given else largest(wanted_cols, aligned, False)
+    tile_rows = given["tile_rows"] if "tile_rows" in given else largest(wanted_rows, 1, True)
+    plan = deal(layout, 1, max(tile_rows, 1), max(tile_cols, 1), buffers, 0)
+    count, length = strips(layout, plan)
+    starved = layout.may_spread and length > 1 and count < given.get("block_dim", cores // 2)
+    spread = given.get("spread", int(starved))
+    units = count if layout.reduced and not spread else count * length
+    block_dim = given.get("block_dim", ceil_div(units, ceil_div(units, cores)))
+    return block_dim, tile_rows, tile_cols, buffers, spread
+
+
+def _transfer(stream: Stream) -> att.Transfer:
+    return att.Transfer(stream.dtype, *stream.extent, stream.pitch)

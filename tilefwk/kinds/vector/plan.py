@@ -1,0 +1,74 @@
+"""How a tiling deals tiles to blocks, and the tiling struct that records it.
+
+Tiles are numbered strip by strip. A strip runs along the reduced axis, or else along the cols.
+Block b takes the `tiles_per_block` tiles from b times that number on.
+"""
+
+import struct
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from tilefwk.base.arithmetic import Numbers, ceil_div
+from tilefwk.kinds.vector.layout import Layout
+
+STRUCT = struct.Struct("<3Q4I")
+
+
+class Plan(NamedTuple):
+    """The fields of the struct, in order. Each may be an array with one value per candidate."""
+
+    rows: Numbers
+    cols: Numbers
+    tiles_per_block: Numbers
+    tile_rows: Numbers
+    tile_cols: Numbers
+    buffers: Numbers
+    spread: Numbers  # 1: blocks may share a strip, and their partial results are merged
+
+
+def plane(layout: Layout, tile_rows: Numbers) -> tuple[Numbers, Numbers]:
+    """Rows and cols, at least 1. A flat kernel has rows only where its tiles have several."""
+    rows, cols = max(layout.rows, 1), max(layout.cols, 1)
+    last = max(prod(layout.kernel.space[-1:]), 1)
+    if not layout.is_flat or last >= cols:
+        return rows, cols
+    has_rows = tile_rows > 1
+    return 1 + has_rows * (cols // last - 1), cols + has_rows * (last - cols)
+
+
+def strips(layout: Layout, plan: Plan) -> tuple[Numbers, Numbers]:
+    """How many strips there are, and the tiles in each."""
+    down, across = ceil_div(plan.rows, plan.tile_rows), ceil_div(plan.cols, plan.tile_cols)
+    return (across, down) if layout.reduced == "rows" else (down, across)
+
+
+def deal(
+    layout: Layout,
+    block_dim: Numbers,
+    tile_rows: Numbers,
+    tile_cols: Numbers,
+    buffers: Numbers,
+    spread: Numbers,
+) -> Plan:
+    """As few tiles to a block as will do; whole strips, unless they may be shared."""
+    plan = Plan(*plane(layout, tile_rows), 0, tile_rows, tile_cols, buffers, spread)
+    count, length = strips(layout, plan)
+    per_block = ceil_div(count * length, block_dim)
+    if layout.reduced:
+        per_block = np.where(spread, per_block, ceil_div(count, block_dim) * length)[()]
+    return plan._replace(tiles_per_block=per_block)
+
+
+def partial_bytes(layout: Layout, plan: Plan, blocks: Numbers) -> Numbers:
+    """The partial results, in fp32, that `blocks` busy blocks leave in the workspace."""
+    if layout.reduced is None:
+        return 0
+    kept, reduced = plan.tile_rows, plan.cols
+    if layout.reduced == "rows":
+        kept, reduced = plan.tile_cols, plan.rows
+    reductions = [step.primitive for step in layout.kernel.steps if step.is_reduction]
+    across = reductions.count("sum_across")
+    shared = plan.spread * (strips(layout, plan)[0] + blocks - 1) * kept
+    return 4 * (blocks > 1) * (shared * (len(reductions) - across) + blocks * reduced * across)

@@ -1,0 +1,223 @@
+"""What a plan asks of its busiest core and of memory, in counts that no constant changes."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from tilefwk.base.arithmetic import Numbers, ceil_div
+from tilefwk.base.dtypes import dtype_bits
+from tilefwk.hardware.chip import ARCH_A2, Chip
+from tilefwk.kinds.vector.constants import FACTOR_OF
+from tilefwk.kinds.vector.layout import (
+    BLOCK_BYTES,
+    BY_COL,
+    BY_ROW,
+    FULL,
+    SCALAR,
+    Extent,
+    Layout,
+    Stream,
+)
+from tilefwk.kinds.vector.plan import Plan, partial_bytes, strips
+from tilefwk.kinds.vector.primitives import PRIMITIVES
+
+_FP32_PER_REGISTER = 64
+
+
+@dataclass
+class Transfers:
+    """The loads, or the stores, of one tile; the last four fields are for the whole kernel."""
+
+    size_bytes: Numbers = 0.0
+    segments: Numbers = 0.0
+    unaligned_segments: Numbers = 0.0
+    first_bytes: float = 0.0  # each byte once
+    repeated_bytes: Numbers = 0.0
+    bursts: Numbers = 0.0  # contiguous pieces
+    straddling_bytes: Numbers = 0.0
+
+
+@dataclass
+class Arithmetic:
+    """The vector work of one tile."""
+
+    instructions: Numbers = 0.0
+    element_cycles: Numbers = 0.0
+    reduce_cycles: Numbers = 0.0
+    wide_cycles: Numbers = 0.0
+    reduced_rows: Numbers = 0.0
+    broadcast_rows: Numbers = 0.0
+
+
+@dataclass(frozen=True)
+class Work:
+    """Tiles are the busiest core's, at their mean size."""
+
+    blocks: Numbers  # launched
+    busy_blocks: Numbers
+    waves: Numbers
+    tiles: Numbers
+    passes: Numbers
+    buffers: Numbers
+    loads: Transfers
+    stores: Transfers
+    arithmetic: dict[str, Arithmetic]  # by the name of the factor that applies, or ""
+    partial_bytes: Numbers
+
+
+class _Tile(NamedTuple):
+    rows: Numbers
+    cols: Numbers
+    frequency: dict[Extent, Numbers]  # the share of tiles in which a value of each extent is new
+
+
+def count_work(layout: Layout, chip: Chip, plan: Plan, block_dim: Numbers) -> Work:
+    count, length = strips(layout, plan)
+    total = count * length
+    per_block = np.minimum(plan.tiles_per_block, total)
+    busy = ceil_div(total, per_block)
+    waves = ceil_div(busy, chip.vector_cores)
+    last_block = (waves - 1) * chip.vector_cores
+    tiles = (waves - 1) * per_block + np.minimum(per_block, total - last_block * per_block)
+    tile = _mean_tile(layout, plan, per_block, length)
+    repeats = (length > 1) & layout.is_row_wise
+    tile_count = plan.rows * plan.cols / (tile.rows * tile.cols)
+    return Work(
+        block_dim,
+        busy,
+        waves,
+        tiles,
+        1 + repeats * (len(layout.kernel.passes) - 1),
+        plan.buffers,
+        _transfers(layout.loads, chip, plan, tile, tile_count, repeats),
+        _transfers(layout.stores, chip, plan, tile, tile_count, repeats),
+        _arithmetic(layout, chip, tile, repeats),
+        partial_bytes(layout, plan, busy),
+    )
+
+
+def _mean_tile(layout: Layout, plan: Plan, per_block: Numbers, length: Numbers) -> _Tile:
+    """Over the first block, which has no more short tiles than any other."""
+    sides = [(plan.rows, plan.tile_rows), (plan.cols, plan.tile_cols)]
+    (outer_size, outer), (inner_size, inner) = sides[:: -1 if layout.reduced == "rows" else 1]
+    whole_strips, rest = divmod(per_block, length)
+    along = whole_strips * inner_size + rest * inner
+    last_strip = np.where(rest > 0, rest * inner, inner_size)
+    overhang = np.maximum((whole_strips + (rest > 0)) * outer - outer_size, 0)
+    mean = (outer - overhang * (last_strip / along), along / per_block)
+    once = 1 / per_block
+    by_strip, along_strip = np.maximum(1 / length, once), np.where(length > 1, 1.0, once)
+    if layout.reduced == "rows":
+        mean, by_strip, along_strip = mean[::-1], along_strip, by_strip
+    frequency = {
+        FULL: 1.0,
+        BY_ROW: by_strip,
+        BY_COL: along_strip,
+        SCALAR: once,
+    }
+    return _Tile(*mean, frequency)
+
+
+def _transfers(
+    streams: tuple[Stream, ...],
+    chip: Chip,
+    plan: Plan,
+    tile: _Tile,
+    tile_count: Numbers,
+    repeats: Numbers,
+) -> Transfers:
+    total = Transfers()
+    for stream in streams:
+        times = tile.frequency[stream.extent] * (1 + repeats * (stream.passes - 1))
+        elements = (tile.rows if stream.extent.rows else 1) * (
+            tile.cols if stream.extent.cols else 1
+        )
+        size_bytes = times * elements * stream.element_bytes
+        total.size_bytes += size_bytes
+        total.first_bytes += stream.size_bytes
+        total.repeated_bytes += np.maximum(size_bytes * tile_count - stream.size_bytes, 0)
+        if stream.extent != FULL:
+            total.segments += times
+            continue
+        segments, unaligned, burst_bytes, straddles = _pieces(stream, chip, plan, tile)
+        total.segments += times * segments
+        total.unaligned_segments += times * segments * unaligned
+        total.bursts += stream.size_bytes / burst_bytes
+        # A piece that starts inside a line costs up to one line more. The vendor's copy sample
+        # puts a figure on that for pieces of four lines.
+        shorter = np.minimum(4 * chip.gm_align_bytes / burst_bytes, 1)
+        total.straddling_bytes += stream.size_bytes * straddles * shorter
+    return total
+
+
+def _pieces(stream: Stream, chip: Chip, plan: Plan, tile: _Tile) -> tuple[Numbers, ...]:
+    """The DMA segments of a tile, if they are unaligned, and the same for pieces of memory."""
+    bits = stream.element_bits
+    if stream.transposed:
+        unaligned = plan.tile_rows * bits % (8 * BLOCK_BYTES) != 0
+        return tile.cols, unaligned, tile.rows * stream.element_bytes, unaligned
+    run = np.minimum(stream.run, plan.cols)
+    width = np.minimum(plan.tile_cols, run)
+    whole = (plan.tile_cols >= plan.cols) & (run == plan.cols) & (stream.pitch is None)
+    # Every segment starts at a multiple of the lowest set bit of `starts`, in bits.
+    one_run = (plan.rows == 1) & (run == plan.cols)
+    starts = np.where(one_run, np.where(whole, 0, width), width | run | (stream.pitch or 0)) * bits
+    unaligned = starts % (8 * BLOCK_BYTES) != 0
+    row_segments = np.maximum(tile.cols / run, 1)
+    segments = np.where(whole & ~unaligned, 1, tile.rows * row_segments)
+    burst_bytes = np.where(whole, tile.rows, 1 / row_segments) * tile.cols * stream.element_bytes
+    starts = np.where(whole, starts * plan.tile_rows, starts)
+    line_bits = 8 * np.where(burst_bytes > chip.gm_align_bytes, chip.gm_align_bytes, BLOCK_BYTES)
+    return segments, unaligned, burst_bytes, starts % line_bits != 0
+
+
+def _arithmetic(layout: Layout, chip: Chip, tile: _Tile, repeats: Numbers) -> dict[str, Arithmetic]:
+    padded_cols = np.ceil(tile.cols / layout.aligned_cols) * layout.aligned_cols
+    result: dict[str, Arithmetic] = defaultdict(Arithmetic)
+    for (factor, extent, passes), rates in _rates(layout, chip.npu_arch).items():
+        times = tile.frequency[extent] * (1 + repeats * (passes - 1))
+        rows = times * (tile.rows if extent.rows else 1)
+        elements = rows * (padded_cols if extent.cols else 1)
+        total = result[factor]
+        total.instructions += times * rates.instructions
+        total.element_cycles += elements * rates.element_cycles
+        total.reduce_cycles += elements * rates.reduce_cycles
+        total.wide_cycles += elements * rates.wide_cycles
+        total.reduced_rows += rows * rates.reduced_rows
+        total.broadcast_rows += rows * rates.broadcast_rows
+    return result
+
+
+@lru_cache(maxsize=4096)
+def _rates(layout: Layout, npu_arch: int) -> dict[tuple[str, Extent, int], Arithmetic]:
+    """The work per element or per row, summed over steps of one factor, extent and pass count."""
+    kernel = layout.kernel
+    result: dict[tuple[str, Extent, int], Arithmetic] = defaultdict(Arithmetic)
+    for index, step in enumerate(kernel.steps):
+        if not step.is_instruction:
+            continue
+        primitive, operands = PRIMITIVES[step.primitive], [kernel.steps[i] for i in step.operands]
+        extent = layout.extent(operands[0].shape if step.is_reduction else step.shape)
+        passes = kernel.passes_through(index) if extent == FULL else 1
+        rates = result[FACTOR_OF.get(step.op, ""), extent, passes]
+        cycles = (
+            primitive.a2_cycles if npu_arch == ARCH_A2 else primitive.slots_950 / _FP32_PER_REGISTER
+        )
+        bits = max(
+            dtype_bits(each.dtype) for each in (step, *operands) if each.primitive != "constant"
+        )
+        rates.instructions += 1
+        if bits == 64 and primitive.instruction not in ("Cast", "Copy", "Duplicate"):
+            rates.wide_cycles += cycles
+        elif step.is_reduction and step.primitive != "sum_across":
+            rates.reduce_cycles += cycles
+        else:  # only the simple instructions run twice as fast on 16 bits
+            rates.element_cycles += cycles * (max(bits, 16) / 32 if primitive.slots_950 == 1 else 1)
+        if extent == FULL and step.is_reduction:
+            rates.reduced_rows += not layout.extent(step.shape).cols
+        elif extent == FULL:
+            rates.broadcast_rows += any(layout.extent(each.shape) == BY_ROW for each in operands)
+    return result

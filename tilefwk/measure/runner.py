@@ -1,0 +1,195 @@
+"""One kernel's runs on the device. Each is stored at once, and none is ever paid for twice."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from tilefwk.cache.key import canonical_json, digest
+from tilefwk.kinds.template import Template
+from tilefwk.measure.command import RunFailedError
+from tilefwk.measure.device import Device
+from tilefwk.measure.replies import WRONG_RESULT
+from tilefwk.measure.settings import Request, program_digest
+from tilefwk.space import Tiling
+from tilefwk.storage.database import Database
+from tilefwk.storage.measurements import Measurement, read_measurements, save_measurement
+
+SCREENING = "screening"
+_AFTER_FAILURES = "after failures"
+_SUSPICIOUS_FAILURES = 3  # in a row
+_DIED = "the process died while the callable ran"
+_OTHER_PROGRAM = (
+    "times that another command measured are reused; give a new --toolchain tag to measure anew"
+)
+
+
+class OutOfRunsError(Exception):
+    """The kernel's share of the budget is spent."""
+
+
+class NoBaselineError(Exception):
+    """The baseline gave no time, so nothing can be compared with it."""
+
+
+class KernelRunner:
+    """Runs belong to a named series: the screening, or one leader's confirmation."""
+
+    def __init__(
+        self,
+        template: Template[Any],
+        device: Device,
+        database: Database,
+        *,
+        stored_under: str,
+        asked_by: str,
+        most_runs: int,
+    ) -> None:
+        self._template, self._device, self._database = template, device, database
+        self._stored_under, self._asked_by = stored_under, asked_by
+        self._last_run = device.runs + most_runs
+        self._program = program_digest(device.settings.measure)
+        self._check = program_digest(device.settings.check)
+        self._candidate_hashes: dict[Tiling, str] = {}
+        self._baseline: Tiling | None = None
+        self._has_worked = False
+        self._suspects: list[Tiling] = []  # failed since the last run that worked
+        self._stored = {
+            each.candidate_hash: _pardoned(each) if self._deserves_retry(each) else each
+            for each in read_measurements(database, stored_under)
+        }
+        if any(each.samples_us and each.program != self._program for each in self.measurements):
+            device.warn_once("program", _OTHER_PROGRAM)
+
+    # What is known
+
+    @property
+    def measurements(self) -> list[Measurement]:
+        return list(self._stored.values())
+
+    def measurement(self, tiling: Tiling) -> Measurement:
+        name = self.candidate_hash(tiling)
+        fields = self._template.describe(tiling)
+        return self._stored.get(name) or Measurement(name, fields, self._asked_by, self._program)
+
+    def candidate_hash(self, tiling: Tiling) -> str:
+        """By its bytes; a custom kernel's by its values, as its bytes shift when a list grows."""
+        if tiling not in self._candidate_hashes:
+            template = self._template
+            self._candidate_hashes[tiling] = digest(
+                template.launch(tiling).to_bytes().hex()
+                if template.op.has_model
+                else canonical_json(template.describe(tiling))
+            )
+        return self._candidate_hashes[tiling]
+
+    def has_failed(self, tiling: Tiling) -> bool:
+        return self.measurement(tiling).failure is not None
+
+    def is_ours(self, tiling: Tiling) -> bool:
+        """Whether this very search asked for it, now or before a break."""
+        return self.measurement(tiling).asked_by == self._asked_by
+
+    def samples_us(self, tiling: Tiling, series: str) -> list[float]:
+        known = self.measurement(tiling)
+        return known.samples_us if series == SCREENING else known.later_us.get(series, [])
+
+    # Running
+
+    def start_with(self, baselines: Sequence[Tiling]) -> Tiling:
+        """The first that runs. It goes before any candidate, so a broken command costs none.
+
+        When all have failed before, they are tried again: the user may have mended the command.
+        """
+        if all(map(self.has_failed, baselines)):
+            for baseline in baselines:
+                self._save(_pardoned(self.measurement(baseline)))
+        for baseline in baselines:
+            self.take_turns([baseline], SCREENING, 1)
+            if not self.has_failed(baseline):
+                self._baseline = baseline
+                return baseline
+        raise NoBaselineError(self.measurement(baselines[0]).failure)
+
+    def take_turns(self, tilings: Sequence[Tiling], series: str, count: int) -> None:
+        """Bring each tiling's series up to `count` runs, in rounds, so that drift hits all alike.
+
+        The order turns round each time. It stops if the first tiling fails.
+        """
+        for done in range(count):
+            for tiling in reversed(tilings) if done % 2 else tilings:
+                is_due = len(self.samples_us(tiling, series)) <= done or self._is_unchecked(tiling)
+                if is_due and not self.has_failed(tiling):
+                    self._run(tiling, series)
+                    self._place_blame(tiling)
+                if self.has_failed(tilings[0]):
+                    return
+
+    def _place_blame(self, tiling: Tiling) -> None:
+        """If the baseline fails too, the fault lies with the device or the command."""
+        if not self.has_failed(tiling):
+            self._has_worked, self._suspects = True, []
+        elif tiling == self._baseline:
+            for suspect in self._suspects:
+                self._save(_pardoned(self.measurement(suspect)))
+            raise NoBaselineError(self.measurement(tiling).failure)
+        elif self._baseline:
+            self._suspects.append(tiling)
+            if not self._has_worked or len(self._suspects) >= _SUSPICIOUS_FAILURES:
+                self._run(self._baseline, _AFTER_FAILURES)
+                self._place_blame(self._baseline)
+
+    def _run(self, tiling: Tiling, series: str) -> None:
+        if self._device.runs >= self._last_run:
+            raise OutOfRunsError
+        check = self._is_unchecked(tiling)
+        before = after = replace(self.measurement(tiling), program=self._program)
+        judged = replace(before, checked_by=self._check or before.checked_by)
+
+        def blame_in_advance() -> None:
+            if callable(self._device.settings.measure):  # its crash would take us with it
+                self._save(replace(judged, failure=_DIED))
+
+        try:
+            time_us = self._device.run(self._request(tiling), check, blame_in_advance)
+            samples_us = [*self.samples_us(tiling, series), time_us]
+            if series == SCREENING:
+                after = replace(judged, samples_us=samples_us)
+            else:
+                after = replace(judged, later_us=before.later_us | {series: samples_us})
+        except RunFailedError as failure:
+            reason = "".join(each if each.isprintable() else " " for each in str(failure))
+            after = replace(judged, failure=reason)
+        finally:
+            self._save(after)
+
+    def _save(self, measurement: Measurement) -> None:
+        with self._database.writing() as connection:
+            save_measurement(connection, self._stored_under, measurement)
+        self._stored[measurement.candidate_hash] = measurement
+
+    def _is_unchecked(self, tiling: Tiling) -> bool:
+        return self._check not in ("", self.measurement(tiling).checked_by)
+
+    def _deserves_retry(self, stored: Measurement) -> bool:
+        """On request, or under another command. Only a check can clear what a check found wrong."""
+        if not stored.failure:
+            return False
+        if stored.failure.startswith(WRONG_RESULT) and stored.checked_by not in ("", self._check):
+            return bool(self._check)
+        return self._device.settings.retry_failed or stored.program != self._program
+
+    def _request(self, tiling: Tiling) -> Request:
+        template, op = self._template, self._template.op
+        launch = template.launch(tiling)
+        return {
+            "name": op.label,
+            "op": op.identity(),
+            "chip": asdict(template.chip),
+            "tiling": template.describe(tiling),
+            "is_default": tiling == template.default_tiling(),
+            "launch": asdict(launch) | {"tiling_data": launch.tiling_data.hex()},
+        }
+
+
+def _pardoned(measurement: Measurement) -> Measurement:
+    return replace(measurement, failure=None, checked_by="")

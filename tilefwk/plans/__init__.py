@@ -1,0 +1,1 @@
+"""What a result is, with no store: its key, its plan, its gain and the report."""

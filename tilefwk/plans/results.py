@@ -1,0 +1,194 @@
+"""What `tune`, `replay` and `estimate` return. `to_json` is what `--json` prints."""
+
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from tilefwk.cache.key import MEASURED, SIMULATED
+from tilefwk.kinds.record import Op, Skipped
+from tilefwk.plans.composite import Plan
+from tilefwk.plans.gains import GainRange, is_tie, pooled_range
+from tilefwk.plans.kernel import MISSES, Source
+from tilefwk.space import TilingFields
+
+MIXED = "mixed"
+_DERIVED_FIELDS = (
+    "timing",
+    "default_us",
+    "time_us",
+    "totals",
+    "autofuse_dfx_flags",
+    "gain_range",
+    "is_tie",
+)
+
+
+@dataclass(frozen=True)
+class KernelResult:
+    """Times are for one launch."""
+
+    name: str
+    kind: str
+    count: int
+    hash: str
+    source: Source
+    timing: str  # of `default_us` and `time_us` alike
+    default_us: float
+    time_us: float
+    bound_us: float  # 0 for a kernel that has no model
+    measured_us: float | None  # from the profile; never the base of a gain
+    tiling: TilingFields
+    baseline: str
+    apply: str
+    assumed: tuple[str, ...] = ()
+    references_us: dict[str, float] = field(default_factory=dict)
+    """Other yardsticks: the vendor's alternatives, or a graph's `unfused` time."""
+    children: tuple["KernelResult", ...] = ()
+    executed: str | None = None  # under `replay --execute`: `matches`, or why it was not run
+    gain_range: GainRange | None = None  # under other plausible constants; None if measured
+    is_tie: bool = False  # the gain lies inside the noise, so nothing is worth applying
+
+    @property
+    def is_miss(self) -> bool:
+        return self.source in MISSES
+
+
+@dataclass(frozen=True)
+class UntimedKernel:
+    """A kernel with a tiling, but neither a model nor a measurement. It counts as skipped too."""
+
+    name: str
+    kind: str
+    count: int
+    hash: str
+    source: Source
+    tiling: TilingFields
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A tiling that gave no time on the device."""
+
+    kernel: str
+    tiling: TilingFields
+    reason: str
+
+
+@dataclass(frozen=True)
+class DeviceUse:
+    """What `tune --measure` did on the device."""
+
+    runs: int  # made by this tune; they count as evaluations too
+    budget: int
+    failures: tuple[Failure, ...]
+    unmeasured: dict[str, str]  # kernel: why it has no measured result
+
+
+@dataclass(frozen=True)
+class FlagStudy:
+    """The best process-wide AutoFuse settings, with what they alone gain on vector kernels."""
+
+    flags: str
+    default_us: float
+    time_us: float
+    kernels: int
+    autofuse_kernels: int  # 0: the study is of stock kernels, on which the flags do not act
+
+
+@dataclass(frozen=True)
+class Report:
+    soc: str
+    kernels: tuple[KernelResult, ...]
+    skipped: tuple[Skipped, ...]
+    evaluations: int = 0
+    flag_study: FlagStudy | None = None
+    untimed: tuple[UntimedKernel, ...] = ()
+    device: DeviceUse | None = None
+
+    @property
+    def missed(self) -> list[str]:
+        """The names of the kernels without an exact entry, timed or not."""
+        served: list[KernelResult | UntimedKernel] = [*self.kernels, *self.untimed]
+        return [kernel.name for kernel in served if kernel.source in MISSES]
+
+    @property
+    def timing(self) -> str:
+        """`mixed` if the kernels' own labels differ; `totals` then keeps the two apart."""
+        timings = {kernel.timing for kernel in self.kernels} or {SIMULATED}
+        return MIXED if len(timings) > 1 else timings.pop()
+
+    @property
+    def by_timing(self) -> dict[str, "Report"]:
+        """The measured kernels and the simulated ones, each as a report of their own."""
+        return {
+            timing: Report(self.soc, tuple(k for k in self.kernels if k.timing == timing), ())
+            for timing in sorted({kernel.timing for kernel in self.kernels})
+        }
+
+    @property
+    def totals(self) -> dict[str, dict[str, float]]:
+        """The count-weighted times of the measured kernels, and of the simulated ones."""
+        return {
+            timing: {"default_us": part.default_us, "time_us": part.time_us}
+            for timing, part in self.by_timing.items()
+        }
+
+    @property
+    def default_us(self) -> float:
+        return sum((kernel.count * kernel.default_us for kernel in self.kernels), 0.0)
+
+    @property
+    def time_us(self) -> float:
+        return sum((kernel.count * kernel.time_us for kernel in self.kernels), 0.0)
+
+    @property
+    def gain_range(self) -> GainRange | None:
+        """Of the total, if the model errs the same way on every simulated kernel."""
+        parts = [(k.count * k.default_us, k.count * k.time_us, k.gain_range) for k in self.kernels]
+        return None if self.timing == MEASURED else pooled_range(parts)
+
+    @property
+    def is_tie(self) -> bool:
+        return is_tie(self.default_us, self.time_us, self.gain_range)
+
+    @property
+    def autofuse_dfx_flags(self) -> str | None:
+        return self.flag_study.flags if self.flag_study else None
+
+    def to_json(self) -> dict[str, Any]:
+        derived = {name: getattr(self, name) for name in _DERIVED_FIELDS}
+        return {"soc": self.soc} | derived | asdict(self)
+
+
+def result_of(
+    op: Op, plan: Plan, tuned: Collection[str] = (), executed: str | None = None
+) -> KernelResult:
+    """`tuned` holds the hashes that this run searched."""
+    plan = plan.reported
+    children = tuple(
+        replace(result_of(child.op, child, tuned), count=count)
+        for child, count in Counter(plan.children).items()
+    )
+    was_tuned = plan.hash in tuned or any(child.source == "tuned" for child in children)
+    return KernelResult(
+        name=op.label,
+        kind=op.kind,
+        count=op.count,
+        hash=plan.hash,
+        source="tuned" if was_tuned and plan.source == "cache" else plan.source,
+        timing=plan.timing,
+        default_us=plan.default_us,
+        time_us=plan.time_us,
+        bound_us=plan.bound_us,
+        measured_us=op.measured_us,
+        tiling=plan.tiling,
+        baseline=plan.baseline,
+        apply=plan.apply,
+        assumed=op.assumed,
+        references_us=plan.references_us,
+        children=children,
+        executed=executed,
+        gain_range=plan.gain_range,
+        is_tie=is_tie(plan.default_us, plan.time_us, plan.gain_range),
+    )

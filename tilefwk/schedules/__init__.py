@@ -1,0 +1,1 @@
+"""Schedules, their triggers, and the jobs that they run."""

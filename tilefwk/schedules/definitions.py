@@ -1,0 +1,145 @@
+"""Schedules: what to do and when, each in a file of the home folder.
+
+The files are the only record. `tilefwk serve` makes Prefect's deployments follow them.
+"""
+
+import logging
+import re
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+from typing import Annotated, Literal, TypeAlias
+
+from filelock import FileLock
+from pydantic import BaseModel, Field, ValidationError
+
+from tilefwk.base.errors import InputError, TilefwkError, suggest
+from tilefwk.base.files import replacing
+from tilefwk.base.home import held_alone, home_folder, home_write_errors
+from tilefwk.measure.settings import MeasureSettings, measure_settings
+from tilefwk.schedules.triggers import Cron, Interval
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+
+log = logging.getLogger(__name__)
+
+
+class TuneJob(BaseModel, frozen=True, extra="forbid"):
+    kind: Literal["tune"] = "tune"
+    path: str  # absolute
+    soc: str | None = None
+    kv_lens: str | None = None
+    settings: dict[str, object] = {}
+    trials: int | None = None
+    calibration: str | None = None
+    toolchain: str | None = None
+    measure: str | None = None
+    measure_options: dict[str, str | int | float] = {}  # as `measure_settings` takes them
+
+    def measuring(self) -> MeasureSettings | None:
+        return measure_settings(self.measure, self.trials, **self.measure_options)
+
+
+class MissesJob(BaseModel, frozen=True, extra="forbid"):
+    kind: Literal["misses"] = "misses"
+    budget_seconds: int
+    trials: int | None = None
+    calibration: str | None = None
+
+
+class VerifyJob(BaseModel, frozen=True, extra="forbid"):
+    kind: Literal["verify"] = "verify"
+
+
+class RetentionJob(BaseModel, frozen=True, extra="forbid"):
+    kind: Literal["retention"] = "retention"
+    keep_seconds: int
+
+
+Job: TypeAlias = TuneJob | MissesJob | VerifyJob | RetentionJob
+
+
+class Schedule(BaseModel, frozen=True, extra="forbid"):
+    name: str
+    job: Annotated[Job, Field(discriminator="kind")]
+    trigger: Cron | Interval
+
+
+class AlreadyRunningError(TilefwkError):
+    """Another run of the same schedule has not ended."""
+
+
+def save_schedule(schedule: Schedule, *, replace: bool = False) -> None:
+    path = _file(schedule.name)
+    with home_write_errors():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.parent / ".edit.lock"):
+            if path.exists() and not replace:
+                fix = "add --replace, or choose another name"
+                raise InputError(f"the schedule {schedule.name} exists", fix)
+            with replacing(path) as file:
+                file.write(schedule.model_dump_json(indent=2).encode())
+
+
+def remove_schedule(name: str) -> None:
+    with home_write_errors():
+        _existing_file(name).unlink()
+
+
+def read_schedule(name: str) -> Schedule:
+    path = _existing_file(name)
+    try:
+        schedule = Schedule.model_validate_json(path.read_bytes())
+        schedule.trigger.next_after(0)
+    except Exception as error:  # whatever a hand's edit has done to the file or its trigger
+        reason = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
+        fix = "remove the schedule and add it again"
+        raise InputError(f"it cannot be read ({reason})", fix, file=str(path)) from error
+    return schedule.model_copy(update={"name": name})
+
+
+def read_schedules() -> list[Schedule]:
+    """By name. A damaged file gets a warning, and does not hide the others."""
+    schedules = []
+    for name in _names():
+        try:
+            schedules.append(read_schedule(name))
+        except InputError as error:
+            log.warning("%s", error)
+    return schedules
+
+
+def file_versions() -> dict[str, bytes]:
+    """Differs whenever a schedule has been added, changed or removed."""
+    versions = {}
+    for path in _folder().glob("*.json"):
+        with suppress(OSError):
+            versions[path.name] = path.read_bytes()
+    return versions
+
+
+def only_run_of(schedule: Schedule) -> AbstractContextManager[None]:
+    problem = f"the schedule {schedule.name} is already running; wait for that run to end"
+    return held_alone(_file(schedule.name).with_suffix(".lock"), AlreadyRunningError(problem))
+
+
+def _folder() -> Path:
+    return home_folder() / "schedules"
+
+
+def _names() -> list[str]:
+    return sorted(path.stem for path in _folder().glob("*.json"))
+
+
+def _file(name: str) -> Path:
+    if not _NAME.fullmatch(name):
+        fix = "use up to 64 letters, digits, dots, dashes and underscores"
+        raise InputError(f"{name[:80]!r} cannot name a schedule", fix)
+    return _folder() / f"{name}.json"
+
+
+def _existing_file(name: str) -> Path:
+    path, names = _file(name), _names()
+    if name not in names:
+        fix = suggest(name, names) if names else "add one with `tilefwk schedule add`"
+        raise InputError(f"there is no schedule {name}", fix)
+    return path

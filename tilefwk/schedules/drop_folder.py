@@ -1,0 +1,120 @@
+"""The scheduled job that tunes a file, or all that has been dropped into a folder."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from tilefwk.base.errors import InputError, StoreError
+from tilefwk.cache.key import MEASURED, canonical_json, digest
+from tilefwk.plans.results import Report
+from tilefwk.schedules.definitions import TuneJob
+from tilefwk.schedules.summary import JobSummary
+from tilefwk.serving.targets import Setup
+from tilefwk.storage.database import Database
+from tilefwk.tuning.pending import find_pending_work, search_settings
+from tilefwk.tuning.run import run_tune
+from tilefwk.tuning.workers import Runner
+from tilefwk.workload import load
+
+_SUFFIXES = (".csv", ".json", ".jsonl", ".ndjson", ".log", ".yaml", ".yml")
+_CHANGES = ("new", "changed", "unchanged", "gone", "failed")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class FileResult:
+    file: str
+    change: str  # since the last run
+    kernels: int = 0
+    searched: int = 0
+    timing: str = ""
+    default_us: float | None = None
+    time_us: float | None = None
+    previous_us: float | None = None
+    problem: str = ""
+    contents: str = ""  # a digest of its kernels, their counts and the baseline's settings
+
+
+def tune_inputs(
+    job: TuneJob,
+    setup: Setup,
+    database: Database,
+    runner: Runner,
+    last_rows: Sequence[Mapping[str, Any]],
+) -> JobSummary:
+    """`last_rows` are the last run's. The job fails only if none of its inputs can be tuned."""
+    before = {row["file"]: FileResult(**row) for row in last_rows if row.get("contents")}
+    results = []
+    for path in _inputs(Path(job.path)):
+        try:
+            results.append(_tune_file(path, job, setup, database, runner, before.get(path.name)))
+        except StoreError:
+            raise
+        except Exception as error:  # noqa: BLE001 (no one file may stop the rest)
+            log.warning("%s is not tuned: %s", path.name, error)
+            results.append(FileResult(path.name, "failed", problem=str(error) or repr(error)))
+    all_failed = bool(results) and all(result.problem for result in results)
+    gone = sorted(before.keys() - {result.file for result in results})
+    results += [FileResult(name, "gone", previous_us=before[name].time_us) for name in gone]
+    results.sort(key=lambda result: result.change == "unchanged")
+    return JobSummary(_headline(results), [asdict(result) for result in results], all_failed)
+
+
+def _inputs(path: Path) -> list[Path]:
+    """A folder within the folder is a profiler's output. Hidden names are files being copied."""
+    if not path.is_dir():
+        return [path]
+    try:
+        visible = sorted(each for each in path.iterdir() if not each.name.startswith("."))
+    except OSError as error:
+        raise InputError(f"it cannot be listed ({error.strerror})", file=str(path)) from error
+    return [each for each in visible if each.is_dir() or each.suffix.lower() in _SUFFIXES]
+
+
+def _tune_file(
+    path: Path,
+    job: TuneJob,
+    setup: Setup,
+    database: Database,
+    runner: Runner,
+    last: FileResult | None,
+) -> FileResult:
+    """Even an untouched file is read again, since the store or the model may have changed."""
+    workload = load(path, job.soc, kv_lens=job.kv_lens)
+    target = setup.target(workload.chip)
+    search = search_settings(target.config, trials=job.trials)
+    pending = find_pending_work(workload, target, search, database, job.measuring())
+    ops = [(op.identity(), op.tiling, op.count) for op in workload.ops]
+    contents = digest(canonical_json([pending.hashes, ops, target.changed_settings()]))
+    if last and last.contents == contents and pending.is_cached:
+        return replace(last, change="unchanged", searched=0, previous_us=last.time_us)
+    report = run_tune(pending, database, runner)
+    return FileResult(
+        path.name,
+        "changed" if last else "new",
+        len(report.kernels),
+        pending.kernels_to_search,
+        report.timing,
+        report.default_us,
+        report.time_us,
+        last.time_us if last else None,
+        problem=_unmeasured(report),
+        contents=contents,
+    )
+
+
+def _unmeasured(report: Report) -> str:
+    """If measuring was asked for and no kernel has a result, the first reason."""
+    if not report.device or MEASURED in report.totals:
+        return ""
+    return next((f"{name}: {reason}" for name, reason in report.device.unmeasured.items()), "")
+
+
+def _headline(results: Sequence[FileResult]) -> str:
+    counts = Counter(result.change for result in results)
+    files = ", ".join(f"{counts[change]} {change}" for change in _CHANGES if counts[change])
+    return f"Files: {files or 'none'}. Kernels searched: {sum(each.searched for each in results)}."

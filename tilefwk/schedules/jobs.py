@@ -1,0 +1,90 @@
+"""One run of a schedule: alone, recorded in the store, and with a summary."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+
+from tilefwk.schedules.definitions import (
+    MissesJob,
+    RetentionJob,
+    Schedule,
+    TuneJob,
+    VerifyJob,
+    only_run_of,
+)
+from tilefwk.schedules.drop_folder import tune_inputs
+from tilefwk.schedules.misses import tune_backlog
+from tilefwk.schedules.summary import FailedJobError, JobSummary
+from tilefwk.serving.targets import Setup, resolve_setup
+from tilefwk.storage.database import Database
+from tilefwk.storage.runs import recorded_run, save_results
+from tilefwk.storage.schedule_runs import command_of, drop_history, last_summary
+from tilefwk.tuning.pending import search_settings
+from tilefwk.tuning.workers import Runner, run_here
+from tilefwk.upkeep.verification import verify_store
+
+_MOST_PROBLEM_ROWS = 200
+
+
+def run_schedule(
+    schedule: Schedule,
+    runner: Runner = run_here,
+    forget_flow_runs: Callable[[float], int] | None = None,
+) -> JobSummary:
+    """`forget_flow_runs` removes Prefect's runs from before a moment, and counts them."""
+    job = schedule.job
+    input_name = job.path if isinstance(job, TuneJob) else job.kind
+    with (
+        only_run_of(schedule),
+        Database() as database,
+        suppress(FailedJobError),
+        recorded_run(
+            database, command_of(schedule.name), input_name, "", job.model_dump()
+        ) as run_id,
+    ):
+        match job:
+            case TuneJob():
+                last_rows = last_summary(database, schedule.name, input_name).get("rows", [])
+                summary = tune_inputs(job, setup_of(job), database, runner, last_rows)
+            case MissesJob():
+                summary = tune_backlog(job, setup_of(job).calibration, database, runner, run_id)
+            case VerifyJob():
+                summary = _verify(database)
+            case RetentionJob():
+                summary = _retain(job, database, forget_flow_runs)
+        with database.writing() as connection:
+            save_results(connection, run_id, asdict(summary))
+        if summary.has_failed:
+            raise FailedJobError(summary)
+    return summary
+
+
+def setup_of(job: TuneJob | MissesJob) -> Setup:
+    """Raises InputError for a bad setting, so it also checks a job before it is saved."""
+    settings = job.settings if isinstance(job, TuneJob) else {}
+    toolchain = job.toolchain if isinstance(job, TuneJob) else None
+    setup = resolve_setup(settings | {"autofuse_enable_pgo": True}, job.calibration, toolchain)
+    search_settings(setup.config, trials=job.trials)
+    return setup
+
+
+def _verify(database: Database) -> JobSummary:
+    found = verify_store(database)
+    headline = (
+        f"Entries checked: {found.checked}. Stale: {found.stale}. "
+        f"Damaged or regressed: {len(found.problems)}."
+    )
+    rows = [asdict(problem) for problem in found.problems[:_MOST_PROBLEM_ROWS]]
+    return JobSummary(headline, rows, has_failed=bool(found.problems))
+
+
+def _retain(
+    job: RetentionJob, database: Database, forget_flow_runs: Callable[[float], int] | None
+) -> JobSummary:
+    before = time.time() - job.keep_seconds
+    removed = drop_history(database, before)
+    if forget_flow_runs:
+        removed["Prefect runs"] = forget_flow_runs(before)
+    counts = ", ".join(f"{what} {count}" for what, count in removed.items())
+    return JobSummary(f"Removed: {counts}.")

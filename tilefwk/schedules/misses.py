@@ -1,0 +1,144 @@
+"""The scheduled job that tunes what lookups missed, then what a new cost model made stale."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from tilefwk.base.errors import DamagedEntryError, InputError, StoreError
+from tilefwk.cache.entry import Entry
+from tilefwk.cache.key import SIMULATED
+from tilefwk.kinds.record import Op
+from tilefwk.kinds.registry import parse_op
+from tilefwk.kinds.target import Target
+from tilefwk.plans.keys import problem_of
+from tilefwk.schedules.definitions import MissesJob
+from tilefwk.schedules.summary import JobSummary
+from tilefwk.sim.constants import Calibration
+from tilefwk.storage.database import Database
+from tilefwk.storage.entries import read_entries
+from tilefwk.storage.inventory import Selection, list_entries
+from tilefwk.storage.usage import MAX_QUEUED_BUCKETS, Miss, costliest_misses, remove_misses
+from tilefwk.tuning.pending import find_pending_work, search_settings
+from tilefwk.tuning.run import search_and_store
+from tilefwk.tuning.workers import Runner
+from tilefwk.upkeep.verification import live_timers, timers_under
+from tilefwk.workload import Workload
+
+_MOST_ROWS = 200
+_TUNED, _INVALID = "tuned", "invalid"  # these leave the queue
+_FAILED, _NEEDS_DEVICE = "failed", "needs a device"
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Wanted:
+    name: str
+    reason: str  # miss or stale
+    read_problem: Callable[[], tuple[Op, Target]]
+    bucket: str | None = None
+
+
+def tune_backlog(
+    job: MissesJob, calibration: Calibration | None, database: Database, runner: Runner, run_id: int
+) -> JobSummary:
+    """No search starts once the budget is spent, but each run tunes at least one kernel."""
+    deadline = time.monotonic() + job.budget_seconds
+    backlog = [*_misses(database), *_stale_entries(database, calibration)]
+    rows: list[dict[str, Any]] = []
+    for wanted in backlog:
+        outcome, problem = _attempt(wanted, job.trials, database, runner, run_id)
+        if wanted.bucket and outcome in (_TUNED, _INVALID):
+            with database.writing() as connection:
+                remove_misses(connection, [wanted.bucket])
+        rows.append(
+            {"kernel": wanted.name, "reason": wanted.reason, "outcome": outcome, "problem": problem}
+        )
+        if outcome == _TUNED and time.monotonic() > deadline:
+            break
+    tuned = Counter(row["reason"] for row in rows if row["outcome"] == _TUNED)
+    headline = (
+        f"Misses tuned: {tuned['miss']}. Stale entries tuned again: {tuned['stale']}. "
+        f"Not tuned: {len(rows) - tuned.total()}. Left for later: {len(backlog) - len(rows)}."
+    )
+    rows.sort(key=lambda row: not row["problem"])
+    return JobSummary(headline, rows[:_MOST_ROWS], any(row["outcome"] == _FAILED for row in rows))
+
+
+def _attempt(
+    wanted: _Wanted, trials: int | None, database: Database, runner: Runner, run_id: int
+) -> tuple[str, str]:
+    """The outcome, and the problem if there was one. No one kernel may stop the rest."""
+    try:
+        return _tune(*wanted.read_problem(), trials, database, runner, run_id), ""
+    except StoreError:
+        raise
+    except Exception as error:  # noqa: BLE001
+        log.warning("%s is not tuned: %s", wanted.name, error)
+        is_invalid = isinstance(error, InputError | DamagedEntryError)
+        return (_INVALID, str(error)) if is_invalid else (_FAILED, repr(error))
+
+
+def _tune(
+    op: Op, target: Target, trials: int | None, database: Database, runner: Runner, run_id: int
+) -> str:
+    if not op.has_model:
+        return _NEEDS_DEVICE
+    search = search_settings(target.config, trials=trials)
+    pending = find_pending_work(
+        Workload(target.chip, (op,), places=("",)), target, search, database
+    )
+    alone = replace(pending, thresholds=None, thresholds_are_cached=True)  # those are a workload's
+    search_and_store(alone, database, runner, run_id)
+    return _TUNED
+
+
+def _misses(database: Database) -> list[_Wanted]:
+    return [
+        _Wanted(miss.name, "miss", partial(_requested, miss), miss.bucket)
+        for miss in costliest_misses(database, MAX_QUEUED_BUCKETS)
+    ]
+
+
+def _requested(miss: Miss) -> tuple[Op, Target]:
+    """The settings and calibration are those of the lookup, so that its next one hits."""
+    try:
+        return parse_op(miss.request["op"]), Target.from_json(miss.request["target"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise DamagedEntryError(f"the queued request cannot be read ({error})") from error
+
+
+def _stale_entries(database: Database, calibration: Calibration | None) -> Sequence[_Wanted]:
+    """One entry of each problem that has only outdated ones, the slowest first."""
+    rows = [
+        row
+        for row in list_entries(database, Selection(), None)
+        if row["timer"].startswith(SIMULATED)
+    ]
+    current = timers_under([calibration]) if calibration else live_timers()
+    done = {row["problem_hash"] for row in rows if row["timer"] in current}
+    left = {row["problem_hash"]: row for row in reversed(rows) if row["problem_hash"] not in done}
+    return [
+        _Wanted(row["name"], "stale", partial(_stored, database, row["hash"], calibration))
+        for row in sorted(left.values(), key=lambda row: -row["default_us"])
+    ]
+
+
+def _stored(
+    database: Database, function_hash: str, calibration: Calibration | None
+) -> tuple[Op, Target]:
+    entry = read_entries(database, [function_hash]).get(function_hash)
+    if not isinstance(entry, Entry):
+        raise entry or DamagedEntryError("the entry has been removed")
+    op, target = problem_of(entry)
+    return op, _calibrated(target, calibration)
+
+
+def _calibrated(target: Target, calibration: Calibration | None) -> Target:
+    """A calibration is for one chip family."""
+    fits = calibration and calibration.npu_arch == target.chip.npu_arch
+    return replace(target, calibration=calibration) if fits else target

@@ -1,0 +1,21 @@
+"""What a scheduled job says of its run, in the terminal, in Prefect and in the store."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tilefwk.base.errors import TilefwkError
+
+
+@dataclass(frozen=True)
+class JobSummary:
+    headline: str
+    rows: list[dict[str, Any]] = field(default_factory=list)  # a table: all have the same keys
+    has_failed: bool = False
+
+
+class FailedJobError(TilefwkError):
+    """Marks a run as failed, in the store and in Prefect, though it has a summary."""
+
+    def __init__(self, summary: JobSummary) -> None:
+        super().__init__(summary.headline)
+        self.summary = summary

@@ -1,0 +1,93 @@
+"""What has been read from the store at one revision: entries, their blobs, and families."""
+
+import logging
+from collections.abc import Iterable
+
+from tilefwk.base.errors import DamagedEntryError
+from tilefwk.cache.blobs import CacheValue
+from tilefwk.cache.entry import Entry
+from tilefwk.cache.function_cache import FunctionCache
+from tilefwk.cache.key import FunctionKey
+from tilefwk.kinds.record import Op
+from tilefwk.kinds.target import Target
+from tilefwk.plans.kernel import KernelPlan, stored_plan
+from tilefwk.plans.keys import measured_key
+from tilefwk.serving.neighbors import MOST_RELATIVES, Family
+from tilefwk.storage.database import Database
+from tilefwk.storage.entries import read_entries, read_family
+
+log = logging.getLogger(__name__)
+
+
+class EntryReader:
+    """Reads each row at most once. Make a new one to see later changes."""
+
+    def __init__(self, database: Database, *, measured: bool = True) -> None:
+        """Without `measured`, `exact` passes over measured entries."""
+        self._measured = measured
+        self.functions = FunctionCache(load=self._load_blobs)
+        self.damaged: set[str] = set()
+        self._database = database
+        self._entries: dict[str, Entry | DamagedEntryError | None] = {}
+        self._families: dict[str, Family] = {}
+        self._plans: dict[str, KernelPlan] = {}
+
+    def fetch(self, hashes: Iterable[str]) -> None:
+        """Read many rows in few queries."""
+        new = [each for each in dict.fromkeys(hashes) if each not in self._entries]
+        self._entries |= dict.fromkeys(new) | read_entries(self._database, new)
+
+    def entry(self, op: Op, key: FunctionKey) -> Entry | None:
+        function_hash = key.hash
+        if not self._may_exist(function_hash, key.family_hash):
+            return None
+        self.fetch([function_hash])
+        found = self._entries[function_hash]
+        if isinstance(found, DamagedEntryError):
+            self.note_damage(op, function_hash, found)
+            return None
+        return found if found and found.key.canonical == key.canonical else None
+
+    def stored(self, op: Op, target: Target, key: FunctionKey) -> KernelPlan | None:
+        """The plan under exactly this key. A damaged one is a miss for this entry alone."""
+        if (entry := self.entry(op, key)) is None:
+            return None
+        plan = self._plans.get(key.hash)
+        if plan and plan.op is op and plan.template.config is target.config:
+            return plan
+        try:
+            if function := self.functions.get_function(key.hash):
+                plan = self._plans[key.hash] = stored_plan(op, target, entry, function)
+                return plan
+        except DamagedEntryError as damage:
+            self.note_damage(op, key.hash, damage)
+        return None
+
+    def exact(self, op: Op, target: Target, key: FunctionKey) -> KernelPlan | None:
+        """The measured plan, else the simulated one."""
+        keys = [measured_key(key, target), key] if self._measured else [key]
+        hashes = {each.hash: each for each in keys}
+        if wanted := [each for each in hashes if self._may_exist(each, key.family_hash)]:
+            self.fetch(wanted)
+        return next(filter(None, (self.stored(op, target, hashes[each]) for each in wanted)), None)
+
+    def family(self, op: Op, key: FunctionKey) -> Family:
+        if key.family_hash not in self._families:
+            relatives = read_family(self._database, key.family_hash, MOST_RELATIVES)
+            self._families[key.family_hash] = Family(relatives, len(op.sizes()))
+        return self._families[key.family_hash]
+
+    def note_damage(self, op: Op, function_hash: str, damage: DamagedEntryError) -> None:
+        if function_hash not in self.damaged:
+            self.damaged.add(function_hash)
+            message = "entry %s of %s is damaged and counts as a miss: %s; tuning it again heals it"
+            log.warning(message, function_hash, op.label, damage)
+
+    def _may_exist(self, function_hash: str, family_hash: str) -> bool:
+        family = self._families.get(family_hash)
+        return not (family and family.is_whole) or function_hash in family.hashes
+
+    def _load_blobs(self, function_hash: str) -> CacheValue | None:
+        self.fetch([function_hash])
+        found = self._entries[function_hash]
+        return found.value if isinstance(found, Entry) else None

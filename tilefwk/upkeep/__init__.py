@@ -1,0 +1,1 @@
+"""Keeping the store sound: verifying, explaining misses, pruning and bundles."""
