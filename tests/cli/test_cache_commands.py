@@ -155,3 +155,11 @@ def test_list_calls_a_gain_a_tie_where_its_range_reaches_one(tmp_path):
             with database.writing() as connection:
                 keep_better(connection, [edited], replace=True)
             assert shown in run("cache", "list").stdout
+
+
+def test_a_measured_gain_is_listed_as_measured():
+    op = tilefwk.make_op(kind="matmul", dtype="bf16", m=256, n=512, k=1024)
+    workload = tilefwk.make_workload([op], "A3")
+    tilefwk.tune(workload, direct=True, measure=lambda run: 100 if run["is_default"] else 50)
+    (row,) = [line for line in run("cache", "list").stdout.splitlines() if "measured" in line]
+    assert row.split()[-4:] == ["100.0", "50.0", "2.00x", "measured"]

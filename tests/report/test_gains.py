@@ -13,7 +13,7 @@ from tilefwk.hardware import find_chip
 from tilefwk.kinds.registry import kind_named
 from tilefwk.kinds.target import Target
 from tilefwk.plans import kernel as plan_module
-from tilefwk.plans.gains import is_tie, pooled_range
+from tilefwk.plans.gains import is_tie, is_worth_measuring, pooled_range
 from tilefwk.plans.kernel import untuned_plan
 from tilefwk.plans.results import KernelResult, Report
 from tilefwk.report.summary import summary
@@ -28,6 +28,8 @@ def kernel(name, default_us, time_us, gain_range, apply="rebuild"):
         *(1234.5, {}, "stand-in", apply),
         gain_range=gain_range,
         is_tie=is_tie(default_us, time_us, gain_range),
+        is_worth_measuring=is_worth_measuring(gain_range),
+        gain=default_us / time_us,
     )
 
 
@@ -43,8 +45,8 @@ def printed(*kernels, top=10):
     ("gain", "gain_range", "expected"),
     [
         (1.02, (1.01, 1.04), True),
-        (1.2, (0.99, 1.3), True),
-        (1.2, (1.0, 1.3), True),
+        (1.05, (0.99, 1.09), True),
+        (1.05, (1.0, 1.09), True),
         (1.04, (1.01, 1.3), False),
         (1.04, None, False),
         (0.7, (0.6, 0.8), False),
@@ -52,6 +54,13 @@ def printed(*kernels, top=10):
 )
 def test_a_tie_is_a_small_gain_or_a_range_that_reaches_one(gain, gain_range, expected):
     assert is_tie(gain, 1.0, gain_range) is expected
+    assert not is_worth_measuring(gain_range)
+
+
+@pytest.mark.parametrize(("gain", "gain_range"), [(1.2, (0.99, 1.3)), (1.02, (1.0, 1.1))])
+def test_a_range_that_reaches_one_and_a_large_gain_is_worth_measuring(gain, gain_range):
+    assert is_worth_measuring(gain_range)
+    assert not is_tie(gain, 1.0, gain_range)
 
 
 @pytest.mark.parametrize("kind", ["vector", "matmul", "attention", "sparse_indexer_grad"])
@@ -109,8 +118,14 @@ def test_an_unsound_stored_range_is_damage(gains):
         Entry.from_bytes(replace(entry, gain_range=gains).to_bytes())
 
 
-def test_a_tie_sends_nobody_off_to_rebuild():
+def test_an_uncertain_large_gain_is_called_worth_measuring():
     text = printed(kernel("unsure", 1100, 1000, (0.95, 1.2)))
+    assert "worth measuring" in text
+    assert "nothing worth applying" not in text
+
+
+def test_a_tie_sends_nobody_off_to_rebuild():
+    text = printed(kernel("unsure", 1050, 1000, (0.95, 1.08)))
     assert "nothing worth applying" in text
     assert "0.95-1.20" in text
     assert "rebuild" not in text

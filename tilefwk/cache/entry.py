@@ -56,6 +56,11 @@ class Entry:
         if len(gains) not in (0, 2) or not all(_is_amount(gain) and gain for gain in gains):
             raise DamagedEntryError("the range of the gain is not two positive numbers")
 
+    @property
+    def simulated_range(self) -> list[float] | None:
+        """Format 1 stored the model's range with measured times too, to which it does not apply."""
+        return (self.gain_range or None) if self.key.timing == SIMULATED else None
+
     def to_bytes(self) -> bytes:
         manifest = {"key": vars(self.key)} | {
             name: json_type(getattr(self, name)) for name, json_type in _MANIFEST.items()

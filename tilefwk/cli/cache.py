@@ -30,7 +30,7 @@ def list_command(
     """
     from tilefwk.cache.entry import Entry
     from tilefwk.cache.key import timing_of
-    from tilefwk.report.text import gain_text, table_of, time_text
+    from tilefwk.report.text import stored_gain_text, table_of, time_text
     from tilefwk.storage.column_types import decode_json
     from tilefwk.storage.database import Database
     from tilefwk.storage.entries import read_entries
@@ -41,7 +41,7 @@ def list_command(
         entries = read_entries(database, [row["hash"] for row in rows])
     for row in rows:
         entry = entries.get(row["hash"])
-        row["gain_range"] = (entry.gain_range or None) if isinstance(entry, Entry) else None
+        row["gain_range"] = entry.simulated_range if isinstance(entry, Entry) else None
         row |= {"timing": timing_of(row["timer"]), "tiling": decode_json(row["tiling"])}
     if as_json:
         print_json({"entries": rows})
@@ -53,7 +53,7 @@ def list_command(
             "soc": row["soc"],
             ">default us": time_text(row["default_us"]),
             ">tuned us": time_text(row["time_us"]),
-            ">gain": gain_text(row["default_us"], row["time_us"], row["gain_range"]),
+            ">gain": stored_gain_text(row["default_us"], row["time_us"], row["gain_range"]),
             "timing": row["timing"],
         }
         for row in rows

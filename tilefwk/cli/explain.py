@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Iterable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -63,7 +63,7 @@ def explain(
         fields, parts = _one_kernel(chosen)
         pin = illegal.get(chosen.index)
         place = {"soc": workload.chip.name, "index": chosen.index, "count": chosen.count}
-        fields = place | fields | {"illegal_pin": pin and asdict(pin)}
+        fields = fields | place | {"illegal_pin": pin and asdict(pin)}
         parts = [*pin_view(pin), "", *parts] if pin else parts
         slowest = sorted(chosen.children, key=lambda child: -child.plan.time_us)
         following = [each.index for each in slowest[:1]]
@@ -91,7 +91,7 @@ def _one_kernel(chosen: "Listed") -> tuple[dict[str, Any], Iterable["RenderableT
         graph = explain_graph(chosen, plan)
         return graph.to_json(), graph_view(graph)
     if plan.is_timed:
-        explanation = replace(explain_kernel(plan), name=name)
+        explanation = explain_kernel(plan, chosen.op)
         return explanation.to_json(), kernel_view(explanation)
     reason = "It has neither a cost model nor a measurement; `tilefwk tune --measure` times it."
     fields = {"name": name, "hash": plan.hash, "timing": plan.timing, "tiling": plan.tiling}

@@ -105,7 +105,7 @@ def _check_options(form: str, kernel: str | None, layout: str | None, output: Pa
 def _check_tuned(kernels: Sequence["Exported"], form: str, strict: bool) -> None:
     from tilefwk.export.kernels import UNTUNED
 
-    untuned = [kernel.name for kernel in kernels if kernel.status == UNTUNED]
+    untuned = [kernel.result.name for kernel in kernels if kernel.status == UNTUNED]
     names = ", ".join(untuned[:3]) + ", ..." * (len(untuned) > 3)
     problem = f"{len(untuned)} of {len(kernels)} kernels were never tuned ({names})"
     if untuned and strict:

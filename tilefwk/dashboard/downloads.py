@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from fastapi import Response
 
-from tilefwk.report.text import gain_text, inert_cell, tiling_text
+from tilefwk.report.text import inert_cell, stored_gain_text, tiling_text
 from tilefwk.storage.browsing import Listing, Page
 
 _TIMES = ("timing", "default_us", "time_us", "gain", "bound_us")
@@ -29,7 +29,7 @@ def csv_download(
     listing = replace(listing, skip=0, most=_PAGE_ROWS)
     while rows := read(listing).rows:
         for row in rows:
-            row["gain"] = gain_text(row["default_us"], row["time_us"], row["gain_range"])
+            row["gain"] = stored_gain_text(row["default_us"], row["time_us"], row["gain_range"])
             writer.writerow(_cell(row[column]) for column in columns)
         listing = replace(listing, skip=listing.skip + listing.most)
     attachment = {"Content-Disposition": f'attachment; filename="{name}.csv"'}

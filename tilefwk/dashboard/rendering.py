@@ -78,7 +78,7 @@ _environment = Environment(
     lstrip_blocks=True,
 )
 _environment.globals |= {
-    "gain_text": text.gain_text,
+    "stored_gain_text": text.stored_gain_text,
     "range_text": text.range_text,
     "ratio_text": text.ratio_text,
     "map_style_ids": _map_style_ids,

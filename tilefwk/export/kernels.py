@@ -4,11 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilefwk.plans.gains import gain_of, is_tie
 from tilefwk.plans.kernel import MISSES, KernelPlan
+from tilefwk.plans.results import KernelResult, UntimedKernel, result_json
 from tilefwk.report.listing import Listed, leaves
 
 UNTUNED = "untuned"
+_SHOWN = (
+    *("index", "name", "kind", "hash", "count", "status", "source", "timing", "default_us"),
+    *("time_us", "gain", "gain_range", "is_tie", "baseline", "apply"),
+)
 STATUS_NOTES = (
     "status is tuned, pinned (by the workload), or untuned (the default tiling, or one borrowed "
     "from a similar shape).",
@@ -21,8 +25,7 @@ STATUS_NOTES = (
 @dataclass(frozen=True, eq=False)
 class Exported:
     index: str
-    name: str
-    count: int
+    result: KernelResult | UntimedKernel
     plan: KernelPlan
 
     @property
@@ -32,27 +35,11 @@ class Exported:
 
     def facts(self) -> dict[str, Any]:
         """As JSON values. A custom kernel that was never measured has no times."""
-        plan = self.plan
-        default_us = time_us = gain = None
-        if plan.is_timed:
-            default_us, time_us = plan.default_us, plan.time_us
-            gain = gain_of(default_us, time_us)
-        return {
-            "index": self.index,
-            "name": self.name,
-            "kind": plan.op.kind,
-            "hash": plan.hash,
-            "count": self.count,
-            "status": self.status,
-            "source": plan.source,
-            "timing": plan.timing,
-            "default_us": default_us,
-            "time_us": time_us,
-            "gain": gain,
-            "gain_range": plan.gain_range and list(plan.gain_range),
-            "is_tie": plan.is_timed and is_tie(plan.default_us, plan.time_us, plan.gain_range),
-            "baseline": plan.baseline,
-            "apply": plan.apply,
+        plan, shown = self.plan, result_json(self.result)
+        shown |= {"index": self.index, "status": self.status}
+        shown |= {"gain_range": plan.gain_range and list(plan.gain_range)}
+        shown = {"baseline": plan.baseline, "apply": plan.apply} | shown
+        return {name: shown[name] for name in _SHOWN} | {
             "tiling": dict(sorted(plan.tiling.items())),
             "tiling_key": plan.launch.tiling_key,
             "block_dim": plan.launch.block_dim,
@@ -61,7 +48,7 @@ class Exported:
 
 
 def exported_kernels(listed: Sequence[Listed]) -> list[Exported]:
-    return [Exported(each.index, each.op.label, each.count, plan) for each, plan in leaves(listed)]
+    return [Exported(each.index, each.result, plan) for each, plan in leaves(listed)]
 
 
 def timing_text(kernels: Sequence[Exported]) -> str:

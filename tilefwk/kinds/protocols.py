@@ -137,6 +137,22 @@ class TritonForm(Template[OpT]):
     def triton_setting(self, tiling: Tiling) -> TileSetting: ...
 
 
+class RequestOrder(Template[OpT]):
+    """A kernel that is tuned by the order of its requests: the route `order`."""
+
+    @abstractmethod
+    def order(self, tiling: Tiling) -> tuple[int, ...]:
+        """The requests' indices, in their new order."""
+
+
+class BankForm(Template[OpT]):
+    """A kernel whose stock operator reads its tiling from a knowledge bank: the route `bank`."""
+
+    @abstractmethod
+    def knowledge(self, tiling: Tiling) -> dict[str, int]:
+        """The tiling in the fields of the bank."""
+
+
 @cache
 def plain_args_format(inputs: int, outputs: int) -> str:
     """The address of each input and output, then the workspace's, then the tiling data."""

@@ -44,6 +44,11 @@ class Template(Space, Generic[OpT]):
     def apply(self) -> Apply:
         """How a tuned tiling takes effect."""
 
+    @property
+    def apply_note(self) -> str:
+        """Why that is the route, where a user would expect another or something was assumed."""
+        return ""
+
     @abstractmethod
     def default_tiling(self) -> Tiling:
         """Always legal, and independent of the constants."""

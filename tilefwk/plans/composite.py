@@ -36,7 +36,8 @@ class CompositePlan:
 
     timing = SIMULATED
     has_simulation = is_timed = True
-    launch = None
+    launch = order = knowledge = None
+    apply_note = ""
 
     @property
     def hash(self) -> str:

@@ -11,7 +11,7 @@ from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import MEASURED, SIMULATED, UNTIMED, FunctionKey
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.kinds.pinning import parameter_values, pinned_tiling
-from tilefwk.kinds.protocols import Executable, Modelled, TilingBytes
+from tilefwk.kinds.protocols import BankForm, Executable, Modelled, RequestOrder, TilingBytes
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.registry import kind_named, require_model, template_for
 from tilefwk.kinds.target import Target
@@ -83,6 +83,20 @@ class KernelPlan:
     def apply(self) -> Apply:
         return "none" if self.is_default else self.template.apply
 
+    @property
+    def apply_note(self) -> str:
+        return self.template.apply_note
+
+    @property
+    def order(self) -> tuple[int, ...] | None:
+        if isinstance(self.template, RequestOrder) and self.apply == "order":
+            return self.template.order(self.values)
+        return None
+
+    @property
+    def knowledge(self) -> dict[str, int] | None:
+        return self.template.knowledge(self.values) if isinstance(self.template, BankForm) else None
+
     @cached_property
     def simulation(self) -> Simulation:
         return require_model(self.template).simulate(self.launch)
@@ -118,7 +132,7 @@ class KernelPlan:
     @cached_property
     def gain_range(self) -> GainRange | None:
         """The gain under other plausible constants. A measured gain depends on none."""
-        if self.timing != SIMULATED:
+        if self.key.timing != SIMULATED or self.timing != SIMULATED:
             return None
         if self.is_default:
             return 1.0, 1.0

@@ -5,10 +5,10 @@ from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from tilefwk.cache.key import MEASURED, SIMULATED
+from tilefwk.cache.key import MEASURED, SIMULATED, UNTIMED
 from tilefwk.kinds.record import Op, Skipped
 from tilefwk.plans.composite import Plan
-from tilefwk.plans.gains import GainRange, is_tie, pooled_range
+from tilefwk.plans.gains import GainRange, gain_of, is_tie, is_worth_measuring, pooled_range
 from tilefwk.plans.kernel import MISSES, Source
 from tilefwk.space import TilingFields
 
@@ -21,6 +21,8 @@ _DERIVED_FIELDS = (
     "autofuse_dfx_flags",
     "gain_range",
     "is_tie",
+    "is_worth_measuring",
+    "gain",
 )
 
 
@@ -48,10 +50,25 @@ class KernelResult:
     executed: str | None = None  # under `replay --execute`: `matches`, or why it was not run
     gain_range: GainRange | None = None  # under other plausible constants; None if measured
     is_tie: bool = False  # the gain lies inside the noise, so nothing is worth applying
+    is_worth_measuring: bool = False  # the range reaches both 1 and a large gain
+    gain: float = 1.0
+    apply_note: str = ""  # why that is the route
+    order: tuple[int, ...] | None = None  # of the requests, under the route `order`
+    knowledge: dict[str, int] | None = None  # the tiling in the fields of MatMulV3's bank
 
     @property
     def is_miss(self) -> bool:
         return self.source in MISSES
+
+    @property
+    def route(self) -> str:
+        """The route that is worth taking. `apply` also says how a tie would take effect."""
+        return "none" if self.is_tie or self.gain < 1 else self.apply
+
+    @property
+    def saved_us(self) -> float:
+        """Over all its launches, if that route is taken."""
+        return 0.0 if self.route == "none" else self.count * (self.default_us - self.time_us)
 
 
 @dataclass(frozen=True)
@@ -64,6 +81,11 @@ class UntimedKernel:
     hash: str
     source: Source
     tiling: TilingFields
+
+    # So that a view can show either record.
+    timing = UNTIMED
+    default_us = time_us = gain = gain_range = None
+    is_tie = is_worth_measuring = False
 
 
 @dataclass(frozen=True)
@@ -105,6 +127,7 @@ class Report:
     flag_study: FlagStudy | None = None
     untimed: tuple[UntimedKernel, ...] = ()
     device: DeviceUse | None = None
+    warnings: tuple[str, ...] = ()  # each a sentence that names its kernel
 
     @property
     def missed(self) -> list[str]:
@@ -153,6 +176,14 @@ class Report:
         return is_tie(self.default_us, self.time_us, self.gain_range)
 
     @property
+    def is_worth_measuring(self) -> bool:
+        return is_worth_measuring(self.gain_range)
+
+    @property
+    def gain(self) -> float:
+        return gain_of(self.default_us, self.time_us)
+
+    @property
     def autofuse_dfx_flags(self) -> str | None:
         return self.flag_study.flags if self.flag_study else None
 
@@ -191,4 +222,19 @@ def result_of(
         executed=executed,
         gain_range=plan.gain_range,
         is_tie=is_tie(plan.default_us, plan.time_us, plan.gain_range),
+        is_worth_measuring=is_worth_measuring(plan.gain_range),
+        gain=gain_of(plan.default_us, plan.time_us),
+        apply_note=plan.apply_note,
+        order=plan.order,
+        knowledge=plan.knowledge,
     )
+
+
+def untimed_result(op: Op, plan: Plan) -> UntimedKernel:
+    return UntimedKernel(op.label, op.kind, op.count, plan.hash, plan.source, plan.tiling)
+
+
+def result_json(result: KernelResult | UntimedKernel) -> dict[str, Any]:
+    """With the keys of the times in both records."""
+    names = ("timing", "default_us", "time_us", "gain", "gain_range", "is_tie")
+    return {name: getattr(result, name) for name in names} | asdict(result)

@@ -5,8 +5,10 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from tilefwk.cache.key import MEASURED
-from tilefwk.plans.gains import TIE_RATIO, GainRange, gain_of, is_tie
+from tilefwk.kinds.record import Op
+from tilefwk.plans.gains import TIE_RATIO, gain_of
 from tilefwk.plans.kernel import KernelPlan
+from tilefwk.plans.results import KernelResult, result_of
 from tilefwk.report.anatomy import Anatomy, anatomy_of
 
 _NOTABLE_SHARE = 0.02  # of the default's time: a cost that moves less goes unmentioned
@@ -21,32 +23,23 @@ _MEANINGS = {
 }
 
 
-@dataclass(frozen=True)
-class Explanation:
-    """Times are for one launch. `chosen` is the tuned, borrowed, pinned or default tiling."""
+@dataclass(frozen=True, kw_only=True)
+class Explanation(KernelResult):
+    """`chosen` is the tuned, borrowed, pinned or default tiling."""
 
-    name: str
-    kind: str
-    hash: str
-    source: str
-    timing: str  # of both `time_us`
-    baseline: str
-    apply: str
-    bound_us: float
     default: Anatomy
     chosen: Anatomy
-    gain: float
-    gain_range: GainRange | None  # None where the times are measured
-    is_tie: bool
     reasons: tuple[str, ...]  # sentences: the verdict, its causes, and what bounds the kernel
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
 
-def explain_kernel(plan: KernelPlan) -> Explanation:
+def explain_kernel(plan: KernelPlan, op: Op | None = None) -> Explanation:
+    """Equal kernels share a plan, so `op` says which of them is meant."""
+    result = result_of(op or plan.op, plan)
     default, chosen = anatomy_of(plan.default, plan.default_us), anatomy_of(plan, plan.time_us)
-    reasons = [_verdict(plan)]
+    reasons = [_verdict(result, plan.is_default), *filter(None, [result.apply_note])]
     if plan.entry and plan.entry.stand_in:
         reasons.append("The first default failed to run, so the nearest that ran stands in for it.")
     if chosen.tiling != default.tiling:
@@ -55,39 +48,27 @@ def explain_kernel(plan: KernelPlan) -> Explanation:
         reasons.append(_limit(chosen.bottleneck, chosen, plan.bound_us))
     if plan.timing == MEASURED and chosen.bottleneck:
         reasons.append("Only the two totals are measured: pipes and cores are the model's view.")
-    return Explanation(
-        name=plan.op.label,
-        kind=plan.op.kind,
-        hash=plan.hash,
-        source=plan.source,
-        timing=plan.timing,
-        baseline=plan.baseline,
-        apply=plan.apply,
-        bound_us=plan.bound_us,
-        default=default,
-        chosen=chosen,
-        gain=gain_of(plan.default_us, plan.time_us),
-        gain_range=plan.gain_range,
-        is_tie=is_tie(plan.default_us, plan.time_us, plan.gain_range),
-        reasons=tuple(reasons),
-    )
+    return Explanation(**vars(result), default=default, chosen=chosen, reasons=tuple(reasons))
 
 
-def _verdict(plan: KernelPlan) -> str:
-    if plan.source == "default":
+def _verdict(result: KernelResult, is_default: bool) -> str:
+    if result.source == "default":
         return "This kernel has not been tuned, so this is its default tiling."
-    if plan.is_default:
-        is_pinned = plan.source == "pinned"
+    if is_default:
+        is_pinned = result.source == "pinned"
         return "The pinned tiling is the default." if is_pinned else "No tiling beat the default."
     subjects = {"pinned": "The pinned tiling", "neighbor": "A tiling borrowed from a similar shape"}
-    gain = gain_of(plan.default_us, plan.time_us)
-    verdict = f"{subjects.get(plan.source, 'The tuned tiling')} runs at {gain:.2f}x the default's"
-    verdict += f" speed, {plan.timing}"
-    if plan.gain_range:
-        verdict += " ({:.2f}x to {:.2f}x under other plausible constants)".format(*plan.gain_range)
-    if is_tie(plan.default_us, plan.time_us):
+    verdict = f"{subjects.get(result.source, 'The tuned tiling')} runs at {result.gain:.2f}x the"
+    verdict += f" default's speed, {result.timing}"
+    if result.gain_range:
+        verdict += " ({:.2f}x to {:.2f}x under other plausible constants)".format(
+            *result.gain_range
+        )
+    if result.is_worth_measuring:
+        return f"{verdict}. The range reaches both 1 and a large gain, so it is worth measuring."
+    if result.is_tie and 1 / TIE_RATIO < result.gain < TIE_RATIO:
         return f"{verdict}. Under {TIE_RATIO - 1:.0%} is a tie: there is nothing worth applying."
-    if is_tie(plan.default_us, plan.time_us, plan.gain_range):
+    if result.is_tie:
         return f"{verdict}. The range reaches 1, so it is a tie until a device says otherwise."
     return f"{verdict}."
 

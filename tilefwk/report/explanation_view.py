@@ -37,7 +37,7 @@ def kernel_view(explanation: Explanation) -> Iterator[RenderableType]:
     yield printable(f"{explanation.name} ({explanation.kind}, hash {explanation.hash})")
     yield ""
     yield from map(wrapped, explanation.reasons)
-    if not explanation.is_tie and explanation.gain > 1 and explanation.apply in APPLY_MEANINGS:
+    if explanation.route in APPLY_MEANINGS:
         yield wrapped(f"To apply it: {APPLY_MEANINGS[explanation.apply]}.")
     yield ""
     yield _comparison(sides, explanation.timing)
@@ -61,29 +61,28 @@ def pin_view(pin: IllegalPin) -> Iterator[RenderableType]:
 
 
 def graph_view(graph: GraphExplanation) -> Iterator[RenderableType]:
-    yield printable(f"{graph.name} (graph, hash {graph.hash})")
+    whole = graph.result
+    yield printable(f"{whole.name} ({whole.kind}, hash {whole.hash})")
     yield ""
-    times = f"{time_text(graph.unfused_us)} us unfused, {time_text(graph.default_us)} us as "
+    times = f"{time_text(graph.unfused_us)} us unfused, {time_text(whole.default_us)} us as "
     times += counted(len(graph.schedule), "fused kernel")
-    if graph.source == "default":
+    if whole.source == "default":
         yield f"Simulated: {times}. It has not been tuned."
     else:
-        gain = gain_text(graph.default_us, graph.time_us, graph.gain_range)
-        gain += f", range {spread}" if (spread := range_text(graph.gain_range)) else ""
-        yield wrapped(f"Simulated: {times}, {time_text(graph.time_us)} us tuned ({gain}).")
+        gain = gain_text(whole)
+        gain += f", range {spread}" if (spread := range_text(whole.gain_range)) else ""
+        yield wrapped(f"Simulated: {times}, {time_text(whole.time_us)} us tuned ({gain}).")
     yield ""
     rows = [
         {
             ">#": kernel.index,
-            "kernel": kernel.name[:60],
+            "kernel": kernel.result.name[:60],
             ">start": time_text(task.start_us),
             ">us": time_text(task.end_us - task.start_us),
-            ">gain": "-"
-            if kernel.source == "default"
-            else gain_text(kernel.default_us or 0.0, kernel.time_us or 0.0, kernel.gain_range),
-            ">range": range_text(kernel.gain_range),
+            ">gain": gain_text(kernel.result),
+            ">range": range_text(kernel.result.gain_range),
             "bound by": kernel.bottleneck or "",
-            "schedule": _gantt_bar(task.start_us / graph.time_us, task.end_us / graph.time_us),
+            "schedule": _gantt_bar(task.start_us / whole.time_us, task.end_us / whole.time_us),
         }
         for kernel, task in zip(graph.children, graph.schedule, strict=True)
     ]

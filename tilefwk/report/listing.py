@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from tilefwk.base.errors import InputError, suggest
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.target import Target
 from tilefwk.plans.composite import Plan
 from tilefwk.plans.kernel import KernelPlan
+from tilefwk.plans.results import KernelResult, UntimedKernel, result_of, untimed_result
 from tilefwk.serving.replay import served_plans
 from tilefwk.storage.database import Database
 from tilefwk.workload import Workload
@@ -23,6 +25,11 @@ class Listed:
     count: int  # launches in the whole workload
     plan: Plan
     children: tuple["Listed", ...] = ()  # one for each task of a graph
+
+    @cached_property
+    def result(self) -> KernelResult | UntimedKernel:
+        op = self.op.model_copy(update={"count": self.count})
+        return result_of(op, self.plan) if self.plan.is_timed else untimed_result(op, self.plan)
 
 
 def list_kernels(workload: Workload, target: Target, database: Database) -> list[Listed]:

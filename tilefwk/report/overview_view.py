@@ -43,7 +43,7 @@ def overview_view(overview: Overview, top: int) -> Iterator[RenderableType]:
     for kernel in overview.kernels:
         if kernel.illegal_pin:
             yield ""
-            yield printable(f"Kernel {kernel.index}, {kernel.name}")
+            yield printable(f"Kernel {kernel.index}, {kernel.result.name}")
             yield from pin_view(kernel.illegal_pin)
 
 
@@ -60,23 +60,21 @@ def _wall_clock(clock: WallClock) -> Iterator[str]:
 
 def _cells(kernel: RankedKernel) -> dict[str, str]:
     is_profiled, pipe = kernel.measured_us is not None, kernel.busiest_pipe
-    gain = ""
-    if kernel.default_us is not None and kernel.time_us is not None and kernel.source != "default":
-        gain = gain_text(kernel.default_us, kernel.time_us, kernel.gain_range)
+    result = kernel.result
     return {
         ">#": kernel.index,
-        "kernel": kernel.name[:60],
-        ">count": str(kernel.count),
+        "kernel": result.name[:60],
+        ">count": str(result.count),
         ">profile": time_text(kernel.measured_us) if is_profiled else "",
         ">time": ""
         if is_profiled
-        else time_text(kernel.time_us) + "m" * (kernel.timing == MEASURED),
+        else time_text(result.time_us) + "m" * (result.timing == MEASURED),
         ">roofline": time_text(kernel.bound_us),
         ">headroom": time_text(kernel.headroom_us),
         "busiest pipe": f"{pipe.name} {pipe.share:.0%}" if pipe else "",
         "bound by": "" if pipe else kernel.bottleneck or "",
-        ">gain": gain,
-        ">range": range_text(kernel.gain_range),
+        ">gain": gain_text(result).strip("-"),
+        ">range": range_text(result.gain_range),
     }
 
 
@@ -94,7 +92,7 @@ def _legend(kernels: Sequence[RankedKernel]) -> Iterator[str]:
         )
     if any(kernel.headroom_us is not None and kernel.headroom_us < 0 for kernel in kernels):
         yield UNDER_ROOFLINE_NOTE
-    if any(kernel.source != "default" for kernel in kernels):
+    if any(kernel.result.source != "default" for kernel in kernels):
         yield (
             "Gain is that of the tiling over the default one, never over the profile; range is "
             "that gain under other plausible constants. A tie is not worth applying."

@@ -21,8 +21,8 @@ def artifact_rows(report: Report) -> list[dict[str, Any]]:
             "timing": kernel.timing,
             "default_us": round(kernel.default_us, 2),
             "time_us": round(kernel.time_us, 2),
-            "gain": gain_text(kernel.default_us, kernel.time_us, kernel.gain_range),
-            "apply": kernel.apply,
+            "gain": gain_text(kernel),
+            "apply": kernel.route,
             "tiling": tiling_text(kernel.tiling),
             "hash": kernel.hash,
         }

@@ -16,12 +16,14 @@ from tilefwk.report.text import (
     APPLY_MEANINGS,
     TIE_NOTE,
     UNDER_ROOFLINE_NOTE,
+    WORTH_MEASURING_NOTE,
     counted,
     gain_text,
     printable,
     range_text,
     ratio_text,
     stand_in_note,
+    stored_gain_text,
     table_of,
     time_text,
     wrapped,
@@ -59,6 +61,7 @@ def summary(
         yield from map(wrapped, _totals(report))
         yield from map(wrapped, _legend(shown, headers))
         yield from map(wrapped, _assumptions(report, most_notes))
+    yield from map(wrapped, _first([f"Warning: {each}" for each in report.warnings], most_notes))
     yield from map(printable, custom_lines(report, top or None))
     if report.device:
         yield from map(wrapped, device_lines(report.device, most_notes))
@@ -83,8 +86,7 @@ def _best_savers(report: Report) -> list[KernelResult]:
         for graph in report.kernels
         for child in graph.children
     ]
-    savers = [each for each in kernels if not each.is_tie and each.time_us < each.default_us]
-    savers.sort(key=lambda kernel: kernel.count * (kernel.time_us - kernel.default_us))
+    savers = sorted((each for each in kernels if each.saved_us), key=lambda each: -each.saved_us)
     return savers[:_MOST_SAVERS]
 
 
@@ -98,14 +100,13 @@ def _table(kernels: Sequence[KernelResult], show_source: bool) -> Table:
 
 def _cells(kernel: KernelResult) -> dict[str, str]:
     marks = "*" * (kernel.baseline == "stand-in") + "m" * (kernel.timing == MEASURED)
-    gain = gain_text(kernel.default_us, kernel.time_us, kernel.gain_range)
     return {
         "kernel": kernel.name[:60],
         ">count": str(kernel.count),
         ">profile": "" if kernel.measured_us is None else time_text(kernel.measured_us),
         ">default": f"{time_text(kernel.default_us)}{marks or ' '}",
         ">tuned": time_text(kernel.time_us) + "p" * (kernel.source == "pinned"),
-        ">gain": "-" if kernel.source == "default" else gain,
+        ">gain": gain_text(kernel),
         ">range": range_text(kernel.gain_range),
         ">roofline": ratio_text(kernel.time_us, kernel.bound_us) if kernel.bound_us else "",
         "apply": _worth_applying(kernel),
@@ -116,7 +117,7 @@ def _cells(kernel: KernelResult) -> dict[str, str]:
 
 def _worth_applying(kernel: KernelResult) -> str:
     """A graph leaves the answer to its kernels."""
-    return "" if kernel.children else "none" if kernel.is_tie else kernel.apply
+    return "" if kernel.children else kernel.route
 
 
 def _totals(report: Report) -> Iterator[str]:
@@ -146,8 +147,9 @@ def _own_gain(kernel: KernelResult) -> str:
 
 
 def _total_gain(report: Report) -> str:
-    gain, spread = gain_of(report.default_us, report.time_us), range_text(report.gain_range)
-    return f"{gain:.2f}x{f', range {spread}' * bool(spread)}{', a tie' * report.is_tie}"
+    spread = range_text(report.gain_range)
+    verdict = ", a tie" * report.is_tie + ", worth measuring" * report.is_worth_measuring
+    return f"{report.gain:.2f}x{f', range {spread}' * bool(spread)}{verdict}"
 
 
 def _legend(kernels: Sequence[KernelResult], headers: Container[object]) -> Iterator[str]:
@@ -166,6 +168,8 @@ def _legend(kernels: Sequence[KernelResult], headers: Container[object]) -> Iter
         yield "range: the gain under other plausible constants of the cost model."
     if any(kernel.is_tie and kernel.source != "default" for kernel in kernels):
         yield TIE_NOTE
+    if any(kernel.is_worth_measuring for kernel in kernels):
+        yield WORTH_MEASURING_NOTE
     if any(k.timing != MEASURED and k.default_us > _DOUBTFUL_GAIN * k.time_us for k in kernels):
         yield f"Gains over {_DOUBTFUL_GAIN}x are rare on real chips: confirm them with --measure."
     for way, meaning in APPLY_MEANINGS.items():
@@ -206,7 +210,7 @@ def _skipped(report: Report, profile: ProfileSummary | None, most: int | None) -
 
 
 def _flags(study: FlagStudy) -> Iterator[str]:
-    gain = gain_text(study.default_us, study.time_us)
+    gain = stored_gain_text(study.default_us, study.time_us)
     kernels = counted(study.kernels, "vector kernel")
     yield f"Best AutoFuse flags for {kernels} (simulated gain: {gain}):"
     yield printable(f"  AUTOFUSE_DFX_FLAGS='{study.flags}'")

@@ -8,7 +8,8 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from tilefwk.plans.gains import gain_of, is_tie
+from tilefwk.plans.gains import gain_of, is_tie, is_worth_measuring
+from tilefwk.plans.results import KernelResult, UntimedKernel
 
 APPLY_MEANINGS = {
     "flags": "run AutoFuse's PGO, or `export --format autofuse`; flags alone may gain less",
@@ -16,6 +17,7 @@ APPLY_MEANINGS = {
     "rebuild": "patch the stock operator's host tiling and rebuild it",
 }
 TIE_NOTE = "tie: within the noise (under 3%, or the range reaches 1); nothing worth applying."
+WORTH_MEASURING_NOTE = "?: worth measuring, since the range reaches both 1 and a large gain."
 UNDER_ROOFLINE_NOTE = "A time under the roofline comes from L2, or its shape or chip is wrong."
 _WIDEST_PROSE = 120
 _NARROWEST_NAME = 20  # a shape such as 4096x1024x151936 fits on a line
@@ -56,9 +58,19 @@ def time_text(time_us: float | None) -> str:
     return f"{time_us:,.0f}" if time_us >= 1000 else f"{time_us:.{1 if time_us >= 10 else 2}f}"
 
 
-def gain_text(default_us: float, time_us: float, gain_range: Sequence[float] | None = None) -> str:
-    is_noise = is_tie(default_us, time_us, gain_range)
-    return "tie" if is_noise else f"{gain_of(default_us, time_us):.2f}x"
+def gain_text(result: KernelResult | UntimedKernel) -> str:
+    if result.default_us is None or result.time_us is None or result.source == "default":
+        return "-"
+    return stored_gain_text(result.default_us, result.time_us, result.gain_range)
+
+
+def stored_gain_text(
+    default_us: float, time_us: float, gain_range: Sequence[float] | None = None
+) -> str:
+    """Of the times that an entry, a run or a study holds. `?` marks a gain worth measuring."""
+    if is_tie(default_us, time_us, gain_range):
+        return "tie"
+    return f"{gain_of(default_us, time_us):.2f}x{'?' * is_worth_measuring(gain_range)}"
 
 
 def range_text(gain_range: Sequence[float] | None) -> str:

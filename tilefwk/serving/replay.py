@@ -8,7 +8,7 @@ from tilefwk.kinds.record import Op
 from tilefwk.kinds.target import Target
 from tilefwk.plans.composite import Plan, unserved
 from tilefwk.plans.keys import function_key, measured_key
-from tilefwk.plans.results import KernelResult, Report, UntimedKernel, result_of
+from tilefwk.plans.results import KernelResult, Report, result_of, untimed_result
 from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.serving.planner import serve
 from tilefwk.serving.usage import Tally, UsageWriter
@@ -53,9 +53,7 @@ def report_of(
         if plan.is_timed:
             kernels.append(result(op, plan))
             continue
-        untimed.append(
-            UntimedKernel(op.label, op.kind, op.count, plan.hash, plan.source, plan.tiling)
-        )
+        untimed.append(untimed_result(op, plan))
         reason = _PINNED if op.tiling else _UNMEASURED
         skipped.append(Skipped(op.label, op.count, op.count * (op.measured_us or 0.0), reason))
     return Report(workload.chip.name, tuple(kernels), tuple(skipped), untimed=tuple(untimed))
