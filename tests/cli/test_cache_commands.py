@@ -150,8 +150,9 @@ def test_list_calls_a_gain_a_tie_where_its_range_reaches_one(tmp_path):
     _, report = tune(tmp_path, MATMUL)
     with Database() as database:
         (entry,) = read_entries(database, [report.kernels[0].hash]).values()
-        for gain_range, shown in ([1.1, 1.3], "1.20x"), ([0.9, 1.3], "tie"):
-            edited = replace(entry, default_us=1.2 * entry.time_us, gain_range=gain_range)
+        cases = ([1.02, 1.3], "1.05x "), ([0.9, 1.08], "tie"), ([0.9, 1.3], "1.05x?")
+        for gain_range, shown in cases:
+            edited = replace(entry, default_us=1.05 * entry.time_us, gain_range=gain_range)
             with database.writing() as connection:
                 keep_better(connection, [edited], replace=True)
             assert shown in run("cache", "list").stdout

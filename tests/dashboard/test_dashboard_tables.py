@@ -75,7 +75,7 @@ def test_a_runs_kernels_sort_and_its_timings_are_never_added_up(database_url):
     page = client.get("/runs/1").text
     assert ">2.00x<" in page
     assert ">1.60x<" not in page  # its range reaches 1
-    assert ">tie<" in page
+    assert ">1.60x?<" in page
 
 
 def test_hit_rate_follows_the_window_and_metrics_count_all_time(database_url):

@@ -127,7 +127,7 @@ def test_an_uncertain_large_gain_is_called_worth_measuring():
 def test_a_tie_sends_nobody_off_to_rebuild():
     text = printed(kernel("unsure", 1050, 1000, (0.95, 1.08)))
     assert "nothing worth applying" in text
-    assert "0.95-1.20" in text
+    assert "0.95-1.08" in text
     assert "rebuild" not in text
     assert "rebuild: patch" in printed(kernel("sure", 1100, 1000, (1.05, 1.2)))
 
