@@ -7,7 +7,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint con
 demo: .venv/.user
 	$(BIN)/tilefwk demo
 
-test: .venv/.dev
+test: .venv/.dev .venv/.torch .venv/.upstream-triton
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 soak: .venv/.dev
@@ -22,7 +22,7 @@ refit: .venv/.user
 accuracy: .venv/.bench
 	$(BIN)/python tools/accuracy.py
 
-bench: .venv/.dev .venv/.bench
+bench: .venv/.dev .venv/.bench .venv/.torch .venv/.upstream-triton
 	$(BIN)/python -m benchmarks $(PARTS)
 
 golden: .venv/.dev
@@ -38,6 +38,16 @@ $(BIN)/uv:
 
 .venv/.user: pyproject.toml constraints.txt | $(BIN)/uv
 	$(INSTALL) --editable .
+	@touch $@
+
+# By pip, whose settings may offer the CPU build. The default one brings gigabytes of CUDA.
+.venv/.torch: | .venv/.dev
+	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0
+	@touch $@
+
+# In a folder of its own, since it has the same import name as triton-ascend.
+.venv/.upstream-triton: | $(BIN)/uv
+	$(INSTALL) --no-deps --target .venv/upstream-triton triton==3.9.0
 	@touch $@
 
 .venv/.%: pyproject.toml constraints.txt | $(BIN)/uv
