@@ -1,14 +1,15 @@
 """The one way to the database: reads that never write, and write transactions."""
 
 import os
-import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import Any, Self
+from pathlib import Path
+from typing import Any
 
 from sqlalchemy import Connection, Engine, Executable, Row, Table, inspect, text
 from sqlalchemy.exc import DBAPIError
+from typing_extensions import Self
 
 from tilefwk.base.errors import StoreError
 from tilefwk.base.home import database_url
@@ -125,7 +126,7 @@ class Database:
             return None
         except DBAPIError as error:
             # A writer was killed while it created the file; the next one rolls that back.
-            if getattr(error.orig, "sqlite_errorcode", 0) != sqlite3.SQLITE_READONLY_ROLLBACK:
+            if not (Path(f"{self._file}-journal").exists() and "readonly" in str(error.orig)):
                 raise
             return None
 

@@ -116,7 +116,7 @@ def tuned_kernels(paths: Sequence[Path], soc: str) -> Iterator[KernelResult]:
 def gain_table(reference: Path) -> Iterator[list[object]]:
     inputs = {
         "p01": [timings.profile(reference, "p01")],
-        "examples": sorted([*ROOT.glob("tilefwk/examples/*.yaml"), *ROOT.glob("examples/*.json")]),
+        "examples": sorted([*ROOT.glob("examples/*.yaml"), *ROOT.glob("examples/*.json")]),
     }
     yield ["Input", "Kind", "Kernels", *TUNED_CHIPS]
     for name, paths in inputs.items():

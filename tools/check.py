@@ -39,7 +39,8 @@ def main(paths: list[str]) -> int:
     with tempfile.TemporaryDirectory() as scratch:
         copy = Path(scratch)
         for source, target in SOURCE.items():
-            shutil.copytree(ROOT / source, copy / target, ignore=shutil.ignore_patterns("__pyc*"))
+            ignored = shutil.ignore_patterns("__pycache__", "examples")
+            shutil.copytree(ROOT / source, copy / target, ignore=ignored)
         options = ["--config-file", settings, "--cache-dir", str(ROOT / ".mypy_cache")]
         results.append(not typed or passes(copy, "mypy", "--strict", *options, *typed))
         results.append(passes(copy, "lint-imports", "--no-cache", "--no-logo", settings))

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +10,7 @@ import pytest
 
 import tilefwk
 from support.reference import ROOT
+from tilefwk.cli.examples import examples
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
@@ -27,8 +27,7 @@ def pages_with(*languages):
 
 @pages_with("sh", "python")
 def test_commands_and_programs_run_in_order(page, tmp_path):
-    for folder in ("examples", "tilefwk/examples"):
-        shutil.copytree(ROOT / folder, tmp_path / folder)
+    examples(tmp_path / "examples")
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     for language, text in blocks(page, "sh", "python"):
         shell = ["bash", "-euo", "pipefail"] if language == "sh" else [sys.executable, "-P"]

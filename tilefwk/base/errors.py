@@ -30,6 +30,17 @@ class StoreError(TilefwkError):
     """The database cannot be opened, read or written."""
 
 
+class NotInstalledError(TilefwkError, ImportError):
+    """tilefwk-runtime was asked for a part that only the full distribution has."""
+
+    def __init__(self, part: str, instead: str = "") -> None:
+        super().__init__(
+            f"this needs {part}, which tilefwk-runtime leaves out; {instead and f'{instead}, or '}"
+            "get all of tilefwk on Python 3.11 or later: in its checkout, run "
+            "`pip uninstall -y tilefwk-runtime && pip install .`"
+        )
+
+
 class DamagedEntryError(TilefwkError):
     """Stored bytes fail their checksum, or do not decode to a legal plan."""
 

@@ -31,6 +31,7 @@ COMMANDS = {
     "runs": ("runs", "runs"),
     "flags": ("inputs", "flags"),
     "split": ("inputs", "split"),
+    "examples": ("examples", "examples"),
     "demo": ("tuning", "demo"),
 }
 _INTERRUPTED = 130
@@ -39,9 +40,10 @@ _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # the default of 700 has start-up scan i
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
+        from importlib.metadata import distributions
 
-        print(f"tilefwk {version('tilefwk')}")
+        found = [*distributions(name="tilefwk"), *distributions(name="tilefwk-runtime")]
+        print(f"tilefwk {found[0].version}")
         raise typer.Exit
 
 

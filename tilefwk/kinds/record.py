@@ -3,9 +3,10 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from math import prod
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, ValidationError
+from typing_extensions import Self
 
 from tilefwk.autofuse import AutoFuseConfig
 from tilefwk.base.dtypes import dtype_bytes, parse_dtype

@@ -62,6 +62,13 @@ class Template(Space, Generic[OpT]):
         """A neighbour's parameters, made to suit this shape. The caller checks the result."""
         return self.complete(given)
 
+    def quick_tiling(self) -> tuple[Tiling, float] | None:
+        """For a miss: the best legal tiling without a search, and the microseconds that it saves.
+
+        None leaves the choice to the neighbours.
+        """
+        return None
+
     def launch(self, tiling: Tiling) -> LaunchRecord:
         """What is stored of a legal tiling. Without `TilingBytes`, a word for each parameter."""
         pairs = zip(self._words, tiling, strict=True)

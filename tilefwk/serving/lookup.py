@@ -7,8 +7,10 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Hashable
-from typing import Self, TypeAlias
+from typing import TypeAlias
 from weakref import WeakSet
+
+from typing_extensions import Self
 
 from tilefwk.base.errors import InputError, StoreError
 from tilefwk.hardware import Chip, find_chip

@@ -9,7 +9,7 @@ from tilefwk.kinds.record import Op
 from tilefwk.kinds.registry import composition_of, template_for
 from tilefwk.kinds.target import Target
 from tilefwk.plans.composite import CompositePlan, Plan, composite_plan
-from tilefwk.plans.kernel import MISSES, KernelPlan, Source, untuned_plan
+from tilefwk.plans.kernel import MISSES, KernelPlan, Source, plan_of, untuned_plan
 from tilefwk.plans.keys import function_key
 from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.serving.neighbors import borrowed_plan
@@ -26,9 +26,14 @@ def serve(op: Op, target: Target, entries: EntryReader, key: FunctionKey | None 
 def _serve_kernel(op: Op, target: Target, key: FunctionKey, entries: EntryReader) -> KernelPlan:
     if op.tiling:
         return untuned_plan(op, target, key)
-    return entries.exact(op, target, key) or borrowed_plan(
-        template_for(op, target), key, entries.family(op, key)
-    )
+    if exact := entries.exact(op, target, key):
+        return exact
+    template = template_for(op, target)
+    if quick := template.quick_tiling():
+        tiling, saved_us = quick
+        source: Source = "default" if tiling == template.default_tiling() else "neighbor"
+        return plan_of(template, key, tiling, source, saved_us)
+    return borrowed_plan(template, key, entries.family(op, key))
 
 
 def _served_whole(plan: CompositePlan, entries: EntryReader) -> CompositePlan:

@@ -1,8 +1,9 @@
 """The attention op: heads, a length for each request, and a mask."""
 
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, ClassVar
 
 from pydantic import BeforeValidator, Field, StrictBool, StrictInt, model_validator
+from typing_extensions import Self
 
 from tilefwk.base.errors import InputError, suggest
 from tilefwk.base.limits import MAX_BATCH, MAX_ELEMENTS, MAX_HEADS, MAX_SEQUENCE_TOKENS

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from hashlib import blake2b
 from keyword import iskeyword
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from pydantic import (
@@ -16,6 +16,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from typing_extensions import Self
 
 from tilefwk.base.errors import InputError, located, suggest
 from tilefwk.base.limits import MAX_CUSTOM_PARAMETERS, MAX_CUSTOM_VALUES

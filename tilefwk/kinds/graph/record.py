@@ -3,9 +3,10 @@
 import json
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 from pydantic import model_validator
+from typing_extensions import Self
 
 from tilefwk.autofuse import AutoFuseConfig
 from tilefwk.autofuse.settings import FUSION_SETTINGS

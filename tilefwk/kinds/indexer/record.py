@@ -1,8 +1,9 @@
 """The gradient of the sparse lightning indexer's KL loss: lengths, heads and a top-k width."""
 
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, ClassVar
 
 from pydantic import BeforeValidator, Field, StrictBool, StrictInt, model_validator
+from typing_extensions import Self
 
 from tilefwk.base.errors import InputError
 from tilefwk.base.limits import MAX_BATCH, MAX_INDEXER_TOKENS

@@ -1,9 +1,10 @@
 """The matmul op as a workload file writes it."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, StrictBool, StrictInt, ValidationInfo, field_validator, model_validator
+from typing_extensions import Self
 
 from tilefwk.base.dtypes import parse_dtype
 from tilefwk.base.errors import InputError
