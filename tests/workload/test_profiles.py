@@ -59,8 +59,14 @@ def test_equal_rows_merge_in_the_order_first_seen(read):
 
 def test_different_rows_of_the_same_op_merge(read):
     first = step()[0]
-    (op,) = read([first, first | {"Type": "MatMulV3", "Duration(us)": "1400.25"}]).ops
+    (op,) = read([first, first | {"Type": "MatMul", "Duration(us)": "1400.25"}]).ops
     assert (op.count, op.measured_us) == (2, 1300.25)
+
+
+def test_a_product_that_two_operators_run_is_two_ops(read):
+    first = step()[0]
+    ops = read([first, first | {"Type": "MatMulV3"}]).ops
+    assert [op.operator for op in ops] == ["MatMulV2", "MatMulV3"]
 
 
 def test_wall_clock_time_keeps_digits_that_a_double_would_lose(read):

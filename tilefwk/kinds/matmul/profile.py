@@ -66,7 +66,9 @@ def from_profile(kernel: ProfiledKernel) -> MatmulOp | None:
         fields["group_tokens"] = _even_tokens(fields["m"], b.stack[0], assumed)
     else:
         fields |= _batch(a.stack, b.stack, output.stack, assumed)
+    fields["operator"] = kernel.op_type
     if "FRACTAL_NZ" in (slots[0].format, slots[2].format):
+        fields["operator"] += " on FRACTAL_NZ activations"
         assumed.append("A and the output are timed as ND, with FRACTAL_NZ's padded sizes")
     fields["bias"] = _has_bias(kernel, op_type, output.columns, assumed)
     fields |= {"dtype": [slots[0].dtype, slots[1].dtype], "out_dtype": slots[2].dtype}

@@ -23,6 +23,7 @@ _OPERANDS = {
     "int4": (("int4",), ("bf16", "fp16", "fp32", "int8", "int32")),
 }
 _QUANTISED = ("fp8", "int8", "int4")
+V3 = "MatMulV3"
 
 
 class MatmulOp(Op):
@@ -30,6 +31,7 @@ class MatmulOp(Op):
 
     kind: ClassVar[str] = "matmul"
     size_fields: ClassVar[frozenset[str]] = frozenset({"m", "n", "k", "batch", "group_tokens"})
+    unmeasured_fields: ClassVar[frozenset[str]] = frozenset({"operator"})
 
     dtype: tuple[str, str]  # of A and of B
     out_dtype: Dtype = Field(default=None, validate_default=True)
@@ -45,6 +47,7 @@ class MatmulOp(Op):
     trans_b: StrictBool = False  # B is stored n x k
     bias: StrictBool = False
     weight_format: Literal["ND", "FRACTAL_NZ"] = "ND"
+    operator: Annotated[str, Field(max_length=100)] = ""  # the stock one that runs it, if known
 
     @field_validator("dtype", mode="before")
     @classmethod
@@ -97,6 +100,11 @@ class MatmulOp(Op):
         word = str(value).upper().removeprefix("FORMAT_")
         return "FRACTAL_NZ" if word == "NZ" else word
 
+    @field_validator("operator")
+    @classmethod
+    def _operator_name(cls, value: str) -> str:
+        return V3 if value.strip().lower().replace("_", "") in (V3.lower(), "v3") else value.strip()
+
     @model_validator(mode="after")
     def _sizes_agree(self) -> Self:
         if self.group_tokens and self.batch != 1:
@@ -137,12 +145,27 @@ class MatmulOp(Op):
         return (Tensor((*self._expert_axis, self.n), "fp32"),) * (self.scaled + self.bias)
 
     @property
+    def suits_v3(self) -> bool:
+        """Whether it is a product for which MatMulV3's rule and its bank's key are known."""
+        types = ("fp16", "bf16", "fp32") if self.weight_format == "ND" else ("fp16", "bf16")
+        is_single = self.batch == 1 and not self.group_tokens and self.m * self.n * self.k > 0
+        return is_single and set(self.dtype) == {self.out_dtype} and self.out_dtype in types
+
+    @property
     def _batch_axis(self) -> tuple[int, ...]:
         return () if self.batch == 1 else (self.batch,)
 
     @property
     def _expert_axis(self) -> tuple[int, ...]:
         return (len(self.group_tokens),) if self.group_tokens else ()
+
+    def identity(self) -> dict[str, Any]:
+        """The operator counts only where it changes the baseline, so that a program which looks
+        a shape up finds what was tuned from a profile."""
+        fields = super().identity()
+        del fields["operator"]
+        is_other = self.suits_v3 and self.operator not in ("", V3)
+        return fields | {"operator": "MatMulV2"} if is_other else fields
 
     def summary(self) -> str:
         dtypes, sizes = "/".join(dict.fromkeys(self.dtype)), f"{self.m}x{self.n}x{self.k}"
