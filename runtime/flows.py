@@ -2,4 +2,4 @@
 
 from tilefwk.base.errors import NotInstalledError
 
-raise NotInstalledError("Prefect", instead="tune with --direct (in Python, direct=True)")
+raise NotInstalledError("Prefect", instead="add --direct where the command has it (direct=True)")

@@ -14,6 +14,7 @@ from typing_extensions import Self
 from tilefwk.base.errors import StoreError
 from tilefwk.base.home import database_url
 from tilefwk.storage import engines
+from tilefwk.storage.forking import delaying_forks
 from tilefwk.storage.tables import SCHEMA_VERSION, VERSION_TABLE
 
 WAIT_SECONDS = 60.0  # for another writer
@@ -55,7 +56,8 @@ class Database:
         # The writer goes last: only it can fold SQLite's log back into the file.
         for opened in ("_reader", "_writer"):
             if engine := self.__dict__.pop(opened, None):
-                engine.dispose(close=self._opened_by == os.getpid())  # else they are the parent's
+                with delaying_forks():  # another process's connections are left to it
+                    engine.dispose(close=self._opened_by == os.getpid())
 
     def rows(self, query: Executable, parameters: dict[str, Any] | None = None) -> list[Row[Any]]:
         with self._one_line_errors():
@@ -133,7 +135,8 @@ class Database:
     @contextmanager
     def _one_line_errors(self) -> Iterator[None]:
         try:
-            yield
+            with delaying_forks():
+                yield
         except (DBAPIError, OSError) as error:
             raise self._failure(str(getattr(error, "orig", error))) from error
         except UnicodeDecodeError as error:  # of SQLite's own message, which quotes the damage

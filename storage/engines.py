@@ -13,6 +13,7 @@ from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from tilefwk.base.errors import InputError, StoreError
 from tilefwk.storage.column_types import decode_json, encode_json
+from tilefwk.storage.forking import empty_before_forks
 
 _READER_WAIT_SECONDS = 10  # in WAL mode, only a recovery or a last checkpoint holds a reader up
 _LOCK_ATTEMPT_SECONDS = 0.2  # SQLite hears no Ctrl-C while it waits
@@ -70,6 +71,12 @@ def is_write_protected(url: URL) -> bool:
 
 
 def make_engine(url: URL, *, writes: bool) -> Engine:
+    engine = _new_engine(url, writes)
+    empty_before_forks(engine.pool, writes=writes)
+    return engine
+
+
+def _new_engine(url: URL, writes: bool) -> Engine:
     if path := sqlite_file(url):
         if is_write_protected(url):
             # Its owner may change it unseen, so no connection outlives one read.
@@ -80,7 +87,7 @@ def make_engine(url: URL, *, writes: bool) -> Engine:
             "sqlite://", creator=connect, poolclass=QueuePool, max_overflow=-1, **_JSON
         )
     try:
-        engine = create_engine(url, pool_pre_ping=True, **_JSON)
+        engine = create_engine(url, pool_pre_ping=True, max_overflow=-1, **_JSON)
     except ImportError:
         raise StoreError(
             "PostgreSQL needs its driver; install tilefwk's `postgres` extra"

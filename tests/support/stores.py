@@ -43,6 +43,7 @@ def stored(entry, url=None):
 @contextmanager
 def raw_connection(url):
     """One transaction of another program."""
+    url = url.replace("postgresql:", "postgresql+psycopg:")  # SQLAlchemy 2.0 has another default
     with create_engine(url, poolclass=NullPool).begin() as connection:
         yield connection
 

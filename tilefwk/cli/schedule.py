@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tilefwk.base.errors import InputError, TilefwkError, suggest
+from tilefwk.base.errors import InputError, NotInstalledError, TilefwkError, suggest
 from tilefwk.cli import measure_options, options
 from tilefwk.cli.options import described
 from tilefwk.cli.output import moment_text, print_json, show
@@ -94,7 +94,6 @@ def add(
 
     Example: tilefwk schedule add nightly tune profiles/ --soc 910B4 --cron '30 2 * * *'
     """
-    from tilefwk.flows.address import service_api_url
     from tilefwk.schedules.definitions import Schedule, save_schedule
     from tilefwk.schedules.triggers import parse_trigger
 
@@ -119,7 +118,15 @@ def add(
     trigger = parse_trigger(cron, every, timezone, time.time())
     save_schedule(Schedule(name=name, job=_job(job, given), trigger=trigger), replace=replace)
     following = f"Next run: {moment_text(trigger.next_after(time.time()))}."
-    print(f"Added {name}: {job}, {trigger}. {following if service_api_url() else _NOT_SERVED}")
+    print(f"Added {name}: {job}, {trigger}. {following if _is_served() else _NOT_SERVED}")
+
+
+def _is_served() -> bool:
+    try:
+        from tilefwk.flows.address import service_api_url
+    except NotInstalledError:  # `schedule run --direct` still runs it
+        return False
+    return bool(service_api_url())
 
 
 @app.command("list")
@@ -168,12 +175,16 @@ def run(name: Name, direct: options.Direct = False, as_json: options.Json = Fals
 
     Example: tilefwk schedule run nightly
     """
-    from tilefwk.flows.launch import run_schedule_in_flow
     from tilefwk.schedules.definitions import read_schedule
     from tilefwk.schedules.jobs import run_schedule
 
     schedule = read_schedule(name)
-    summary = run_schedule(schedule) if direct else run_schedule_in_flow(name)
+    if direct:
+        summary = run_schedule(schedule)
+    else:
+        from tilefwk.flows.launch import run_schedule_in_flow
+
+        summary = run_schedule_in_flow(name)
     if as_json:
         print_json(asdict(summary))
     else:
