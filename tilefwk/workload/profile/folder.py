@@ -1,26 +1,93 @@
-"""The table of kernels inside a profiler's output folder."""
+"""The one run inside a profiler's output folder, which may hold it in several forms."""
 
+import logging
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from fnmatch import fnmatch
 from pathlib import Path
 
 from tilefwk.base.errors import InputError
+from tilefwk.base.limits import MAX_PROFILE_FOLDERS
 
-# The PyTorch profiler writes the first from the second, so it is the same run.
-_TABLES = ("kernel_details*.csv", "op_summary*.csv")
-_MAX_DEPTH = 5  # msprof's deepest is RUN/PROF_*/device_0/summary/
+logger = logging.getLogger(__name__)
+
+# The forms of a run, the preferred one first. Only the PyTorch profiler's record the steps.
+_FORMS = (
+    "*kernel_details*.csv",
+    "*ascend_*_profiler*.db",
+    "*op_summary*.csv",
+    "*msprof*.db",
+)
+_PROFILERS_FOLDER = re.compile(
+    r"ASCEND_PROFILER_OUTPUT|PROF_.*|mindstudio_profiler_output|device_\d+|summary"
+)
+_NAMES_SHOWN = 3
 
 
 def profile_in(folder: Path) -> Path:
-    for table in _TABLES:
-        found = sorted(
-            path for depth in range(_MAX_DEPTH) for path in folder.glob("*/" * depth + table)
+    forms = dict(_profiles_under(folder))
+    if not forms:
+        raise InputError(
+            "the folder holds no kernel_details.csv, op_summary.csv or profiler's database",
+            "name a file, or export the raw data first with `msprof --export=on --output=FOLDER`",
         )
-        if len(found) == 1:
-            return found[0]
-        if found:
-            shown = ", ".join(str(path.relative_to(folder)) for path in found[:3])
-            problem = f"the folder holds {len(found)} profiles"
-            raise InputError(problem, f"name one of them: {shown}{', ...' * (len(found) > 3)}")
-    raise InputError(
-        "the folder holds no kernel_details.csv or op_summary.csv",
-        "name a file, or export the raw data first with `msprof --export=on --output=FOLDER`",
-    )
+    by_root = defaultdict(list)
+    for path in sorted(forms, key=lambda path: (forms[path], path)):
+        by_root[_root(path)].append(path)
+    runs = sorted(run for paths in by_root.values() for run in _runs(paths, forms))
+    if len(runs) > 1:
+        problem = f"the folder holds {len(runs)} profiles"
+        raise InputError(problem, f"name one of them: {_shown(runs, folder)}")
+    (paths,) = by_root.values()
+    if len(paths) > 1 and any(_root(path) == path.absolute().parent for path in paths):
+        message = "%s is read; %s is left out, as it seems to be the same run in another form"
+        logger.warning(message, runs[0], _shown(paths[1:], folder))
+    return runs[0]
+
+
+def _profiles_under(folder: Path) -> Iterator[tuple[Path, int]]:
+    """Each with its form, at any depth. Links are followed, and lead to no file twice."""
+    seen: set[str] = set()
+
+    def is_new(path: Path) -> bool:
+        count = len(seen)
+        seen.add(os.path.realpath(path))
+        return len(seen) > count
+
+    def warn(error: OSError) -> None:
+        logger.warning("%s is left out: it cannot be read (%s)", error.filename, error.strerror)
+
+    is_new(folder)
+    for parent, folders, files in os.walk(folder, onerror=warn, followlinks=True):
+        folders[:] = [name for name in sorted(folders) if is_new(Path(parent, name))]
+        if len(seen) > MAX_PROFILE_FOLDERS:
+            problem = f"the folder holds more than {MAX_PROFILE_FOLDERS:,} folders"
+            raise InputError(problem, "name the folder of one run, or its file")
+        for name in sorted(files):
+            form = next((at for at, each in enumerate(_FORMS) if fnmatch(name.lower(), each)), None)
+            # macOS and Excel leave files of their own beside one, under a prefix.
+            if form is not None and name[0] not in ".~" and is_new(path := Path(parent, name)):
+                yield path, form
+
+
+def _root(path: Path) -> Path:
+    """The folder that the user gave the profiler."""
+    return next(p for p in path.absolute().parents if not _PROFILERS_FOLDER.fullmatch(p.name))
+
+
+def _runs(paths: list[Path], forms: dict[Path, int]) -> list[Path]:
+    """A file for each run under one root. A run has each form once, and one PROF_ folder."""
+    by_form, by_capture = defaultdict(list), dict[str, Path]()
+    for path in paths:
+        by_form[forms[path]].append(path)
+        for part in path.absolute().relative_to(_root(path)).parts[:-1]:
+            if part.startswith("PROF_"):
+                by_capture.setdefault(part, path)
+    return max([*by_form.values(), list(by_capture.values())], key=len)
+
+
+def _shown(paths: list[Path], folder: Path) -> str:
+    names = [str(path.relative_to(folder)) for path in paths[:_NAMES_SHOWN]]
+    return ", ".join(names) + ", ..." * (len(paths) > _NAMES_SHOWN)
