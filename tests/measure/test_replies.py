@@ -1,5 +1,6 @@
 from contextlib import suppress
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -49,9 +50,73 @@ def test_garbage_is_a_failure(reply, tmp_path):
         read_reply(reply, tmp_path)
 
 
-def test_a_reply_can_own_up_to_a_wrong_result(tmp_path):
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "time_us: 1.25 ms",
+        "time_us=1.25ms, iterations=5",
+        "time_us: 1.25 (MS)",
+        "time_us: 1.25 ms/launch",
+        "time_us: 0.00125 s",
+        "time_us: 1250000 nanoseconds",
+        "time_us: 1250 \u00b5s",
+        "time_us: 1250 us 100 runs",
+        "time_us: 1250, 100 runs",
+        "time_us: 1250,runs=100",
+        "time_us: 1250 s=3 ms=1.25",
+        "time_us: 1250 min 1200 max 1300",
+        "time_us: 1250.0 ±3",
+        "time_us: 1250.0+-3",
+        "time_us: 1250 (median of 9); correct: 0.999",
+        "\x1b[32mtime_us: 1250\x1b[0m\r\n",
+        "time_us: 1250\n" + "log\n" * 5000,
+        '{"time_us": "1.25 ms", "correct": "true"}',
+        '{"time_us": 1.25, "unit": "ms"}',
+    ],
+    ids=lambda reply: ascii(reply[:40]),
+)
+def test_a_time_is_read_with_its_unit_and_without_the_fields_after_it(reply, tmp_path):
+    assert read_reply(reply, tmp_path).time_us == pytest.approx(1250)
+
+
+@pytest.mark.parametrize(
+    "time",
+    [
+        *("1,250.0", "2,99", "1.250,5", "1 250", "1\u202f250.5", "1'250", "1:30", "1.2.3", "1/8"),
+        *("1.25 e3", "1.25 x 10^3", "1.25e", "1.25k", "1 s 250 ms", "9 cycles", "2 min", "5 ps"),
+    ],
+)
+def test_no_part_of_a_number_is_read_and_no_unit_is_dropped(time, tmp_path):
+    for reply in (f"time_us: 950\ntime_us: {time}", {"time_us": time}):
+        with pytest.raises(RunFailedError, match=r"two ways|unit"):
+            read_reply(reply, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        '{"correct": false}\n12.5',
+        '{"time_us": 5, "correct": "false"}',
+        '{"time_us": 5, "correct": null}',
+        '{"correct": false}\n' + "log\n" * 1001 + "time_us: 5",
+        '{"correct": false}\n{"time_us": 5, "correct": true}',
+        'log\n{\n "correct": false\n}\n5',
+        "result {'correct': False}\n5",
+        "time_us: 5, correct: no",
+        {"time_us": 5, "correct": "False"},
+        {"time_us": 5, "correct": np.False_},
+    ],
+    ids=lambda reply: ascii(reply)[:40],
+)
+def test_a_reply_can_own_up_to_a_wrong_result(reply, tmp_path):
     with pytest.raises(RunFailedError, match="wrong result"):
-        read_reply('{"correct": false}\n12.5', tmp_path)
+        read_reply(reply, tmp_path)
+
+
+@pytest.mark.parametrize("verdict", ["mismatch", [False], np.array([True, False])], ids=str)
+def test_nothing_counts_as_true_just_because_it_is_not_empty(verdict, tmp_path):
+    with pytest.raises(RunFailedError, match="not true or false"):
+        read_reply({"time_us": 5, "correct": verdict}, tmp_path)
 
 
 @given(st.text() | st.text('0123456789.-e\n{}":time_us '))

@@ -4,19 +4,24 @@ import csv
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from numbers import Real
 from pathlib import Path
 from statistics import median
 
-from tilefwk.base.limits import MAX_MEASURED_US, MAX_REPLY_BYTES
+from tilefwk.base.limits import MAX_REPLY_BYTES
 from tilefwk.measure.command import RunFailedError
+from tilefwk.measure.durations import microseconds
 
 WRONG_RESULT = "wrong result"
-_LABELLED = re.compile(r"\btime_us[ \t]*[:=][ \t]*([^\s,;]+)")
-_LINES_READ = 1000  # from the end
+_LABELLED = re.compile(r"\btime_us[ \t]*[:=][ \t]*(\S.*)")
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+_YES = ("true", "yes", "ok", "pass", "passed", "1")
+_NO = ("false", "no", "fail", "failed", "0")
+_DENIAL = re.compile(
+    rf"""\bcorrect["']?\s{{0,99}}[:=]\s{{0,99}}["']?({"|".join(_NO)})(?!\w|\.\d)""", re.IGNORECASE
+)
 _DURATION = "task duration(us)"
 
 
@@ -31,29 +36,53 @@ def read_reply(reply: object, folder: Path) -> Reading:
 
     msprof's table comes first: it holds the device's own time, where a program prints the host's.
     """
-    said = _said(reply) if isinstance(reply, str) else reply
-    if isinstance(said, Mapping):
-        if not said.get("correct", True):
-            raise RunFailedError(WRONG_RESULT)
-        said = said.get("time_us")
+    if owns_up(reply):
+        raise RunFailedError(WRONG_RESULT)
     if tables := sorted(folder.rglob("OpBasicInfo*.csv")):
         return _read_tables(tables)
-    if said is None:
+    said = _timed_fields(reply) if isinstance(reply, str) else reply
+    fields = said if isinstance(said, Mapping) else {"time_us": said}
+    if fields.get("time_us") is None:
         raise RunFailedError(f"gave no time (its reply ends {str(reply).strip()[-80:]!r})")
-    return Reading(_time_us(said))
+    return Reading(microseconds(fields["time_us"], fields.get("unit")))
 
 
-def _said(output: str) -> object:
-    """The time on the last line that states one; a bare number counts on the very last alone."""
-    lines = output.strip().splitlines()[-_LINES_READ:]
-    fields = _json_object(output)
-    for line in lines:
-        if labelled := _LABELLED.search(line):
-            fields["time_us"] = labelled[1].removesuffix("us")
-        fields |= _json_object(line)
+def owns_up(reply: object) -> bool:
+    """Whether it says anywhere that the result is wrong. No later word takes that back."""
+    if isinstance(reply, str):
+        text = _COLOURS.sub("", reply)
+        objects = (_json_object(each) for each in (text, *text.splitlines()) if "correct" in each)
+        return bool(_DENIAL.search(text)) or any(map(owns_up, objects))
+    return isinstance(reply, Mapping) and not is_affirmed(reply.get("correct", True))
+
+
+def is_affirmed(verdict: object) -> bool:
+    """Raises RunFailedError for what is neither yes nor no: being non-empty proves nothing."""
+    if isinstance(verdict, Mapping) and "correct" in verdict:
+        return is_affirmed(verdict["correct"])
+    if isinstance(verdict, str):
+        if (word := verdict.strip().lower()) in (*_YES, *_NO, ""):
+            return word in _YES
+    elif hasattr(verdict, "__bool__") or not isinstance(verdict, Collection):
+        with suppress(ValueError, RuntimeError):  # of an array or a tensor with several elements
+            return bool(verdict) and verdict == verdict  # NaN is no yes
+    raise RunFailedError(f"gave the verdict {str(verdict)[:60]!r}, which is not true or false")
+
+
+def _timed_fields(output: str) -> Mapping[str, object]:
+    """Of the last line that states a time; a bare number counts on the very last alone."""
+    text = _COLOURS.sub("", output).strip()
+    lines = text.splitlines()
     with suppress(ValueError, IndexError):
-        fields["time_us"] = float(lines[-1])
-    return fields
+        return {"time_us": float(lines[-1])}
+    if "time_us" in (whole := _json_object(text)):
+        return whole
+    for line in (each for each in reversed(lines) if "time_us" in each):
+        if "time_us" in (fields := _json_object(line)):
+            return fields
+        if labelled := _LABELLED.search(line):
+            return {"time_us": labelled[1]}
+    return {}
 
 
 def _json_object(text: str) -> dict[str, object]:
@@ -63,21 +92,13 @@ def _json_object(text: str) -> dict[str, object]:
     return {}
 
 
-def _time_us(value: object) -> float:
-    if isinstance(value, str | Real) and not isinstance(value, bool):
-        with suppress(ValueError, OverflowError):
-            if 0 < float(value) <= MAX_MEASURED_US:
-                return float(value)
-    raise RunFailedError(f"gave {str(value)[:60]!r}, which is not a time in microseconds")
-
-
 def _read_tables(tables: list[Path]) -> Reading:
     """The median launch of each kernel, added up over the kernels."""
     launches_us: dict[str, list[float]] = defaultdict(list)
     warning = ""
     for row in (row for table in tables for row in _rows(table)):
         if row.get(_DURATION, "").upper() not in ("", "NA", "N/A"):
-            launches_us[row.get("op name", "")].append(_time_us(row[_DURATION]))
+            launches_us[row.get("op name", "")].append(microseconds(row[_DURATION]))
         with suppress(KeyError, ValueError):
             current, rated = float(row["current freq"]), float(row["rated freq"])
             if current < rated:
@@ -94,6 +115,8 @@ def _rows(table: Path) -> Iterator[dict[str, str]]:
         rows = csv.reader(table.read_text("utf-8-sig", errors="replace").splitlines())
         names = [name.strip().lower() for name in next(rows, [])]
         for cells in rows:
+            if any(map(str.strip, cells[len(names) :])):  # as after a decimal comma
+                raise RunFailedError(f"{table.name} has a row with more cells than its header")
             yield dict(zip(names, map(str.strip, cells), strict=False))
     except (OSError, csv.Error) as error:
         raise RunFailedError(f"{table.name} cannot be read ({error})") from None
