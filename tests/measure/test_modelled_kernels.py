@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 import tilefwk
-from support.cli import ADD, ATTENTION, GRAPH, MATMUL
+from support.cli import ADD, ATTENTION, GRAPH, MATMUL, run, run_json, write_ops
 from support.devices import SOC, FakeDevice, tune, workload_of
 from tilefwk.storage.database import Database
 from tilefwk.upkeep.verification import verify_store
@@ -48,7 +48,7 @@ def test_the_baseline_and_a_few_distinct_launches_take_turns(op):
     (kernel,) = tune(op, measure=device, measure_candidates=3, **QUICK).kernels
     order = [str(run["launch"]) for run in device.runs]
     assert len(set(order[:4])) == 4
-    assert order == [*order[:4], *order[3::-1], *order[:4]]
+    assert [sorted(order[at : at + 4]) for at in range(0, len(order), 4)] == [sorted(order[:4])] * 3
     assert device.runs[0]["is_default"]
     assert device.runs[0]["chip"]["name"] == "Ascend910B2"
     assert (kernel.tiling, kernel.apply) == (device.runs[0]["tiling"], "none")
@@ -119,3 +119,14 @@ def test_a_graph_with_measured_kernels_keeps_a_simulated_total():
 def test_an_option_that_cannot_act_is_refused(options):
     with pytest.raises(tilefwk.InputError, match=list(options)[-1]):
         tune(MATMUL, **options)
+
+
+def test_a_time_under_the_roofline_is_named_whenever_it_is_served(tmp_path):
+    op = {"kind": "matmul", "name": "big", "dtype": "bf16", "m": 4096, "n": 4096, "k": 4096}
+    assert tune(op, measure=lambda run: 950, toolchain="sound", **QUICK).warnings == ()
+    tuned = tune(op, measure=lambda run: 950 if run["is_default"] else 1, **QUICK)
+    (warning,) = tuned.warnings
+    assert warning.startswith("big: the measured 1 us is under the roofline of 38")
+    path = write_ops(tmp_path, [op])
+    assert run_json("replay", path)["warnings"] == [warning]
+    assert "Warning: big: the measured" in run("replay", path).stdout

@@ -1,8 +1,14 @@
+import itertools
+import math
+import random
+
 import numpy as np
 import pytest
 
 from support.devices import BEST, CUSTOM, FakeDevice, tune
-from tilefwk.measure.confirmation import beats
+from tilefwk.measure.confirmation import confirm_winner
+from tilefwk.measure.runner import KernelRunner
+from tilefwk.measure.significance import beats
 
 
 def test_equal_tilings_rarely_win_by_luck_and_a_clear_gain_nearly_always_does():
@@ -46,3 +52,51 @@ def test_one_stray_slow_run_does_not_hide_a_real_gain():
 
     device = FakeDevice(time_us, noise=0.02)
     assert tune(CUSTOM, measure=device).kernels[0].tiling == BEST
+
+
+class DriftingRunner:
+    """Stands in for the store alone, so that a thousand confirmations take a second."""
+
+    take_turns = KernelRunner.take_turns
+
+    def __init__(self, seed, drift):
+        chance = random.Random(seed)
+        clock = itertools.count(chance.randrange(840))
+        self.time_us = lambda: 100 * chance.gauss(1, 0.01) * drift(next(clock))
+        self._seed, self._stored_under, self.series = seed, "", {}
+        self.has_failed = self._is_unchecked = self._place_blame = lambda tiling: False
+        self.candidate_hash = str
+
+    def samples_us(self, tiling, series):
+        return self.series.setdefault((tiling, series), [])
+
+    def _run(self, tiling, series):
+        self.samples_us(tiling, series).append(self.time_us())
+
+
+@pytest.mark.parametrize(
+    "drift",
+    [
+        lambda run: 1.1 if run % 4 < 2 else 1,
+        lambda run: 1.1 if run % 2 else 1,
+        lambda run: 1.3 if run % 10 < 5 else 1,
+        lambda run: 1 + 0.2 * math.sin(run),
+        lambda run: 0.98**run,
+    ],
+    ids=["pairs", "alternating", "fives", "wave", "ramp"],
+)
+def test_no_drift_makes_more_than_one_false_winner_in_a_hundred(drift):
+    finalists = [(block,) for block in range(1, 6)]
+    verdicts = [
+        confirm_winner(DriftingRunner(seed, drift), (0,), finalists, None, 3) for seed in range(600)
+    ]
+    assert sum(verdict.winner != (0,) for verdict in verdicts) <= 8
+
+
+def test_the_order_of_runs_is_drawn_from_the_seed(tmp_path):
+    def order(seed, store):
+        device, op = FakeDevice(), CUSTOM | {"parameters": {"block": [16, 256], "unroll": [1]}}
+        tune(op, measure=device, seed=seed, url=f"sqlite:///{tmp_path}/{store}.db")
+        return [run["is_default"] for run in device.runs]
+
+    assert order(0, "first") == order(0, "second") != order(1, "third")

@@ -5,7 +5,7 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -125,6 +125,20 @@ class AutofuseTiled(Modelled[OpT]):
     @abstractmethod
     def follows_thresholds(self) -> bool:
         """Whether `default_tiling` comes from the solver that reads ATT's two thresholds."""
+
+
+class UserSpace(Template[OpT]):
+    """A space that the user wrote, and that only a device can judge."""
+
+    @property
+    @abstractmethod
+    def baselines(self) -> list[Tiling]:
+        """The default tiling, then those that stand in for it if it does not run."""
+
+    @property
+    @abstractmethod
+    def constraints(self) -> Mapping[str, Callable[[dict[str, Any]], bool]]:
+        """Each of its checks by name, as a test of one tiling's fields."""
 
 
 class PyptoForm(Template[OpT]):

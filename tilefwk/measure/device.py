@@ -15,7 +15,7 @@ from typing import NoReturn
 
 from tilefwk.base.errors import TilefwkError
 from tilefwk.measure.command import RunFailedError, command_words, run_command
-from tilefwk.measure.replies import WRONG_RESULT, read_reply
+from tilefwk.measure.replies import WRONG_RESULT, is_affirmed, owns_up, read_reply
 from tilefwk.measure.settings import MeasureSettings, Program, Request
 
 log = logging.getLogger(__name__)
@@ -55,10 +55,12 @@ class Device:
     def _check(self, check: Program, request: Request, file: Path, lock: int) -> None:
         try:
             verdict = self._call(check, request, file, lock)
+            is_right = is_affirmed(verdict) if callable(check) else not owns_up(verdict)
         except RunFailedError as failure:
             raise RunFailedError(f"{WRONG_RESULT} (the check {failure})") from None
-        if callable(check) and not verdict:
-            raise RunFailedError(f"{WRONG_RESULT} (the check returned {verdict!r})")
+        if not is_right:
+            said = f"returned {verdict!r:.200}" if callable(check) else "says so"
+            raise RunFailedError(f"{WRONG_RESULT} (the check {said})")
 
     def _call(self, program: Program, request: Request, file: Path, lock: int) -> object:
         seconds = self.settings.timeout

@@ -1,5 +1,7 @@
 """One kernel's runs on the device. Each is stored at once, and none is ever paid for twice."""
 
+import random
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -15,6 +17,8 @@ from tilefwk.storage.database import Database
 from tilefwk.storage.measurements import Measurement, read_measurements, save_measurement
 
 SCREENING = "screening"
+CHECKS = "checks"  # runs made only so that the check has a result to judge
+_DOUBTED = "doubted"  # in place of a check's digest, so that any check judges it again
 _AFTER_FAILURES = "after failures"
 _SUSPICIOUS_FAILURES = 3  # in a row
 _DIED = "the process died while the callable ran"
@@ -43,12 +47,15 @@ class KernelRunner:
         stored_under: str,
         asked_by: str,
         most_runs: int,
+        seed: int,
     ) -> None:
         self._template, self._device, self._database = template, device, database
-        self._stored_under, self._asked_by = stored_under, asked_by
+        self._stored_under, self._asked_by, self._seed = stored_under, asked_by, seed
         self._last_run = device.runs + most_runs
         self._program = program_digest(device.settings.measure)
-        self._check = program_digest(device.settings.check)
+        self._check = device.settings.check_digest
+        self._checked_now: set[Tiling] = set()
+        self._doubts_checks = False
         self._candidate_hashes: dict[Tiling, str] = {}
         self._baseline: Tiling | None = None
         self._has_worked = False
@@ -85,6 +92,9 @@ class KernelRunner:
     def has_failed(self, tiling: Tiling) -> bool:
         return self.measurement(tiling).failure is not None
 
+    def is_wrong(self, tiling: Tiling) -> bool:
+        return (self.measurement(tiling).failure or "").startswith(WRONG_RESULT)
+
     def is_ours(self, tiling: Tiling) -> bool:
         """Whether this very search asked for it, now or before a break."""
         return self.measurement(tiling).asked_by == self._asked_by
@@ -92,6 +102,9 @@ class KernelRunner:
     def samples_us(self, tiling: Tiling, series: str) -> list[float]:
         known = self.measurement(tiling)
         return known.samples_us if series == SCREENING else known.later_us.get(series, [])
+
+    def first_run_us(self, tiling: Tiling) -> float | None:
+        return None if self.has_failed(tiling) else self.samples_us(tiling, SCREENING)[0]
 
     # Running
 
@@ -104,25 +117,52 @@ class KernelRunner:
             for baseline in baselines:
                 self._save(_pardoned(self.measurement(baseline)))
         for baseline in baselines:
-            self.take_turns([baseline], SCREENING, 1)
-            if not self.has_failed(baseline):
+            if self.run_once(baseline) is not None:
                 self._baseline = baseline
                 return baseline
         raise NoBaselineError(self.measurement(baselines[0]).failure)
 
-    def take_turns(self, tilings: Sequence[Tiling], series: str, count: int) -> None:
-        """Bring each tiling's series up to `count` runs, in rounds, so that drift hits all alike.
+    def run_once(self, tiling: Tiling) -> float | None:
+        """The time of its first run, which is made now if it is due; None if it has failed."""
+        self.take_turns([tiling], SCREENING, [1])
+        return self.first_run_us(tiling)
 
-        The order turns round each time. It stops if the first tiling fails.
+    def take_turns(self, tilings: Sequence[Tiling], series: str, blocks: Sequence[int]) -> None:
+        """For each block, so many runs of each tiling, less those that the series already has.
+
+        A block's order is drawn from the seed, so that no drift can keep in step with it. It stops
+        if the first tiling fails.
         """
-        for done in range(count):
-            for tiling in reversed(tilings) if done % 2 else tilings:
-                is_due = len(self.samples_us(tiling, series)) <= done or self._is_unchecked(tiling)
-                if is_due and not self.has_failed(tiling):
-                    self._run(tiling, series)
+        turns: Counter[Tiling] = Counter()
+        for number, size in enumerate(blocks):
+            order = list(tilings) * size
+            if number or series != SCREENING:  # the likeliest go first, as the budget may end
+                random.Random(f"{self._seed} {self._stored_under} {series} {number}").shuffle(order)
+            for tiling in order:
+                turns[tiling] += 1
+                is_short = len(self.samples_us(tiling, series)) < turns[tiling]
+                if (is_short or self._is_unchecked(tiling)) and not self.has_failed(tiling):
+                    self._run(tiling, series if is_short else CHECKS)
                     self._place_blame(tiling)
                 if self.has_failed(tilings[0]):
                     return
+
+    def passes_check(self, tiling: Tiling) -> bool:
+        """As the check is now, which no digest can tell: it may read anything.
+
+        Once it rejects what it has passed before, none of its earlier verdicts is trusted.
+        """
+        if self._check and tiling not in self._checked_now and not self.has_failed(tiling):
+            self._run(tiling, CHECKS)
+            self._doubts_checks |= self.has_failed(tiling)
+            self._place_blame(tiling)
+        return not self.has_failed(tiling)
+
+    def acquit(self, tiling: Tiling) -> None:
+        """The fault may not be its own. A wrong result stands until the next tune has tried it."""
+        known = self.measurement(tiling)
+        doubted = replace(known, program="", checked_by=known.checked_by and _DOUBTED)
+        self._save(doubted if self.is_wrong(tiling) else _pardoned(known))
 
     def _place_blame(self, tiling: Tiling) -> None:
         """If the baseline fails too, the fault lies with the device or the command."""
@@ -130,7 +170,7 @@ class KernelRunner:
             self._has_worked, self._suspects = True, []
         elif tiling == self._baseline:
             for suspect in self._suspects:
-                self._save(_pardoned(self.measurement(suspect)))
+                self.acquit(suspect)
             raise NoBaselineError(self.measurement(tiling).failure)
         elif self._baseline:
             self._suspects.append(tiling)
@@ -141,7 +181,7 @@ class KernelRunner:
     def _run(self, tiling: Tiling, series: str) -> None:
         if self._device.runs >= self._last_run:
             raise OutOfRunsError
-        check = self._is_unchecked(tiling)
+        check = tiling not in self._checked_now
         before = after = replace(self.measurement(tiling), program=self._program)
         judged = replace(before, checked_by=self._check or before.checked_by)
 
@@ -151,6 +191,7 @@ class KernelRunner:
 
         try:
             time_us = self._device.run(self._request(tiling), check, blame_in_advance)
+            self._checked_now.add(tiling)
             samples_us = [*self.samples_us(tiling, series), time_us]
             if series == SCREENING:
                 after = replace(judged, samples_us=samples_us)
@@ -168,6 +209,8 @@ class KernelRunner:
         self._stored[measurement.candidate_hash] = measurement
 
     def _is_unchecked(self, tiling: Tiling) -> bool:
+        if self._doubts_checks:
+            return tiling not in self._checked_now
         return self._check not in ("", self.measurement(tiling).checked_by)
 
     def _deserves_retry(self, stored: Measurement) -> bool:

@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from tilefwk.base.errors import InputError
@@ -17,6 +20,7 @@ Program: TypeAlias = str | Sequence[str] | Callable[[Request], Any]
 """A command line, its words, or a callable."""
 
 _MOST_REPEATS = 1000
+_LARGEST_SCRIPT_BYTES = 2**20
 _LONGEST_SECONDS = 7 * 24 * 3600
 
 
@@ -49,6 +53,24 @@ class MeasureSettings:
         for place, program in (("measure", self.measure), ("check", self.check)):
             if program is not None and not callable(program):
                 command_words(program, place, self.folder)
+
+    @cached_property
+    def check_digest(self) -> str:
+        """With the files that a command names, so that a mended script clears what it rejected."""
+        check = self.check
+        if check is None or callable(check):
+            return program_digest(check)
+        named = (
+            Path(self.folder or "", word) for word in command_words(check, "check", self.folder)
+        )
+        return digest(repr([check, *map(_contents, named)]))
+
+
+def _contents(script: Path) -> bytes:
+    with suppress(OSError):
+        if script.is_file() and script.stat().st_size <= _LARGEST_SCRIPT_BYTES:
+            return script.read_bytes()
+    return b""
 
 
 def program_digest(program: Program | None) -> str:

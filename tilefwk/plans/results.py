@@ -1,7 +1,7 @@
 """What `tune`, `replay` and `estimate` return. `to_json` is what `--json` prints."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -105,6 +105,8 @@ class DeviceUse:
     budget: int
     failures: tuple[Failure, ...]
     unmeasured: dict[str, str]  # kernel: why it has no measured result
+    searched: tuple[str, ...] = ()  # the hashes of the kernels whose winner it has chosen anew
+    warnings: tuple[str, ...] = ()  # the report's own `warnings` hold them too
 
 
 @dataclass(frozen=True)
@@ -228,6 +230,19 @@ def result_of(
         order=plan.order,
         knowledge=plan.knowledge,
     )
+
+
+def roofline_warnings(kernels: Iterable[KernelResult]) -> Iterator[str]:
+    """No chip beats its roofline, so such a measured time is more likely a fault than a gain."""
+    for kernel in kernels:
+        yield from roofline_warnings(kernel.children)
+        least_us = min(kernel.time_us, kernel.default_us)
+        if kernel.timing == MEASURED and least_us < kernel.bound_us:
+            yield (
+                f"{kernel.name}: the measured {least_us:g} us is under the roofline of "
+                f"{kernel.bound_us:,.1f} us. Check that the command waits for the kernel, reports "
+                "microseconds and empties L2, then measure again under a new --toolchain tag."
+            )
 
 
 def untimed_result(op: Op, plan: Plan) -> UntimedKernel:

@@ -8,7 +8,7 @@ from tilefwk.kinds.record import Op
 from tilefwk.kinds.target import Target
 from tilefwk.plans.composite import Plan, unserved
 from tilefwk.plans.keys import function_key, measured_key
-from tilefwk.plans.results import KernelResult, Report, result_of, untimed_result
+from tilefwk.plans.results import KernelResult, Report, result_of, roofline_warnings, untimed_result
 from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.serving.planner import serve
 from tilefwk.serving.usage import Tally, UsageWriter
@@ -56,7 +56,13 @@ def report_of(
         untimed.append(untimed_result(op, plan))
         reason = _PINNED if op.tiling else _UNMEASURED
         skipped.append(Skipped(op.label, op.count, op.count * (op.measured_us or 0.0), reason))
-    return Report(workload.chip.name, tuple(kernels), tuple(skipped), untimed=tuple(untimed))
+    return Report(
+        workload.chip.name,
+        tuple(kernels),
+        tuple(skipped),
+        untimed=tuple(untimed),
+        warnings=tuple(dict.fromkeys(roofline_warnings(kernels))),
+    )
 
 
 def served_plans(

@@ -1,27 +1,24 @@
-"""Which tilings are worth device time: the model's choice, or a search on the device itself."""
+"""Which tilings are worth device time, where a model can choose them."""
 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
 from tilefwk.base.errors import DamagedEntryError, InputError
-from tilefwk.kinds.custom import CustomTemplate
 from tilefwk.kinds.pinning import parameter_values
 from tilefwk.kinds.protocols import Modelled
 from tilefwk.kinds.template import Template
-from tilefwk.measure.runner import SCREENING, KernelRunner, OutOfRunsError
+from tilefwk.measure.runner import KernelRunner
 from tilefwk.plans.kernel import check_launch
-from tilefwk.search.discrete import Point, minimize
 from tilefwk.search.kernel import SearchResult
 from tilefwk.search.ledger import rank
 from tilefwk.space import Tiling, TilingFields, as_tiling
 from tilefwk.tuning.kernel import search_kernel
-from tilefwk.tuning.measure_plan import CUSTOM_FINALISTS, MeasureJob
+from tilefwk.tuning.measure_plan import MeasureJob
 
 _POOL = 4000  # of the model's fastest tilings
 _SLOWEST = 1.25  # times the model's best: about twice its median error
@@ -74,43 +71,3 @@ def _far_apart(found: SearchResult, taken: Sequence[Tiling]) -> Iterator[Tiling]
         row = int((distances * promise).argmax())
         yield as_tiling(tilings[row])
         distances = np.minimum(distances, np.abs(places - places[row]).sum(axis=1))
-
-
-def searched_finalists(
-    job: MeasureJob, template: CustomTemplate, runner: KernelRunner, baseline: Tiling
-) -> tuple[list[Tiling], dict[str, int]]:
-    """The best of a search with one run for each point. Every earlier run is reused free."""
-
-    def first_run_us(tiling: Tiling) -> float | None:
-        return None if runner.has_failed(tiling) else runner.samples_us(tiling, SCREENING)[0]
-
-    def run_us(tiling: Tiling) -> float | None:
-        runner.take_turns([tiling], SCREENING, 1)
-        return first_run_us(tiling)
-
-    def cost(point: Point) -> float | None:
-        return run_us(tuple(parameter_values(template, point).values()))
-
-    def tried() -> list[Tiling]:
-        stored = (tiling_of(template, each.tiling) for each in runner.measurements if each.has_run)
-        return list(filter(None, stored))
-
-    space, known = template.space, tried()
-    spent = sum(runner.is_ours(tiling) for tiling in known if tiling != baseline)
-    rejections: dict[str, int] = {}
-    with suppress(OutOfRunsError):
-        rejections = minimize(
-            template.op.parameters,
-            cost,
-            constraints={name: partial(space.holds, name) for name in space.rule_names},
-            evaluations=max(0, job.candidates - spent),
-            seed=job.kernel.search.seed,
-            seconds=job.kernel.search.seconds,
-            known=[(template.describe(tiling), first_run_us(tiling)) for tiling in known],
-            starts=[m.tiling for m in runner.measurements if tiling_of(template, m.tiling)],
-        ).rejections
-    working = [each for each in tried() if each != baseline and not runner.has_failed(each)]
-    working.sort(key=lambda tiling: (first_run_us(tiling), tiling))
-    # Free, unless a point was measured before there was a check: that runs now.
-    right = (tiling for tiling in working if run_us(tiling) is not None)
-    return list(islice(right, min(job.candidates, CUSTOM_FINALISTS))), rejections

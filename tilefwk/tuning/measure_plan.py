@@ -49,7 +49,7 @@ class MeasureJob:
             "most_runs": self.most_runs,
             "repeats": self.measuring.repeats,
             "command": program_digest(self.measuring.measure),
-            "check": program_digest(self.measuring.check),
+            "check": self.measuring.check_digest,
         }
 
     @property
@@ -61,11 +61,12 @@ class MeasureJob:
 class MeasurePlan:
     settings: MeasureSettings
     jobs: tuple[MeasureJob, ...]
-    left_out: tuple[str, ...]  # the kernels that the budget does not reach
+    left_out: tuple[KernelJob, ...]  # the kernels that the budget does not reach
 
     @property
     def waiting(self) -> list[MeasureJob]:
-        return [job for job in self.jobs if not job.is_done]
+        """A finished search's winner still has to pass the check as it is now."""
+        return [job for job in self.jobs if not job.is_done or self.settings.check is not None]
 
 
 def plan_measurements(
@@ -82,7 +83,7 @@ def plan_measurements(
             jobs.append(job)
             runs_left -= job.most_runs
         else:
-            left_out.append(kernel.op.label)
+            left_out.append(kernel)
     if left_out and not jobs:
         fix = f"give at least {_needed_runs(ordered[0], settings, 1)}"
         raise InputError(f"{settings.budget} runs cannot confirm any gain", fix, "measure_budget")

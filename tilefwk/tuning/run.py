@@ -126,8 +126,8 @@ def _report(
 ) -> Report:
     """From the stored blobs, by the path that a replay takes, so that both give one answer."""
     workload, tuned = pending.workload, {job.key.hash for job in pending.jobs}
-    if pending.measuring and device:
-        tuned |= {job.key.hash for job in pending.measuring.waiting if device.runs}
+    if device:
+        tuned |= set(device.searched)
         evaluations += device.runs
     is_unchanged = pending.is_cached and not pending.measuring
     plans = served_plans(
@@ -138,4 +138,7 @@ def _report(
     if job := pending.thresholds:
         records = {each.search_key: each for each in read_searches(database, job.hash)}
         study = FlagStudy(**records[job.search_key].summary)
-    return replace(report, evaluations=evaluations, flag_study=study, device=device)
+    warnings = report.warnings + (device.warnings if device else ())
+    return replace(
+        report, evaluations=evaluations, flag_study=study, device=device, warnings=warnings
+    )

@@ -1,22 +1,23 @@
 """The template of a custom op: legality and a default, but no cost model."""
 
-from collections.abc import Iterator, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, partial
 from itertools import islice
+from typing import Any
 
 from tilefwk.base.errors import InputError
 from tilefwk.kinds.custom.record import CustomOp
 from tilefwk.kinds.custom.space import CustomSpace
 from tilefwk.kinds.languages import TileSetting, triton_config
 from tilefwk.kinds.pinning import parameter_values
-from tilefwk.kinds.protocols import TritonForm
+from tilefwk.kinds.protocols import TritonForm, UserSpace
 from tilefwk.kinds.template import Apply, Baseline
 from tilefwk.space import Candidates, Check, Parameter, Tiling
 
 _STAND_INS = 4  # tried in turn until one runs, where the user names no default
 
 
-class CustomTemplate(TritonForm[CustomOp]):
+class CustomTemplate(UserSpace[CustomOp], TritonForm[CustomOp]):
     @cached_property
     def space(self) -> CustomSpace:
         return CustomSpace(self.op, self.chip)
@@ -27,6 +28,10 @@ class CustomTemplate(TritonForm[CustomOp]):
 
     def checks(self, candidates: Candidates) -> Iterator[Check]:
         return self.space.checks(candidates)
+
+    @property
+    def constraints(self) -> dict[str, Callable[[dict[str, Any]], bool]]:
+        return {name: partial(self.space.holds, name) for name in self.space.rule_names}
 
     def triton_setting(self, tiling: Tiling) -> TileSetting:
         """The user's parameters are their kernel's block sizes."""

@@ -1,0 +1,147 @@
+"""One kernel's turn on one device: its baseline, its finalists, and a confirmed, checked winner."""
+
+from dataclasses import replace
+from statistics import median
+from typing import Any
+
+from tilefwk.cache.key import canonical_json, digest
+from tilefwk.kinds.protocols import Modelled, UserSpace
+from tilefwk.kinds.registry import template_for
+from tilefwk.kinds.template import Template
+from tilefwk.measure.confirmation import Verdict, confirm_winner
+from tilefwk.measure.device import Device
+from tilefwk.measure.replies import WRONG_RESULT
+from tilefwk.measure.runner import SCREENING, KernelRunner, OutOfRunsError
+from tilefwk.plans.kernel import KernelPlan, check_launch, plan_of
+from tilefwk.plans.keys import measured_key, measurements_hash
+from tilefwk.serving.entry_reader import EntryReader
+from tilefwk.serving.planner import serve
+from tilefwk.space import Tiling
+from tilefwk.storage.database import Database
+from tilefwk.storage.entries import keep_better, remove_entries
+from tilefwk.storage.searches import SearchRecord, save_searches
+from tilefwk.tuning.finalists import modelled_finalists, tiling_of
+from tilefwk.tuning.kernel import KernelJob
+from tilefwk.tuning.measure_plan import MeasureJob
+from tilefwk.tuning.measured_search import searched_finalists
+
+
+def measure_kernel(job: MeasureJob, device: Device, database: Database) -> bool:
+    """Stores its winner. False if a finished search's winner only had to pass the check again.
+
+    Raises OutOfRunsError or NoBaselineError if there is no winner to store.
+    """
+    op, target, runs_before = job.kernel.op, job.kernel.target, device.runs
+    template, entries = template_for(op, target), EntryReader(database)
+    runner = _runner(job.kernel, template, device, database, job.most_runs)
+    baseline = runner.start_with(
+        template.baselines if isinstance(template, UserSpace) else [template.default_tiling()]
+    )
+    holder = _tiling(template, entries.stored(op, target, job.key))
+    if holder is not None and not _keeps_its_entry(job.kernel, holder, runner, database):
+        holder = None
+    if job.is_done and holder is not None:
+        return False
+    while True:
+        if isinstance(template, Modelled):
+            favourite = _tiling(template, entries.stored(op, target, job.kernel.key))
+            finalists, rejections = modelled_finalists(job, template, runner, favourite)
+        else:
+            finalists, rejections = searched_finalists(job, template, runner, baseline)
+        verdict = confirm_winner(runner, baseline, finalists, holder, job.measuring.repeats)
+        if runner.passes_check(verdict.winner):
+            break
+    winner = plan_of(template, job.key, verdict.winner, "tuned")
+    check_launch(template, winner.launch)
+    entry = winner.to_entry(target, verdict.time_us, verdict.baseline_us)
+    if baseline != template.default_tiling():
+        entry = replace(entry, stand_in=template.describe(baseline))
+    summary = {"rejections": rejections} | _summary(runner, finalists, verdict)
+    runs = device.runs - runs_before
+    record = SearchRecord(
+        job.key.hash, job.search_key, job.settings, runs, summary, _trials(runner)
+    )
+    with database.writing() as connection:
+        # The confirmation has included the stored winner; times of different days do not compare.
+        keep_better(connection, [entry], replace=True)
+        save_searches(connection, [record])
+    return True
+
+
+def check_served(kernel: KernelJob, device: Device, database: Database, most_runs: int) -> str:
+    """For a kernel that this tune has no winner for. Gives what is amiss with its served tiling."""
+    template = template_for(kernel.op, kernel.target)
+    runner, rejected = _runner(kernel, template, device, database, most_runs), set()
+    while True:
+        plan = serve(kernel.op, kernel.target, EntryReader(database), kernel.key)
+        assert isinstance(plan, KernelPlan)
+        tiling = plan.values
+        if plan.is_default or tiling in rejected:
+            return f"gave a {WRONG_RESULT}" if runner.is_wrong(tiling) else ""
+        try:
+            if runner.passes_check(tiling):
+                return ""
+        except OutOfRunsError:
+            return "is not checked, as the budget is spent; raise --measure-budget"
+        if not runner.is_wrong(tiling):  # and no baseline tells whether the tiling is to blame
+            reason = runner.measurement(tiling).failure
+            runner.acquit(tiling)
+            return f"is not checked, as its run failed ({reason})"
+        rejected.add(tiling)
+        _remove_measured_entry(kernel, database)
+
+
+def _keeps_its_entry(
+    kernel: KernelJob, holder: Tiling, runner: KernelRunner, database: Database
+) -> bool:
+    """A wrong winner goes at once, since the tune may end before it has found another."""
+    try:
+        return runner.passes_check(holder)
+    finally:
+        if runner.is_wrong(holder):
+            _remove_measured_entry(kernel, database)
+
+
+def _remove_measured_entry(kernel: KernelJob, database: Database) -> None:
+    with database.writing() as connection:
+        remove_entries(connection, [measured_key(kernel.key, kernel.target).hash])
+
+
+def _runner(
+    kernel: KernelJob, template: Template[Any], device: Device, database: Database, most_runs: int
+) -> KernelRunner:
+    search = [measured_key(kernel.key, kernel.target).hash, kernel.search.seed]
+    return KernelRunner(
+        template,
+        device,
+        database,
+        stored_under=measurements_hash(kernel.op, kernel.target),
+        asked_by=digest(canonical_json(search)),
+        most_runs=most_runs,
+        seed=kernel.search.seed,
+    )
+
+
+def _tiling(template: Template[Any], plan: KernelPlan | None) -> Tiling | None:
+    return tiling_of(template, plan.tiling) if plan else None
+
+
+def _summary(runner: KernelRunner, finalists: list[Tiling], verdict: Verdict) -> dict[str, Any]:
+    screened = [
+        {"tiling": runner.measurement(tiling).tiling, "time_us": median(samples_us)}
+        for tiling in finalists
+        if (samples_us := runner.samples_us(tiling, SCREENING)) and not runner.has_failed(tiling)
+    ]
+    return {"finalists": screened, "noise": verdict.noise}
+
+
+def _trials(runner: KernelRunner) -> list[dict[str, Any]]:
+    return [
+        {
+            "number": number,
+            "tiling": each.tiling,
+            "time_us": None if each.failure else median(each.samples_us),
+            "origin": "device",
+        }
+        for number, each in enumerate((m for m in runner.measurements if m.has_run), 1)
+    ]
