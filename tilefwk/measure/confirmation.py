@@ -18,6 +18,7 @@ from tilefwk.space import Tiling
 @dataclass(frozen=True)
 class Verdict:
     winner: Tiling
+    baseline: Tiling
     time_us: float
     baseline_us: float
     noise: float  # of one run, as a share of its time
@@ -49,7 +50,7 @@ def confirm_winner(
 
     baseline_us = screened_us(baseline)
     noise = noise_of(runner.samples_us(baseline, SCREENING))
-    verdicts: list[Verdict | None] = [Verdict(baseline, baseline_us, baseline_us, noise)]
+    verdicts: list[Verdict | None] = [Verdict(baseline, baseline, baseline_us, baseline_us, noise)]
     with suppress(OutOfRunsError):
         if holder is not None and holder != baseline:
             verdicts.append(_confirm(runner, baseline, holder, repeats))
@@ -75,7 +76,7 @@ def _confirm(
             runner.samples_us(each, series)[: sum(blocks)] for each in (leader, baseline)
         )
         if beats(ours, theirs, blocks):
-            return Verdict(leader, median(ours), median(theirs), noise_of(ours, theirs))
+            return Verdict(leader, baseline, median(ours), median(theirs), noise_of(ours, theirs))
         if median(ours) >= median(theirs):
             break
     return None

@@ -49,7 +49,7 @@ class KernelRunner:
         most_runs: int,
         seed: int,
     ) -> None:
-        self._template, self._device, self._database = template, device, database
+        self.template, self._device, self._database = template, device, database
         self._stored_under, self._asked_by, self._seed = stored_under, asked_by, seed
         self._last_run = device.runs + most_runs
         self._program = program_digest(device.settings.measure)
@@ -75,13 +75,13 @@ class KernelRunner:
 
     def measurement(self, tiling: Tiling) -> Measurement:
         name = self.candidate_hash(tiling)
-        fields = self._template.describe(tiling)
+        fields = self.template.describe(tiling)
         return self._stored.get(name) or Measurement(name, fields, self._asked_by, self._program)
 
     def candidate_hash(self, tiling: Tiling) -> str:
         """By its bytes; a custom kernel's by its values, as its bytes shift when a list grows."""
         if tiling not in self._candidate_hashes:
-            template = self._template
+            template = self.template
             self._candidate_hashes[tiling] = digest(
                 template.launch(tiling).to_bytes().hex()
                 if template.op.has_model
@@ -115,7 +115,7 @@ class KernelRunner:
         """
         if all(map(self.has_failed, baselines)):
             for baseline in baselines:
-                self._save(_pardoned(self.measurement(baseline)))
+                self.save(_pardoned(self.measurement(baseline)))
         for baseline in baselines:
             if self.run_once(baseline) is not None:
                 self._baseline = baseline
@@ -162,7 +162,7 @@ class KernelRunner:
         """The fault may not be its own. A wrong result stands until the next tune has tried it."""
         known = self.measurement(tiling)
         doubted = replace(known, program="", checked_by=known.checked_by and _DOUBTED)
-        self._save(doubted if self.is_wrong(tiling) else _pardoned(known))
+        self.save(doubted if self.is_wrong(tiling) else _pardoned(known))
 
     def _place_blame(self, tiling: Tiling) -> None:
         """If the baseline fails too, the fault lies with the device or the command."""
@@ -187,7 +187,7 @@ class KernelRunner:
 
         def blame_in_advance() -> None:
             if callable(self._device.settings.measure):  # its crash would take us with it
-                self._save(replace(judged, failure=_DIED))
+                self.save(replace(judged, failure=_DIED))
 
         try:
             time_us = self._device.run(self._request(tiling), check, blame_in_advance)
@@ -201,9 +201,9 @@ class KernelRunner:
             reason = "".join(each if each.isprintable() else " " for each in str(failure))
             after = replace(judged, failure=reason)
         finally:
-            self._save(after)
+            self.save(after)
 
-    def _save(self, measurement: Measurement) -> None:
+    def save(self, measurement: Measurement) -> None:
         with self._database.writing() as connection:
             save_measurement(connection, self._stored_under, measurement)
         self._stored[measurement.candidate_hash] = measurement
@@ -222,7 +222,7 @@ class KernelRunner:
         return self._device.settings.retry_failed or stored.program != self._program
 
     def _request(self, tiling: Tiling) -> Request:
-        template, op = self._template, self._template.op
+        template, op = self.template, self.template.op
         launch = template.launch(tiling)
         return {
             "name": op.label,

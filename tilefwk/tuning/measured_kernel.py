@@ -4,9 +4,10 @@ from dataclasses import replace
 from statistics import median
 from typing import Any
 
-from tilefwk.cache.key import canonical_json, digest
+from tilefwk.cache.key import FunctionKey, canonical_json, digest
 from tilefwk.kinds.protocols import Modelled, UserSpace
 from tilefwk.kinds.registry import template_for
+from tilefwk.kinds.target import Target
 from tilefwk.kinds.template import Template
 from tilefwk.measure.confirmation import Verdict, confirm_winner
 from tilefwk.measure.device import Device
@@ -51,21 +52,38 @@ def measure_kernel(job: MeasureJob, device: Device, database: Database) -> bool:
         verdict = confirm_winner(runner, baseline, finalists, holder, job.measuring.repeats)
         if runner.passes_check(verdict.winner):
             break
-    winner = plan_of(template, job.key, verdict.winner, "tuned")
+    search = SearchRecord(
+        job.key.hash,
+        job.search_key,
+        job.settings,
+        device.runs - runs_before,
+        {"rejections": rejections},
+    )
+    store_winner(database, job.key, target, runner, finalists, verdict, search)
+    return True
+
+
+def store_winner(
+    database: Database,
+    key: FunctionKey,
+    target: Target,
+    runner: KernelRunner,
+    finalists: list[Tiling],
+    verdict: Verdict,
+    search: SearchRecord,
+) -> None:
+    """The measured entry, and the record of its search, to which the runner's results are added."""
+    template = runner.template
+    winner = plan_of(template, key, verdict.winner, "tuned")
     check_launch(template, winner.launch)
     entry = winner.to_entry(target, verdict.time_us, verdict.baseline_us)
-    if baseline != template.default_tiling():
-        entry = replace(entry, stand_in=template.describe(baseline))
-    summary = {"rejections": rejections} | _summary(runner, finalists, verdict)
-    runs = device.runs - runs_before
-    record = SearchRecord(
-        job.key.hash, job.search_key, job.settings, runs, summary, _trials(runner)
-    )
+    if verdict.baseline != template.default_tiling():
+        entry = replace(entry, stand_in=template.describe(verdict.baseline))
+    summary = search.summary | _summary(runner, finalists, verdict)
     with database.writing() as connection:
         # The confirmation has included the stored winner; times of different days do not compare.
         keep_better(connection, [entry], replace=True)
-        save_searches(connection, [record])
-    return True
+        save_searches(connection, [replace(search, summary=summary, trials=_trials(runner))])
 
 
 def check_served(kernel: KernelJob, device: Device, database: Database, most_runs: int) -> str:
