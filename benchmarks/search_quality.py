@@ -16,9 +16,10 @@ from tilefwk.hardware import find_chip
 from tilefwk.kinds.registry import parse_op, template_for
 from tilefwk.kinds.target import Target
 from tilefwk.kinds.template import Template
+from tilefwk.search.evaluator import BatchCost, Evaluator
 from tilefwk.search.grid import Grid
 from tilefwk.search.kernel import SearchResult, search_tilings
-from tilefwk.search.ledger import BATCH_ROWS, BatchCost, Ledger
+from tilefwk.search.legality import BATCH_ROWS
 from tilefwk.search.settings import SearchSettings
 
 CHIPS = ("910B2", "910B4", "950PR")
@@ -73,9 +74,9 @@ def quality(seed: int = 0) -> Iterator[Row]:
 
 def whole_grid(template: Template[Any]) -> int:
     grid = Grid(template)
-    ledger = Ledger(template, cost_of(template), grid.size, math.inf)
-    ledger.evaluate(grid.every_point(), "refine")
-    return ledger.evaluations
+    evaluator = Evaluator(template, cost_of(template), grid.size, math.inf)
+    evaluator.evaluate(evaluator.untimed(grid.every_point()), "refine")
+    return evaluator.evaluations
 
 
 def pruning_search(template: Template[Any]) -> int:
@@ -85,7 +86,7 @@ def pruning_search(template: Template[Any]) -> int:
 def speed(seed: int = 0) -> Iterator[Row]:
     """Listing, checking, memoising and timing; only the legal candidates count as work done."""
     templates = list(varied_templates(seed))
-    ways = {whole_grid: 10, pruning_search: None}
+    ways = {whole_grid: 10, pruning_search: 10}
     for kind, (way, target) in product(("vector", "matmul"), ways.items()):
         chosen = [template for name, template in templates if name == kind][::3]
         for template in chosen:

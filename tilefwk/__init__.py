@@ -18,12 +18,14 @@ if TYPE_CHECKING:
     )
     from tilefwk.base.errors import InputError, MissError, StoreError, TilefwkError
     from tilefwk.search.discrete import minimize
+    from tilefwk.search.sampler import SurrogateSampler
     from tilefwk.workload import load
 
 __all__ = [
     "InputError",
     "MissError",
     "StoreError",
+    "SurrogateSampler",
     "TilefwkError",
     "estimate",
     "fit_calibration",
@@ -35,7 +37,7 @@ __all__ = [
     "replay",
     "tune",
 ]
-_MODULES = {"load": "workload", "minimize": "search.discrete"}
+_MODULES = {"load": "workload", "minimize": "search.discrete", "SurrogateSampler": "search.sampler"}
 
 
 def __getattr__(name: str) -> Any:

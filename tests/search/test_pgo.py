@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.toy_space import ToySpace
-from tilefwk.search.pgo import ladder, pruning
+from tilefwk.search.pgo import pruning, tile_sizes
 from tilefwk.space import TileAxis
 
 BY_SIXTEEN = [1, 2, 4, 8, *range(16, 200, 16), 200]
@@ -24,16 +24,16 @@ BY_SIXTEEN = [1, 2, 4, 8, *range(16, 200, 16), 200]
     ],
 )
 def test_ladders_are_the_vendors(alignment, step_max, sizes):
-    assert ladder(TileAxis(200, alignment), step_max, 1000).tolist() == sizes
+    assert tile_sizes(TileAxis(200, alignment), step_max, 1000).tolist() == sizes
 
 
 def test_a_stride_below_the_alignment_keeps_the_alignment():
-    assert ladder(TileAxis(200, 64), 16, 1000).tolist() == [64, 128, 192, 256]
+    assert tile_sizes(TileAxis(200, 64), 16, 1000).tolist() == [64, 128, 192, 256]
 
 
 @given(st.integers(1, 2**40), st.integers(1, 512), st.integers(1, 1024), st.integers(2, 300))
 def test_a_thinned_ladder_rises_in_alignments_to_the_whole_axis(length, unit, step_max, limit):
-    sizes = ladder(TileAxis(length, unit), step_max, limit)
+    sizes = tile_sizes(TileAxis(length, unit), step_max, limit)
     assert len(sizes) <= limit
     assert (np.diff(sizes) > 0).all()
     assert not (sizes % unit).any()

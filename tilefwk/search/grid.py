@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 
@@ -14,13 +16,25 @@ _SHORT_STEPS = np.array([-2, -1, -1, 1, 1, 2])
 
 
 class Grid:
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, including: Candidates | None = None) -> None:
+        """`including` holds points that may lie off the space's grid, whose values then join it."""
+        self._parameters = space.parameters
         self.axes = [np.array(parameter.values, np.int64) for parameter in space.parameters]
+        if including is not None:
+            self.axes = list(map(np.union1d, self.axes, including.T))
         self.lengths = np.array([len(axis) for axis in self.axes])
         self.size = math.prod(len(axis) for axis in self.axes)
         self.free = [column for column, axis in enumerate(self.axes) if len(axis) > 1]
         self._values = np.concatenate(self.axes)
         self._offsets = np.cumsum(self.lengths) - self.lengths
+
+    @cached_property
+    def labels(self) -> list[list[Any]]:
+        """Each axis's values, as people write them."""
+        return [
+            [each.labels[value] for value in axis.tolist()] if each.labels else axis.tolist()
+            for each, axis in zip(self._parameters, self.axes, strict=True)
+        ]
 
     def every_point(self) -> Candidates:
         return product(self.axes)
@@ -45,6 +59,13 @@ class Grid:
         moved = np.where(stays_near, self._at(near * stays_near), self.sample(count, random))
         return np.where(moves, moved, points)
 
+    def copy_pairs(
+        self, points: Candidates, others: Candidates, random: np.random.Generator
+    ) -> Candidates:
+        """Two values of each row come from the other row, so that a tied pair stays legal."""
+        keys = random.random(points.shape) + (self.lengths == 1)
+        return np.where(keys.argsort(axis=1).argsort(axis=1) < 2, others, points)
+
     def sweeps(self, point: Integers, width: int, limit: int) -> Candidates:
         """A sweep for every choice of `width` parameters, about `limit` rows in all."""
         groups = list(combinations(self.free, min(width, len(self.free))))
@@ -63,9 +84,9 @@ class Grid:
         return np.asarray(self._values[self._offsets + indices])
 
 
-def cross(mothers: Candidates, fathers: Candidates, random: np.random.Generator) -> Candidates:
+def cross(first: Candidates, second: Candidates, random: np.random.Generator) -> Candidates:
     """Each value from either parent. Parameters that a rule ties together can move together so."""
-    return np.where(random.random(mothers.shape) < 0.5, mothers, fathers)
+    return np.where(random.random(first.shape) < 0.5, first, second)
 
 
 def product(axes: Sequence[Integers]) -> Integers:

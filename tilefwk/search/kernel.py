@@ -8,13 +8,14 @@ from typing import TypedDict
 import numpy as np
 
 from tilefwk.base.arithmetic import Floats
+from tilefwk.search.evaluator import BatchCost, Evaluator, rank
 from tilefwk.search.grid import Grid, thin
-from tilefwk.search.ledger import BatchCost, Ledger, rank
+from tilefwk.search.legality import BATCH_ROWS
 from tilefwk.search.pgo import core_select, pruning
-from tilefwk.search.proposals import scattered
+from tilefwk.search.random_points import random_legal
 from tilefwk.search.refine import refine
-from tilefwk.search.settings import SearchSettings
-from tilefwk.search.surrogate import Surrogate
+from tilefwk.search.sampler_choice import make_sampler
+from tilefwk.search.settings import USUAL_TRIALS, SearchSettings
 from tilefwk.space import (
     Candidates,
     Space,
@@ -25,7 +26,8 @@ from tilefwk.space import (
     as_tiling,
 )
 
-STUDY_BREADTH = 128  # a trial is dearer than a thousand candidates, so its sampler stays narrow
+BREADTH = 128  # a trial is dearer than a thousand candidates, so our sampler stays narrow
+EARLIER_TRIALS = 20  # starts and PGO candidates that enter the study
 
 
 class TrialRecord(TypedDict):
@@ -56,43 +58,50 @@ def search_tilings(
     Raises InputError, with the rejections and the closest miss, if no tiling is legal.
     """
     budget = settings.evaluations or space.evaluation_budget
-    ledger, grid = Ledger(space, cost, budget, settings.seconds), Grid(space)
+    trials = USUAL_TRIALS if settings.trials is None else settings.trials
+    evaluator, grid = Evaluator(space, cost, budget, settings.seconds), Grid(space)
     random = np.random.default_rng(settings.seed)
     if starts:
-        ledger.spend(ledger.fresh(as_candidates(starts)), "start", keep_all=True)
+        evaluator.evaluate(evaluator.untimed(as_candidates(starts)), "start", keep_all=True)
     if isinstance(space, TilingSpace):
-        _run_pgo(ledger, space, settings)
-    if settings.trials:
+        share = evaluator.remaining // 2 if trials or settings.refines else evaluator.remaining
+        _run_pgo(evaluator, space, settings, share)
+    if trials:
         from tilefwk.search.study import run_study
 
-        # As text, a choice by name has no order for the surrogate to read.
-        axes = zip(space.parameters, grid.axes, strict=True)
-        surrogate = Surrogate([axis.astype(str) if each.labels else axis for each, axis in axes])
-        run_study(ledger, grid, surrogate, settings.trials, STUDY_BREADTH, random)
-        refine(ledger, grid, random)
-    elif ledger.best_cost == math.inf:
-        ledger.spend(scattered(ledger, grid, ledger.remaining, random), "refine")
-    if ledger.best_cost == math.inf:
-        raise ledger.empty_space_error()
-    trials = [
+        sampler = make_sampler(settings.new_sampler(), settings.seed)
+        earlier = EARLIER_TRIALS
+        run_study(
+            evaluator, trials, settings.seed, sampler, breadth=BREADTH, earlier_trials=earlier
+        )
+    if evaluator.best_cost == math.inf:
+        count = min(evaluator.remaining, BATCH_ROWS)
+        found = random_legal(evaluator.legality, grid, evaluator.timed, count, random)
+        evaluator.evaluate(found, "refine")
+    if settings.refines:
+        refine(evaluator, grid, random)
+    evaluator.require_result()
+    records = [
         TrialRecord(
             number=step.number,
             tiling=space.describe(step.point),
-            time_us=step.cost if step.cost < math.inf else None,
+            time_us=step.cost,
             origin=step.origin,
         )
-        for step in ledger.steps
+        for step in evaluator.steps
     ]
-    rejections = dict(ledger.rejections.most_common())
-    return SearchResult(ledger.evaluations, trials, rejections, ledger.points, ledger.costs)
+    return SearchResult(
+        evaluator.evaluations, records, evaluator.rejections, evaluator.points, evaluator.costs
+    )
 
 
-def _run_pgo(ledger: Ledger, space: TilingSpace, settings: SearchSettings) -> None:
-    share = ledger.remaining // 2 if settings.trials else ledger.remaining
+def _run_pgo(
+    evaluator: Evaluator, space: TilingSpace, settings: SearchSettings, share: int
+) -> None:
     if not share:
         return
     if settings.algo == "pruning":
         candidates = pruning(space, settings.step_max, share)
     else:
         candidates = core_select(space)
-    ledger.spend(thin(ledger.fresh(candidates), share), "pgo")
+    evaluator.evaluate(thin(evaluator.untimed(candidates), share), "pgo")

@@ -19,14 +19,14 @@ def core_select(space: TilingSpace) -> Candidates:
 
 
 def pruning(space: TilingSpace, step_max: int, budget: int) -> Candidates:
-    """The tilings of every combination of rungs that fits, thinned evenly where they abound."""
+    """The tilings of all tile sizes that fit together, thinned evenly where they abound."""
     if not space.tile_axes:
         return core_select(space)
     limit = OVERSAMPLING * budget
     axes = [_without_overflow(space, column) for column in range(len(space.tile_axes))]
-    lengths = [len(ladder(axis, step_max, limit)) for axis in axes]
+    lengths = [len(tile_sizes(axis, step_max, limit)) for axis in axes]
     counts = share_out(lengths, limit)
-    tiles = product([ladder(axis, step_max, n) for axis, n in zip(axes, counts, strict=True)])
+    tiles = product([tile_sizes(axis, step_max, n) for axis, n in zip(axes, counts, strict=True)])
     tiles = tiles[space.tiles_fit(tiles)]
     if not len(tiles):
         return np.empty((0, len(space.parameters)), np.int64)
@@ -35,7 +35,7 @@ def pruning(space: TilingSpace, step_max: int, budget: int) -> Candidates:
     return space.tilings_for_tiles(thin(tiles, ceil_div(budget * len(probe), max(int(legal), 1))))
 
 
-def ladder(axis: TileAxis, step_max: int, limit: int) -> Integers:
+def tile_sizes(axis: TileAxis, step_max: int, limit: int) -> Integers:
     """Tile sizes that double up to the stride and then rise by it; `limit` of them at most.
 
     As in AutoFuse, an odd step max counts as 16. The stride is a whole number of alignments.

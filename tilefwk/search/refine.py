@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from tilefwk.search.evaluator import Evaluator, rank
 from tilefwk.search.grid import Grid, cross
-from tilefwk.search.ledger import Ledger
 from tilefwk.space import Candidates
 
 LISTED_POINTS = 12_000  # timing a grid this small costs no more than searching it
@@ -17,34 +17,36 @@ IDLE_SMALL_ROUNDS = 4
 MOST_PARENTS = 32
 
 
-def refine(ledger: Ledger, grid: Grid, random: np.random.Generator) -> None:
+def refine(evaluator: Evaluator, grid: Grid, random: np.random.Generator) -> None:
     """Time the rest of a small grid. In a large one, work in rounds until they gain nothing."""
-    if grid.size <= min(LISTED_POINTS, 2 * ledger.remaining):
-        rest = ledger.fresh(grid.every_point())
-        if len(rest) <= ledger.remaining:
-            ledger.spend(rest, "refine")
+    if grid.size <= min(LISTED_POINTS, 2 * evaluator.remaining):
+        rest = evaluator.untimed(grid.every_point())
+        if len(rest) <= evaluator.remaining:
+            evaluator.evaluate(rest, "refine")
             return
-    size = min(max(ledger.remaining // ROUNDS_IN_BUDGET, 4), LARGEST_ROUND)
+    size = min(max(evaluator.remaining // ROUNDS_IN_BUDGET, 4), LARGEST_ROUND)
     patience = IDLE_ROUNDS if size == LARGEST_ROUND else IDLE_SMALL_ROUNDS
-    ledger.evaluate(grid.sample(size, random), "refine")
+    evaluator.evaluate(evaluator.untimed(grid.sample(size, random)), "refine")
     idle = 0
-    while ledger.remaining and idle < patience and ledger.best_cost < math.inf:
-        before = ledger.best_cost
-        (best,) = ledger.points[ledger.best_rows(1)]
-        batches = [grid.sweeps(best, 1, 2 * size), _offspring(ledger, grid, size, random)]
+    while evaluator.remaining and idle < patience and evaluator.best_cost < math.inf:
+        before = evaluator.best_cost
+        (best,) = evaluator.points[rank(evaluator.points, evaluator.costs, 1)]
+        batches = [grid.sweeps(best, 1, 2 * size), _offspring(evaluator, grid, size, random)]
         if idle:
             batches.append(grid.sweeps(best, 2, 3 * size))
-        ledger.evaluate(np.concatenate(batches), "refine")
-        idle = 0 if ledger.best_cost < before * (1 - LEAST_GAIN) else idle + 1
+        evaluator.evaluate(evaluator.untimed(np.concatenate(batches)), "refine")
+        idle = 0 if evaluator.best_cost < before * (1 - LEAST_GAIN) else idle + 1
 
 
-def _offspring(ledger: Ledger, grid: Grid, count: int, random: np.random.Generator) -> Candidates:
+def _offspring(
+    evaluator: Evaluator, grid: Grid, count: int, random: np.random.Generator
+) -> Candidates:
     """Crossings and mutants of points that are each the best with some value of some parameter.
 
     The best points overall would all come from one valley.
     """
-    points = ledger.points[np.argsort(ledger.costs, kind="stable")]
+    points = evaluator.points[np.argsort(evaluator.costs, kind="stable")]
     firsts = [np.unique(column, return_index=True)[1] for column in points.T]
     parents = points[np.unique(np.concatenate(firsts))[: min(MOST_PARENTS, count // 4)]]
-    mothers, fathers = random.choice(parents, (2, count // 2))
-    return np.concatenate([cross(mothers, fathers, random), grid.mutate(mothers, random)])
+    first, second = random.choice(parents, (2, count // 2))
+    return np.concatenate([cross(first, second, random), grid.mutate(first, random)])

@@ -1,58 +1,69 @@
-"""The Optuna study behind every search: in memory, and only ever offered legal unseen points."""
+"""The Optuna study behind every search. It is in memory, and any sampler can drive it."""
 
 import math
 import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import optuna
-from optuna.distributions import BaseDistribution, IntDistribution
-from optuna.trial import FrozenTrial
+from optuna.samplers import BaseSampler
 
-from tilefwk.base.arithmetic import Floats, Integers
-from tilefwk.search.grid import Grid, cross, thin
-from tilefwk.search.ledger import Ledger, rank
-from tilefwk.search.proposals import scattered
-from tilefwk.search.surrogate import Surrogate
+from tilefwk.base.errors import InputError
+from tilefwk.search.encoding import Encoding
+from tilefwk.search.evaluator import Evaluator, Step
+from tilefwk.search.grid import Grid
+from tilefwk.search.proposer import training_rows
+from tilefwk.search.random_points import random_legal
+from tilefwk.search.sampler import (
+    BREADTH,
+    HINTS,
+    RANDOM_TRIALS,
+    ExhaustedError,
+    SurrogateSampler,
+)
 from tilefwk.space import Candidates, Tiling, as_candidates
 
-RANDOM_TRIALS = 10  # before the surrogate takes over; fewer under a small budget
-TRIALS_PER_DRAW = 8  # random points are checked in bulk, as each call of the checks is dear
-LEADERS = 5  # best trials whose neighbours are candidates
+MOST_EARLIER_TRIALS = 2000
+# A sampler ends once it has offered so many repeated, or illegal, points since its last new one.
+MOST_REPEATS, MOST_ILLEGAL = 200, 1000
+REPEATS_BEFORE_LISTING = 10  # then it is worth finding out whether any legal point is left
 
 _verbosity_lock = threading.Lock()
 
 
-class _ExhaustedError(Exception):
-    """No legal unseen point is left."""
-
-
 def run_study(
-    ledger: Ledger,
-    grid: Grid,
-    surrogate: Surrogate,
+    evaluator: Evaluator,
     trials: int,
-    breadth: int,
-    random: np.random.Generator,
+    seed: int,
+    sampler: BaseSampler | None = None,
+    *,
+    breadth: int = BREADTH,
+    earlier_trials: int = MOST_EARLIER_TRIALS,
+    hints: Sequence[tuple[Tiling, float]] = (),
+    stop: Callable[[Sequence[Step]], bool] | None = None,
 ) -> None:
-    """Time up to `trials` points, each the most promising of about `breadth` candidates.
+    """Time up to `trials` new points that the sampler offers; without one, ours.
 
-    The study starts from what the ledger holds: its best points, and a spread of the others.
+    The results so far enter the study first: up to `earlier_trials`, the best and a spread.
     """
-    warm_up = min(RANDOM_TRIALS, 2 + (len(ledger.costs) + trials) // 5)
-    sampler = SurrogateSampler(ledger, grid, surrogate, breadth, warm_up, random)
-    study = create_study("search", sampler=sampler)
-    for _ in range(min(trials, ledger.remaining)):
-        try:
-            trial = study.ask(sampler.distributions)
-        except _ExhaustedError:
-            return
-        point = as_candidates([sampler.as_point(trial.params)])
-        if not grid.free:  # Optuna asks no sampler when no parameter has a choice
-            point = ledger.fresh(point)
-        if not ledger.spend(point, "optuna", keep_all=True):
-            return
-        study.tell(trial, float(ledger.costs[-1]))
+    if not evaluator.remaining:
+        return
+    rows = np.sort(training_rows(evaluator.costs, earlier_trials))
+    points, costs = evaluator.points[rows], evaluator.costs[rows]
+    encoding = Encoding.of_grid(evaluator.legality, Grid(evaluator.space, points))
+    random_trials = min(RANDOM_TRIALS, 2 + (len(costs) + trials) // 5)
+    ours = SurrogateSampler(
+        seed=seed, random_trials=random_trials, breadth=breadth, encoding=encoding
+    )
+    study = _Study(evaluator, encoding, sampler or ours, seed)
+    study.add_results(points, costs.tolist(), hints)
+    last = evaluator.evaluations + trials
+    while evaluator.remaining and evaluator.evaluations < last:
+        if (stop and stop(evaluator.steps)) or not study.time_new_point():
+            break
+    if sampler and not len(evaluator.costs):  # it met no legal point, but the space may have one
+        evaluator.evaluate(study.any_new_point(), "start", keep_all=True)
 
 
 def create_study(name: str, **options: Any) -> optuna.Study:
@@ -66,90 +77,62 @@ def create_study(name: str, **options: Any) -> optuna.Study:
             optuna.logging.set_verbosity(verbosity)
 
 
-class SurrogateSampler(optuna.samplers.BaseSampler):
-    """Ranks neighbours of the best trials, and points from anywhere, by a surrogate's promise."""
+class _Study:
+    """An illegal point is told to the sampler as infinite, and a repeated one as it was timed."""
 
     def __init__(
-        self,
-        ledger: Ledger,
-        grid: Grid,
-        surrogate: Surrogate,
-        breadth: int,
-        warm_up: int,
-        random: np.random.Generator,
+        self, evaluator: Evaluator, encoding: Encoding, sampler: BaseSampler, seed: int
     ) -> None:
-        self._ledger, self._grid, self._surrogate = ledger, grid, surrogate
-        self._breadth, self._warm_up, self._random = breadth, warm_up, random
-        self._seeds, self._first_trial = self._telling_rows(ledger.costs), len(ledger.costs)
-        self._pool = ledger.points[:0]
-        # Earlier points may lie off the grid, and their neighbours with them.
-        ends = np.vstack([ledger.points, np.array([axis[[0, -1]] for axis in grid.axes]).T])
-        self.distributions: dict[str, BaseDistribution] = {
-            parameter.name: IntDistribution(int(column.min()), int(column.max()))
-            for parameter, column in zip(ledger.space.parameters, ends.T, strict=True)
-        }
+        self._evaluator, self._encoding, self._seed = evaluator, encoding, seed
+        self._study = create_study("search", sampler=sampler)
+        # Samplers that list a grid end by `stop`, which Optuna allows only inside `optimize`.
+        self._stopped = threading.Event()
+        self._study.stop = self._stopped.set  # type: ignore[method-assign]
 
-    def as_point(self, params: dict[str, Any]) -> Tiling:
-        return tuple(params[name] for name in self.distributions)
+    def add_results(
+        self, points: Candidates, costs: Sequence[float], hints: Sequence[tuple[Tiling, float]]
+    ) -> None:
+        params, distributions = self._encoding.params, self._encoding.distributions
+        self._study.add_trials(
+            optuna.create_trial(value=cost, params=params(point), distributions=distributions)
+            for point, cost in zip(points, costs, strict=True)
+        )
+        self._study.set_user_attr(HINTS, [(params(np.array(each)), cost) for each, cost in hints])
 
-    def infer_relative_search_space(
-        self, study: optuna.Study, trial: FrozenTrial
-    ) -> dict[str, BaseDistribution]:
-        return self.distributions
+    def time_new_point(self) -> bool:
+        """False if the sampler has none left to offer."""
+        evaluator, repeats, illegal = self._evaluator, 0, 0
+        while repeats < MOST_REPEATS and illegal < MOST_ILLEGAL and evaluator.remaining:
+            if self._stopped.is_set() or not (trial := self._ask()):
+                break
+            point = self._encoding.point(trial.params)
+            assert point is not None  # `ask` has set every parameter
+            rows = as_candidates([point])
+            before = evaluator.evaluations
+            evaluator.evaluate(evaluator.untimed(rows), "optuna", keep_all=True)
+            costs = evaluator.costs[(evaluator.points == rows).all(axis=1)]
+            self._study.tell(trial, float(costs.min(initial=math.inf)))
+            if evaluator.evaluations > before:
+                return True
+            repeats, illegal = repeats + len(costs), illegal + (not len(costs))
+            if len(costs) and repeats == REPEATS_BEFORE_LISTING and not len(self.any_new_point()):
+                break
+        return False
 
-    def sample_relative(
-        self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
-    ) -> dict[str, Any]:
-        if trial.number % TRIALS_PER_DRAW == 0:
-            self._top_up_pool()
-        # The ledger holds the study's trials too, as arrays; they follow the points it began with.
-        rows = np.append(self._seeds, self._first_trial + np.arange(trial.number))
-        point = self._choose(self._ledger.points[rows], self._ledger.costs[rows])
-        return dict(zip(self.distributions, point.tolist(), strict=True))
+    def any_new_point(self) -> Candidates:
+        evaluator, random = self._evaluator, np.random.default_rng(self._seed)
+        grid = self._encoding.grid
+        return random_legal(evaluator.legality, grid, evaluator.timed, BREADTH, random)[:1]
 
-    def sample_independent(
-        self,
-        study: optuna.Study,
-        trial: FrozenTrial,
-        param_name: str,
-        param_distribution: BaseDistribution,
-    ) -> Any:
-        raise NotImplementedError("parameters are only legal together, so none is sampled alone")
-
-    def _telling_rows(self, costs: Floats) -> Integers:
-        """The few rows to learn from: the best, and an even spread of the others."""
-        order, half = np.argsort(costs, kind="stable"), self._breadth // 12
-        return np.concatenate([order[:half], thin(order[half:], half)])
-
-    def _choose(self, points: Candidates, costs: Floats) -> Integers:
-        is_guided = len(costs) >= self._warm_up and costs.min() < math.inf
-        self._pool = self._ledger.unseen(self._pool)
-        candidates = self._pool[self._random.permutation(len(self._pool))[: self._breadth // 3]]
-        if is_guided:
-            near = self._neighbours(points[rank(points, costs, LEADERS)])
-            candidates = np.concatenate([near, candidates])
-        if not len(candidates):
-            self._pool = scattered(self._ledger, self._grid, self._breadth, self._random)
-            candidates = self._pool
-        if not len(candidates):
-            raise _ExhaustedError
-        choice = 0
-        if is_guided:
-            rows, indices = self._telling_rows(costs), self._grid.indices
-            timed = indices(points[rows])
-            choice = self._surrogate.most_promising(timed, costs[rows], indices(candidates))
-        return np.asarray(candidates[choice])
-
-    def _top_up_pool(self) -> None:
-        """Legal draws are kept from trial to trial, as tight constraints make them rare."""
-        drawn = self._grid.sample(TRIALS_PER_DRAW * self._breadth // 3, self._random)
-        self._pool = np.concatenate([self._ledger.fresh(drawn), self._pool])[: 4 * self._breadth]
-
-    def _neighbours(self, leaders: Candidates) -> Candidates:
-        grid, random = self._grid, self._random
-        parents = random.choice(leaders, self._breadth * 2 // 3)
-        mothers = parents[: self._breadth // 4]
-        fathers = random.choice(np.concatenate([leaders, self._pool]), len(mothers))
-        swept = grid.sweeps(leaders[0], 1, self._breadth // 3)
-        near = [swept, grid.mutate(parents, random), cross(mothers, fathers, random)]
-        return self._ledger.fresh(np.concatenate(near))
+    def _ask(self) -> optuna.Trial | None:
+        sampler = self._study.sampler
+        try:
+            return self._study.ask(self._encoding.distributions)
+        except ExhaustedError:
+            return None
+        except ValueError as error:
+            if isinstance(sampler, SurrogateSampler):  # it comes from the user's constraints
+                raise
+            problem = f"{type(sampler).__name__} cannot sample this space ({error})"
+            fix = f"its parameters are {', '.join(self._encoding.distributions)}"
+            raise InputError(problem, fix, "sampler") from error

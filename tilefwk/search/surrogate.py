@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilefwk.base.arithmetic import Floats, Integers
+from tilefwk.search.values import are_numbers
 
 Features: TypeAlias = NDArray[np.float32]
 
@@ -31,7 +32,11 @@ class Surrogate:
     which values are powers of two, as hardware favours those. A weight for each is learnt.
     """
 
-    def __init__(self, axes: Sequence[NDArray[Any]]) -> None:
+    def __init__(self, labels: Sequence[Sequence[Any]]) -> None:
+        axes = [
+            np.array(each) if are_numbers(each) else np.full(len(each), None) for each in labels
+        ]
+        self._hints: tuple[Features, Floats] | None = None
         free = [(column, axis) for column, axis in enumerate(axes) if len(axis) > 1]
         self._tables: list[tuple[int, Features]] = []
         weights = []
@@ -44,12 +49,35 @@ class Surrogate:
         self._momentum = self._energy = np.zeros_like(self._prior)
         self._steps = 0
 
-    def most_promising(self, timed: Integers, costs: Floats, candidates: Integers) -> int:
-        """The candidate with the greatest expected improvement. Each call also refines the fit."""
+    @property
+    def has_hints(self) -> bool:
+        return self._hints is not None
+
+    def take_hints(self, points: Integers, slowdowns: Floats) -> None:
+        """Results of similar problems give the prior mean."""
+        ranks = np.sort(slowdowns).searchsorted(slowdowns)
+        if ranks.any() and self._tables:
+            known = self._encode(points)
+            similarity = _similarity(_gaps(known, known), np.exp(self._prior[:-1]))
+            scores = (ranks - ranks.mean()) / ranks.std()
+            self._hints = known, np.linalg.solve(similarity + 0.05 * np.eye(len(scores)), scores)
+
+    def _hinted(self, points: Integers) -> Floats:
+        if self._hints is None:
+            return np.zeros(len(points))
+        known, coefficients = self._hints
+        gaps = _gaps(self._encode(points), known)
+        return np.asarray(_similarity(gaps, np.exp(self._prior[:-1])) @ coefficients)
+
+    def expected_gains(self, timed: Integers, costs: Floats, candidates: Integers) -> Floats:
+        """Each candidate's expected improvement. Each call also refines the fit."""
         ranks = np.sort(costs).searchsorted(costs)
         if not ranks.any():
-            return 0
+            return -self._hinted(candidates)
         scores = (ranks - ranks.mean()) / ranks.std()
+        best, hinted = scores.min(), self._hinted(timed)
+        trust = max(0.0, (hinted @ scores + 1) / (len(hinted) * hinted.var() + 1))
+        scores = scores - trust * hinted
         known = self._encode(timed)
         gaps = _gaps(known, known)
         weights = np.exp(self._log_weights)
@@ -65,9 +93,8 @@ class Surrogate:
 
         cross = _similarity(_gaps(self._encode(candidates), known), weights[:-1])
         unexplained = np.maximum(1 - ((cross @ inverse) * cross).sum(axis=1), 1e-9)
-        gain = _expected_gain(scores.min() - level - cross @ pull, np.sqrt(variance * unexplained))
-        # Near ties go to the first, so that the rounding of one BLAS or another decides nothing.
-        return int(np.argmax(gain >= gain.max() - 1e-6 * abs(gain.max())))
+        mean = level + cross @ pull + trust * self._hinted(candidates)
+        return _expected_gain(best - mean, np.sqrt(variance * unexplained))
 
     def _encode(self, points: Integers) -> Features:
         return np.array([table[points[:, column]] for column, table in self._tables])

@@ -14,8 +14,8 @@ from tilefwk.kinds.protocols import Modelled
 from tilefwk.kinds.template import Template
 from tilefwk.measure.runner import KernelRunner
 from tilefwk.plans.kernel import check_launch
+from tilefwk.search.evaluator import rank
 from tilefwk.search.kernel import SearchResult
-from tilefwk.search.ledger import rank
 from tilefwk.space import Tiling, TilingFields, as_tiling
 from tilefwk.tuning.kernel import search_kernel
 from tilefwk.tuning.measure_plan import MeasureJob

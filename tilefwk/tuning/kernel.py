@@ -35,7 +35,7 @@ class KernelJob:
         """All that makes this search differ from another of the same kernel."""
         config = self.target.config
         unused = () if self.search.algo == "pruning" else ("step_max",)
-        search = {name: value for name, value in vars(self.search).items() if name not in unused}
+        search = {name: value for name, value in self.search.record.items() if name not in unused}
         return search | {"topn": config.autofuse_pgo_topn} | self.op.baseline_settings(config)
 
     @property

@@ -1,7 +1,7 @@
 """Carrying out an pending: search, store each result as it arrives, and report."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
@@ -38,7 +38,7 @@ def run_tune(
         return _report(pending, database, 0, device)
     progress = progress or _tell_nobody
     workload, target = pending.workload, pending.target
-    settings = asdict(pending.search) | target.changed_settings()
+    settings = pending.search.record | target.changed_settings()
     with recorded_run(
         database, "tune", workload.path, target.chip.name, settings, pending.kernels_to_search
     ) as run_id:

@@ -14,7 +14,7 @@ from tilefwk.kinds.target import Target
 from tilefwk.plans.keys import function_key
 from tilefwk.plans.results import FlagStudy
 from tilefwk.search.discrete import Point, minimize
-from tilefwk.search.settings import SearchSettings
+from tilefwk.search.settings import USUAL_TRIALS, SearchSettings
 from tilefwk.space import Tiling
 from tilefwk.storage.database import Database
 from tilefwk.storage.searches import SearchRecord, read_searches
@@ -28,6 +28,7 @@ _VALUES: dict[str, Sequence[Any]] = {
     "att_accuracy_level": (0, 1),
     "att_enable_small_shape_strategy": (False, True),
 }
+_RECORDED = ("trials", "seed", "seconds", "sampler")  # the settings that this study heeds
 _SETTINGS_PER_TRIAL = 3  # one study serves every kernel, so it gets more than a kernel's trials
 
 
@@ -46,9 +47,10 @@ class ThresholdJob:
     @property
     def settings(self) -> dict[str, Any]:
         baseline = self.kernels[0][0].baseline_settings(self.target.config)
-        search = self.search
-        deadline = {} if search.seconds == SearchSettings.seconds else {"seconds": search.seconds}
-        return {"trials": search.trials, "seed": search.seed} | deadline | baseline
+        record = self.search.record
+        if self.search.seconds == SearchSettings.seconds:
+            del record["seconds"]
+        return {name: record[name] for name in _RECORDED if name in record} | baseline
 
     @property
     def search_key(self) -> str:
@@ -59,7 +61,7 @@ def threshold_job(
     kernels: Sequence[tuple[Op, int]], target: Target, search: SearchSettings
 ) -> ThresholdJob | None:
     """Over the kernels that AutoFuse compiles; if there are none, over those that ATT can tile."""
-    if not search.trials:
+    if search.trials == 0:
         return None
     steered = [(op, count) for op, count in kernels if op.baseline_settings(target.config)]
     templates = [(template_for(op, target), count) for op, count in steered]
@@ -96,9 +98,10 @@ def study_thresholds(job: ThresholdJob) -> SearchRecord:
         _VALUES,
         total_us,
         constraints={"thresholds act only with the trade-off on": _is_distinct},
-        evaluations=_SETTINGS_PER_TRIAL * job.search.trials,
+        evaluations=_SETTINGS_PER_TRIAL * (job.search.trials or USUAL_TRIALS),
         seed=job.search.seed,
         seconds=job.search.seconds,
+        sampler=job.search.new_sampler(),
         known=[(current, default_us)],
         starts=[vendor, vendor | {_SWITCH: True, _THRESHOLDS[0]: 0, _THRESHOLDS[1]: 100}],
     )

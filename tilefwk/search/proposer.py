@@ -1,0 +1,79 @@
+"""The next point of a study: legal candidates, and the surrogate's choice among them."""
+
+import math
+
+import numpy as np
+
+from tilefwk.base.arithmetic import Floats, Integers
+from tilefwk.search.evaluator import rank
+from tilefwk.search.grid import Grid, cross, thin
+from tilefwk.search.legality import Legality, PointSet, distinct
+from tilefwk.search.random_points import random_legal
+from tilefwk.search.surrogate import Surrogate
+from tilefwk.space import Candidates
+
+TRIALS_PER_DRAW = 8  # random points are checked in bulk, as each call of the checks is slow
+PARENTS = 5  # best trials whose neighbours are candidates
+MOST_TRAINING_POINTS = 170  # the fit's time grows with the cube of this
+
+
+class Proposer:
+    """It weighs about `breadth` candidates for each trial."""
+
+    def __init__(
+        self, legality: Legality, grid: Grid, breadth: int, random: np.random.Generator
+    ) -> None:
+        self._legality, self._grid, self._breadth, self._random = legality, grid, breadth, random
+        self._surrogate = Surrogate(grid.labels)
+        self._pool = grid.sample(0, random)  # random legal points, kept since they may be rare
+        self._proposals = 0
+
+    def take_hints(self, points: Candidates, slowdowns: Floats) -> None:
+        rows = training_rows(slowdowns, MOST_TRAINING_POINTS)
+        self._surrogate.take_hints(self._grid.indices(points[rows]), slowdowns[rows])
+
+    def propose(self, points: Candidates, costs: Floats, random_trials: int) -> Integers | None:
+        """A legal point that is none of `points`, if one is left. A NaN cost is not known yet."""
+        taken, random = PointSet(points), self._random
+        points, costs = points[~np.isnan(costs)], costs[~np.isnan(costs)]
+        if self._proposals % TRIALS_PER_DRAW == 0:
+            drawn = self._grid.sample(TRIALS_PER_DRAW * self._breadth // 3, random)
+            self._pool = np.concatenate([self._legality.select(drawn, taken), self._pool])
+        self._proposals += 1
+        self._pool = distinct(self._pool[: 4 * self._breadth], taken)
+        if not len(self._pool):
+            self._pool = random_legal(self._legality, self._grid, taken, self._breadth, random)
+        candidates = random.permutation(self._pool)[: self._breadth // 3]
+        is_guided = self._surrogate.has_hints or len(costs) >= random_trials
+        if is_guided and costs.min(initial=math.inf) < math.inf:
+            near = self._neighbours(points[rank(points, costs, PARENTS)])
+            candidates = np.concatenate([self._legality.select(near, taken), candidates])
+        if not len(candidates):
+            return None
+        if not is_guided:
+            return np.asarray(candidates[0])
+        rows, indices = training_rows(costs, MOST_TRAINING_POINTS), self._grid.indices
+        gains = self._surrogate.expected_gains(
+            indices(points[rows]), costs[rows], indices(candidates)
+        )
+        # Near ties go to the first, so that the rounding of one BLAS or another decides nothing.
+        return np.asarray(candidates[np.argmax(gains >= gains.max() - 1e-6 * abs(gains.max()))])
+
+    def _neighbours(self, best: Candidates) -> Candidates:
+        grid, random = self._grid, self._random
+        parents = random.choice(best, self._breadth * 2 // 3)
+        crossed = parents[: self._breadth // 4]
+        others = random.choice(np.concatenate([best, self._pool]), len(crossed))
+        moves = [
+            grid.sweeps(best[0], 1, self._breadth // 3),
+            grid.mutate(parents, random),
+            cross(crossed, others, random),
+            grid.copy_pairs(crossed, others, random),
+        ]
+        return np.concatenate(moves)
+
+
+def training_rows(costs: Floats, count: int) -> Integers:
+    """At most `count` rows to learn from: the best, and an even spread of the others."""
+    order = np.argsort(costs, kind="stable")
+    return np.concatenate([order[: count // 2], thin(order[count // 2 :], count // 2)])
