@@ -104,3 +104,24 @@ def test_the_vendors_platform_files():
         assert find_chip(str(shared(f"data/platform/{name}.ini"))) == find_chip(name)
     with pytest.raises(InputError, match="cannot model Ascend310P3"):
         find_chip(str(shared("data/platform/Ascend310P3.ini")))
+
+
+@pytest.mark.parametrize(
+    "edit", ['{}="{}"', "{}='{}'", "{}={} # lab", "{} = {}; lab", '  {}="{}"#lab', "{}={}\n{}=1"]
+)
+def test_quotes_comments_and_later_keys_change_nothing(tmp_path, edit):
+    def edited(line):
+        key, _, value = line.partition("=")
+        return edit.format(key, value, key) if value else f"{line} # counts"
+
+    plain, changed = tmp_path / "plain.ini", tmp_path / "changed.ini"
+    plain.write_text(PLATFORM.replace("910B9", "910B4"))
+    changed.write_text("\n".join(map(edited, plain.read_text().splitlines())))
+    assert find_chip(str(changed)) == find_chip(str(plain))
+    assert find_chip(str(changed)).hbm_tbps == find_chip("910B4").hbm_tbps
+
+
+def test_a_file_with_no_section_names_its_line(tmp_path):
+    (tmp_path / "own.ini").write_text("# by hand\ncube_core_cnt=24\n")
+    with pytest.raises(InputError, match=r"own\.ini, line 2: .*\[section\]"):
+        find_chip(str(tmp_path / "own.ini"))

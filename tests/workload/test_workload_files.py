@@ -3,14 +3,13 @@ import shutil
 from importlib.resources import files
 
 import pytest
-import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
 from support.reference import ROOT, shared
 from tilefwk.base.errors import InputError
 from tilefwk.base.limits import MAX_OPS, MAX_WORKLOAD_BYTES
-from tilefwk.workload import document, load, write_workload
+from tilefwk.workload import load, write_workload
 
 MATMUL = "kind: matmul, dtype: bf16, n: 256, k: 512"
 EXAMPLE = files("tilefwk") / "examples" / "qwen3-8b.yaml"
@@ -57,20 +56,26 @@ def test_a_platform_file_is_relative_to_the_workload(read, tmp_path):
     assert load(tmp_path / "elsewhere" / "copy.yaml").chip == workload.chip
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "gbk"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "gbk"]
+)
 def test_encodings_and_crlf_change_nothing(read, encoding):
-    text = one_op("m: 1, name: 投影").replace("\n", "\r\n")
-    assert read(text, encoding=encoding).ops[0].name == "投影"
+    text = one_op("m: 1, name: 注意力").replace("\n", "\r\n")
+    assert read(text, encoding=encoding).ops[0].name == "注意力"
 
 
-@pytest.mark.parametrize("name", ["été", "5 µs", "Größe Ω", "投影"])
+@pytest.mark.parametrize("name", ["été", "5 µs", "Größe Ω", "投影", "eˣ", "Δw"])
 def test_utf8_that_is_also_valid_gbk_stays_utf8(read, name):
     assert read(one_op(f"m: 1, name: {name}")).ops[0].name == name
 
 
-@pytest.mark.parametrize("loader", [document._LOADER, yaml.SafeLoader])
-def test_json_with_tabs_and_escapes_reads_like_yaml(read, loader, monkeypatch):
-    monkeypatch.setattr(document, "_LOADER", loader)
+def test_a_file_in_no_known_encoding_is_told_to_be_saved_as_utf8(read):
+    for name in ("café", "café ", "été à Noël"):  # of odd and even length
+        with pytest.raises(InputError, match="save it as UTF-8"):
+            read(one_op(f"m: 1, name: '{name}'"), encoding="cp1252")
+
+
+def test_json_with_tabs_and_escapes_reads_like_yaml(read):
     op = {"kind": "matmul", "dtype": "bf16", "m": 1, "n": 256, "k": 512, "name": "a\t🚀"}
     text = json.dumps({"soc": "910B2", "ops": [op]}, indent="\t")
     assert read(text).ops == read(one_op('m: 1, name: "a\\t🚀"')).ops

@@ -4,13 +4,16 @@ Counts, sizes and the clock come from the file. Rates do not: every A2 and A3 fi
 the first-generation chip, so they are looked up by SoC, then by family.
 """
 
-from collections.abc import Callable
+import configparser
+import re
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tilefwk.base.errors import InputError, located
+from tilefwk.base.text import decoded
 from tilefwk.hardware.chip import Chip
 
 _MAX_FILE_BYTES = 2**20  # real ones have about 20 KB
@@ -26,6 +29,7 @@ _FIGURES = {
     "l0b_bytes": ("AICoreSpec", "l0_b_size", 2**13, 2**26),
     "l0c_bytes": ("AICoreSpec", "l0_c_size", 2**14, 2**26),
 }
+_FIX = "use a file from CANN's platform_config folder, and save it as UTF-8"
 _Entries = dict[tuple[str, str], tuple[str, int]]  # (section, key): (value, line)
 
 
@@ -39,31 +43,44 @@ def read_platform_file(path: Path, chip_named: Callable[[str], Chip]) -> Chip:
         return replace(rates, name=name, **figures)
 
 
+class _NumberedKeys(configparser.RawConfigParser):
+    """Each key gets its line's number, so that errors can name it and no key replaces another."""
+
+    line = 0
+
+    def lines(self, text: str) -> Iterator[str]:
+        for self.line, words in enumerate(text.splitlines(), 1):
+            yield words.strip()  # an indented line would continue the value above it
+
+    def optionxform(self, optionstr: str) -> str:
+        return f"{self.line} {optionstr.lower()}"
+
+
 def _entries(path: Path) -> _Entries:
     """CANN's own reading: the first of two equal keys wins, and an empty value is absent."""
+    parser = _NumberedKeys(strict=False, allow_no_value=True, inline_comment_prefixes=("#", ";"))
     try:
         with path.open("rb") as file:
-            data = file.read(_MAX_FILE_BYTES)
+            parser.read_file(parser.lines(decoded(file.read(_MAX_FILE_BYTES))))
     except OSError as error:
         raise InputError(f"cannot be read ({error.strerror})", "check the path") from None
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    except configparser.ParsingError as error:
+        line = getattr(error, "lineno", None) or error.errors[0][0]
+        problem = "this is no `key=value` under a `[section]`"
+        raise InputError(problem, _FIX, f"line {line}") from None
     entries: _Entries = {}
-    section = ""
-    for number, raw in enumerate(data.decode(encoding, "replace").splitlines(), 1):
-        line = raw.strip()
-        key, _, value = line.partition("=")
-        if line.startswith("["):
-            section = line.strip("[] ").lower()
-        elif value.strip() and not line.startswith("#"):
-            entries.setdefault((section, key.strip().lower()), (value.strip(), number))
+    for section in parser.sections():
+        for numbered_key, written in parser.items(section):
+            number, key = numbered_key.split(" ", 1)
+            if value := re.split("[#;]", written or "")[0].strip(" \t\"'\u2018\u2019\u201c\u201d"):
+                entries.setdefault((section.strip().lower(), key), (value, int(number)))
     return entries
 
 
 def _required(entries: _Entries, section: str, key: str) -> tuple[str, int]:
     if found := entries.get((section.lower(), key.lower())):
         return found
-    fix = "use a file from CANN's platform_config folder, or add the key"
-    raise InputError(f"{key} is missing", fix, f"section [{section}]")
+    raise InputError(f"{key} is missing", f"add the key, or {_FIX}", f"section [{section}]")
 
 
 def _figure(entries: _Entries, section: str, key: str, smallest: int, largest: int) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 
 from tilefwk.base import limits
 from tilefwk.base.errors import InputError, located, suggest
+from tilefwk.base.text import decoded
 from tilefwk.split.policies import split
 from tilefwk.split.problem import MAX_WORD, SplitProblem, TileParams, whole_number
 
@@ -60,22 +61,20 @@ def split_lines(path: str | os.PathLike[str], policy: str = "vendor") -> Iterato
         raise InputError("no cases", "write one JSON object on each line", file=str(path))
 
 
-def _lines(path: Path) -> Iterator[bytes]:
-    try:
-        with path.open("rb") as stream:
-            while line := stream.readline(limits.MAX_WORKLOAD_BYTES + 1):
-                yield line
-    except OSError as error:
-        problem = f"cannot be read: {error.strerror}"
-        raise InputError(problem, "check the path", file=str(path)) from error
+def _lines(path: Path) -> list[str]:
+    with located(file=str(path)):
+        try:
+            return decoded(path.read_bytes()).split("\n")
+        except OSError as error:
+            raise InputError(f"cannot be read: {error.strerror}", "check the path") from error
 
 
-def _decode(line: bytes) -> Any:
+def _decode(line: str) -> Any:
     fix = "write one JSON object on each line"
     if len(line) > limits.MAX_WORKLOAD_BYTES:
         raise InputError(f"longer than {limits.MAX_WORKLOAD_BYTES} bytes", fix)
     try:
-        return json.loads(line.decode("utf-8-sig"))
+        return json.loads(line)
     except json.JSONDecodeError as error:
         raise InputError(f"not JSON: {error.msg} at character {error.pos + 1}", fix) from error
     except (ValueError, RecursionError) as error:
