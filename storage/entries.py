@@ -131,7 +131,7 @@ def columns_of(entry: Entry) -> dict[str, Any]:
         "hash": key.hash,
         "problem_hash": key.problem_hash,
         "family_hash": key.family_hash,
-        "timer": storable(key.timer),
+        "timer": storable(key.time_source),
         "kind": fields["op"]["kind"],
         "soc": storable(fields["chip"]["name"]),
         "name": storable(entry.name),

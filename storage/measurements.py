@@ -22,6 +22,7 @@ class Measurement:
     samples_us: list[float] = field(default_factory=list)  # of the screening
     later_us: dict[str, list[float]] = field(default_factory=dict)  # by series: confirmations
     failure: str | None = None
+    device: str = ""  # that last ran it
 
     @property
     def all_samples_us(self) -> list[float]:

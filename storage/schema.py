@@ -1,15 +1,56 @@
-"""Migrating the schema. Only a writer that finds none imports this, and with it Alembic."""
+"""Migrating the schema. Only a store that is new or of an older format needs this, and Alembic."""
 
+import sqlite3
 from pathlib import Path
 
 from alembic import command
 from alembic.config import Config
-from sqlalchemy import Connection
+from sqlalchemy import Connection, Engine, StaticPool, create_engine, inspect
+
+from tilefwk.storage.column_types import decode_json, encode_json
+from tilefwk.storage.tables import VERSION_TABLE
+
+_PAGE_ROWS = 500
 
 
-def upgrade(connection: Connection) -> None:
+def upgrade(connection: Connection, version: str = "head") -> None:
     """Migrate inside the caller's write transaction, whose lock keeps other processes out."""
     config = Config(attributes={"connection": connection})
     location = str(Path(__file__).with_name("migrations"))
     config.set_main_option("script_location", location.replace("%", "%%"))
-    command.upgrade(config, "head")
+    command.upgrade(config, version)
+
+
+def upgraded_copy(store: Engine) -> Engine:
+    """The store as a migration would leave it, in memory, since a reader changes no row."""
+    memory = sqlite3.connect(":memory:", check_same_thread=False)
+    engine = create_engine(
+        "sqlite://",
+        creator=lambda: memory,
+        poolclass=StaticPool,
+        json_serializer=encode_json,
+        json_deserializer=decode_json,
+    )
+    with store.connect() as source, engine.begin() as copy:
+        # One snapshot, whatever is written or migrated meanwhile.
+        is_sqlite = source.dialect.name == "sqlite"
+        source.exec_driver_sql(
+            "BEGIN" if is_sqlite else "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"
+        )
+        upgrade(copy, source.exec_driver_sql(f"SELECT * FROM {VERSION_TABLE}").scalar_one())
+        tables = inspect(copy)
+        for table in tables.get_table_names():
+            columns = tables.get_columns(table)
+            values = (
+                f'CAST("{each["name"]}" AS TEXT)'
+                if str(each["type"]) == "JSON"
+                else f'"{each["name"]}"'
+                for each in columns
+            )
+            rows = source.exec_driver_sql(f"SELECT {', '.join(values)} FROM {table}")
+            copy.exec_driver_sql(f"DELETE FROM {table}")
+            insert = f"INSERT OR IGNORE INTO {table} VALUES ({', '.join('?' * len(columns))})"
+            for page in rows.partitions(_PAGE_ROWS):
+                copy.exec_driver_sql(insert, list(map(tuple, page)))
+        upgrade(copy)
+    return engine

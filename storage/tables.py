@@ -13,11 +13,12 @@ from sqlalchemy import (
     MetaData,
     String,
     Table,
+    text,
 )
 
 from tilefwk.storage.column_types import AnyText, Json
 
-SCHEMA_VERSION = "0001"
+SCHEMA_VERSION = "0002"
 VERSION_TABLE = "tilefwk_alembic_version"
 
 metadata = MetaData()
@@ -41,7 +42,7 @@ entries = Table(
     Column("sizes", AnyText, nullable=False),
     Column("tiling", AnyText, nullable=False),
     Column("blob", LargeBinary, nullable=False),
-    Index("ix_tilefwk_entries_kind_timer", "kind", "timer"),  # to count entries without their blobs
+    Index("ix_tilefwk_entries_kind_timer", "kind", "timer"),  # to count without the blobs
 )
 
 # One row, raised by every change to `entries`, so that readers know when to drop what they hold.
@@ -150,5 +151,38 @@ measurements = Table(
     Column("program", AnyText, nullable=False, default=""),
     Column("checked_by", AnyText, nullable=False, default=""),
     Column("failure", AnyText),
+    Column("created_at", Double, nullable=False),
+    Column("device", AnyText, nullable=False, server_default=""),
+    Index(
+        "ix_tilefwk_measurements_failure",
+        "hash",
+        sqlite_where=text("failure IS NOT NULL"),
+        postgresql_where=text("failure IS NOT NULL"),
+    ),
+)
+
+# What each home last meant by a calibration's name when it tuned. `home` is a digest.
+calibrations = Table(
+    "tilefwk_calibrations",
+    metadata,
+    Column("home", _Hash, primary_key=True),
+    Column("name", AnyText, primary_key=True),
+    Column("npu_arch", Integer, nullable=False),
+    Column("constants", Json(dict), nullable=False),
+)
+
+# Those that cannot be worked out from this release and `calibrations`: each toolchain that was
+# measured with, and the fingerprints of calibrations that were never recorded.
+time_sources = Table(
+    "tilefwk_time_sources", metadata, Column("time_source", AnyText, primary_key=True)
+)
+
+# What the vendor's compiler said of one config of a Triton kernel.
+verdicts = Table(
+    "tilefwk_verdicts",
+    metadata,
+    Column("hash", _Hash, primary_key=True),
+    Column("compiler", AnyText, primary_key=True),
+    Column("verdict", Json(dict), nullable=False),
     Column("created_at", Double, nullable=False),
 )

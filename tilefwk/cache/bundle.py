@@ -6,16 +6,17 @@ After the magic and the version come records, each a length and a container, the
 import os
 import struct
 from collections.abc import Iterable, Iterator
-from itertools import count
+from itertools import takewhile
 from pathlib import Path
 from typing import BinaryIO
 
 from tilefwk.base.errors import DamagedEntryError, InputError
 from tilefwk.base.files import replacing
 from tilefwk.cache.entry import Entry
+from tilefwk.cache.format_1 import upgrade_entry
 
 _MAGIC = b"TFWKBNDL"
-_VERSION = 1
+_VERSION = 2
 _WORD = struct.Struct("<I")
 _MAX_ENTRY_BYTES = 64 * 2**20
 _FIX = "copy it again, or make it again with `tilefwk cache export`"
@@ -49,9 +50,9 @@ def read_bundle(path: Path) -> Iterator[Entry]:
         with path.open("rb") as file:
             if file.read(len(_MAGIC)) != _MAGIC:
                 raise InputError("this is not a bundle", "make one with `tilefwk cache export`")
-            if (version := _read_word(file)) != _VERSION:
+            if (version := _read_word(file)) not in (1, _VERSION):
                 raise InputError(f"its format is {version}", "upgrade tilefwk, or " + _FIX)
-            yield from _read_entries(file)
+            yield from _entries(_upgraded(file) if version == 1 else _records(file))
     except OSError as error:
         problem = f"cannot be read ({error.strerror})"
         raise InputError(problem, "check the path", file=str(path)) from error
@@ -59,14 +60,27 @@ def read_bundle(path: Path) -> Iterator[Entry]:
         raise InputError(error.problem, error.fix, error.place, str(path)) from None
 
 
-def _read_entries(file: BinaryIO) -> Iterator[Entry]:
-    for number in count(1):
-        if not (length := _read_word(file)):
-            break
+def _entries(records: Iterable[bytes]) -> Iterator[Entry]:
+    for number, record in enumerate(records, 1):
         try:
-            yield Entry.from_bytes(file.read(min(length, _MAX_ENTRY_BYTES)))
+            yield Entry.from_bytes(record)
         except DamagedEntryError as damage:
             raise InputError(str(damage), _FIX, f"entry {number}") from None
+
+
+def _upgraded(file: BinaryIO) -> Iterator[bytes]:
+    """Read twice, since a graph may come before the kernels that it calls."""
+    start = file.tell()
+    sound = takewhile(bool, map(upgrade_entry, _records(file)))
+    new_hashes = {each.old_hash: each.hashes["hash"] for each in sound if each}
+    file.seek(start)
+    for record in _records(file):
+        yield entry.to_bytes(new_hashes) if (entry := upgrade_entry(record)) else record
+
+
+def _records(file: BinaryIO) -> Iterator[bytes]:
+    while length := _read_word(file):
+        yield file.read(min(length, _MAX_ENTRY_BYTES))
     if file.read(1):
         raise InputError("there are bytes after its end", _FIX)
 

@@ -12,11 +12,12 @@ from tilefwk.base.errors import DamagedEntryError
 from tilefwk.cache.blobs import CacheValue
 from tilefwk.cache.key import MEASURED, SIMULATED, FunctionKey, canonical_json
 
-CONTAINER_VERSION = 1
+CONTAINER_VERSION = 2
 _MAGIC = b"TFWK"
 _PREFIX = struct.Struct("<4sI5I")  # magic, version; lengths of the manifest and the four blobs
 _CHECKSUM_BYTES = 16
 _LARGEST_AMOUNT = 1e100  # so that no sum of times overflows
+_KEY = ("problem", "time_source", "family_hash")
 # What the manifest holds beside the key, by JSON type.
 _MANIFEST = {
     "name": str,
@@ -62,7 +63,7 @@ class Entry:
         return (self.gain_range or None) if self.key.timing == SIMULATED else None
 
     def to_bytes(self) -> bytes:
-        manifest = {"key": vars(self.key)} | {
+        manifest = {"key": {name: getattr(self.key, name) for name in _KEY}} | {
             name: json_type(getattr(self, name)) for name, json_type in _MANIFEST.items()
         }
         if self.stand_in:
@@ -87,7 +88,7 @@ class Entry:
             raise DamagedEntryError("the stored bytes fail their checksum")
         magic, version, *lengths = _PREFIX.unpack_from(body)
         if (magic, version) != (_MAGIC, CONTAINER_VERSION):
-            raise DamagedEntryError(f"container version {version} needs a newer tilefwk")
+            raise DamagedEntryError(f"container version {version} needs another tilefwk")
         offsets = list(accumulate(lengths, initial=_PREFIX.size))
         if offsets[-1] != len(body):
             raise DamagedEntryError("the container does not match its own lengths")
@@ -108,7 +109,7 @@ def _read_manifest(text: bytes) -> tuple[FunctionKey, dict[str, Any]]:
     """A checksum shows that the bytes are as written, not that their writer was right."""
     try:
         manifest = json.loads(text)
-        key = FunctionKey(**manifest["key"])
+        key = FunctionKey(*(manifest["key"][name] for name in _KEY))
         fields = {name: manifest[name] for name in _MANIFEST}
         fields["stand_in"] = dict(manifest.get("stand_in", {}))
         is_typed = _is_key(key) and _are_typed(fields)
@@ -121,7 +122,7 @@ def _read_manifest(text: bytes) -> tuple[FunctionKey, dict[str, Any]]:
 
 def _is_key(key: FunctionKey) -> bool:
     problem = key.fields()
-    texts = (key.timer, problem["op"]["kind"], problem["chip"]["name"])
+    texts = (key.time_source, problem["op"]["kind"], problem["chip"]["name"])
     return (
         all(isinstance(text, str) for text in texts)
         and isinstance(problem["settings"], dict)

@@ -1,7 +1,7 @@
 """The function hash: a digest of a canonical text that holds all that changes the answer."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Any
 
@@ -17,9 +17,9 @@ def digest(text: str) -> str:
     return blake2b(text.encode(errors="surrogatepass"), digest_size=8).hexdigest()
 
 
-def timing_of(timer: str) -> str:
+def timing_of(time_source: str) -> str:
     """`simulated` or `measured`."""
-    return timer.partition(":")[0]
+    return time_source.partition(":")[0]
 
 
 @dataclass(frozen=True)
@@ -27,12 +27,13 @@ class FunctionKey:
     """The canonical text is stored too, so a collision is a miss and a miss can be explained."""
 
     problem: str  # canonical JSON of the chip, the op and the settings that bind it
-    timer: str  # `simulated:` and the model's fingerprint, or `measured:` and the toolchain tag
-    family_hash: str  # shared by the ops that may lend each other a tiling
+    time_source: str  # `simulated:` and the model's fingerprint, or `measured:` and the toolchain
+    family_hash: str = field(compare=False)  # shared by the ops that may lend each other a tiling
+    measured_problem: str = field(default="", compare=False)  # where that differs; never stored
 
     @property
     def canonical(self) -> str:
-        return f"{self.problem}\n{self.timer}"
+        return f"{self.problem}\n{self.time_source}"
 
     @property
     def hash(self) -> str:
@@ -45,7 +46,7 @@ class FunctionKey:
 
     @property
     def timing(self) -> str:
-        return timing_of(self.timer)
+        return timing_of(self.time_source)
 
     def fields(self) -> dict[str, Any]:
         """`chip`, `op` and `settings`, decoded."""

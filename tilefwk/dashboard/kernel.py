@@ -74,7 +74,7 @@ def _with_contents(kernel: Kernel, entry: Entry, database: Database) -> Kernel:
 
 
 def _with_plan(kernel: Kernel, entry: Entry, database: Database) -> Kernel:
-    calibration = live_timers().get(entry.key.timer)
+    calibration = live_timers().get(entry.key.time_source)
     kernel = replace(kernel, calibration=calibration.name if calibration else None)
     op, target = problem_of(entry, calibration)
     if kernel.children:

@@ -29,7 +29,7 @@ def _with_state(database: Database, rows: list[Fields]) -> list[Fields]:
         entry = entries.get(row["hash"])
         row |= {"timing": timing_of(row["timer"]), "state": DAMAGED, "gain_range": None}
         if isinstance(entry, Entry):
-            row["state"] = STALE if is_stale(entry.key.timer, timers) else CURRENT
+            row["state"] = STALE if is_stale(entry.key.time_source, timers) else CURRENT
             row["gain_range"] = entry.simulated_range
     return rows
 

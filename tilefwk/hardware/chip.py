@@ -1,7 +1,7 @@
 """The figures of one chip, and the table of known chips."""
 
 import csv
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 ARCH_A2 = 2201  # the vendor's NpuArch; A3 has the same core
 ARCH_950 = 3510
 KIB = 1024
+_USUAL_PARTS = {"A2": "Ascend910B2", "A3": "Ascend910_9382", "950": "Ascend950PR_9579"}
 _WIDEST_RATIO = 10_000  # between a figure of any chip and the same figure of a 910B2
 
 
@@ -39,6 +40,10 @@ class Chip:
     l1_to_l0a_bytes_per_cycle: float
     l1_to_l0b_bytes_per_cycle: float
     gm_align_bytes: int
+    given: tuple[str, ...] = field(default=(), compare=False)  # the figures that the user set
+
+    def figures(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "given"}
 
     @property
     def vector_cores_per_cube(self) -> int:
@@ -102,10 +107,17 @@ def known_chips() -> dict[str, Chip]:
         return {row["name"]: _chip(row) for row in csv.DictReader(file)}
 
 
+def listed_chip(name: str, family: str = "") -> Chip:
+    """The part of this name; for a name that the table lacks, its family's usual part."""
+    chips = known_chips()
+    return chips.get(name) or chips[_USUAL_PARTS.get(family, "Ascend910B2")]
+
+
 def stored_chip(figures: dict[str, Any]) -> Chip:
     """A chip as a key describes it. Raises ValueError or TypeError if no chip can be like that."""
-    chip, sample = Chip(**figures), known_chips()["Ascend910B2"]
-    for name, value in vars(chip).items():
+    listed, sample = listed_chip(figures["name"], figures.get("family", "")), listed_chip("")
+    chip = replace(listed, **figures, given=tuple(figures))
+    for name, value in chip.figures().items():
         usual = getattr(sample, name)
         if type(value) is not type(usual) or not (
             isinstance(value, str) or usual / _WIDEST_RATIO <= value <= usual * _WIDEST_RATIO

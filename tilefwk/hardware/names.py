@@ -86,4 +86,4 @@ def _override(chip: Chip, setting: str) -> Chip:
         value = math.nan
     if not low <= value <= high:
         raise InputError(f"{key} cannot be {text!r}", f"give a number from {low} to {high}")
-    return replace(chip, **{key: value})  # type: ignore[arg-type]
+    return replace(chip, given=(*chip.given, key), **{key: value})  # type: ignore[arg-type]

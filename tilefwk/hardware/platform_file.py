@@ -40,7 +40,7 @@ def read_platform_file(path: Path, chip_named: Callable[[str], Chip]) -> Chip:
         rates = _closest_known(entries, name, chip_named)
         figures: dict[str, Any] = {field: _figure(entries, *at) for field, at in _FIGURES.items()}
         figures["clock_mhz"] = float(figures["clock_mhz"])
-        return replace(rates, name=name, **figures)
+        return replace(rates, name=name, given=tuple(figures), **figures)
 
 
 class _NumberedKeys(configparser.RawConfigParser):

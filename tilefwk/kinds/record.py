@@ -2,11 +2,13 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import cache
 from math import prod
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, ValidationError
 from typing_extensions import Self
+from pydantic_core import to_jsonable_python
 
 from tilefwk.autofuse import AutoFuseConfig
 from tilefwk.base.dtypes import dtype_bytes, parse_dtype
@@ -43,6 +45,8 @@ class Op(BaseModel):
     kind: ClassVar[str]
     size_fields: ClassVar[frozenset[str]] = frozenset()
     """The fields in which a neighbour may differ."""
+    unmeasured_fields: ClassVar[frozenset[str]] = frozenset()
+    """The fields that change no tiling's time on a device."""
     has_model: ClassVar[bool] = True
     """False for a kind that nothing simulates, whose only times are measured ones."""
 
@@ -81,6 +85,10 @@ class Op(BaseModel):
         """All that changes the answer, as JSON values. `parse_op` reads it back."""
         return {"kind": self.kind, **self.model_dump(mode="json", exclude=set(BOOKKEEPING))}
 
+    def key_fields(self) -> dict[str, Any]:
+        """The identity less the fields at their defaults, so that a new field changes no key."""
+        return without_defaults(type(self), self.identity())
+
     def family(self, identity: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """What a neighbour must share for its tiling to mean the same here.
 
@@ -91,7 +99,8 @@ class Op(BaseModel):
 
     def measured_identity(self) -> dict[str, Any]:
         """All that changes how long one tiling takes on a device."""
-        return self.identity()
+        fields = self.key_fields()
+        return {key: value for key, value in fields.items() if key not in self.unmeasured_fields}
 
     def hashed_settings(self, config: AutoFuseConfig) -> dict[str, Any]:
         """The settings that change which tilings this op may have, such as a forcing flag."""
@@ -124,6 +133,20 @@ class Tensor:
     @property
     def size_bytes(self) -> int:
         return dtype_bytes(self.dtype, self.elements)
+
+
+def without_defaults(record: type[BaseModel], fields: Mapping[str, Any]) -> dict[str, Any]:
+    defaults = _json_defaults(record)
+    return {key: value for key, value in fields.items() if value != defaults.get(key, ...)}
+
+
+@cache
+def _json_defaults(record: type[BaseModel]) -> dict[str, Any]:
+    return {
+        name: to_jsonable_python(field.get_default(call_default_factory=True), fallback=repr)
+        for name, field in record.model_fields.items()
+        if not field.is_required()
+    }
 
 
 def suggest_key(key: str, known: Collection[str]) -> str:

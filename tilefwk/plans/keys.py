@@ -1,15 +1,21 @@
-"""From an op and its target to the function key, and back. No other place builds a key."""
+"""From an op and its target to the function key, and back. No other place builds a key.
 
+A key's problem holds nothing that a release may correct. All of that is in the time source of a
+simulated key, so a correction makes simulated entries stale and leaves measured ones alone.
+"""
+
+import json
 from functools import lru_cache
 from typing import Any
 
 from tilefwk.autofuse import AutoFuseConfig
 from tilefwk.autofuse.settings import checked
 from tilefwk.base.errors import DamagedEntryError, InputError
+from tilefwk.cache import format_1
 from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import MEASURED, SIMULATED, FunctionKey, canonical_json, digest
 from tilefwk.hardware import Chip
-from tilefwk.hardware.chip import stored_chip
+from tilefwk.hardware.chip import listed_chip, stored_chip
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.registry import kind_named, parse_op
 from tilefwk.kinds.target import Target
@@ -18,48 +24,65 @@ from tilefwk.sim.constants import Calibration
 
 def function_key(op: Op, target: Target) -> FunctionKey:
     """The key of this op's simulated entry; for a kind without a model, of its measured one."""
-    chip, settings = _chip_json(target.chip), canonical_json(op.hashed_settings(target.config))
-    identity = op.identity()
-    problem = _problem_json(chip, identity, settings)
-    family = chip + canonical_json(op.family(identity)) + settings
-    if op.has_model:
-        return FunctionKey(problem, simulated_timer(op.kind, target), digest(family))
-    timer = _measured_timer(target)  # in the family too: no model vets another toolchain's tiling
-    return FunctionKey(problem, timer, digest(family + timer))
+    chip, corrections = _chip_texts(target.chip, *target.chip.given)
+    fields, settings = op.key_fields(), canonical_json(op.hashed_settings(target.config))
+    problem = _problem_json(chip, fields, settings)
+    family = chip + canonical_json(op.family(fields)) + settings
+    if not op.has_model:
+        source = measured_source(target)  # in the family too: no model vets a borrowed tiling
+        return FunctionKey(problem, source, digest(family + source))
+    on_device = ""
+    if not op.unmeasured_fields.isdisjoint(fields):
+        on_device = _problem_json(chip, op.measured_identity(), settings)
+    source = model_fingerprint(op.kind, target) + corrections
+    return FunctionKey(problem, source, digest(family), on_device)
 
 
 def measured_key(key: FunctionKey, target: Target) -> FunctionKey:
     """For a measured entry, the toolchain tag takes the place of the model and its calibration."""
-    return FunctionKey(key.problem, _measured_timer(target), key.family_hash)
+    problem = key.measured_problem or key.problem
+    return FunctionKey(problem, measured_source(target), key.family_hash)
+
+
+def measured_source(target: Target) -> str:
+    return f"{MEASURED}:{target.toolchain}"
 
 
 def measurements_hash(op: Op, target: Target) -> str:
-    """What device runs are kept under: the measured entry's hash, less a custom op's space."""
-    chip, settings = _chip_json(target.chip), canonical_json(op.hashed_settings(target.config))
-    problem = _problem_json(chip, op.measured_identity(), settings)
-    return FunctionKey(problem, _measured_timer(target), family_hash="").hash
+    """What device runs are kept under. Unlike an entry's hash, it lacks a custom op's space."""
+    problem = {
+        "chip": json.loads(_chip_texts(target.chip, *target.chip.given)[0]),
+        "op": op.measured_identity(),
+        "settings": op.hashed_settings(target.config),
+    }
+    return format_1.runs_hash(problem, measured_source(target))
 
 
 def baseline_key(op: Op, target: Target) -> str:
     return digest(canonical_json(op.baseline_settings(target.config)))
 
 
-def simulated_timer(kind: str, target: Target) -> str:
-    """The fingerprint of the formulas and constants that time this kind, or its children."""
+def model_fingerprint(kind: str, target: Target) -> str:
+    """Of the formulas and constants that time this kind, or its children."""
     calibration = target.calibration
     values = canonical_json(calibration.values) if calibration else ""
     memo_key = (kind, target.chip.npu_arch, values)
-    if memo_key not in _timers:
+    if memo_key not in _fingerprints:
         kinds = map(kind_named, kind_named(kind).child_kinds or [kind])
         modelled = (each for each in kinds if each.record.has_model)
         models = [(each.model.version, each.constants(target)) for each in modelled]
-        _timers[memo_key] = f"{SIMULATED}:{digest(canonical_json(models))}"
-    return _timers[memo_key]
+        _fingerprints[memo_key] = f"{SIMULATED}:{digest(canonical_json(models))}"
+    return _fingerprints[memo_key]
+
+
+def chip_corrections(chip: Chip) -> str:
+    """What follows the model's fingerprint once a release has corrected this part's figures."""
+    return _chip_texts(chip, *chip.given)[1]
 
 
 def problem_of(entry: Entry, calibration: Calibration | None = None) -> tuple[Op, Target]:
     """The op and target that an entry was tuned for, under this calibration."""
-    toolchain = entry.key.timer.partition(":")[2] if entry.key.timing == MEASURED else ""
+    toolchain = entry.key.time_source.partition(":")[2] if entry.key.timing == MEASURED else ""
     try:
         fields = entry.key.fields()
         chip = stored_chip(fields["chip"])
@@ -75,13 +98,24 @@ def _problem_json(chip: str, op: dict[str, Any], settings: str) -> str:
     return f'{{"chip":{chip},"op":{canonical_json(op)},"settings":{settings}}}'
 
 
-def _measured_timer(target: Target) -> str:
-    return f"{MEASURED}:{target.toolchain}"
-
-
-_timers: dict[tuple[str, int, str], str] = {}
+_fingerprints: dict[tuple[str, int, str], str] = {}
 
 
 @lru_cache(maxsize=64)
-def _chip_json(chip: Chip) -> str:
-    return canonical_json(vars(chip))
+def _chip_texts(chip: Chip, *given: str) -> tuple[str, str]:
+    """The part's name with the user's overrides, and a digest of what releases have corrected.
+
+    An override is told from the figures of format 1, so that it stays one when a release adopts it.
+    """
+    figures, listed = chip.figures(), listed_chip(chip.name, chip.family).figures()
+    own = {
+        name: value
+        for name, value in figures.items()
+        if name in ("name", "family", *given) or value != listed[name]
+    }
+    key, first = format_1.chip_key(own), format_1.part_figures(chip.name, chip.family)
+    corrected = {name: listed[name] for name in first if listed[name] != first[name]}
+    # A user who gives a figure of format 1 has the plain part's key, but not its simulated times.
+    restored = sorted(corrected.keys() & own.keys() - key.keys())
+    suffix = f":{digest(canonical_json([corrected, restored]))}" if corrected else ""
+    return canonical_json(key), suffix

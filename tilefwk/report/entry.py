@@ -22,7 +22,7 @@ def entry_fields(entry: Entry, searches: Sequence[SearchRecord]) -> dict[str, An
         "name": entry.name,
         "soc": problem["chip"]["name"],
         "timing": entry.key.timing,
-        "timer": entry.key.timer,
+        "timer": entry.key.time_source,
         "op": problem["op"],
         "settings": problem["settings"],
         "tiling": entry.tiling,

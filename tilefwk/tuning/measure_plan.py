@@ -43,7 +43,7 @@ class MeasureJob:
         kernel, search = self.kernel, self.kernel.search
         proposer: dict[str, Any] = {"seed": search.seed, "seconds": search.seconds}
         if kernel.op.has_model:
-            proposer = kernel.settings | {"model": kernel.key.timer}
+            proposer = kernel.settings | {"model": kernel.key.time_source}
         return proposer | {
             "candidates": self.candidates,
             "most_runs": self.most_runs,

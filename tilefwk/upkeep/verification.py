@@ -15,7 +15,7 @@ from tilefwk.kinds.pinning import pinned_tiling
 from tilefwk.kinds.registry import kind_named, kind_names
 from tilefwk.kinds.target import Target
 from tilefwk.plans.kernel import KernelPlan, stored_plan
-from tilefwk.plans.keys import function_key, problem_of, simulated_timer
+from tilefwk.plans.keys import function_key, problem_of, model_fingerprint
 from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.serving.planner import serve
 from tilefwk.sim.calibrations import load_calibration, saved_calibration_names
@@ -55,7 +55,7 @@ def timers_under(calibrations: Sequence[Calibration | None]) -> Timers:
     """Of every kind on every chip family. Where two give one fingerprint, the later is kept."""
     chips = {chip.npu_arch: chip for chip in known_chips().values()}.values()
     return {
-        simulated_timer(kind, Target(chip, calibration=each)): each
+        model_fingerprint(kind, Target(chip, calibration=each)): each
         for each in calibrations
         for chip in chips
         for kind in kind_names()
@@ -75,7 +75,7 @@ def verify_store(database: Database) -> Verification:
             entry = _whole_entry(row)
             check_entry(entry, timers)
             _check_children(entry, timers, database)
-            stale += is_stale(entry.key.timer, timers)
+            stale += is_stale(entry.key.time_source, timers)
         except DamagedEntryError as damage:
             problems.append(Problem(row["hash"], str(row["name"]), str(damage)))
     if fault := database.file_damage():
@@ -86,7 +86,7 @@ def verify_store(database: Database) -> Verification:
 
 def check_entry(entry: Entry, timers: Timers) -> None:
     """All that can be checked of one entry alone. Raises DamagedEntryError."""
-    op, target = problem_of(entry, timers.get(entry.key.timer))
+    op, target = problem_of(entry, timers.get(entry.key.time_source))
     function = decode_function(entry.value)
     if kind_named(op.kind).compose:
         return
@@ -94,7 +94,7 @@ def check_entry(entry: Entry, timers: Timers) -> None:
         plan = stored_plan(op, target, entry, function)
     except InputError as error:
         raise DamagedEntryError(f"its op can no longer be tiled ({error})") from error
-    if entry.key.timer in timers:
+    if entry.key.time_source in timers:
         _check_time(entry, plan.time_us, plan.default.time_us)
         _check_description(entry, plan, target)
 
@@ -121,7 +121,7 @@ def _whole_entry(row: dict[str, Any]) -> Entry:
 
 
 def _check_children(entry: Entry, timers: Timers, database: Database) -> None:
-    op, target = problem_of(entry, timers.get(entry.key.timer))
+    op, target = problem_of(entry, timers.get(entry.key.time_source))
     if kind_named(op.kind).compose and function_key(op, target) == entry.key:
         plan = serve(op, target, EntryReader(database, measured=False))
         if plan.source != "cache":

@@ -20,7 +20,15 @@ from typing_extensions import Self
 from tilefwk.autofuse import AutoFuseConfig
 from tilefwk.base.errors import InputError, located, suggest
 from tilefwk.base.limits import MAX_ELEMENTS, MAX_FUSED_NODES, MAX_RANK, MAX_VECTOR_INPUTS
-from tilefwk.kinds.record import Dtype, Op, PositiveSize, Size, Tensor, input_error
+from tilefwk.kinds.record import (
+    Dtype,
+    Op,
+    PositiveSize,
+    Size,
+    Tensor,
+    input_error,
+    without_defaults,
+)
 from tilefwk.kinds.vector import att
 from tilefwk.kinds.vector.frames import INPUT, GraphNode, Source
 from tilefwk.kinds.vector.kernel import Kernel
@@ -175,6 +183,12 @@ class VectorOp(Op, Attributes):
             else prod(kernel.space[-1:])
         )
         return max(prod(kernel.space) / max(inner, 1), 1), max(inner, 1)
+
+    def key_fields(self) -> dict[str, Any]:
+        given = super().key_fields()
+        if self.nodes:
+            given["nodes"] = [without_defaults(Node, node) for node in given["nodes"]]
+        return given
 
     def hashed_settings(self, config: AutoFuseConfig) -> dict[str, Any]:
         return att.hashed_settings(config, self.name)

@@ -1,0 +1,103 @@
+"""Format version 2: keys that survive a release. It runs in one transaction."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import sqlalchemy as sa
+from alembic import op
+
+from tilefwk.cache.format_1 import Upgraded, upgrade_entry, was_calibrated
+from tilefwk.cache.key import digest
+
+revision = "0002"
+down_revision = "0001"
+
+_PAGE_ROWS = 500
+
+
+def upgrade() -> None:
+    op.create_table(
+        "tilefwk_calibrations",
+        sa.Column("home", sa.String(length=16), primary_key=True),
+        sa.Column("name", sa.Text(), primary_key=True),
+        sa.Column("npu_arch", sa.Integer(), nullable=False),
+        sa.Column("constants", sa.JSON(), nullable=False),
+    )
+    op.create_table("tilefwk_time_sources", sa.Column("time_source", sa.Text(), primary_key=True))
+    op.create_table(
+        "tilefwk_verdicts",
+        sa.Column("hash", sa.String(length=16), primary_key=True),
+        sa.Column("compiler", sa.Text(), primary_key=True),
+        sa.Column("verdict", sa.JSON(), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False),
+    )
+    op.add_column(
+        "tilefwk_measurements", sa.Column("device", sa.Text(), nullable=False, server_default="")
+    )
+    op.create_index("ix_tilefwk_measurements_failure", "tilefwk_measurements", ["hash"], **_FAILED)
+    _change_keys(op.get_bind())
+
+
+_FAILED: dict[str, Any] = dict.fromkeys(
+    ("sqlite_where", "postgresql_where"), sa.text("failure IS NOT NULL")
+)
+
+
+def _change_keys(connection: sa.Connection) -> None:
+    """A damaged row stays as it is, for `cache verify` to find."""
+    new_hashes, time_sources = {}, set()
+    for entry in _old_entries(connection):
+        new_hashes[entry.old_hash] = entry.hashes["hash"]
+        time_sources.add(entry.key["time_source"])
+    if not new_hashes:
+        return
+    change = sa.text(
+        "UPDATE tilefwk_entries SET hash = :hash, problem_hash = :problem_hash,"
+        " family_hash = :family_hash, blob = :blob WHERE hash = :old"
+    )
+    for entry in _old_entries(connection):
+        blob = entry.to_bytes(new_hashes)
+        connection.execute(change, entry.hashes | {"blob": blob, "old": entry.old_hash})
+    _change_searches(connection, new_hashes)
+    pairs = [{"old": old, "new": new} for old, new in new_hashes.items()]
+    for table, column in (
+        *(("calls", "parent_hash"), ("calls", "child_hash")),
+        *(("results", "hash"), ("misses", "hash")),
+    ):
+        statement = f"UPDATE tilefwk_{table} SET {column} = :new WHERE {column} = :old"
+        connection.execute(sa.text(statement), pairs)
+    note = sa.text("INSERT INTO tilefwk_time_sources VALUES (:each) ON CONFLICT DO NOTHING")
+    for each in time_sources:
+        if (each.startswith("measured") or was_calibrated(each)) and each.isprintable():
+            connection.execute(note, {"each": each})
+    op.execute("UPDATE tilefwk_revision SET number = number + 1")
+
+
+def _old_entries(connection: sa.Connection) -> Iterator[Upgraded]:
+    query = sa.text("SELECT hash, blob FROM tilefwk_entries WHERE hash > :last ORDER BY 1 LIMIT :n")
+    last = ""
+    while page := connection.execute(query, {"last": last, "n": _PAGE_ROWS}).all():
+        for row in page:
+            if (entry := upgrade_entry(row.blob)) and entry.old_hash == row.hash:
+                yield entry
+        if len(page) < _PAGE_ROWS or not isinstance(last := page[-1].hash, str):
+            return
+
+
+def _change_searches(connection: sa.Connection, new_hashes: dict[str, str]) -> None:
+    """A record's checksum covers its hash."""
+    query = sa.text(
+        "SELECT hash, search_key, settings, evaluations, summary, checksum FROM tilefwk_searches"
+    ).columns(settings=sa.JSON, summary=sa.JSON)
+    change = sa.text(
+        "UPDATE tilefwk_searches SET hash = :new, checksum = :checksum"
+        " WHERE hash = :old AND search_key = :key"
+    )
+    for old, *fields, checksum in connection.execute(query).all():
+        if old in new_hashes and checksum == digest(json.dumps([old, *fields], default=str)):
+            new = new_hashes[old]
+            checksum = digest(json.dumps([new, *fields]))
+            connection.execute(
+                change, {"new": new, "checksum": checksum, "old": old, "key": fields[0]}
+            )
