@@ -15,7 +15,7 @@ from tilefwk.base.errors import StoreError
 from tilefwk.base.home import database_url
 from tilefwk.storage import engines
 from tilefwk.storage.forking import delaying_forks
-from tilefwk.storage.tables import SCHEMA_VERSION, VERSION_TABLE
+from tilefwk.storage.tables import OLDER_VERSIONS, SCHEMA_VERSION, VERSION_TABLE
 
 WAIT_SECONDS = 60.0  # for another writer
 SHORT_WAIT_SECONDS = 2.0  # for a write that can be done without
@@ -42,7 +42,8 @@ class Database:
         self._file = engines.sqlite_file(self._url)
         self.name = engines.display_name(self._url)
         self.read_only = read_only or engines.is_write_protected(self._url)
-        self._has_schema = False
+        self._has_schema = self._is_older = False
+        self._copy: tuple[object, Engine] | None = None  # with the revision that it was made at
         self._opened_by, self._opened_inode = os.getpid(), self._inode()
 
     def __enter__(self) -> Self:
@@ -52,7 +53,7 @@ class Database:
         self.close()
 
     def close(self) -> None:
-        self._has_schema = False
+        self._has_schema, self._copy = False, None
         # The writer goes last: only it can fold SQLite's log back into the file.
         for opened in ("_reader", "_writer"):
             if engine := self.__dict__.pop(opened, None):
@@ -61,9 +62,9 @@ class Database:
 
     def rows(self, query: Executable, parameters: dict[str, Any] | None = None) -> list[Row[Any]]:
         with self._one_line_errors():
-            if not self._find_schema():
+            if not (engine := self._reader if self._find_schema() else self._upgraded_copy()):
                 return []
-            with self._reader.connect() as connection:
+            with engine.connect() as connection:
                 return list(connection.execute(query, parameters))
 
     def file_damage(self) -> str | None:
@@ -73,7 +74,7 @@ class Database:
 
     @contextmanager
     def writing(self, wait_seconds: float = WAIT_SECONDS) -> Iterator[Connection]:
-        """One transaction, and the only one that writes meanwhile. The first creates the schema."""
+        """One transaction, and the only one that writes meanwhile. The first migrates the schema."""
         if self.read_only:
             raise StoreError(f"the store {self.name} is read-only; {_FIXES['read-only']}")
         with self._one_line_errors():
@@ -108,13 +109,26 @@ class Database:
         if self._has_schema:
             return True
         version = self._stored_version()
-        if version not in (None, SCHEMA_VERSION):
+        if version not in (None, SCHEMA_VERSION, *OLDER_VERSIONS):
             raise StoreError(
                 f"the store {self.name} has format {version}, from a newer tilefwk "
                 f"(this one reads {SCHEMA_VERSION}); upgrade tilefwk, or choose another TILEFWK_DB"
             )
-        self._has_schema = version is not None
-        return version is not None
+        self._has_schema, self._is_older = version == SCHEMA_VERSION, version in OLDER_VERSIONS
+        self._copy = self._copy if self._is_older else None
+        return version == SCHEMA_VERSION
+
+    def _upgraded_copy(self) -> Engine | None:
+        """What is read of an older format until a write migrates it. None without a store."""
+        if not self._is_older:
+            return None
+        from tilefwk.storage.schema import upgraded_copy
+
+        with self._reader.connect() as connection:
+            revision = connection.execute(text("SELECT * FROM tilefwk_revision")).all()
+        if not (copy := self._copy) or copy[0] != revision:
+            copy = self._copy = revision, upgraded_copy(self._reader)
+        return copy[1]
 
     def _stored_version(self) -> str | None:
         try:

@@ -1,6 +1,7 @@
 """Migrating the schema. Only a store that is new or of an older format needs this, and Alembic."""
 
 import sqlite3
+import threading
 from pathlib import Path
 
 from alembic import command
@@ -11,6 +12,7 @@ from tilefwk.storage.column_types import decode_json, encode_json
 from tilefwk.storage.tables import VERSION_TABLE
 
 _PAGE_ROWS = 500
+_migrating = threading.Lock()  # Alembic keeps its context in a global
 
 
 def upgrade(connection: Connection, version: str = "head") -> None:
@@ -18,7 +20,8 @@ def upgrade(connection: Connection, version: str = "head") -> None:
     config = Config(attributes={"connection": connection})
     location = str(Path(__file__).with_name("migrations"))
     config.set_main_option("script_location", location.replace("%", "%%"))
-    command.upgrade(config, version)
+    with _migrating:
+        command.upgrade(config, version)
 
 
 def upgraded_copy(store: Engine) -> Engine:

@@ -19,6 +19,7 @@ from sqlalchemy import (
 from tilefwk.storage.column_types import AnyText, Json
 
 SCHEMA_VERSION = "0002"
+OLDER_VERSIONS = ("0001",)
 VERSION_TABLE = "tilefwk_alembic_version"
 
 metadata = MetaData()

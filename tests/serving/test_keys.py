@@ -1,13 +1,13 @@
 """No stale hit: every field that changes the answer changes the hash."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import pytest
 
 from support.cli import ADD, ATTENTION, MATMUL
 from tilefwk import make_op
 from tilefwk.autofuse import AutoFuseConfig
-from tilefwk.hardware import Chip, find_chip
+from tilefwk.hardware import find_chip
 from tilefwk.kinds.record import BOOKKEEPING
 from tilefwk.kinds.registry import kind_named
 from tilefwk.kinds.target import Target
@@ -75,7 +75,7 @@ def test_every_part_of_a_graph_changes_the_hash(change):
     assert hash_of(make_op(**GRAPH | change)) != hash_of(make_op(**GRAPH))
 
 
-@pytest.mark.parametrize("field", [each.name for each in fields(Chip)])
+@pytest.mark.parametrize("field", TARGET.chip.figures())
 def test_every_figure_of_the_chip_changes_the_hash(field):
     chip = replace(TARGET.chip, **{field: another(getattr(TARGET.chip, field))})
     assert hash_of(make_op(**MATMUL), Target(chip)) != hash_of(make_op(**MATMUL))

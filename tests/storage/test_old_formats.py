@@ -5,12 +5,12 @@ Measured entries never do: a miss there means that a key or a launch record has 
 """
 
 import json
-from pathlib import Path
 
 import pytest
 
 import tilefwk
-from support.stores import raw_connection
+from support.formats import FIXTURES, restore_bundle, restore_store, rows_of
+from tilefwk.cache.format_1 import upgrade_entry
 from tilefwk.kinds.pinning import pinned_tiling
 from tilefwk.kinds.registry import kind_names
 from tilefwk.kinds.target import Target
@@ -26,37 +26,22 @@ from tilefwk.storage.usage import costliest_misses
 from tilefwk.upkeep.maintenance import import_bundle
 from tilefwk.upkeep.verification import verify_store
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
 
-
-@pytest.fixture(params=sorted(FIXTURES.glob("format-*")), ids=lambda folder: folder.name)
+@pytest.fixture(params=sorted(FIXTURES.glob("format-????")), ids=lambda folder: folder.name)
 def fixture(request):
     return request.param
 
 
-def rows_of(fixture, table=None):
-    rows = map(json.loads, (fixture / "rows.jsonl").read_text().splitlines())
-    return [(name, row) for name, row in rows if table in (None, name)]
-
-
 @pytest.fixture
 def database(fixture, database_url):
-    """Restored by plain SQL, with none of today's code."""
-    with raw_connection(database_url) as connection:
-        dialect = connection.dialect.name
-        for statement in (fixture / f"schema-{dialect}.sql").read_text().splitlines():
-            connection.exec_driver_sql(statement)
-        for table, row in rows_of(fixture):
-            values = [bytes.fromhex(v["hex"]) if isinstance(v, dict) else v for v in row.values()]
-            names = ", ".join(f'"{name}"' for name in row)
-            marks = ", ".join(["?" if dialect == "sqlite" else "%s"] * len(row))
-            connection.exec_driver_sql(
-                f"INSERT INTO {table} ({names}) VALUES ({marks})", tuple(values)
-            )
-        if dialect == "postgresql":
-            connection.exec_driver_sql("SELECT setval('tilefwk_runs_id_seq', 100)")
+    restore_store(fixture, database_url)
     with Database() as opened:
         yield opened
+
+
+def hash_now(row):
+    upgraded = upgrade_entry(bytes.fromhex(row["blob"]["hex"]))
+    return upgraded.hashes["hash"] if upgraded else row["hash"]
 
 
 def assert_sound_and_served(fixture, database):
@@ -66,7 +51,7 @@ def assert_sound_and_served(fixture, database):
     measured = tilefwk.load(fixture / "measured.json")
     report = tilefwk.replay(measured, strict=True, toolchain="old", read_only=True)
     assert {(k.hash, k.time_us, k.timing) for k in report.kernels} == {
-        (row["hash"], row["time_us"], "measured")
+        (hash_now(row), row["time_us"], "measured")
         for row in stored
         if row["timer"] == "measured:old"
     }
@@ -85,7 +70,7 @@ def test_an_old_store_verifies_and_serves_its_measured_entries(fixture, database
 
 
 def test_an_old_bundle_imports(fixture, database_url, tmp_path):
-    (bundle := tmp_path / "bundle").write_bytes(bytes.fromhex((fixture / "bundle.hex").read_text()))
+    bundle = restore_bundle(fixture, tmp_path / "bundle")
     with Database() as database:
         import_bundle(database, bundle)
         assert_sound_and_served(fixture, database)
@@ -130,7 +115,7 @@ def test_old_history_can_be_read(fixture, database):
     (miss,) = costliest_misses(database, 5)
     assert tilefwk.make_op(**miss.request["op"]).m == 8
     assert Target.from_json(miss.request["target"]).chip.name == miss.soc
+    hashes = {row["hash"]: hash_now(row) for _, row in rows_of(fixture, "tilefwk_entries")}
     for _, row in rows_of(fixture, "tilefwk_searches"):
-        assert row["search_key"] in [
-            each.search_key for each in read_searches(database, row["hash"])
-        ]
+        found = read_searches(database, hashes.get(row["hash"], row["hash"]))
+        assert row["search_key"] in [each.search_key for each in found]

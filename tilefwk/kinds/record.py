@@ -7,8 +7,8 @@ from math import prod
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, ValidationError
-from typing_extensions import Self
 from pydantic_core import to_jsonable_python
+from typing_extensions import Self
 
 from tilefwk.autofuse import AutoFuseConfig
 from tilefwk.base.dtypes import dtype_bytes, parse_dtype

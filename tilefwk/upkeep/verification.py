@@ -15,7 +15,7 @@ from tilefwk.kinds.pinning import pinned_tiling
 from tilefwk.kinds.registry import kind_named, kind_names
 from tilefwk.kinds.target import Target
 from tilefwk.plans.kernel import KernelPlan, stored_plan
-from tilefwk.plans.keys import function_key, problem_of, model_fingerprint
+from tilefwk.plans.keys import function_key, model_fingerprint, problem_of
 from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.serving.planner import serve
 from tilefwk.sim.calibrations import load_calibration, saved_calibration_names
