@@ -74,7 +74,7 @@ class Database:
 
     @contextmanager
     def writing(self, wait_seconds: float = WAIT_SECONDS) -> Iterator[Connection]:
-        """One transaction, and the only one that writes meanwhile. The first migrates the schema."""
+        """One transaction, and the only one that writes meanwhile. The first one migrates."""
         if self.read_only:
             raise StoreError(f"the store {self.name} is read-only; {_FIXES['read-only']}")
         with self._one_line_errors():
