@@ -19,6 +19,7 @@ from tilefwk.storage.tables import OLDER_VERSIONS, SCHEMA_VERSION, VERSION_TABLE
 
 WAIT_SECONDS = 60.0  # for another writer
 SHORT_WAIT_SECONDS = 2.0  # for a write that can be done without
+_SHRINK_WAIT_MS = 10_000
 _MAX_PARAMETERS = 500  # in one IN list
 # A phrase in the driver's message: what to do about it.
 _FIXES = {
@@ -66,6 +67,26 @@ class Database:
                 return []
             with engine.connect() as connection:
                 return list(connection.execute(query, parameters))
+
+    def exists(self) -> bool:
+        with self._one_line_errors():
+            return self._find_schema() or self._is_older
+
+    def stamp(self) -> object:
+        """Something that changes when a SQLite file is written to. None for a server."""
+        return self._file and [_file_stamp(f"{self._file}{suffix}") for suffix in ("", "-wal")]
+
+    def shrink(self) -> None:
+        """Give a SQLite file's free pages back. A server does that by itself."""
+        if self._file:
+            with self._one_line_errors(), engines.sole_writer(self._writer, WAIT_SECONDS) as writer:
+                writer.rollback()  # VACUUM is a transaction of its own
+                writer.exec_driver_sql(f"PRAGMA busy_timeout = {_SHRINK_WAIT_MS}")
+                try:
+                    writer.exec_driver_sql("VACUUM")
+                    writer.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").close()
+                finally:
+                    writer.invalidate()  # the pool's connections wait less
 
     def file_damage(self) -> str | None:
         """The first fault in SQLite's own pages and indexes. A server checks its own."""
@@ -164,6 +185,13 @@ class Database:
             "check TILEFWK_HOME or TILEFWK_DB, and your access to it",
         )
         return StoreError(f"cannot use the store {self.name} ({reason}); {fix}")
+
+
+def _file_stamp(path: str) -> tuple[int, int, int] | None:
+    with suppress(OSError):
+        status = Path(path).stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+    return None
 
 
 def upsert(connection: Connection, table: Table) -> Any:

@@ -70,19 +70,22 @@ def is_write_protected(url: URL) -> bool:
     )
 
 
-def make_engine(url: URL, *, writes: bool) -> Engine:
-    engine = _new_engine(url, writes)
+def make_engine(url: URL, *, writes: bool, wait_seconds: float | None = None) -> Engine:
+    """`wait_seconds` is how long a reader of SQLite waits for a lock."""
+    engine = _new_engine(url, writes, wait_seconds or _READER_WAIT_SECONDS)
     empty_before_forks(engine.pool, writes=writes)
     return engine
 
 
-def _new_engine(url: URL, writes: bool) -> Engine:
+def _new_engine(url: URL, writes: bool, wait_seconds: float) -> Engine:
     if path := sqlite_file(url):
         if is_write_protected(url):
             # Its owner may change it unseen, so no connection outlives one read.
-            frozen = partial(_sqlite_reader, path, frozen=True)
+            frozen = partial(_sqlite_reader, path, wait_seconds, frozen=True)
             return create_engine("sqlite://", creator=frozen, poolclass=NullPool, **_JSON)
-        connect = partial(_sqlite_writer if writes else _sqlite_reader, path)
+        connect = (
+            partial(_sqlite_writer, path) if writes else partial(_sqlite_reader, path, wait_seconds)
+        )
         return create_engine(
             "sqlite://", creator=connect, poolclass=QueuePool, max_overflow=-1, **_JSON
         )
@@ -129,10 +132,10 @@ def _lock(engine: Engine, wait_seconds: float) -> Connection:
     return connection
 
 
-def _sqlite_reader(path: Path, frozen: bool = False) -> sqlite3.Connection:
+def _sqlite_reader(path: Path, wait_seconds: float, frozen: bool = False) -> sqlite3.Connection:
     # Reading in WAL mode creates side files, which a protected store must do without.
     immutable = frozen and not Path(f"{path}-wal").exists()
-    return _connect(path, f"mode=ro&immutable={int(immutable)}", _READER_WAIT_SECONDS)
+    return _connect(path, f"mode=ro&immutable={int(immutable)}", wait_seconds)
 
 
 def _sqlite_writer(path: Path) -> sqlite3.Connection:

@@ -2,34 +2,30 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, case, delete, insert, select, update
+from sqlalchemy import Connection, bindparam, delete, func, select
 
 from tilefwk.base.errors import DamagedEntryError
 from tilefwk.cache.blobs import callee_of, decode_function
 from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import FunctionKey, canonical_json
+from tilefwk.storage.changes import raise_revision
+from tilefwk.storage.changes import read_revision as read_revision
 from tilefwk.storage.column_types import storable
 from tilefwk.storage.database import Database, in_batches, upsert
-from tilefwk.storage.tables import calls, entries, misses, revision, searches
+from tilefwk.storage.one_text import as_one_text, text_rows
+from tilefwk.storage.tables import calls, entries, misses, searches
 
 _BY_HASH = select(entries.c.hash, entries.c.blob).where(
     entries.c.hash.in_(bindparam("hashes", expanding=True))
 )
-_REVISION = select(revision.c.number)
-
-
-@dataclass(frozen=True)
-class Relative:
-    """An entry of the same family, as the unchecked columns give it. The user checks it."""
-
-    hash: str
-    sizes_json: str
-    tiling_json: str
-    time_us: float
-    default_us: float
+_FAMILY = as_one_text(
+    select(*(entries.c[name] for name in ("hash", "sizes", "tiling", "time_us", "default_us")))
+    .where(entries.c.family_hash == bindparam("family_hash"))
+    .order_by(entries.c.updated_at.desc())
+    .limit(bindparam("most"))
+)
 
 
 def read_entries(database: Database, hashes: Sequence[str]) -> dict[str, Entry | DamagedEntryError]:
@@ -59,27 +55,30 @@ def read_same_problems(database: Database, problem_hashes: Sequence[str]) -> lis
     return [entry for entry in found if isinstance(entry, Entry)]
 
 
-def read_family(database: Database, family_hash: str, most: int) -> list[Relative]:
-    """The newest entries of a family."""
-    texts = entries.c.sizes.label("sizes_json"), entries.c.tiling.label("tiling_json")
-    query = (
-        select(entries.c.hash, *texts, entries.c.time_us, entries.c.default_us)
-        .where(entries.c.family_hash == family_hash)
-        .order_by(entries.c.updated_at.desc())
-        .limit(most)
-    )
-    return [Relative(**row._asdict()) for row in database.rows(query)]
+def read_time_sources(database: Database, problem_hashes: Sequence[str]) -> set[str]:
+    """Under which cost models and toolchain tags these problems have entries."""
+    query = select(entries.c.timer).distinct()
+    found = (query.where(entries.c.problem_hash.in_(some)) for some in in_batches(problem_hashes))
+    return {row[0] for each in found for row in database.rows(each)}
+
+
+def read_family(database: Database, family_hash: str, most: int) -> list[list[str]]:
+    """The newest entries' hash, sizes, tiling, time_us and default_us, as unchecked text."""
+    return text_rows(database, _FAMILY, {"family_hash": family_hash, "most": most})
+
+
+def read_hashes(database: Database, after: str, most: int) -> tuple[list[str], str]:
+    """A page of all hashes, and the one that it ends with."""
+    query = select(entries.c.hash).where(entries.c.hash > after).order_by(entries.c.hash)
+    page = query.limit(most).subquery().c.hash
+    rows = database.rows(select(func.aggregate_strings(page, " "), func.max(page)))
+    return next(((text.split(" "), last) for text, last in rows if text), ([], after))
 
 
 def read_parents(database: Database, child_hashes: Sequence[str]) -> list[str]:
     query = select(calls.c.parent_hash)
     found = (query.where(calls.c.child_hash.in_(some)) for some in in_batches(child_hashes))
     return sorted({row.parent_hash for each in found for row in database.rows(each)})
-
-
-def read_revision(database: Database) -> int:
-    """A number that changes whenever an entry does."""
-    return max((int(row.number) for row in database.rows(_REVISION)), default=0)
 
 
 def read_miscopied(database: Database, hashes: Sequence[str]) -> list[Entry]:
@@ -100,7 +99,7 @@ def keep_better(connection: Connection, new: Sequence[Entry], *, replace: bool =
     new = new if replace else _winners(connection, new)
     if not new:
         return
-    _raise_revision(connection)
+    raise_revision(connection, [(each.key.hash, each.key.family_hash) for each in new])
     offer = upsert(connection, entries)
     statement = offer.on_conflict_do_update(
         index_elements=["hash"],
@@ -119,10 +118,13 @@ def keep_better(connection: Connection, new: Sequence[Entry], *, replace: bool =
 
 def remove_entries(connection: Connection, hashes: Sequence[str]) -> None:
     """Remove entries with the record of their searches, so that the next tune searches again."""
-    _raise_revision(connection)
+    query, removed = select(entries.c.hash, entries.c.family_hash), []
     for some in in_batches(hashes):
+        found = connection.execute(query.where(entries.c.hash.in_(some)))
+        removed += [(str(row.hash), str(row.family_hash)) for row in found]
         for column in (entries.c.hash, searches.c.hash, calls.c.parent_hash):
             connection.execute(delete(column.table).where(column.in_(some)))
+    raise_revision(connection, removed)
 
 
 def columns_of(entry: Entry) -> dict[str, Any]:
@@ -168,11 +170,3 @@ def _winners(connection: Connection, new: Sequence[Entry]) -> list[Entry]:
 
 def _merit(entry: Entry) -> tuple[float, bool, bytes]:
     return entry.time_us, not entry.is_default, entry.value.bins
-
-
-def _raise_revision(connection: Connection) -> None:
-    """Up to the clock, so that a store put in another's place never has the same number."""
-    now_us, number = time.time_ns() // 1000, revision.c.number
-    raised = case((number < now_us, now_us), else_=number + 1)
-    if not connection.execute(update(revision).values(number=raised)).rowcount:
-        connection.execute(insert(revision).values(number=now_us))

@@ -44,10 +44,20 @@ entries = Table(
     Column("tiling", AnyText, nullable=False),
     Column("blob", LargeBinary, nullable=False),
     Index("ix_tilefwk_entries_kind_timer", "kind", "timer"),  # to count without the blobs
+    Index("ix_tilefwk_entries_family_newest", "family_hash", "updated_at"),
 )
 
 # One row, raised by every change to `entries`, so that readers know when to drop what they hold.
 revision = Table("tilefwk_revision", metadata, Column("number", BigInteger, nullable=False))
+
+# The last minutes' steps of that revision, so that readers drop only what has changed.
+changes = Table(
+    "tilefwk_changes",
+    metadata,
+    Column("number", BigInteger, primary_key=True, autoincrement=False),
+    Column("previous", BigInteger, nullable=False),
+    Column("hashes", AnyText, nullable=False),  # each entry's, then its family's, between spaces
+)
 
 calls = Table(
     "tilefwk_calls",
@@ -137,6 +147,14 @@ lookups = Table(
     Column("source", AnyText, primary_key=True),
     Column("count", BigInteger, nullable=False),
     Column("saved_us", Double, nullable=False),
+)
+
+# Totals that serving processes keep by name, such as the swaps of the vLLM plugin.
+counters = Table(
+    "tilefwk_counters",
+    metadata,
+    Column("name", AnyText, primary_key=True),
+    Column("total", Double, nullable=False),
 )
 
 # Each device measurement, apart from the search that asked for it, failures included.

@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, delete, select
+from sqlalchemy import Connection, Table, delete, select
 
 from tilefwk.storage.database import Database, in_batches, upsert
-from tilefwk.storage.tables import lookups, misses
+from tilefwk.storage.tables import counters, lookups, misses
 
 MAX_QUEUED_BUCKETS = 10_000
+_ROWS_PER_STATEMENT = 200
 
 
 @dataclass(frozen=True)
@@ -27,27 +28,31 @@ class Miss:
 
 def add_lookups(connection: Connection, by_source: Mapping[str, tuple[int, float]]) -> None:
     """Add (lookups, microseconds saved) for each source to this minute's counters."""
-    insert = upsert(connection, lookups)
-    statement = insert.on_conflict_do_update(
-        index_elements=["minute", "source"],
-        set_={name: lookups.c[name] + insert.excluded[name] for name in ("count", "saved_us")},
-    )
     minute = int(time.time() // 60)
-    for source, (count, saved_us) in sorted(by_source.items()):
-        row = {"minute": minute, "source": source, "count": count, "saved_us": saved_us}
-        connection.execute(statement, row)
+    rows = [
+        {"minute": minute, "source": source, "count": count, "saved_us": saved_us}
+        for source, (count, saved_us) in by_source.items()
+    ]
+    _add(connection, lookups, rows, summed=("count", "saved_us"))
+
+
+def add_counters(connection: Connection, amounts: Mapping[str, float]) -> None:
+    rows = [{"name": name, "total": amount} for name, amount in amounts.items()]
+    _add(connection, counters, rows, summed=("total",))
+
+
+def read_counters(database: Database) -> dict[str, float]:
+    """The totals that serving processes keep by name. Whole ones are integers."""
+    rows = database.rows(select(counters).order_by(counters.c.name))
+    return {name: int(total) if total % 1 == 0 else total for name, total in rows}
 
 
 def queue_misses(connection: Connection, new: Sequence[Miss]) -> None:
     """Add to each bucket. Past the bound, the cheapest buckets go."""
     if not new:
         return
-    insert = upsert(connection, misses)
-    latest = {name: insert.excluded[name] for name in ("hash", "name", "updated_at", "request")}
-    summed = {name: misses.c[name] + insert.excluded[name] for name in ("count", "cost_us")}
-    statement = insert.on_conflict_do_update(index_elements=["bucket"], set_=latest | summed)
-    in_lock_order = sorted(new, key=lambda miss: miss.bucket)
-    connection.execute(statement, [vars(m) | {"updated_at": time.time()} for m in in_lock_order])
+    rows = [vars(miss) | {"updated_at": time.time()} for miss in new]
+    _add(connection, misses, rows, summed=("count", "cost_us"))
     surplus = select(misses.c.bucket).order_by(misses.c.cost_us.desc()).offset(MAX_QUEUED_BUCKETS)
     connection.execute(delete(misses).where(misses.c.bucket.in_(surplus)))
 
@@ -64,3 +69,15 @@ def costliest_misses(database: Database, most: int) -> list[Miss]:
 def remove_misses(connection: Connection, buckets: Sequence[str]) -> None:
     for some in in_batches(buckets):
         connection.execute(delete(misses).where(misses.c.bucket.in_(some)))
+
+
+def _add(
+    connection: Connection, table: Table, rows: Sequence[dict[str, Any]], summed: Sequence[str]
+) -> None:
+    """Many rows a statement: `executemany` would wait for the interpreter after each one."""
+    key = list(table.primary_key)
+    for start in range(0, len(rows), _ROWS_PER_STATEMENT):
+        insert = upsert(connection, table).values(rows[start : start + _ROWS_PER_STATEMENT])
+        latest = {each.name: insert.excluded[each.name] for each in table.c if not each.primary_key}
+        sums = {name: table.c[name] + insert.excluded[name] for name in summed}
+        connection.execute(insert.on_conflict_do_update(index_elements=key, set_=latest | sums))

@@ -186,11 +186,11 @@ def open_cache(
     toolchain: str | None = None,
 ) -> "TilingCache":
     """The store for serving: `open_cache().lookup(op, soc)`. `read_only` queues no miss."""
+    from tilefwk.base.home import database_url
     from tilefwk.serving.lookup import TilingCache
-    from tilefwk.storage.database import Database
 
     setup = resolve_setup(settings, calibration, toolchain)
-    return TilingCache(Database(url, read_only=read_only), setup)
+    return TilingCache(url or database_url(), read_only, setup)
 
 
 def _pool(workers: int, dask: str | None) -> "AbstractContextManager[Pool | None]":

@@ -109,11 +109,12 @@ def stats(as_json: options.Json = False) -> None:
     from tilefwk.report.text import add_row, new_table, printable
     from tilefwk.storage import inventory
     from tilefwk.storage.database import Database
+    from tilefwk.storage.usage import read_counters
     from tilefwk.upkeep.verification import is_stale, live_timers
 
     with Database(read_only=True) as database:
         groups, lookups = inventory.count_entries(database), inventory.count_lookups(database)
-        queued = inventory.count_queued_misses(database)
+        queued, counters = inventory.count_queued_misses(database), read_counters(database)
     timers = live_timers()
     for group in groups:
         group["stale"] = is_stale(group["timer"], timers)
@@ -127,13 +128,14 @@ def stats(as_json: options.Json = False) -> None:
         "queued_misses": queued,
     }
     if as_json:
-        print_json(totals | {"lookups": lookups, "groups": groups})
+        print_json(totals | {"lookups": lookups, "counters": counters, "groups": groups})
         return
     table = new_table("soc", "kind", "timing", ">entries")
     for group in groups:
         timing = group["timer"] + " (stale)" * group["stale"]
         add_row(table, group["soc"], group["kind"], timing, group["entries"])
     lines = [printable(f"{name.replace('_', ' ')}: {value}") for name, value in totals.items()]
+    lines += [printable(f"{name}: {round(total, 1):,}") for name, total in counters.items()]
     show([*lines, "", table] if groups else lines)
 
 

@@ -19,6 +19,7 @@ from tilefwk.storage import browsing, runs
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_revision
 from tilefwk.storage.inventory import count_queued_misses
+from tilefwk.storage.usage import read_counters
 from tilefwk.upkeep.verification import is_stale, live_timers
 
 router = APIRouter()
@@ -79,6 +80,10 @@ def _lookups(database: Database) -> Iterator[Metric]:
     )
     queued = count_queued_misses(database)
     yield GaugeMetricFamily("tilefwk_queued_misses", "Buckets of shapes that await tuning.", queued)
+    named = CounterMetricFamily("tilefwk_counter", "Counted by servers.", labels=["name"])
+    for name, total in read_counters(database).items():
+        named.add_metric([name], total)
+    yield named
 
 
 def _runs(database: Database) -> Metric:

@@ -1,7 +1,8 @@
 """What has been read from the store at one revision: entries, their blobs, and families."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from functools import cached_property
 
 from tilefwk.base.errors import DamagedEntryError
 from tilefwk.cache.blobs import CacheValue
@@ -12,9 +13,10 @@ from tilefwk.kinds.record import Op
 from tilefwk.kinds.target import Target
 from tilefwk.plans.kernel import KernelPlan, stored_plan
 from tilefwk.plans.keys import measured_key
-from tilefwk.serving.neighbors import MOST_RELATIVES, Family
+from tilefwk.serving.index import Index
+from tilefwk.serving.neighbors import Family
 from tilefwk.storage.database import Database
-from tilefwk.storage.entries import read_entries, read_family
+from tilefwk.storage.entries import read_entries
 
 log = logging.getLogger(__name__)
 
@@ -22,15 +24,25 @@ log = logging.getLogger(__name__)
 class EntryReader:
     """Reads each row at most once. Make a new one to see later changes."""
 
-    def __init__(self, database: Database, *, measured: bool = True) -> None:
-        """Without `measured`, `exact` passes over measured entries."""
+    def __init__(
+        self, database: Database, *, measured: bool = True, index: Index | None = None
+    ) -> None:
+        """Without `measured`, `exact` passes over measured entries. An open cache has an index."""
         self._measured = measured
-        self.functions = FunctionCache(load=self._load_blobs)
-        self.damaged: set[str] = set()
+        self._index = index or Index(database)
+        self.asked: set[str] = set()
+        self.asked_families: set[str] = set()
         self._database = database
         self._entries: dict[str, Entry | DamagedEntryError | None] = {}
-        self._families: dict[str, Family] = {}
         self._plans: dict[str, KernelPlan] = {}
+
+    @property
+    def damaged(self) -> set[str]:
+        return self._index.damaged
+
+    @cached_property
+    def functions(self) -> FunctionCache:
+        return FunctionCache(load=self._load_blobs)
 
     def fetch(self, hashes: Iterable[str]) -> None:
         """Read many rows in few queries."""
@@ -39,7 +51,7 @@ class EntryReader:
 
     def entry(self, op: Op, key: FunctionKey) -> Entry | None:
         function_hash = key.hash
-        if not self._may_exist(function_hash, key.family_hash):
+        if not self._may_exist([function_hash], key.family_hash):
             return None
         self.fetch([function_hash])
         found = self._entries[function_hash]
@@ -67,15 +79,14 @@ class EntryReader:
         """The measured plan, else the simulated one."""
         keys = [measured_key(key, target), key] if self._measured else [key]
         hashes = {each.hash: each for each in keys}
-        if wanted := [each for each in hashes if self._may_exist(each, key.family_hash)]:
-            self.fetch(wanted)
+        if not (wanted := self._may_exist(hashes, key.family_hash)):
+            return None
+        self.fetch(wanted)
         return next(filter(None, (self.stored(op, target, hashes[each]) for each in wanted)), None)
 
     def family(self, op: Op, key: FunctionKey) -> Family:
-        if key.family_hash not in self._families:
-            relatives = read_family(self._database, key.family_hash, MOST_RELATIVES)
-            self._families[key.family_hash] = Family(relatives, len(op.sizes()))
-        return self._families[key.family_hash]
+        self.asked_families.add(key.family_hash)
+        return self._index.family(key.family_hash, op)
 
     def note_damage(self, op: Op, function_hash: str, damage: DamagedEntryError) -> None:
         if function_hash not in self.damaged:
@@ -83,9 +94,9 @@ class EntryReader:
             message = "entry %s of %s is damaged and counts as a miss: %s; tuning it again heals it"
             log.warning(message, function_hash, op.label, damage)
 
-    def _may_exist(self, function_hash: str, family_hash: str) -> bool:
-        family = self._families.get(family_hash)
-        return not (family and family.is_whole) or function_hash in family.hashes
+    def _may_exist(self, hashes: Collection[str], family_hash: str) -> list[str]:
+        self.asked.update(hashes)
+        return self._index.may_exist(hashes, family_hash)
 
     def _load_blobs(self, function_hash: str) -> CacheValue | None:
         self.fetch([function_hash])

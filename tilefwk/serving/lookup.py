@@ -1,14 +1,15 @@
 """Lookup: a measured entry, else the exact simulated one, else a neighbour's, else the default."""
 
-import atexit
 import logging
+import math
 import os
 import threading
-import time
-from collections import OrderedDict
 from collections.abc import Hashable
-from typing import TypeAlias
-from weakref import WeakSet
+from functools import lru_cache
+from multiprocessing.util import Finalize
+from time import monotonic
+from typing import Any
+from weakref import WeakValueDictionary
 
 from typing_extensions import Self
 
@@ -16,42 +17,46 @@ from tilefwk.base.errors import InputError, StoreError
 from tilefwk.hardware import Chip, find_chip
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.target import Target
-from tilefwk.plans.composite import Plan, unserved
+from tilefwk.plans.composite import Plan
 from tilefwk.plans.kernel import MISSES
 from tilefwk.serving.entry_reader import EntryReader
+from tilefwk.serving.held import Served
+from tilefwk.serving.mirror import Mirror
 from tilefwk.serving.planner import serve
 from tilefwk.serving.targets import Setup
 from tilefwk.serving.usage import Tally, UsageWriter
 from tilefwk.split import without_stalls
-from tilefwk.storage.database import Database
-from tilefwk.storage.entries import read_revision
+from tilefwk.storage.forking import delaying_forks
+from tilefwk.storage.impatient import ImpatientDatabase
 
-_MOST_PLANNED = 20_000  # after so many ops the cache starts afresh, which bounds its memory
-_MOST_MISSES = 256  # enough for the layers of one step; most batches never come again
 _BACKGROUND_SECONDS = 1.0
 _MISS_RECHECK_SECONDS = 0.05  # a miss looks this often whether the store has changed
-_RETRY_SECONDS = 5.0
-
-Served: TypeAlias = tuple[Plan, Tally]
+_RETRY_SECONDS = 2.0  # after a read has failed
+_LAST_WAIT_SECONDS = 10.0  # for another writer, when closing
 
 log = logging.getLogger(__name__)
 
 
 class TilingCache:
-    """Serves tilings and never tunes. Threads may share one; it sees new entries within a second.
+    """Serves tilings and never tunes. It sees new entries within a second.
 
-    If the store fails after it was opened, lookups warn and serve defaults until it is back.
+    Threads may share one, and child processes may inherit it or be sent it. If the store fails
+    after it was opened, it warns once, and serves what it holds, else defaults, until it is back.
     """
 
-    def __init__(self, database: Database, setup: Setup) -> None:
-        self._database, self._setup = database, setup
-        self._targets: dict[str | Chip, Target] = {}
-        self._revision = read_revision(database)
-        self._checked_at = time.monotonic()
-        self._failed_at = -_RETRY_SECONDS
-        self._closed = threading.Event()
+    def __init__(self, url: str, read_only: bool, setup: Setup, token: bytes = b"") -> None:
+        self._opened_with = url, read_only, setup, token or os.urandom(16)
+        self._database = ImpatientDatabase(url, read_only=read_only)
+        self._database.patient_thread = threading.current_thread()
+        self._mirror = Mirror(self._database)
+        self._database.patient_thread = None
+        self._plans = self._mirror.plans
+        self._target = lru_cache(maxsize=64)(
+            lambda soc: setup.target(find_chip(soc) if isinstance(soc, str) else soc)
+        )
+        self._recheck_at = self._retry_at = -math.inf
         self._begin_in_this_process()
-        _caches.add(self)
+        _caches[self._opened_with[-1]] = self
 
     def __enter__(self) -> Self:
         return self
@@ -59,108 +64,159 @@ class TilingCache:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _cache_in_this_process, self._opened_with
+
     def lookup(self, op: Op, soc: str | Chip) -> Plan:
-        # Two keys, since an op's own hash and equality would cost more than all the rest.
-        same = self._same_ops.get(id(op))
-        if same and (same[0] is soc or same[0] == soc):
-            plan, tally = same[1]
-        elif not isinstance(op, Op) or not isinstance(soc, str | Chip):
-            fix = "give an op from tilefwk.make_op or a workload's `ops`, and a name such as 910B2"
-            raise InputError("lookup takes an op and a chip", fix)
-        else:
-            fields: Hashable = (soc, type(op), *op.__dict__.values())
-            try:
-                hit = self._hits.get(fields)
-            except TypeError:  # a field is a dict: a pin, or a graph's inputs
-                hit = self._hits.get(fields := (soc, repr(op)))
-            plan, tally = hit or self._find(op, soc, fields)
+        # By id first, since an op's own hash and equality would cost more than all the rest.
+        served = self._plans.by_id.get(id(op))
+        if (
+            served is None
+            or (served.soc is not soc and served.soc != soc)
+            or (served.is_miss and monotonic() > self._recheck_at)
+        ):
+            served = self._find(op, soc, served)
+        tally = served.tally
         tally.count += 1
         if tally.count == 1:
-            self._note(tally)
-        return plan
+            self._usage.note(tally)
+        return served.plan
+
+    def count(self, name: str, amount: float = 1) -> None:
+        """Add to one of the store's named counters. The background writes it."""
+        self._usage.count(name, amount)
+        if self._background is None:
+            self._start()
+
+    def refresh(self) -> None:
+        """See what was stored up to now, without waiting for the background."""
+        self._refresh(wait=True)
 
     def close(self) -> None:
         """Write the counters and misses that are waiting. It is also done at exit."""
-        self._closed.set()
-        atexit.unregister(self.close)
-        self._usage.flush()
-        self._database.close()
+        with self._starting:
+            background, self._background = self._background, None
+            self._plans.by_id.clear()  # so that a later lookup starts the background again
+            if background:
+                thread, stop, at_exit = background
+                stop.set()
+                at_exit.cancel()
+                thread.join(2 * _LAST_WAIT_SECONDS)
+            self._database.close()
 
-    def _find(self, op: Op, soc: str | Chip, fields: Hashable) -> Served:
-        if self._planned > _MOST_PLANNED:
-            self._forget()
-        if soc not in self._targets:
-            self._targets[soc] = self._setup.target(find_chip(soc) if isinstance(soc, str) else soc)
-        target = self._targets[soc]
-        if time.monotonic() - self._failed_at < _RETRY_SECONDS:
-            return _served(op, target, unserved(op, target))
+    def _find(self, op: Op, soc: str | Chip, same: Served | None) -> Served:
+        if not isinstance(op, Op) or not isinstance(soc, str | Chip):
+            fix = "give an op from tilefwk.make_op or a workload's `ops`, and a name such as 910B2"
+            raise InputError("lookup takes an op and a chip", fix)
+        if self._background is None:
+            self._start()
+        plans, is_plain = self._plans, True
+        fields: Hashable = (soc, type(op), *op.__dict__.values())
         try:
-            if time.monotonic() - self._checked_at > _MISS_RECHECK_SECONDS:
-                self._refresh()
-            # Another thread may start these afresh, and must then not be handed an older plan.
-            same_ops, hits, misses = self._same_ops, self._hits, self._misses
-            if known := misses.get(fields):
-                return known
-            self._planned += 1
-            with without_stalls():
-                plan = serve(op, target, self._entries)
-        except StoreError as error:
-            log.warning("serving default tilings: %s", error)
-            self._failed_at = time.monotonic()
-            return _served(op, target, unserved(op, target))
-        served = _served(op, target, plan)
-        if plan.source in MISSES:
-            misses[fields] = served
-            if len(misses) > _MOST_MISSES:
-                misses.popitem(last=False)
-        else:
-            hits[fields] = served
-            same_ops[id(op)] = soc, served  # the tally holds the op, so its id is not reused
+            served = plans.hits.get(fields)
+        except TypeError:  # a field is a dict: a pin, a graph's inputs or a custom op's space
+            served, is_plain = plans.hits.get(fields := (soc, type(op), repr(op.__dict__))), False
+        if served is None:
+            self._look_for_new_entries(plans.misses.get(fields))
+            served = plans.misses.get(fields) or self._plan(op, soc, fields)
+        if same is None and (served.op is op or not is_plain):
+            plans.answer_by_id(fields, served, op)
         return served
+
+    def _look_for_new_entries(self, known: Served | None) -> None:
+        """A server is asked only for a miss that has lasted, so that new shapes cost no query."""
+        if (now := monotonic()) > self._recheck_at:
+            self._recheck_at = now + _MISS_RECHECK_SECONDS
+            is_behind = self._mirror.is_behind()
+            if is_behind is None and known:
+                is_behind = now - known.planned_at > _MISS_RECHECK_SECONDS
+            if is_behind:
+                self._refresh(wait=False)
+
+    def _plan(self, op: Op, soc: str | Chip, fields: Hashable) -> Served:
+        target: Target = self._target(soc)
+        drops = self._plans.drops
+        entries = EntryReader(self._database, index=self._mirror.index)
+        try:
+            with without_stalls():
+                plan = serve(op, target, entries)
+        except StoreError as error:
+            self._go_offline(error)
+            return self._plan(op, soc, fields)  # from memory alone
+        tally, is_miss = Tally(op, target, plan), plan.source in MISSES
+        served = Served(
+            op, soc, plan, tally, is_miss, entries.asked, entries.asked_families, monotonic()
+        )
+        self._plans.hold(fields, served, drops)
+        return served
+
+    def _refresh(self, *, wait: bool) -> None:
+        try:
+            if not self._mirror.index.is_offline:
+                self._mirror.refresh(wait=wait)
+        except StoreError as error:
+            self._go_offline(error)
+
+    def _go_offline(self, error: StoreError) -> None:
+        self._mirror.index.is_offline = True
+        self._retry_at = monotonic() + _RETRY_SECONDS
+        self._usage.warn_once("serving default tilings", error)
 
     def _begin_in_this_process(self) -> None:
         """A forked child has no background thread, and must not write its parent's counts."""
         self._usage = UsageWriter(self._database)
-        self._has_background = False
-        self._forget()
+        self._background: tuple[threading.Thread, threading.Event, Finalize[Any]] | None = None
+        self._starting = threading.RLock()
+        self._mirror.begin_in_child()
 
-    def _forget(self) -> None:
-        self._entries, self._planned = EntryReader(self._database), 0
-        self._misses: OrderedDict[Hashable, Served] = OrderedDict()
-        self._hits: dict[Hashable, Served] = {}
-        self._same_ops: dict[int, tuple[str | Chip, Served]] = {}
+    def _start(self) -> None:
+        with self._starting:
+            if self._background is None:
+                self._refresh(wait=True)
+                stop = threading.Event()
+                thread = threading.Thread(None, self._run, "tilefwk", [stop], daemon=True)
+                self._database.patient_thread = thread
+                thread.start()
+                # Unlike atexit's, these also run when a process of multiprocessing ends.
+                self._background = thread, stop, Finalize(None, self.close, exitpriority=0)
 
-    def _refresh(self) -> None:
-        self._checked_at = time.monotonic()
-        if (revision := read_revision(self._database)) != self._revision:
-            self._revision = revision
-            self._forget()
+    def _run(self, stop: threading.Event) -> None:
+        is_last = False
+        while not is_last:
+            is_last = stop.wait(_BACKGROUND_SECONDS)
+            # A fork in mid-turn could also leave the child a half-imported module.
+            with delaying_forks(), without_stalls():
+                try:
+                    self._take_turn(is_last)
+                except Exception:
+                    log.exception("the cache's background work failed, and is tried again")
 
-    def _note(self, tally: Tally) -> None:
-        self._usage.note(tally)
-        if not self._has_background:
-            self._has_background = True
-            threading.Thread(target=self._in_background, name="tilefwk", daemon=True).start()
-            atexit.register(self.close)
+    def _take_turn(self, is_last: bool) -> None:
+        try:
+            if is_last:
+                self._mirror.refresh(wait=False)
+            elif monotonic() > self._retry_at:
+                self._mirror.catch_up()
+        except StoreError as error:
+            self._go_offline(error)
+        else:
+            if is_last:
+                self._usage.flush(_LAST_WAIT_SECONDS)
+            elif not self._mirror.index.is_offline:
+                self._usage.flush_if_due()
+        self._usage.gather()
 
-    def _in_background(self) -> None:
-        while not self._closed.wait(_BACKGROUND_SECONDS):
-            self._usage.flush()
-            try:
-                self._refresh()
-            except StoreError as error:
-                log.debug("cannot look for new entries: %s", error)
 
-
-def _served(op: Op, target: Target, plan: Plan) -> Served:
-    return plan, Tally(op, target, plan)
+def _cache_in_this_process(url: str, read_only: bool, setup: Setup, token: bytes) -> TilingCache:
+    """However often a cache is sent to a process, it is opened there once."""
+    return _caches.get(token) or TilingCache(url, read_only, setup, token)
 
 
 def _begin_in_child() -> None:
-    for cache in _caches:
+    for cache in _caches.values():
         cache._begin_in_this_process()
 
 
-_caches: WeakSet[TilingCache] = WeakSet()
+_caches: WeakValueDictionary[bytes, TilingCache] = WeakValueDictionary()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_begin_in_child)

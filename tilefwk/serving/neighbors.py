@@ -2,10 +2,11 @@
 
 import json
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import product
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,37 +17,55 @@ from tilefwk.kinds.protocols import Modelled
 from tilefwk.kinds.template import Template
 from tilefwk.plans.kernel import KernelPlan, plan_of
 from tilefwk.space import Tiling, as_candidates
-from tilefwk.storage.entries import Relative
 
 MOST_RELATIVES = 2000  # of one family that are held in memory; the newest
 _RELATIVES_LOOKED_AT = 16
+_SORTED_WHOLE = 128
 _MOST_OFFERS = 16
 # Timing an offer takes the host about 50 us. Where no neighbour saved this much, one is enough.
 _SMALL_SAVING_US = 3.0
 _LEAST_GAIN = 1.005  # below it, the two forms of the model may disagree on which is faster
 
+# Its hash, tiling as JSON, time_us and default_us. The garbage collector passes over such tuples.
+Relative: TypeAlias = tuple[str, str, float, float]
+
 
 class Family:
     """The tuned entries whose tilings mean the same for an op."""
 
-    def __init__(self, relatives: Sequence[Relative], dimensions: int) -> None:
-        self.is_whole = len(relatives) < MOST_RELATIVES
-        self.hashes = {relative.hash for relative in relatives}
+    def __init__(self, rows: Sequence[Sequence[str]], dimensions: int) -> None:
+        """From the rows of `read_family`."""
+        self.dimensions = dimensions
         self._relatives: list[Relative] = []
         self._values: dict[tuple[type, str], dict[str, int]] = {}
         sizes = []
-        for relative in relatives:
-            with suppress(ValueError, TypeError):  # these columns have no checksum
-                size = np.array(json.loads(relative.sizes_json), float).reshape(dimensions)
-                if relative.time_us >= 0 and relative.default_us >= 0:
-                    sizes.append(size)
-                    self._relatives.append(relative)
-        self._log_sizes = np.log1p(np.abs(np.reshape(sizes, (len(sizes), dimensions))))
+        for row in rows:
+            with suppress(ValueError):  # these columns have no checksum
+                function_hash, sizes_json, tiling_json, time_text, default_text = row
+                size = [float(each) for each in sizes_json.strip("[]").split(",") if each]
+                time_us, default_us = float(time_text), float(default_text)
+                if len(size) == dimensions and time_us >= 0 and default_us >= 0:
+                    sizes += size
+                    tiling_json = sys.intern(tiling_json)
+                    self._relatives.append((function_hash, tiling_json, time_us, default_us))
+        by_relative = np.abs(np.reshape(sizes, (len(self), dimensions)))
+        self._log_sizes = np.ascontiguousarray(np.nan_to_num(np.log1p(by_relative), nan=np.inf).T)
+        self.has_winners = any(map(_is_winner, self._relatives))
+
+    def __len__(self) -> int:
+        return len(self._relatives)
 
     def nearest(self, sizes: Sequence[float]) -> list[Relative]:
-        distances = np.abs(self._log_sizes - np.log1p(sizes)).sum(axis=1)
-        order = distances.argsort(kind="stable")[:_RELATIVES_LOOKED_AT]
-        return [self._relatives[index] for index in order.tolist()]
+        """Of equally near ones, the newer comes first."""
+        differences = self._log_sizes - np.log1p(sizes)[:, None]
+        distances = np.add.reduce(np.abs(differences, out=differences))
+        if len(distances) <= _SORTED_WHOLE:
+            order = distances.argsort(kind="stable")
+        else:
+            farthest = np.partition(distances, _RELATIVES_LOOKED_AT)[_RELATIVES_LOOKED_AT]
+            (near,) = (distances <= farthest).nonzero()
+            order = near[distances[near].argsort(kind="stable")]
+        return [self._relatives[index] for index in order[:_RELATIVES_LOOKED_AT].tolist()]
 
     def values(self, template: Template[Any], tiling_json: str) -> dict[str, int]:
         """Decoded once, but for a user's own kernel, whose relatives may have other choices."""
@@ -59,14 +78,17 @@ class Family:
 def borrowed_plan(template: Template[Any], key: FunctionKey, family: Family) -> KernelPlan:
     """The best of the neighbours' parameters, planned anew for this shape; else the default."""
     default = template.default_tiling()
+    is_modelled = isinstance(template, Modelled)
+    if not (family.has_winners if is_modelled else len(family)):
+        return plan_of(template, key, default, "default")
     own_hash = key.hash  # if it has a row, that is damaged
-    relatives = [each for each in family.nearest(template.op.sizes()) if each.hash != own_hash]
+    relatives = [each for each in family.nearest(template.op.sizes()) if each[0] != own_hash]
     if not isinstance(template, Modelled):  # nothing ranks the offers: the nearest legal one stands
         offers = _offers(template, family, relatives)
         nearest = next((each for each in offers if not template.violations(each)), None)
         return plan_of(template, key, nearest or default, "neighbor" if nearest else "default")
-    winners = [each for each in relatives if each.time_us * _LEAST_GAIN < each.default_us]
-    saving_us = max((each.default_us - each.time_us for each in winners), default=0.0)
+    winners = list(filter(_is_winner, relatives))
+    saving_us = max([default_us - time_us for _, _, time_us, default_us in winners], default=0.0)
     worth_timing = 1 if saving_us < _SMALL_SAVING_US else _MOST_OFFERS
     tilings = {default: None}
     for tiling in _offers(template, family, winners):
@@ -86,11 +108,15 @@ def borrowed_plan(template: Template[Any], key: FunctionKey, family: Family) -> 
 _NONE: tuple[float, list[int]] = (math.inf, [])
 
 
+def _is_winner(relative: Relative) -> bool:
+    return relative[2] * _LEAST_GAIN < relative[3]
+
+
 def _offers(
     template: Template[Any], family: Family, relatives: Sequence[Relative]
 ) -> Iterator[Tiling]:
     """First what the template carries over from each, then each one's parameters as they are."""
-    texts = dict.fromkeys(each.tiling_json for each in relatives)
+    texts = dict.fromkeys([tiling_json for _, tiling_json, _, _ in relatives])
     for take_over, text in product((template.adapt, template.complete), texts):
         with suppress(InputError, ValueError, TypeError, AttributeError):
             yield take_over(family.values(template, text))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from tilefwk.base.errors import DamagedEntryError, InputError
+from tilefwk.base.errors import DamagedEntryError, InputError, StoreError
 from tilefwk.cache.blobs import decode_function
 from tilefwk.cache.bundle import read_bundle, write_bundle
 from tilefwk.cache.entry import Entry
@@ -60,6 +60,10 @@ def prune(
     if removed and not dry_run:
         with database.writing() as connection:
             remove_entries(connection, removed)
+        try:
+            database.shrink()
+        except StoreError as error:
+            log.warning("the entries are removed, but the file keeps its size: %s", error)
     return Pruned(removed, len(needed), len(precious))
 
 

@@ -36,6 +36,20 @@ def upgrade() -> None:
         "tilefwk_measurements", sa.Column("device", sa.Text(), nullable=False, server_default="")
     )
     op.create_index("ix_tilefwk_measurements_failure", "tilefwk_measurements", ["hash"], **_FAILED)
+    op.create_index(
+        "ix_tilefwk_entries_family_newest", "tilefwk_entries", ["family_hash", "updated_at"]
+    )
+    op.create_table(
+        "tilefwk_changes",
+        sa.Column("number", sa.BigInteger(), primary_key=True, autoincrement=False),
+        sa.Column("previous", sa.BigInteger(), nullable=False),
+        sa.Column("hashes", sa.Text(), nullable=False),
+    )
+    op.create_table(
+        "tilefwk_counters",
+        sa.Column("name", sa.Text(), primary_key=True),
+        sa.Column("total", sa.Double(), nullable=False),
+    )
     _change_keys(op.get_bind())
 
 

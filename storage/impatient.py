@@ -1,0 +1,45 @@
+"""The database as a serving process reads it: no read waits long for a lock or for a server."""
+
+import threading
+from concurrent.futures import Future, TimeoutError
+from functools import cached_property
+from typing import Any
+
+from sqlalchemy import Engine, Executable, Row, event
+
+from tilefwk.storage import engines
+from tilefwk.storage.database import Database
+
+PATIENCE_SECONDS = 2.0
+_SERVER_LOCK_MS = 50  # no writer of ours blocks a reader; a migration or a VACUUM FULL does
+
+
+class ImpatientDatabase(Database):
+    patient_thread: threading.Thread | None = None  # nobody waits for this one's reads
+
+    def rows(self, query: Executable, parameters: dict[str, Any] | None = None) -> list[Row[Any]]:
+        read = super().rows
+        if self._file or threading.current_thread() is self.patient_thread:
+            return read(query, parameters)
+        # A server may keep its connections open and answer nothing, which no driver setting ends.
+        answer: Future[list[Row[Any]]] = Future()
+
+        def ask() -> None:
+            try:
+                answer.set_result(read(query, parameters))
+            except Exception as error:  # noqa: BLE001  # raised below, in the caller's thread
+                answer.set_exception(error)
+
+        threading.Thread(target=ask, name="tilefwk-read", daemon=True).start()
+        try:
+            return answer.result(PATIENCE_SECONDS)
+        except TimeoutError:
+            raise self._failure("the connection has stopped answering") from None
+
+    @cached_property
+    def _reader(self) -> Engine:
+        engine = engines.make_engine(self._url, writes=False, wait_seconds=PATIENCE_SECONDS)
+        if not self._file:
+            setting = f"SET LOCAL lock_timeout = {_SERVER_LOCK_MS}"
+            event.listen(engine, "begin", lambda connection: connection.exec_driver_sql(setting))
+        return engine

@@ -1,0 +1,67 @@
+"""An open cache's picture of the store, kept up to date by dropping only what has changed."""
+
+import threading
+import time
+
+from tilefwk.base.errors import StoreError
+from tilefwk.serving.held import HeldPlans
+from tilefwk.serving.index import Index
+from tilefwk.storage.changes import read_changes, read_revision
+from tilefwk.storage.database import Database
+from tilefwk.storage.entries import read_hashes
+
+_LONGEST_FILTERING_SECONDS = 0.5  # in one turn, so that a huge store holds up no other work
+
+
+class Mirror:
+    """Its methods raise StoreError, and leave it as it was."""
+
+    def __init__(self, database: Database) -> None:
+        self.plans, self.index = HeldPlans(), Index(database)
+        self._database = database
+        self._stamp, self._revision = database.stamp(), read_revision(database)
+        self.index.extend_filter()
+        self._refreshing = threading.Lock()
+
+    def is_behind(self) -> bool | None:
+        """Without a query. None for a server, which cannot tell so."""
+        return None if self._stamp is None else self._stamp != self._database.stamp()
+
+    def refresh(self, *, wait: bool) -> None:
+        """Without `wait`, it leaves the work to a thread that is already at it."""
+        if self._refreshing.acquire(blocking=wait):
+            try:
+                self._refresh()
+            finally:
+                self._refreshing.release()
+
+    def catch_up(self) -> None:
+        """The slow part, for the background. It also tries a store that had failed."""
+        self.refresh(wait=False)
+        if self.index.is_offline:
+            read_hashes(self._database, "", 1)
+            self.index.is_offline = False
+            self.plans.drop(lambda served: served.is_miss)
+        if (newer := self.index.read_outdated()).family_hashes:
+            self.plans.drop_changed(newer)
+        deadline = time.monotonic() + _LONGEST_FILTERING_SECONDS
+        while self.index.extend_filter() and time.monotonic() < deadline:
+            pass
+
+    def begin_in_child(self) -> None:
+        self._refreshing, self.index.lock = threading.Lock(), threading.Lock()
+        self.plans.begin_in_child()
+
+    def _refresh(self) -> None:
+        database = self._database
+        stamp, revision = database.stamp(), read_revision(database)
+        if revision != self._revision:
+            if not database.exists():
+                raise StoreError(f"the store {database.name} is gone; restore it, or tune again")
+            if changed := read_changes(database, self._revision, revision):
+                self.index.note(changed)
+                self.plans.drop_changed(changed)
+            else:
+                self.index = Index(database)
+                self.plans.drop(lambda served: True)
+        self._stamp, self._revision = stamp, revision
