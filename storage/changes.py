@@ -28,8 +28,8 @@ def read_revision(database: Database) -> int:
     return max((int(row.number) for row in database.rows(_REVISION)), default=0)
 
 
-def raise_revision(connection: Connection, changed: Iterable[tuple[str, str]]) -> None:
-    """Log the (hash, family hash) of each entry that is changing.
+def raise_revision(connection: Connection, changed: Iterable[tuple[str, str]] | None) -> None:
+    """Log the (hash, family hash) of each entry that is changing; None if any may.
 
     The number rises to the clock, so that a store put in another's place never has the same one.
     """
@@ -39,6 +39,8 @@ def raise_revision(connection: Connection, changed: Iterable[tuple[str, str]]) -
     connection.execute(insert(revision), {"number": number})
     is_useless = (changes.c.number < number - _KEPT_US) | (changes.c.number > previous)
     connection.execute(delete(changes).where(is_useless))
+    if changed is None:
+        return
     words = " ".join(word for pair in changed for word in pair)
     connection.execute(insert(changes), {"number": number, "previous": previous, "hashes": words})
 
