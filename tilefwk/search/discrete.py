@@ -15,6 +15,7 @@ from tilefwk.base.limits import MAX_SEARCH_EVALUATIONS
 from tilefwk.search.evaluator import Evaluator, Step
 from tilefwk.search.sampler_choice import SamplerChoice, make_sampler
 from tilefwk.search.settings import LARGEST_SEED, require_integer, require_seconds
+from tilefwk.search.values import Constraint as Constraint
 from tilefwk.search.values import Constraints, ValueSpace
 from tilefwk.search.values import Point as Point
 from tilefwk.space import Candidates, Space, Tiling, as_tiling
