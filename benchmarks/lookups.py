@@ -3,16 +3,19 @@
 import random
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
+from statistics import median
+from typing import Any
 
-from sqlalchemy import create_engine, select
+from sqlalchemy import bindparam, create_engine, select
 
 import tilefwk
 from benchmarks.comparing import SOC, Row, cpu_seconds, in_turn, ratio
 from benchmarks.kernels import Fields
-from benchmarks.stores import tuned_store
+from benchmarks.stores import large_store, tuned_store
 from tilefwk.kinds.record import BOOKKEEPING, Op
 from tilefwk.split import compile_splitter
 from tilefwk.storage.tables import entries
@@ -74,36 +77,101 @@ def exact() -> Iterator[Row]:
         yield max(rows, key=attrgetter("figure"))
 
 
+@contextmanager
+def point_queries(url: str) -> Iterator[tuple[Callable[..., object], Callable[..., object]]]:
+    """For a random row, on a pooled connection: prepared, and with the statement built anew."""
+    engine, draw = create_engine(url), random.Random(0)
+    statement = select(entries).where(entries.c.hash == bindparam("hash"))
+    with engine.connect() as connection:
+        hashes = connection.scalars(select(entries.c.hash).limit(CALLS)).all()
+
+    def prepared(*_: object) -> object:
+        with engine.connect() as connection:
+            return connection.execute(statement, {"hash": draw.choice(hashes)}).one()
+
+    def built(*_: object) -> object:
+        with engine.connect() as connection:
+            wanted = entries.c.hash == draw.choice(hashes)
+            return connection.execute(select(entries).where(wanted)).one()
+
+    yield prepared, built
+    engine.dispose()
+
+
+def each_seconds(call: Callable[[Any], object], arguments: Iterable[object]) -> list[float]:
+    """By the wall clock, so that a wait for another thread or process counts."""
+    times = []
+    for argument in arguments:
+        started = time.perf_counter()
+        call(argument)
+        times.append(time.perf_counter() - started)
+    return times
+
+
+def median_seconds(
+    call: Callable[[Any], object], arguments: Iterable[object] = range(CALLS)
+) -> float:
+    return median(each_seconds(call, arguments))
+
+
 def ragged() -> Iterator[Row]:
     """Long contexts have nothing to gain, so the default stands; on short ones neighbours win."""
     compile_splitter()
     for longest in (32768, 512):
-        yield _ragged(partial(decode_batch, random.Random(1), longest), f"{longest:,} keys")
+        yield from _ragged(partial(decode_batch, random.Random(1), longest), f"{longest:,} keys")
 
 
-def _ragged(new_batch: Callable[[], Fields], longest: str) -> Row:
-    """Each round waits for the background writer's turn, whose CPU time counts too."""
-    draw, sources = random.Random(0), Counter[str]()
-    with tuned_store([new_batch() for _ in range(16)]) as (url, report):
-        cache = tilefwk.open_cache(url)
-        engine, hashes = create_engine(url), [kernel.hash for kernel in report.kernels]
+def _ragged(new_batch: Callable[[], Fields], longest: str) -> Iterator[Row]:
+    """Each round waits for the background writer's turn, whose CPU time counts in the mean."""
+    sources, medians = Counter[str](), []
+    with (
+        large_store([new_batch() for _ in range(16)]) as (url, _),
+        tilefwk.open_cache(url) as cache,
+        point_queries(url) as queries,
+    ):
 
-        def query(*_: object) -> object:
-            with engine.connect() as connection:
-                wanted = entries.c.hash == draw.choice(hashes)
-                return connection.execute(select(entries).where(wanted)).one()
+        def look_up(op: Op) -> object:
+            plan = cache.lookup(op, SOC)
+            sources[plan.source] += 1
+            return plan.launch
 
-        def look_up(ops: Sequence[Op]) -> None:
-            sources.update(cache.lookup(op, SOC).source for op in ops)
+        def one_round(ops: Sequence[Op]) -> None:
+            medians.append(median_seconds(look_up, ops))
             time.sleep(1.2)
 
         def ours() -> float:
             ops = [tilefwk.make_op(**new_batch()) for _ in range(CALLS)]
-            return cpu_seconds(partial(look_up, ops)) / CALLS
+            return cpu_seconds(partial(one_round, ops)) / CALLS
 
-        times = in_turn(ours, partial(seconds_per_call, query, [None] * CALLS), rounds=5)
-        cache.close()
-        engine.dispose()
+        means = (partial(seconds_per_call, query, [None] * CALLS) for query in queries)
+        times = in_turn(partial(median_seconds, queries[0]), ours, *means, rounds=5)
+    typical_query, mean, prepared, built = times
     borrowed = f"{sources['neighbor'] / sources.total():.0%} from neighbours"
-    what = f"Lookup of a new decode batch of 32 (up to {longest}, {borrowed}) / a point query"
-    return ratio(what, *times, at_most=2)
+    what = f"Lookup of a new decode batch of 32 (up to {longest}, {borrowed}) / a prepared query"
+    yield ratio(f"{what}, median", median(medians), typical_query, at_most=1)
+    yield ratio("The same, mean CPU time with the background's", mean, prepared, at_most=1)
+    yield ratio("That mean / a point query that is built each time", mean, built, at_most=2)
+
+
+def custom() -> Iterator[Row]:
+    """As a kernel's wrapper would call it: the op is described anew for every launch."""
+
+    def fields(rows: int) -> Fields:
+        return {
+            "kind": "custom",
+            "name": "softmax",
+            "shape": {"rows": rows, "columns": 4096},
+            "parameters": {"block": [128, 256, 512, 1024], "stages": [1, 2]},
+            "default": {"block": 128, "stages": 1},
+            "constraints": ["columns % block == 0"],
+            "buffers": {"ub": "4 * block * stages"},
+        }
+
+    def launch(step: int) -> None:
+        if cache.lookup(tilefwk.make_op(**fields(1 + step % 8)), SOC).source != "cache":
+            raise RuntimeError("a tuned entry was not served")
+
+    tuned = large_store(list(map(fields, range(1, 9))), measure=lambda run: run["tiling"]["block"])
+    with tuned as (url, _), tilefwk.open_cache(url) as cache, point_queries(url) as (query, _):
+        times = in_turn(*(partial(median_seconds, way) for way in (launch, query)), rounds=7)
+    yield ratio("`make_op` and a hit, for a custom kernel / a prepared query", *times, at_most=0.25)

@@ -3,37 +3,15 @@
 import json
 import random
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from kernel_tuner.util import read_cache
-from sqlalchemy import insert
 
 import tilefwk
 from benchmarks.comparing import SOC, Row, cpu_seconds, in_turn, ratio
-from benchmarks.stores import tuned_store
-from tilefwk.cache.entry import Entry
-from tilefwk.storage.database import Database
-from tilefwk.storage.entries import columns_of, read_entries
-from tilefwk.storage.tables import entries
-
-ENTRIES = 100_000
-MATMUL = {"kind": "matmul", "dtype": "bf16", "m": 200, "n": 4096, "k": 4096}
-
-
-def add_relatives(url: str, function_hash: str) -> None:
-    """Copies of one entry under other values of m. All are of its family, the worst case."""
-    with Database(url) as database:
-        entry = read_entries(database, [function_hash])[function_hash]
-        assert isinstance(entry, Entry)
-        rows = []
-        for m in range(1000, 1000 + ENTRIES - 1):
-            key = replace(entry.key, problem=entry.key.problem.replace('"m":200', f'"m":{m}'))
-            rows.append(columns_of(replace(entry, key=key)) | {"updated_at": m})
-        with database.writing() as connection:
-            connection.execute(insert(entries), rows)
+from benchmarks.stores import MATMUL, large_store
 
 
 def write_peer_cache(path: Path) -> None:
@@ -49,8 +27,7 @@ def write_peer_cache(path: Path) -> None:
 
 
 def run() -> Iterator[Row]:
-    with tuned_store([MATMUL]) as (url, report), TemporaryDirectory() as folder:
-        add_relatives(url, report.kernels[0].hash)
+    with large_store() as (url, _), TemporaryDirectory() as folder:
         write_peer_cache(path := Path(folder, "cache.json"))
 
         def theirs() -> object:
