@@ -67,6 +67,20 @@ def read_family(database: Database, family_hash: str, most: int) -> list[list[st
     return text_rows(database, _FAMILY, {"family_hash": family_hash, "most": most})
 
 
+def read_timed_alike(database: Database, key: FunctionKey, most: int) -> list[Entry]:
+    """The newest sound entries of its family whose times have the same source."""
+    query = (
+        select(entries.c.hash, entries.c.blob)
+        .where(
+            entries.c.family_hash == key.family_hash, entries.c.timer == storable(key.time_source)
+        )
+        .order_by(entries.c.updated_at.desc())
+        .limit(most)
+    )
+    found = (decode_row(row.hash, row.blob) for row in database.rows(query))
+    return [entry for entry in found if isinstance(entry, Entry)]
+
+
 def read_hashes(database: Database, after: str, most: int) -> tuple[list[str], str]:
     """A page of all hashes, and the one that it ends with."""
     query = select(entries.c.hash).where(entries.c.hash > after).order_by(entries.c.hash)

@@ -1,7 +1,7 @@
 """The public Python functions. Each imports its machinery when called, to keep start-up short."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tilefwk.base.errors import InputError, MissError
@@ -107,7 +107,7 @@ def tune(
     measure_candidates: int | None = None,
     measure_repeats: int | None = None,
     measure_timeout: float | None = None,
-    device: str | int | None = None,
+    device: str | int | Sequence[str | int] | None = None,
     retry_failed: bool = False,
 ) -> Report:
     """Tune every kernel that the store lacks, as a Prefect flow unless `direct` is set.

@@ -21,7 +21,7 @@ Candidates = Annotated[
 Repeats = Annotated[int | None, described("N", "Runs of each finalist (3).")]
 Timeout = Annotated[float | None, described("SECONDS", "After which a run is killed (300).")]
 Device = Annotated[
-    str | None, described("ID", "The device to lock and to name to the command (0).")
+    str | None, described("IDS", "The device to measure on (0), or several: 0,1,2,3.")
 ]
 RetryFailed = Annotated[
     bool, typer.Option("--retry-failed", help="Measure again the tilings that failed before.")

@@ -48,7 +48,15 @@ _JOB_OPTIONS = {
         "--measure",
         *_MEASURE_OPTIONS,
     ),
-    "misses": ("--budget", "--trials", "--calibration"),
+    "misses": (
+        "--budget",
+        "--trials",
+        "--calibration",
+        "--soc",
+        "--toolchain",
+        "--measure",
+        *_MEASURE_OPTIONS,
+    ),
     "verify": (),
     "retention": ("--keep",),
 }
@@ -83,7 +91,9 @@ def add(
     measure_repeats: measure_options.Repeats = None,
     measure_timeout: measure_options.Timeout = None,
     device: measure_options.Device = None,
-    budget: Annotated[str | None, described("DURATION", "For misses: a run's time (10m).")] = None,
+    budget: Annotated[
+        str | None, described("DURATION", "For misses: a run's time (10m; with --measure, 12h).")
+    ] = None,
     keep: Annotated[str | None, described("DURATION", "For retention: what stays (30d).")] = None,
     replace: Annotated[bool, typer.Option("--replace", help="If the name is taken.")] = False,
 ) -> None:
@@ -197,6 +207,7 @@ def _job(kind: str, given: dict[str, Any]) -> "Job":
     from tilefwk.schedules.definitions import MissesJob, RetentionJob, TuneJob, VerifyJob
     from tilefwk.schedules.jobs import setup_of
     from tilefwk.schedules.triggers import parse_duration
+    from tilefwk.tuning.measure_plan import require_budget
     from tilefwk.workload.profile.reader import kv_lens_text
 
     if kind not in _JOB_OPTIONS:
@@ -208,23 +219,30 @@ def _job(kind: str, given: dict[str, Any]) -> "Job":
         return VerifyJob()
     if kind == "retention":
         return RetentionJob(keep_seconds=parse_duration(given["--keep"] or "30d", "--keep"))
-    search = {"trials": given["--trials"], "calibration": given["--calibration"]}
+    search = {
+        "soc": given["--soc"] and _soc_from_anywhere(given["--soc"]),
+        "trials": given["--trials"],
+        "calibration": given["--calibration"],
+        "toolchain": given["--toolchain"],
+        "measure": given["--measure"],
+        "measure_options": _measure_options(given),
+    }
     job: TuneJob | MissesJob
     if kind == "misses":
-        budget_seconds = parse_duration(given["--budget"] or "10m", "--budget")
-        job = MissesJob(budget_seconds=budget_seconds, **search)
+        for option in ("--soc", "--toolchain"):
+            if given[option] is not None and not given["--measure"]:
+                raise InputError("it acts only on measurements", "add --measure COMMAND", option)
+        budget = given["--budget"] or ("12h" if given["--measure"] else "10m")
+        job = MissesJob(budget_seconds=parse_duration(budget, "--budget"), **search)
     else:
         job = TuneJob(
             path=_input_path(given["INPUT"]),
-            soc=given["--soc"] and _soc_from_anywhere(given["--soc"]),
             kv_lens=given["--kv-lens"] and kv_lens_text(given["--kv-lens"]),
             settings=options.settings_from(given["--set"]),
-            toolchain=given["--toolchain"],
-            measure=given["--measure"],
-            measure_options=_measure_options(given),
             **search,
         )
-        job.measuring()  # a command that does not exist fails now
+    if measuring := job.measuring():  # a command that does not exist fails now
+        require_budget(measuring)
     setup_of(job)
     return job
 

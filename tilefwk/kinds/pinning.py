@@ -1,6 +1,7 @@
 """From tilings as people write them to legal tilings."""
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from itertools import combinations
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from tilefwk.base.errors import InputError, suggest
 from tilefwk.kinds.template import Template
-from tilefwk.space import Space, Tiling, as_candidates, as_tiling
+from tilefwk.space import Space, Tiling, TilingFields, as_candidates, as_tiling
 
 _LARGEST_VALUE = 2**31 - 1  # tiling structs hold 32-bit words
 
@@ -33,6 +34,16 @@ def parameter_values(space: Space, fields: Mapping[str, int | str]) -> dict[str,
             fix = f"give a whole number up to {_LARGEST_VALUE}"
             raise InputError(f"{value!r} is not valid", fix, place)
     return values
+
+
+def tiling_of(template: Template[Any], fields: TilingFields) -> Tiling | None:
+    """A stored tiling, if it is a legal one of this template."""
+    with suppress(InputError, KeyError):
+        values = parameter_values(template, fields)
+        tiling = tuple(values[parameter.name] for parameter in template.parameters)
+        if len(values) == len(tiling) and not template.violations(tiling):
+            return tiling
+    return None
 
 
 def _meant(spelling: str, names: Collection[str], place: str) -> str:

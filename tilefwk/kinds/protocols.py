@@ -5,7 +5,7 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -134,11 +134,6 @@ class UserSpace(Template[OpT]):
     @abstractmethod
     def baselines(self) -> list[Tiling]:
         """The default tiling, then those that stand in for it if it does not run."""
-
-    @property
-    @abstractmethod
-    def constraints(self) -> Mapping[str, Callable[[dict[str, Any]], bool]]:
-        """Each of its checks by name, as a test of one tiling's fields."""
 
 
 class PyptoForm(Template[OpT]):

@@ -49,6 +49,8 @@ class Op(BaseModel):
     """The fields that change no tiling's time on a device."""
     has_model: ClassVar[bool] = True
     """False for a kind that nothing simulates, whose only times are measured ones."""
+    measured_by_command: ClassVar[bool] = True
+    """False for a kind that only the program which defines it can run."""
 
     name: Annotated[str, Field(max_length=1000, coerce_numbers_to_str=True)] = ""
     count: Annotated[StrictInt, Field(ge=1, le=MAX_COUNT)] = 1

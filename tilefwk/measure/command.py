@@ -7,7 +7,7 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -55,8 +55,12 @@ def run_command(
     variables: Mapping[str, str],
     lock: int,
     folder: str | None,
+    on_poll: Callable[[], None],
 ) -> str:
-    """Its standard output. It inherits `lock`, so the device stays held if we are killed."""
+    """Its standard output. It inherits `lock`, so the device stays held if we are killed.
+
+    `on_poll` is called while it runs, and ends it by raising.
+    """
     arguments = [word.replace(PLACEHOLDER, str(request_file)) for word in words]
     if arguments == list(words):
         arguments.append(str(request_file))
@@ -75,7 +79,7 @@ def run_command(
         except OSError as error:
             raise RunFailedError(f"could not be started ({error.strerror})") from None
         try:
-            code = _wait(process, timeout_seconds, [output, errors])
+            code = _wait(process, timeout_seconds, [output, errors], on_poll)
         finally:  # also after a clean exit: whatever it left running may be using the device
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
@@ -88,7 +92,12 @@ def run_command(
         return output.read(MAX_REPLY_BYTES).decode(errors="replace")
 
 
-def _wait(process: subprocess.Popen[bytes], seconds: float, files: Sequence[IO[bytes]]) -> int:
+def _wait(
+    process: subprocess.Popen[bytes],
+    seconds: float,
+    files: Sequence[IO[bytes]],
+    on_poll: Callable[[], None],
+) -> int:
     deadline = time.monotonic() + seconds
     while True:
         with suppress(subprocess.TimeoutExpired):
@@ -97,6 +106,7 @@ def _wait(process: subprocess.Popen[bytes], seconds: float, files: Sequence[IO[b
             raise RunFailedError(f"printed more than {MAX_REPLY_BYTES // 2**20} MiB")
         if process.returncode is not None:
             return process.returncode
+        on_poll()
         if time.monotonic() > deadline:
             raise RunFailedError(f"timed out after {seconds:g} s")
 

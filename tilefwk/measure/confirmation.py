@@ -39,10 +39,11 @@ def confirm_winner(
     finalists: Sequence[Tiling],
     holder: Tiling | None,
     repeats: int,
+    screenings: int | None = None,
 ) -> Verdict:
     """`holder` is the winner so far. It stays unless the new leader's confirmed gain is larger."""
     with suppress(OutOfRunsError):
-        runner.take_turns([baseline, *finalists], SCREENING, [1] * repeats)
+        runner.take_turns([baseline, *finalists], SCREENING, [1] * (screenings or repeats))
 
     def screened_us(tiling: Tiling) -> float:
         samples_us = runner.samples_us(tiling, SCREENING)

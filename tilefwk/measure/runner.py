@@ -1,7 +1,7 @@
 """One kernel's runs on the device. Each is stored at once, and none is ever paid for twice."""
 
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -19,9 +19,11 @@ from tilefwk.storage.measurements import Measurement, read_measurements, save_me
 SCREENING = "screening"
 CHECKS = "checks"  # runs made only so that the check has a result to judge
 _DOUBTED = "doubted"  # in place of a check's digest, so that any check judges it again
+_ELSEWHERE = "device "  # begins the name of a series that another device ran
 _AFTER_FAILURES = "after failures"
 _SUSPICIOUS_FAILURES = 3  # in a row
 _DIED = "the process died while the callable ran"
+_DIED_AMONG_OTHERS = f"{_DIED} on several devices; the next tune tries it once more"
 _OTHER_PROGRAM = (
     "times that another command measured are reused; give a new --toolchain tag to measure anew"
 )
@@ -55,14 +57,17 @@ class KernelRunner:
         self._program = program_digest(device.settings.measure)
         self._check = device.settings.check_digest
         self._checked_now: set[Tiling] = set()
-        self._doubts_checks = False
+        self.overturned = 0  # tilings that had run well, and have now given a wrong result
         self._candidate_hashes: dict[Tiling, str] = {}
         self._baseline: Tiling | None = None
         self._has_worked = False
         self._suspects: list[Tiling] = []  # failed since the last run that worked
+        stored = read_measurements(database, stored_under)
+        self._wrong = {each.candidate_hash: each for each in stored if _is_wrong(each)}
+        self._died_once = {m.candidate_hash for m in stored if m.failure == _DIED_AMONG_OTHERS}
         self._stored = {
             each.candidate_hash: _pardoned(each) if self._deserves_retry(each) else each
-            for each in read_measurements(database, stored_under)
+            for each in stored
         }
         if any(each.samples_us and each.program != self._program for each in self.measurements):
             device.warn_once("program", _OTHER_PROGRAM)
@@ -93,7 +98,7 @@ class KernelRunner:
         return self.measurement(tiling).failure is not None
 
     def is_wrong(self, tiling: Tiling) -> bool:
-        return (self.measurement(tiling).failure or "").startswith(WRONG_RESULT)
+        return _is_wrong(self.measurement(tiling))
 
     def is_ours(self, tiling: Tiling) -> bool:
         """Whether this very search asked for it, now or before a break."""
@@ -107,6 +112,18 @@ class KernelRunner:
         return None if self.has_failed(tiling) else self.samples_us(tiling, SCREENING)[0]
 
     # Running
+
+    def leave_other_devices(self) -> None:
+        """Times of two devices do not compare. They are kept, but decide nothing here."""
+        for each in self.measurements:
+            if each.device not in ("", self._device.name):
+                series = {SCREENING: each.samples_us} | each.later_us
+                kept: dict[str, list[float]] = defaultdict(list)
+                for name, times_us in series.items():
+                    is_filed = name == CHECKS or name.startswith(_ELSEWHERE)
+                    kept[name if is_filed else f"{_ELSEWHERE}{each.device}: {name}"] += times_us
+                moved = replace(each, samples_us=[], later_us=dict(kept), device="")
+                self.save(moved if _is_wrong(each) else _pardoned(moved))
 
     def start_with(self, baselines: Sequence[Tiling]) -> Tiling:
         """The first that runs. It goes before any candidate, so a broken command costs none.
@@ -154,7 +171,6 @@ class KernelRunner:
         """
         if self._check and tiling not in self._checked_now and not self.has_failed(tiling):
             self._run(tiling, CHECKS)
-            self._doubts_checks |= self.has_failed(tiling)
             self._place_blame(tiling)
         return not self.has_failed(tiling)
 
@@ -184,14 +200,20 @@ class KernelRunner:
         check = tiling not in self._checked_now
         before = after = replace(self.measurement(tiling), program=self._program)
         judged = replace(before, checked_by=self._check or before.checked_by)
+        if series != CHECKS:
+            judged = replace(judged, device=self._device.name)
 
         def blame_in_advance() -> None:
-            if callable(self._device.settings.measure):  # its crash would take us with it
-                self.save(replace(judged, failure=_DIED))
+            """A callable's crash takes us with it. A tiling that has run before is no suspect."""
+            settings = self._device.settings
+            if callable(settings.measure) and not before.all_samples_us:
+                is_sure = not settings.devices[1:] or before.candidate_hash in self._died_once
+                self.save(replace(judged, failure=_DIED if is_sure else _DIED_AMONG_OTHERS))
 
         try:
             time_us = self._device.run(self._request(tiling), check, blame_in_advance)
             self._checked_now.add(tiling)
+            self._wrong.pop(before.candidate_hash, None)
             samples_us = [*self.samples_us(tiling, series), time_us]
             if series == SCREENING:
                 after = replace(judged, samples_us=samples_us)
@@ -200,24 +222,36 @@ class KernelRunner:
         except RunFailedError as failure:
             reason = "".join(each if each.isprintable() else " " for each in str(failure))
             after = replace(judged, failure=reason)
+            self.overturned += _is_wrong(after) and bool(before.all_samples_us)
         finally:
             self.save(after)
 
     def save(self, measurement: Measurement) -> None:
+        """In the store, a wrong result stands until that tiling has run well."""
+        written = measurement
+        if _is_wrong(measurement):
+            self._wrong[measurement.candidate_hash] = measurement
+        elif wrong := self._wrong.get(measurement.candidate_hash):
+            written = replace(
+                measurement,
+                failure=wrong.failure,
+                checked_by=wrong.checked_by,
+                program=wrong.program,
+            )
         with self._database.writing() as connection:
-            save_measurement(connection, self._stored_under, measurement)
+            save_measurement(connection, self._stored_under, written)
         self._stored[measurement.candidate_hash] = measurement
 
     def _is_unchecked(self, tiling: Tiling) -> bool:
-        if self._doubts_checks:
+        if self._check and self.overturned:
             return tiling not in self._checked_now
         return self._check not in ("", self.measurement(tiling).checked_by)
 
     def _deserves_retry(self, stored: Measurement) -> bool:
         """On request, or under another command. Only a check can clear what a check found wrong."""
-        if not stored.failure:
-            return False
-        if stored.failure.startswith(WRONG_RESULT) and stored.checked_by not in ("", self._check):
+        if stored.failure in (None, _DIED_AMONG_OTHERS):
+            return bool(stored.failure)
+        if _is_wrong(stored) and stored.checked_by not in ("", self._check):
             return bool(self._check)
         return self._device.settings.retry_failed or stored.program != self._program
 
@@ -232,6 +266,23 @@ class KernelRunner:
             "is_default": tiling == template.default_tiling(),
             "launch": asdict(launch) | {"tiling_data": launch.tiling_data.hex()},
         }
+
+
+def device_of(stored: Sequence[Measurement]) -> str | None:
+    """The device whose times a kernel's search would go on from."""
+    return next((each.device for each in stored if each.device and each.samples_us), None)
+
+
+def counted_runs(stored: Sequence[Measurement]) -> int:
+    """The runs that a kernel's searches have taken."""
+    return sum(
+        len(each.all_samples_us) - len(each.later_us.get(CHECKS, ())) + bool(each.failure)
+        for each in stored
+    )
+
+
+def _is_wrong(measurement: Measurement) -> bool:
+    return (measurement.failure or "").startswith(WRONG_RESULT)
 
 
 def _pardoned(measurement: Measurement) -> Measurement:

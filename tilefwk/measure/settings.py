@@ -1,7 +1,7 @@
 """What `tune --measure` is told."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,6 +20,7 @@ Program: TypeAlias = str | Sequence[str] | Callable[[Request], Any]
 """A command line, its words, or a callable."""
 
 _MOST_REPEATS = 1000
+_MOST_DEVICES = 64
 _LARGEST_SCRIPT_BYTES = 2**20
 _LONGEST_SECONDS = 7 * 24 * 3600
 
@@ -35,7 +36,7 @@ class MeasureSettings:
     custom_candidates: int = 30  # no model narrows a custom kernel's down
     repeats: int = 3
     timeout: float = 300.0  # seconds for one run, which may have to compile the kernel
-    device: str = "0"
+    device: str = "0"  # or several, with commas between them
     retry_failed: bool = False
     folder: str | None = None  # where commands run, if not in the current one
 
@@ -48,11 +49,19 @@ class MeasureSettings:
         if not isinstance(seconds, int | float) or not 0 < seconds <= _LONGEST_SECONDS:
             fix = f"give seconds above 0, up to {_LONGEST_SECONDS:,}"
             raise InputError(f"{seconds!r} is not allowed", fix, "measure_timeout")
-        if not re.fullmatch(r"[\w.:-]{1,40}", self.device, re.ASCII):
-            raise InputError(f"{self.device[:60]!r} is not valid", "give one such as 0", "device")
+        if not all(re.fullmatch(r"[\w.:-]{1,40}", each, re.ASCII) for each in self.devices):
+            fix = "give one such as 0, or several such as 0,1,2,3"
+            raise InputError(f"{self.device[:60]!r} is not valid", fix, "device")
+        if len(set(self.devices)) < len(self.devices) or len(self.devices) > _MOST_DEVICES:
+            fix = f"name up to {_MOST_DEVICES} devices, each once"
+            raise InputError(f"{self.device[:60]!r} is not allowed", fix, "device")
         for place, program in (("measure", self.measure), ("check", self.check)):
             if program is not None and not callable(program):
                 command_words(program, place, self.folder)
+
+    @property
+    def devices(self) -> list[str]:
+        return [each.strip() for each in self.device.split(",")]
 
     @cached_property
     def check_digest(self) -> str:
@@ -102,5 +111,6 @@ def measure_settings(
     if candidates := fields.get("candidates", search_budget):
         fields["custom_candidates"] = candidates
     if "device" in fields:
-        fields["device"] = str(fields["device"])
+        is_one = isinstance(devices := fields["device"], str) or not isinstance(devices, Iterable)
+        fields["device"] = ",".join(map(str, [devices] if is_one else devices))
     return MeasureSettings(measure, **fields)

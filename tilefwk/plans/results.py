@@ -107,6 +107,8 @@ class DeviceUse:
     unmeasured: dict[str, str]  # kernel: why it has no measured result
     searched: tuple[str, ...] = ()  # the hashes of the kernels whose winner it has chosen anew
     warnings: tuple[str, ...] = ()  # the report's own `warnings` hold them too
+    runs_by_device: dict[str, int] = field(default_factory=dict)
+    set_aside: dict[str, str] = field(default_factory=dict)  # device: its last failure
 
 
 @dataclass(frozen=True)

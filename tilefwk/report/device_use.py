@@ -11,6 +11,8 @@ def device_lines(device: DeviceUse, most: int | None) -> Iterator[str]:
     """`most` limits each list; `--json` has them whole."""
     yield ""
     yield f"Device: {counted(device.runs, 'new run')}, within a budget of {device.budget:,}."
+    if len(device.runs_by_device) > 1:
+        yield "  " + ", ".join(f"device {d}: {runs:,}" for d, runs in device.runs_by_device.items())
     labels = defaultdict(list)
     for label, reason in device.unmeasured.items():
         labels[reason].append(label)

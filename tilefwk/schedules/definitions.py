@@ -23,12 +23,10 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 log = logging.getLogger(__name__)
 
 
-class TuneJob(BaseModel, frozen=True, extra="forbid"):
-    kind: Literal["tune"] = "tune"
-    path: str  # absolute
+class SearchingJob(BaseModel, frozen=True, extra="forbid"):
+    """For the misses, `soc` and `toolchain` say which of them the device can measure."""
+
     soc: str | None = None
-    kv_lens: str | None = None
-    settings: dict[str, object] = {}
     trials: int | None = None
     calibration: str | None = None
     toolchain: str | None = None
@@ -39,11 +37,16 @@ class TuneJob(BaseModel, frozen=True, extra="forbid"):
         return measure_settings(self.measure, self.trials, **self.measure_options)
 
 
-class MissesJob(BaseModel, frozen=True, extra="forbid"):
+class TuneJob(SearchingJob, frozen=True):
+    kind: Literal["tune"] = "tune"
+    path: str  # absolute
+    kv_lens: str | None = None
+    settings: dict[str, object] = {}
+
+
+class MissesJob(SearchingJob, frozen=True):
     kind: Literal["misses"] = "misses"
     budget_seconds: int
-    trials: int | None = None
-    calibration: str | None = None
 
 
 class VerifyJob(BaseModel, frozen=True, extra="forbid"):

@@ -48,7 +48,7 @@ def run_schedule(
                 last_rows = last_summary(database, schedule.name, input_name).get("rows", [])
                 summary = tune_inputs(job, setup_of(job), database, runner, last_rows)
             case MissesJob():
-                summary = tune_backlog(job, setup_of(job).calibration, database, runner, run_id)
+                summary = tune_backlog(job, setup_of(job), database, runner, run_id)
             case VerifyJob():
                 summary = _verify(database)
             case RetentionJob():
@@ -63,8 +63,7 @@ def run_schedule(
 def setup_of(job: TuneJob | MissesJob) -> Setup:
     """Raises InputError for a bad setting, so it also checks a job before it is saved."""
     settings = job.settings if isinstance(job, TuneJob) else {}
-    toolchain = job.toolchain if isinstance(job, TuneJob) else None
-    setup = resolve_setup(settings | {"autofuse_enable_pgo": True}, job.calibration, toolchain)
+    setup = resolve_setup(settings | {"autofuse_enable_pgo": True}, job.calibration, job.toolchain)
     search_settings(setup.config, trials=job.trials)
     return setup
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from tilefwk.base.errors import DamagedEntryError, InputError, StoreError
@@ -16,21 +17,25 @@ from tilefwk.kinds.registry import parse_op
 from tilefwk.kinds.target import Target
 from tilefwk.plans.keys import problem_of
 from tilefwk.schedules.definitions import MissesJob
+from tilefwk.schedules.measured_misses import device_jobs, measure_misses, priority
 from tilefwk.schedules.summary import JobSummary
+from tilefwk.serving.targets import Setup
 from tilefwk.sim.constants import Calibration
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_entries
 from tilefwk.storage.inventory import Selection, list_entries
 from tilefwk.storage.usage import MAX_QUEUED_BUCKETS, Miss, costliest_misses, remove_misses
+from tilefwk.tuning.kernel import KernelJob
 from tilefwk.tuning.pending import find_pending_work, search_settings
 from tilefwk.tuning.run import search_and_store
 from tilefwk.tuning.workers import Runner
 from tilefwk.upkeep.verification import live_timers, timers_under
 from tilefwk.workload import Workload
+from tilefwk.workload.fields import choose_chip
 
 _MOST_ROWS = 200
 _TUNED, _INVALID = "tuned", "invalid"  # these leave the queue
-_FAILED, _NEEDS_DEVICE = "failed", "needs a device"
+_FAILED, _NEEDS_DEVICE, _LATER = "failed", "needs a device", "later"
 
 log = logging.getLogger(__name__)
 
@@ -40,41 +45,84 @@ class _Wanted:
     name: str
     reason: str  # miss or stale
     read_problem: Callable[[], tuple[Op, Target]]
-    bucket: str | None = None
+    miss: Miss | None = None
 
 
 def tune_backlog(
-    job: MissesJob, calibration: Calibration | None, database: Database, runner: Runner, run_id: int
+    job: MissesJob, setup: Setup, database: Database, runner: Runner, run_id: int
 ) -> JobSummary:
     """No search starts once the budget is spent, but each run tunes at least one kernel."""
     deadline = time.monotonic() + job.budget_seconds
-    backlog = [*_misses(database), *_stale_entries(database, calibration)]
+    backlog = [*_misses(database), *_stale_entries(database, setup.calibration)]
     rows: list[dict[str, Any]] = []
+    outcomes, remarks = _measure(job, setup, backlog, deadline, database, run_id)
+    is_late = False
     for wanted in backlog:
-        outcome, problem = _attempt(wanted, job.trials, database, runner, run_id)
-        if wanted.bucket and outcome in (_TUNED, _INVALID):
+        outcome, problem = outcomes.get(wanted.miss.bucket if wanted.miss else "", ("", ""))
+        if outcome == _LATER or (is_late and not outcome):
+            continue
+        if outcome in ("", _TUNED):  # a measured kernel gets its simulated entry too
+            attempt = partial(_tune, wanted, bool(outcome), job.trials, database, runner, run_id)
+            outcome, problem = _attempt(wanted, attempt)
+        if wanted.miss and outcome in (_TUNED, _INVALID):
             with database.writing() as connection:
-                remove_misses(connection, [wanted.bucket])
+                remove_misses(connection, [wanted.miss.bucket])
         rows.append(
             {"kernel": wanted.name, "reason": wanted.reason, "outcome": outcome, "problem": problem}
         )
-        if outcome == _TUNED and time.monotonic() > deadline:
-            break
+        is_late |= outcome == _TUNED and time.monotonic() > deadline
     tuned = Counter(row["reason"] for row in rows if row["outcome"] == _TUNED)
     headline = (
         f"Misses tuned: {tuned['miss']}. Stale entries tuned again: {tuned['stale']}. "
         f"Not tuned: {len(rows) - tuned.total()}. Left for later: {len(backlog) - len(rows)}."
     )
     rows.sort(key=lambda row: not row["problem"])
-    return JobSummary(headline, rows[:_MOST_ROWS], any(row["outcome"] == _FAILED for row in rows))
+    return JobSummary(
+        " ".join([headline, *remarks]),
+        rows[:_MOST_ROWS],
+        any(row["outcome"] == _FAILED for row in rows),
+    )
 
 
-def _attempt(
-    wanted: _Wanted, trials: int | None, database: Database, runner: Runner, run_id: int
-) -> tuple[str, str]:
+def _measure(
+    job: MissesJob,
+    setup: Setup,
+    backlog: Sequence[_Wanted],
+    deadline: float,
+    database: Database,
+    run_id: int,
+) -> tuple[dict[str, tuple[str, str]], list[str]]:
+    """The outcome of each bucket that is the device's to tune, and remarks for the headline."""
+    if not (settings := job.measuring()):
+        return {}, []
+    chip = job.soc and choose_chip(job.soc, None, Path(), "--soc")[0]
+    found: list[tuple[tuple[float, ...], str, list[KernelJob]]] = []
+
+    def note(miss: Miss) -> str:
+        op, target = _requested(miss)
+        if not op.measured_by_command:
+            return ""
+        if chip and chip.name != target.chip.name:
+            return f"needs the chip {target.chip.name}"
+        if setup.toolchain not in ("", target.toolchain):
+            return f"needs the toolchain {target.toolchain!r}"
+        found.append((priority(miss, op), miss.bucket, device_jobs(op, target, job.trials)))
+        return _LATER
+
+    outcomes = {
+        each.miss.bucket: _attempt(each, partial(note, each.miss)) for each in backlog if each.miss
+    }
+    wanted = {bucket: kernels for _, bucket, kernels in sorted(found)}
+    measured = measure_misses(wanted, settings, deadline, database, run_id)
+    outcomes |= dict.fromkeys(measured.done, (_TUNED, ""))
+    outcomes |= {bucket: (_FAILED, reason) for bucket, reason in measured.failed.items()}
+    return outcomes, [f"Device runs: {measured.runs:,} of {settings.budget:,}.", *measured.warnings]
+
+
+def _attempt(wanted: _Wanted, attempt: Callable[[], str]) -> tuple[str, str]:
     """The outcome, and the problem if there was one. No one kernel may stop the rest."""
     try:
-        return _tune(*wanted.read_problem(), trials, database, runner, run_id), ""
+        return attempt(), ""
     except StoreError:
         raise
     except Exception as error:  # noqa: BLE001
@@ -84,10 +132,16 @@ def _attempt(
 
 
 def _tune(
-    op: Op, target: Target, trials: int | None, database: Database, runner: Runner, run_id: int
+    wanted: _Wanted,
+    is_measured: bool,
+    trials: int | None,
+    database: Database,
+    runner: Runner,
+    run_id: int,
 ) -> str:
+    op, target = wanted.read_problem()
     if not op.has_model:
-        return _NEEDS_DEVICE
+        return _TUNED if is_measured else _NEEDS_DEVICE
     search = search_settings(target.config, trials=trials)
     pending = find_pending_work(
         Workload(target.chip, (op,), places=("",)), target, search, database
@@ -99,7 +153,7 @@ def _tune(
 
 def _misses(database: Database) -> list[_Wanted]:
     return [
-        _Wanted(miss.name, "miss", partial(_requested, miss), miss.bucket)
+        _Wanted(miss.name, "miss", partial(_requested, miss), miss)
         for miss in costliest_misses(database, MAX_QUEUED_BUCKETS)
     ]
 

@@ -2,48 +2,53 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
-from tilefwk.base.errors import DamagedEntryError, InputError
-from tilefwk.kinds.pinning import parameter_values
+from tilefwk.base.errors import DamagedEntryError
 from tilefwk.kinds.protocols import Modelled
-from tilefwk.kinds.template import Template
 from tilefwk.measure.runner import KernelRunner
 from tilefwk.plans.kernel import check_launch
 from tilefwk.search.evaluator import rank
 from tilefwk.search.kernel import SearchResult
-from tilefwk.space import Tiling, TilingFields, as_tiling
+from tilefwk.space import Tiling, as_tiling
 from tilefwk.tuning.kernel import search_kernel
 from tilefwk.tuning.measure_plan import MeasureJob
+from tilefwk.tuning.other_shapes import OtherShape
 
+_BORROWED = 2  # winners of the nearest shapes
 _POOL = 4000  # of the model's fastest tilings
 _SLOWEST = 1.25  # times the model's best: about twice its median error
 _SPEED_WEIGHT = 8  # a tiling that is 9% slower must be twice as far from the others
 
 
-def tiling_of(template: Template[Any], fields: TilingFields) -> Tiling | None:
-    """A stored tiling, if it is a legal one of this template."""
-    with suppress(InputError, KeyError):
-        values = parameter_values(template, fields)
-        tiling = tuple(values[parameter.name] for parameter in template.parameters)
-        if len(values) == len(tiling) and not template.violations(tiling):
-            return tiling
-    return None
+@dataclass(frozen=True)
+class Finalists:
+    tilings: list[Tiling]
+    rejections: dict[str, int]  # of the search that found them, by constraint
+    screenings: int  # runs of each, before the leader is chosen
 
 
 def modelled_finalists(
-    job: MeasureJob, template: Modelled[Any], runner: KernelRunner, favourite: Tiling | None
-) -> tuple[list[Tiling], dict[str, int]]:
-    """The simulated winner, then fast tilings that differ most; with the search's rejections.
+    job: MeasureJob,
+    template: Modelled[Any],
+    runner: KernelRunner,
+    favourite: Tiling | None,
+    shapes: Sequence[OtherShape],
+) -> Finalists:
+    """The simulated winner and those of other shapes, then fast tilings that differ most.
 
     A larger number of candidates only adds to the end of the list.
     """
     found = search_kernel(job.kernel, template)
-    first = [*filter(None, [favourite]), *template.reference_tilings().values()]
+    first = [
+        favourite or found.best(1)[0],
+        *filter(None, (each.winner for each in shapes[:_BORROWED])),
+    ]
+    first += [*template.reference_tilings().values()]
     seen = {runner.candidate_hash(template.default_tiling())}
 
     def is_new_and_sound(tiling: Tiling) -> bool:
@@ -56,8 +61,15 @@ def modelled_finalists(
             return False
         return True
 
-    offers = chain(first, _far_apart(found, [template.default_tiling(), *first]))
-    return list(islice(filter(is_new_and_sound, offers), job.candidates)), found.rejections
+    others = _far_apart(found, [template.default_tiling(), *first])
+    offers = chain(first, (each for each in others if not _did_badly(each, shapes)))
+    tilings = list(islice(filter(is_new_and_sound, offers), job.candidates))
+    return Finalists(tilings, found.rejections, job.measuring.repeats)
+
+
+def _did_badly(tiling: Tiling, shapes: Sequence[OtherShape]) -> bool:
+    results = [each.slowdowns[tiling] for each in shapes if tiling in each.slowdowns]
+    return bool(results) and all(each is None or each > _SLOWEST for each in results)
 
 
 def _far_apart(found: SearchResult, taken: Sequence[Tiling]) -> Iterator[Tiling]:

@@ -1,6 +1,7 @@
 """Sharing a budget of device runs among a workload's kernels, the costliest first.
 
-Shares do not depend on what is already stored, so the same command always means the same work.
+A kernel is promised the most that it could need, and what it leaves goes to the next. A finished
+kernel is charged what it once took, so the same command always means the same work.
 """
 
 import logging
@@ -12,15 +13,18 @@ from typing import Any
 from tilefwk.base.errors import InputError
 from tilefwk.cache.key import FunctionKey, canonical_json, digest
 from tilefwk.measure.confirmation import confirmation_runs
+from tilefwk.measure.runner import counted_runs
 from tilefwk.measure.settings import MeasureSettings, program_digest
 from tilefwk.plans.kernel import untuned_plan
-from tilefwk.plans.keys import baseline_key, measured_key
+from tilefwk.plans.keys import baseline_key, measured_key, measurements_hash
 from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.storage.database import Database
-from tilefwk.storage.searches import searches_made
+from tilefwk.storage.measurements import Measurement, read_measurements
+from tilefwk.storage.searches import SearchRecord, read_searches
 from tilefwk.tuning.kernel import KernelJob
 
 CUSTOM_FINALISTS = 5  # of a custom kernel's search, which are screened with repeats
+_CHOSEN = ("seed", "sampler", "algo", "calibration", "repeats", "command", "check")
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +47,11 @@ class MeasureJob:
         kernel, search = self.kernel, self.kernel.search
         proposer: dict[str, Any] = {"seed": search.seed, "seconds": search.seconds}
         if kernel.op.has_model:
-            proposer = kernel.settings | {"model": kernel.key.time_source}
+            calibration = kernel.target.calibration
+            constants = digest(canonical_json(calibration.values)) if calibration else ""
+            proposer = kernel.settings | {"calibration": constants}
         return proposer | {
+            "sampler": search.sampler_name,
             "candidates": self.candidates,
             "most_runs": self.most_runs,
             "repeats": self.measuring.repeats,
@@ -56,17 +63,25 @@ class MeasureJob:
     def search_key(self) -> str:
         return digest(canonical_json(self.settings))
 
+    def stored_runs(self, database: Database) -> list[Measurement]:
+        return read_measurements(database, measurements_hash(self.kernel.op, self.kernel.target))
+
 
 @dataclass(frozen=True)
 class MeasurePlan:
     settings: MeasureSettings
     jobs: tuple[MeasureJob, ...]
-    left_out: tuple[KernelJob, ...]  # the kernels that the budget does not reach
+    left_out: tuple[KernelJob, ...]  # in order; the budget does not reach them, or not yet
+    runs_left: int  # that no job has been promised
+    deadline: float = math.inf  # of time.monotonic; no kernel but the first starts after it
 
     @property
     def waiting(self) -> list[MeasureJob]:
+        return list(filter(self.needs_device, self.jobs))
+
+    def needs_device(self, job: MeasureJob) -> bool:
         """A finished search's winner still has to pass the check as it is now."""
-        return [job for job in self.jobs if not job.is_done or self.settings.check is not None]
+        return not job.is_done or self.settings.check is not None
 
 
 def plan_measurements(
@@ -76,22 +91,49 @@ def plan_measurements(
     entries: EntryReader,
 ) -> MeasurePlan:
     """`kernels` come with their counts."""
-    jobs, left_out, runs_left = [], [], settings.budget
-    ordered = [kernel for kernel, _ in sorted(kernels, key=lambda each: -_cost_us(*each))]
-    for kernel in ordered:
-        if job := _share(kernel, settings, runs_left):
-            jobs.append(job)
-            runs_left -= job.most_runs
-        else:
-            left_out.append(kernel)
-    if left_out and not jobs:
-        fix = f"give at least {_needed_runs(ordered[0], settings, 1)}"
-        raise InputError(f"{settings.budget} runs cannot confirm any gain", fix, "measure_budget")
     if not kernels:
         log.warning("there is nothing to measure: pinned kernels are not tuned")
-    made = set() if settings.retry_failed else searches_made(database, [j.key.hash for j in jobs])
-    jobs = [replace(job, is_done=_is_done(job, made, entries)) for job in jobs]
-    return MeasurePlan(settings, tuple(jobs), tuple(left_out))
+    ordered = [kernel for kernel, _ in sorted(kernels, key=lambda each: -_cost_us(*each))]
+    return plan_in_order(ordered, settings, database, entries)
+
+
+def plan_in_order(
+    kernels: Sequence[KernelJob],
+    settings: MeasureSettings,
+    database: Database,
+    entries: EntryReader,
+) -> MeasurePlan:
+    require_budget(settings)
+    plan = MeasurePlan(settings, (), tuple(kernels), settings.budget)
+    return extended(plan, database, entries, is_idle=True)
+
+
+def require_budget(settings: MeasureSettings) -> None:
+    if settings.budget < (least := 2 * settings.repeats + confirmation_runs(settings.repeats)):
+        problem = f"{settings.budget} runs cannot confirm any gain"
+        raise InputError(problem, f"give at least {least}", "measure_budget")
+
+
+def extended(
+    plan: MeasurePlan, database: Database, entries: EntryReader | None = None, *, is_idle: bool
+) -> MeasurePlan:
+    """With the next kernels that fit. A share is cut only when no other job can give runs back."""
+    jobs, runs_left, settings = [], plan.runs_left, plan.settings
+    entries = entries or EntryReader(database)
+    for kernel in plan.left_out:
+        job = _share(kernel, settings, runs_left if is_idle else settings.budget)
+        if job is None or job.most_runs > runs_left:
+            break
+        job = replace(job, is_done=_is_done(job, database, entries))
+        is_idle &= not plan.needs_device(job)
+        runs_left -= job.most_runs if plan.needs_device(job) else charged_runs(job, database)
+        jobs.append(job)
+    left_out = plan.left_out[len(jobs) :]
+    return replace(plan, jobs=(*plan.jobs, *jobs), left_out=left_out, runs_left=runs_left)
+
+
+def charged_runs(job: MeasureJob, database: Database) -> int:
+    return min(job.most_runs, counted_runs(job.stored_runs(database)))
 
 
 def _cost_us(kernel: KernelJob, count: int) -> float:
@@ -122,8 +164,20 @@ def _needed_runs(kernel: KernelJob, settings: MeasureSettings, candidates: int) 
     return candidates + finalists * (repeats - 1) + repeats + confirmation_runs(repeats)
 
 
-def _is_done(job: MeasureJob, made: set[tuple[str, str]], entries: EntryReader) -> bool:
+def _is_done(job: MeasureJob, database: Database, entries: EntryReader) -> bool:
     op, target = job.kernel.op, job.kernel.target
-    plan = entries.stored(op, target, job.key)
-    is_current = plan and plan.entry and plan.entry.baseline_key == baseline_key(op, target)
-    return bool(is_current) and (job.key.hash, job.search_key) in made
+    plan = None if job.measuring.retry_failed else entries.stored(op, target, job.key)
+    if not (plan and plan.entry and plan.entry.baseline_key == baseline_key(op, target)):
+        return False
+    return any(_covers(each, job.settings) for each in read_searches(database, job.key.hash))
+
+
+def _covers(made: SearchRecord, wanted: dict[str, Any]) -> bool:
+    """By what the user chose, so that no release with another model or default costs a run."""
+    had = {"calibration": wanted.get("calibration")} | made.settings  # format 1 did not record it
+    most_runs = had.get("most_runs", 0)
+    return (
+        all(had.get(name) == wanted.get(name) for name in _CHOSEN)
+        and had.get("candidates", 0) >= wanted["candidates"]
+        and (most_runs >= wanted["most_runs"] or made.evaluations < most_runs)
+    )

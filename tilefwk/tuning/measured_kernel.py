@@ -5,6 +5,7 @@ from statistics import median
 from typing import Any
 
 from tilefwk.cache.key import FunctionKey, canonical_json, digest
+from tilefwk.kinds.pinning import tiling_of
 from tilefwk.kinds.protocols import Modelled, UserSpace
 from tilefwk.kinds.registry import template_for
 from tilefwk.kinds.target import Target
@@ -20,46 +21,50 @@ from tilefwk.serving.planner import serve
 from tilefwk.space import Tiling
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import keep_better, remove_entries
-from tilefwk.storage.searches import SearchRecord, save_searches
-from tilefwk.tuning.finalists import modelled_finalists, tiling_of
+from tilefwk.storage.searches import SearchRecord, read_searches, save_searches
+from tilefwk.tuning.finalists import modelled_finalists
 from tilefwk.tuning.kernel import KernelJob
 from tilefwk.tuning.measure_plan import MeasureJob
 from tilefwk.tuning.measured_search import searched_finalists
+from tilefwk.tuning.other_shapes import other_shapes
 
 
-def measure_kernel(job: MeasureJob, device: Device, database: Database) -> bool:
+def measure_kernel(job: MeasureJob, device: Device, database: Database, most_runs: int) -> bool:
     """Stores its winner. False if a finished search's winner only had to pass the check again.
 
     Raises OutOfRunsError or NoBaselineError if there is no winner to store.
     """
     op, target, runs_before = job.kernel.op, job.kernel.target, device.runs
-    template, entries = template_for(op, target), EntryReader(database)
-    runner = _runner(job.kernel, template, device, database, job.most_runs)
-    baseline = runner.start_with(
-        template.baselines if isinstance(template, UserSpace) else [template.default_tiling()]
-    )
-    holder = _tiling(template, entries.stored(op, target, job.key))
-    if holder is not None and not _keeps_its_entry(job.kernel, holder, runner, database):
-        holder = None
-    if job.is_done and holder is not None:
-        return False
+    entries = EntryReader(database)
+    held = entries.stored(op, target, job.key)
+    if held and job.is_done:
+        runner = _runner(job.kernel, held.template, device, database, most_runs)
+        runner.start_with(_baselines(held.template))
+        if _keeps_its_entry(job.kernel, held.values, runner, database):
+            return False
+        held = None
+    template = template_for(op, target)
+    runner = _runner(job.kernel, template, device, database, most_runs - device.runs + runs_before)
+    runner.leave_other_devices()
+    baseline, holder = runner.start_with(_baselines(template)), _tiling(template, held)
+    if holder is not None:
+        _keeps_its_entry(job.kernel, holder, runner, database)
+    shapes = other_shapes(job, template, database)
     while True:
+        overturned = runner.overturned
         if isinstance(template, Modelled):
             favourite = _tiling(template, entries.stored(op, target, job.kernel.key))
-            finalists, rejections = modelled_finalists(job, template, runner, favourite)
+            found = modelled_finalists(job, template, runner, favourite, shapes)
         else:
-            finalists, rejections = searched_finalists(job, template, runner, baseline)
-        verdict = confirm_winner(runner, baseline, finalists, holder, job.measuring.repeats)
-        if runner.passes_check(verdict.winner):
+            may_stop_early = not _asks_for_more(job, database)
+            found = searched_finalists(job, template, runner, baseline, shapes, may_stop_early)
+        repeats = job.measuring.repeats
+        verdict = confirm_winner(runner, baseline, found.tilings, holder, repeats, found.screenings)
+        if runner.passes_check(verdict.winner) and runner.overturned == overturned:
             break
-    search = SearchRecord(
-        job.key.hash,
-        job.search_key,
-        job.settings,
-        device.runs - runs_before,
-        {"rejections": rejections},
-    )
-    store_winner(database, job.key, target, runner, finalists, verdict, search)
+    runs, summary = device.runs - runs_before, {"rejections": found.rejections}
+    search = SearchRecord(job.key.hash, job.search_key, job.settings, runs, summary)
+    store_winner(database, job.key, target, runner, found.tilings, verdict, search)
     return True
 
 
@@ -107,6 +112,16 @@ def check_served(kernel: KernelJob, device: Device, database: Database, most_run
             return f"is not checked, as its run failed ({reason})"
         rejected.add(tiling)
         _remove_measured_entry(kernel, database)
+
+
+def _baselines(template: Template[Any]) -> list[Tiling]:
+    return template.baselines if isinstance(template, UserSpace) else [template.default_tiling()]
+
+
+def _asks_for_more(job: MeasureJob, database: Database) -> bool:
+    """The user names a sampler, or more candidates than this kernel's last search had."""
+    had = [each.settings.get("candidates", 0) for each in read_searches(database, job.key.hash)]
+    return bool(job.kernel.search.sampler_name) or job.candidates > max(had, default=job.candidates)
 
 
 def _keeps_its_entry(

@@ -1,55 +1,113 @@
 """Searching on the device itself, with one run for each tiling, where no model can choose."""
 
+import math
+import time
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from itertools import islice
+from statistics import median
 from typing import Any
 
-from tilefwk.kinds.pinning import parameter_values
-from tilefwk.kinds.protocols import UserSpace
+from tilefwk.kinds.pinning import tiling_of
 from tilefwk.kinds.template import Template
 from tilefwk.measure.runner import KernelRunner, OutOfRunsError
-from tilefwk.search.discrete import Constraint, Point, minimize
+from tilefwk.search.discrete import search_space
 from tilefwk.space import Tiling
-from tilefwk.tuning.finalists import tiling_of
+from tilefwk.tuning.finalists import Finalists
 from tilefwk.tuning.measure_plan import CUSTOM_FINALISTS, MeasureJob
+from tilefwk.tuning.other_shapes import OtherShape
+from tilefwk.tuning.warm_start import WarmStart
+
+_SMALL_SPACE = 12  # tilings; a warm start would run as many
+_USUAL_TILINGS = 14  # with the baseline; past that, only a step that has just paid leads to more
+_LAST_STEPS = 5  # runs that a misled search keeps for steps from its best
+_DEVIATIONS = 4  # of one run's noise: a tiling further behind the leader is really slower
+_NEAR_ENOUGH = 0.025  # if that reaches no further, which of the near ones wins matters little
 
 
 def searched_finalists(
-    job: MeasureJob, template: Template[Any], runner: KernelRunner, baseline: Tiling
-) -> tuple[list[Tiling], dict[str, int]]:
+    job: MeasureJob,
+    template: Template[Any],
+    runner: KernelRunner,
+    baseline: Tiling,
+    shapes: Sequence[OtherShape],
+    may_stop_early: bool,
+) -> Finalists:
     """The best of a search with one run for each point. Every earlier run is reused free."""
-
-    def tried() -> list[Tiling]:
-        stored = (tiling_of(template, each.tiling) for each in runner.measurements if each.has_run)
-        return list(filter(None, stored))
-
-    known = tried()
-    spent = sum(runner.is_ours(tiling) for tiling in known if tiling != baseline)
-    rejections: dict[str, int] = {}
+    search = _Search(job, template, runner, baseline)
+    is_warm = bool(shapes) and math.prod(len(p.values) for p in template.parameters) > _SMALL_SPACE
     with suppress(OutOfRunsError):
-        rejections = minimize(
-            {each.name: each.labels or each.values for each in template.parameters},
-            lambda point: runner.run_once(_tiling(template, point)),
-            constraints=_constraints(template),
-            evaluations=max(0, job.candidates - spent),
-            seed=job.kernel.search.seed,
-            seconds=job.kernel.search.seconds,
-            known=[(template.describe(tiling), runner.first_run_us(tiling)) for tiling in known],
-            starts=[m.tiling for m in runner.measurements if tiling_of(template, m.tiling)],
-        ).rejections
-    working = [each for each in tried() if each != baseline and not runner.has_failed(each)]
-    working.sort(key=lambda tiling: (runner.first_run_us(tiling), tiling))
+        if is_warm:
+            search.from_other_shapes(shapes, may_stop_early)
+        else:
+            search.by_sampler(search.runs_left)
+    working = [each for each, time_us in search.times_us.items() if time_us and each != baseline]
+    working.sort(key=lambda tiling: (search.times_us[tiling], tiling))
     # Free, unless a point was measured before there was a check: that runs now.
     right = (tiling for tiling in working if runner.run_once(tiling) is not None)
-    return list(islice(right, min(job.candidates, CUSTOM_FINALISTS))), rejections
+    tilings = list(islice(right, min(job.candidates, CUSTOM_FINALISTS)))
+    if not is_warm or not tilings:
+        return Finalists(tilings, search.rejections, job.measuring.repeats)
+    reach = _DEVIATIONS * median(shape.noise for shape in shapes)
+    first_us = [search.times_us[each] or math.inf for each in tilings]
+    near = sum(each <= first_us[0] * (1 + reach) for each in first_us)
+    if near == 1 or reach < _NEAR_ENOUGH:
+        return Finalists(tilings, search.rejections, screenings=1)
+    return Finalists(tilings[:near], search.rejections, job.measuring.repeats)
 
 
-def _tiling(template: Template[Any], point: Point) -> Tiling:
-    return tuple(parameter_values(template, point).values())
+class _Search:
+    def __init__(
+        self, job: MeasureJob, template: Template[Any], runner: KernelRunner, baseline: Tiling
+    ) -> None:
+        self._settings, self._template, self._runner = job.kernel.search, template, runner
+        self._deadline = time.monotonic() + self._settings.seconds
+        stored = [t for m in runner.measurements if (t := tiling_of(template, m.tiling))]
+        self._to_retry = [each for each in stored if not runner.measurement(each).has_run]
+        self.times_us = {t: runner.first_run_us(t) for t in stored if t not in self._to_retry}
+        spent = sum(runner.is_ours(each) for each in self.times_us if each != baseline)
+        self.runs_left = job.candidates - spent
+        self.rejections: dict[str, int] = {}
 
+    def from_other_shapes(self, shapes: Sequence[OtherShape], may_stop_early: bool) -> None:
+        """The sampler gets the whole budget only where they mislead, or the user asks for it."""
+        warm = WarmStart(self._template, shapes, self._run, self.times_us)
+        warm.search()
+        while True:
+            leader = warm.best
+            if warm.is_misled or not may_stop_early:
+                self.by_sampler(self.runs_left - _LAST_STEPS, shapes)
+                warm.start_afresh()
+                self.by_sampler(self.runs_left, shapes)
+                return
+            for tiling in warm.trades()[: max(0, _USUAL_TILINGS - len(self.times_us))]:
+                self._run(tiling)
+            if warm.best == leader:
+                self.by_sampler(_USUAL_TILINGS - 1 - len(self.times_us), shapes)
+            if warm.best == leader:
+                return
+            warm.start_afresh()
 
-def _constraints(template: Template[Any]) -> dict[str, Constraint]:
-    if isinstance(template, UserSpace):
-        return dict(template.constraints)
-    return {"legality": partial(tiling_of, template)}
+    def by_sampler(self, runs: int, shapes: Sequence[OtherShape] = ()) -> None:
+        for tiling in self._to_retry:
+            self._run(tiling)
+        if runs > 0 and self.runs_left > 0:
+            self.rejections = search_space(
+                self._template,
+                self._run,
+                evaluations=min(runs, self.runs_left),
+                seed=self._settings.seed,
+                known=list(self.times_us.items()),
+                sampler=self._settings.new_sampler(),
+                hints=[each for shape in shapes for each in shape.slowdowns.items()],
+            ).rejections
+
+    def _run(self, tiling: Tiling) -> float | None:
+        if tiling not in self.times_us:
+            if self.runs_left <= 0 or (
+                self.times_us.keys() - {tiling} and time.monotonic() > self._deadline
+            ):
+                raise OutOfRunsError
+            self.runs_left -= 1
+            self.times_us[tiling] = self._runner.run_once(tiling)
+        return self.times_us[tiling]

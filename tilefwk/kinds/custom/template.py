@@ -1,9 +1,8 @@
 """The template of a custom op: legality and a default, but no cost model."""
 
-from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property, partial
+from collections.abc import Iterator, Mapping
+from functools import cached_property
 from itertools import islice
-from typing import Any
 
 from tilefwk.base.errors import InputError
 from tilefwk.kinds.custom.record import CustomOp
@@ -28,10 +27,6 @@ class CustomTemplate(UserSpace[CustomOp], TritonForm[CustomOp]):
 
     def checks(self, candidates: Candidates) -> Iterator[Check]:
         return self.space.checks(candidates)
-
-    @property
-    def constraints(self) -> dict[str, Callable[[dict[str, Any]], bool]]:
-        return {name: partial(self.space.holds, name) for name in self.space.rule_names}
 
     def triton_setting(self, tiling: Tiling) -> TileSetting:
         """The user's parameters are their kernel's block sizes."""

@@ -1,0 +1,79 @@
+"""Queued shapes on the user's device, the costliest first, as far as a budget of runs goes."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from tilefwk.kinds.record import Op
+from tilefwk.kinds.registry import kernels_of
+from tilefwk.kinds.target import Target
+from tilefwk.measure.device import open_devices
+from tilefwk.measure.settings import MeasureSettings
+from tilefwk.plans.kernel import untuned_plan
+from tilefwk.plans.keys import function_key, measured_key
+from tilefwk.serving.entry_reader import EntryReader
+from tilefwk.storage.database import Database
+from tilefwk.storage.usage import Miss
+from tilefwk.tuning.kernel import KernelJob
+from tilefwk.tuning.measure_plan import plan_in_order
+from tilefwk.tuning.measuring import Measuring
+from tilefwk.tuning.pending import search_settings
+
+
+@dataclass(frozen=True)
+class MeasuredMisses:
+    """By bucket. A miss that is in neither was not reached."""
+
+    done: set[str]
+    failed: dict[str, str]
+    runs: int
+    warnings: list[str]
+
+
+def device_jobs(op: Op, target: Target, trials: int | None) -> list[KernelJob]:
+    """Raises InputError for an op that cannot be run at all."""
+    search, kernels = search_settings(target.config, trials=trials), kernels_of(op, target)
+    plans = [untuned_plan(kernel, target) for kernel in kernels if not kernel.tiling]
+    return [KernelJob(plan.op, target, function_key(plan.op, target), search) for plan in plans]
+
+
+def priority(miss: Miss, op: Op) -> tuple[float, ...]:
+    """Lowest first. Kernels of unknown cost lead, as in a tune: the most asked for, the largest."""
+    return -(miss.cost_us or math.inf), -miss.count, -math.prod(op.sizes())
+
+
+def measure_misses(
+    wanted: Mapping[str, list[KernelJob]],
+    settings: MeasureSettings,
+    deadline: float,
+    database: Database,
+    run_id: int,
+) -> MeasuredMisses:
+    """`wanted` has each bucket's kernels, in order."""
+
+    def lacking() -> dict[str, list[KernelJob]]:
+        entries = EntryReader(database)
+        return {
+            bucket: [
+                k
+                for k in kernels
+                if not entries.stored(k.op, k.target, measured_key(k.key, k.target))
+            ]
+            for bucket, kernels in wanted.items()
+        }
+
+    distinct = {measured_key(k.key, k.target): k for kernels in lacking().values() for k in kernels}
+    plan = plan_in_order(list(distinct.values()), settings, database, EntryReader(database))
+    with open_devices(settings) as devices:
+        work = Measuring(replace(plan, deadline=deadline), devices, database)
+        work.run(run_id)
+    failures = {measured_key(k.key, k.target): reason for k, reason in work.failed}
+    left = lacking()
+    failed = {
+        bucket: reason
+        for bucket, kernels in left.items()
+        for kernel in kernels
+        if (reason := failures.get(measured_key(kernel.key, kernel.target)))
+    }
+    done = {bucket for bucket in left if not left[bucket]}
+    return MeasuredMisses(done, failed, work.runs, work.set_aside_warnings)
