@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         tune,
     )
     from tilefwk.base.errors import InputError, MissError, StoreError, TilefwkError
+    from tilefwk.kinds.attention.order_requests import order_requests
     from tilefwk.search.discrete import minimize
     from tilefwk.search.sampler import SurrogateSampler
     from tilefwk.workload import load
@@ -34,10 +35,12 @@ __all__ = [
     "make_workload",
     "minimize",
     "open_cache",
+    "order_requests",
     "replay",
     "tune",
 ]
 _MODULES = {"load": "workload", "minimize": "search.discrete", "SurrogateSampler": "search.sampler"}
+_MODULES["order_requests"] = "kinds.attention.order_requests"
 
 
 def __getattr__(name: str) -> Any:

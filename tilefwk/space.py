@@ -4,7 +4,7 @@ Op kinds describe a space and searches walk it; neither imports the other.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -82,6 +82,10 @@ class Space(ABC):
     def violations(self, tiling: Tiling) -> list[Violation]:
         """Why this tiling is illegal; empty if it is legal."""
         return _broken(self.checks(as_candidates([tiling]))) or _broken(self.late_checks(tiling))
+
+    def spelled_out(self, fields: Mapping[str, int | str]) -> Mapping[str, int | str]:
+        """A field for each parameter, where `describe` writes many as one."""
+        return fields
 
     def describe(self, tiling: Tiling) -> TilingFields:
         return {

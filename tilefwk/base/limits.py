@@ -27,6 +27,7 @@ MAX_VECTOR_INPUTS = 1024  # of one concat, sum or fused kernel
 MAX_FUSED_NODES = 512  # in one fused kernel; the vendor's default cap is 64
 MAX_BLOCKS = 2**20  # in one launch of a vector kernel
 MAX_ATTENTION_ROWS = 2**20  # rows of one head's grid that the cost model times; about 400 MB
+MAX_DEALT_RUNS = 2**18  # requests, plus runs of 128 queries, of one TND call on A2 and A3
 MAX_ATTENTION_SCORES = 2**53  # keeps the sum of all block times inside int64
 MAX_MATMUL_AXIS = 2**31 - 1  # the tiling struct holds each size in a signed 32-bit word
 MAX_EXPERTS = 4096

@@ -19,6 +19,8 @@ STATUS_NOTES = (
     "timing says whether a kernel's times are simulated or measured. Confirm a simulated gain on "
     "a device.",
     "is_tie marks a gain inside the noise: such a tiling is not worth applying.",
+    "Under apply `order`, the tiling lists the requests' indices in their new order. Its gain is "
+    "that of the attention call, and not of the step.",
 )
 
 
@@ -41,6 +43,7 @@ class Exported:
         shown = {"baseline": plan.baseline, "apply": plan.apply} | shown
         return {name: shown[name] for name in _SHOWN} | {
             "tiling": dict(sorted(plan.tiling.items())),
+            "order": plan.order and list(plan.order),
             "tiling_key": plan.launch.tiling_key,
             "block_dim": plan.launch.block_dim,
             "workspace_bytes": plan.launch.workspace_bytes,

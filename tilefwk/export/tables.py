@@ -56,6 +56,7 @@ def csv_table(kernels: Sequence[Exported], soc: str) -> str:
         facts = kernel.facts()
         least, most = facts.pop("gain_range") or (None, None)
         facts |= {"soc": soc, "gain_least": least, "gain_most": most}
+        del facts["order"]  # the tiling has it
         facts["tiling"] = tiling_text(facts.pop("tiling"))
         rows.append({name: _cell(value) for name, value in facts.items()})
     text = io.StringIO()

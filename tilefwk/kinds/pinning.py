@@ -18,7 +18,7 @@ def parameter_values(space: Space, fields: Mapping[str, int | str]) -> dict[str,
     """Check the names, and turn each label into its value."""
     parameters = {parameter.name: parameter for parameter in space.parameters}
     values = {}
-    for spelling, value in fields.items():
+    for spelling, value in space.spelled_out(fields).items():
         place = f"tiling.{spelling[:60]}"
         name = spelling if spelling in parameters else _meant(spelling, parameters, place)
         if name in values:

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tilefwk.base.arithmetic import Floats
+from tilefwk.base.arithmetic import Floats, Integers
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.kinds.languages import TileSetting
 from tilefwk.kinds.record import Tensor
@@ -146,12 +146,32 @@ class TritonForm(Template[OpT]):
     def triton_setting(self, tiling: Tiling) -> TileSetting: ...
 
 
-class RequestOrder(Template[OpT]):
+class RequestOrder(Modelled[OpT]):
     """A kernel that is tuned by the order of its requests: the route `order`."""
 
     @abstractmethod
     def order(self, tiling: Tiling) -> tuple[int, ...]:
         """The requests' indices, in their new order."""
+
+    @property
+    @abstractmethod
+    def path(self) -> str:
+        """The name of the way in which the kernel deals this batch to its cores."""
+
+    @abstractmethod
+    def keys_per_core(self, tiling: Tiling) -> tuple[int, ...]: ...
+
+    @abstractmethod
+    def quick_tiling(self) -> tuple[Tiling, float]: ...
+
+    @property
+    @abstractmethod
+    def interchangeable(self) -> list[Integers]:
+        """Groups of positions whose requests may change places."""
+
+    @abstractmethod
+    def swapped_time_us(self, tiling: Tiling, pairs: Integers) -> Floats:
+        """The closed-form time after each swap of two positions of one group."""
 
 
 class BankForm(Template[OpT]):

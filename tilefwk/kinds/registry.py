@@ -115,7 +115,7 @@ def template_for(op: Op, target: Target) -> Template[Any]:
     attempt = kind_named(op.kind).select(op, target)
     if attempt.template is None:
         raise attempt.error or AssertionError("a failed attempt carries its error")
-    return attempt.template
+    return attempt.template.for_tiling(op.tiling) if op.tiling else attempt.template
 
 
 def model_for(op: Op, target: Target) -> Modelled[Any]:

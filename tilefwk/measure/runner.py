@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from tilefwk.cache.key import canonical_json, digest
+from tilefwk.kinds.protocols import RequestOrder
 from tilefwk.kinds.template import Template
 from tilefwk.measure.command import RunFailedError
 from tilefwk.measure.device import Device
@@ -263,6 +264,7 @@ class KernelRunner:
             "op": op.identity(),
             "chip": asdict(template.chip),
             "tiling": template.describe(tiling),
+            "order": list(template.order(tiling)) if isinstance(template, RequestOrder) else None,
             "is_default": tiling == template.default_tiling(),
             "launch": asdict(launch) | {"tiling_data": launch.tiling_data.hex()},
         }

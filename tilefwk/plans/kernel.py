@@ -77,7 +77,12 @@ class KernelPlan:
 
     @property
     def baseline(self) -> Baseline:
-        return self.template.baseline
+        return self._baseline_template.baseline
+
+    @property
+    def _baseline_template(self) -> Template[Any]:
+        """An entry's `default_us` is that of its own kernel's default."""
+        return self.template if self.entry else self.template.stock
 
     @property
     def apply(self) -> Apply:
@@ -103,10 +108,11 @@ class KernelPlan:
 
     @cached_property
     def default(self) -> "KernelPlan":
-        tiling = self.template.default_tiling()
+        template = self._baseline_template
+        tiling = template.default_tiling()
         if self.entry and self.entry.stand_in:
             tiling = self._values_of(self.entry.stand_in)
-        return plan_of(self.template, self.key, tiling, "default")
+        return plan_of(template, self.key, tiling, "default")
 
     @property
     def time_us(self) -> float:
@@ -158,8 +164,11 @@ class KernelPlan:
 
     @property
     def reported(self) -> "KernelPlan":
-        """A tiling is borrowed by the closed form, and dropped if the simulation disagrees."""
-        is_borrowed = self.source == "neighbor" and self.is_timed
+        """A tiling is borrowed by the closed form, and dropped if the simulation disagrees.
+
+        An order stays, as it is the one that `order_requests` gives a running server.
+        """
+        is_borrowed = self.source == "neighbor" and self.is_timed and not self.order
         return self.default if is_borrowed and self.time_us >= self.default_us else self
 
     def execute(self) -> str:
@@ -196,9 +205,10 @@ class KernelPlan:
 def _simulated_range(template: Modelled[Any], tiling: Tiling, gain: float) -> GainRange:
     """The simulated `gain`, moved as far as other constants move the closed form's gain."""
     declared = kind_named(template.op.kind).model.declared[template.chip.npu_arch]
-    pair = as_candidates([template.default_tiling(), tiling])
+    stock = require_model(template.stock)
+    pair = (stock, as_candidates([stock.default_tiling()])), (template, as_candidates([tiling]))
     gains = [
-        gain_of(*template.batch_time_us(pair, constants).tolist())
+        gain_of(*(float(each.batch_time_us(row, constants)[0]) for each, row in pair))
         for constants in (template.constants, *plausible_constants(declared, template.constants))
     ]
     return gain * (min(gains) / gains[0]), gain * (max(gains) / gains[0])
@@ -207,7 +217,8 @@ def _simulated_range(template: Modelled[Any], tiling: Tiling, gain: float) -> Ga
 def plan_of(
     template: Template[Any], key: FunctionKey, tiling: Tiling, source: Source, saved_us: float = 0.0
 ) -> KernelPlan:
-    is_default = source == "default" or tiling == template.default_tiling()
+    is_stock = template.stock is template
+    is_default = source == "default" or (is_stock and tiling == template.default_tiling())
     fields, launch = template.describe(tiling), template.launch(tiling)
     return KernelPlan(template, key, source, fields, launch, is_default, saved_us=saved_us)
 
@@ -222,7 +233,7 @@ def untuned_plan(op: Op, target: Target, key: FunctionKey | None = None) -> Kern
 
 def stored_plan(op: Op, target: Target, entry: Entry, function: Function) -> KernelPlan:
     """The plan in the stored blobs, checked again. Raises DamagedEntryError if it is unsound."""
-    template = template_for(op, target)
+    template = template_for(op, target).for_tiling(entry.tiling)
     if len(function.programs) != 1:
         raise DamagedEntryError("a kernel's function must hold one program")
     launch = LaunchRecord.from_bytes(function.programs[0])

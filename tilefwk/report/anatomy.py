@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from tilefwk.kinds.protocols import RequestOrder
 from tilefwk.plans.kernel import KernelPlan
 from tilefwk.space import TilingFields, as_candidates, first
 
@@ -31,6 +32,8 @@ class Anatomy:
     core_type: str = ""  # this and `core_us` are of the longest phase
     core_us: tuple[float, ...] = ()
     phase_us: dict[str, float] = field(default_factory=dict)
+    path: str | None = None  # how the cores get their work, for a kernel that is tuned by order
+    keys_per_core: tuple[int, ...] = ()  # of such a kernel
 
     @property
     def costs_us(self) -> dict[str, float]:
@@ -48,6 +51,9 @@ def anatomy_of(plan: KernelPlan, time_us: float) -> Anatomy:
     anatomy = Anatomy(plan.template.describe(plan.values), time_us, _buffers(plan))
     if not plan.has_simulation:
         return anatomy
+    if isinstance(template := plan.template, RequestOrder):
+        keys = template.keys_per_core(plan.values)
+        anatomy = replace(anatomy, path=template.path, keys_per_core=keys)
     simulation = plan.simulation
     pipe_us: dict[str, float] = {}
     for phase in simulation.phases:

@@ -14,6 +14,7 @@ from tilefwk.report.anatomy import Anatomy, anatomy_of
 _NOTABLE_SHARE = 0.02  # of the default's time: a cost that moves less goes unmentioned
 _NOTABLE_IMBALANCE = 0.05
 _MOST_CAUSES = 3
+_ORDERS = {"pinned": "The pinned order", "neighbor": "The order of `order_requests`, untuned,"}
 _MEANINGS = {
     "launch": "starting the kernel",
     "memory": "traffic through HBM and L2",
@@ -43,7 +44,11 @@ def explain_kernel(plan: KernelPlan, op: Op | None = None) -> Explanation:
     if plan.entry and plan.entry.stand_in:
         reasons.append("The first default failed to run, so the nearest that ran stands in for it.")
     if chosen.tiling != default.tiling:
-        reasons += [_changes(default, chosen), *_causes(default, chosen), *_credits(plan)]
+        reasons += [
+            _changes(default, chosen, result.order),
+            *_causes(default, chosen),
+            *_credits(plan),
+        ]
     if chosen.bottleneck:
         reasons.append(_limit(chosen.bottleneck, chosen, plan.bound_us))
     if plan.timing == MEASURED and chosen.bottleneck:
@@ -58,7 +63,10 @@ def _verdict(result: KernelResult, is_default: bool) -> str:
         is_pinned = result.source == "pinned"
         return "The pinned tiling is the default." if is_pinned else "No tiling beat the default."
     subjects = {"pinned": "The pinned tiling", "neighbor": "A tiling borrowed from a similar shape"}
-    verdict = f"{subjects.get(result.source, 'The tuned tiling')} runs at {result.gain:.2f}x the"
+    subject = subjects.get(result.source, "The tuned tiling")
+    if result.order:
+        subject = _ORDERS.get(result.source, "The tuned order")
+    verdict = f"{subject} runs at {result.gain:.2f}x the"
     verdict += f" default's speed, {result.timing}"
     if result.gain_range:
         verdict += " ({:.2f}x to {:.2f}x under other plausible constants)".format(
@@ -83,9 +91,16 @@ def _credits(plan: KernelPlan) -> Iterator[str]:
             )
 
 
-def _changes(default: Anatomy, chosen: Anatomy) -> str:
+def _changes(default: Anatomy, chosen: Anatomy, order: tuple[int, ...] | None) -> str:
+    if order:
+        moved = sum(position != request for position, request in enumerate(order))
+        return (
+            f"The kernel deals its work by position ({chosen.path}). Moving {moved} of the "
+            f"{len(order)} requests takes the busiest core from {max(default.keys_per_core):,} "
+            f"keys to {max(chosen.keys_per_core):,}."
+        )
     changes = (
-        f"{name} from {default.tiling.get(name)} to {value}"
+        f"{name} from {default.tiling.get(name, 'none')} to {value}"
         for name, value in chosen.tiling.items()
         if value != default.tiling.get(name)
     )

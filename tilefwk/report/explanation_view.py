@@ -41,6 +41,8 @@ def kernel_view(explanation: Explanation) -> Iterator[RenderableType]:
         yield wrapped(f"To apply it: {APPLY_MEANINGS[explanation.apply]}.")
     yield ""
     yield _comparison(sides, explanation.timing)
+    if explanation.order:
+        yield wrapped(f"The new order: {', '.join(map(str, explanation.order))}")
     if explanation.baseline == "stand-in":
         yield wrapped(stand_in_note(explanation.kind))
     if explanation.chosen.core_us:
@@ -96,8 +98,12 @@ def _comparison(sides: dict[str, Anatomy], timing: str) -> Table:
     chosen = anatomies[-1]
     rows: list[tuple[str, Sequence[object]]] = [
         (f"time, us, {timing}", [time_text(each.time_us) for each in anatomies]),
-        *((name, [each.tiling.get(name, "-") for each in anatomies]) for name in chosen.tiling),
     ]
+    if chosen.path:
+        rows.append(("path", [each.path for each in anatomies]))
+        rows.append(("most keys on a core", [f"{max(a.keys_per_core):,}" for a in anatomies]))
+    else:
+        rows += [(name, [a.tiling.get(name, "-") for a in anatomies]) for name in chosen.tiling]
     if chosen.bottleneck:
         rows.append(("bound by", [each.bottleneck for each in anatomies]))
         costs = dict.fromkeys(name for each in anatomies for name in each.costs_us)
@@ -108,9 +114,8 @@ def _comparison(sides: dict[str, Anatomy], timing: str) -> Table:
             )
             for name in costs
         ]
-    for position, buffer in enumerate(chosen.buffers):
-        label = f"{buffer.name} bytes"
-        rows.append((label, [_use_text(each.buffers[position]) for each in anatomies]))
+    uses = [{buffer.name: _use_text(buffer) for buffer in each.buffers} for each in anatomies]
+    rows += [(f"{name} bytes", [each.get(name, "-") for each in uses]) for name in uses[-1]]
     table = new_table("", *(f">{title}" for title in sides))
     for label, cells in rows:
         add_row(table, label, *cells)

@@ -8,7 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from tilefwk.sim.memory import contended_us
+import numpy as np
+
+from tilefwk.sim.memory import contended_us, shared_memory_us
 from tilefwk.sim.pipeline import Stage, period_cycles
 from tilefwk.sim.program import CoreWork, Phase, PhaseTime, Program, Run, Simulation, Span
 
@@ -58,7 +60,10 @@ def _time_phase(phase: Phase, clock_mhz: float) -> PhaseTime:
     for run in slowest_runs:
         for stage, cycles in zip(phase.stages, run.cycles, strict=True):
             pipe_us[stage.pipe] += float(run.steps * cycles / clock_mhz)
-    time_us = float(contended_us(slowest_us, phase.memory_us, phase.overlap))
+    if phase.shares_us:
+        time_us = float(shared_memory_us(np.array(core_us), np.array(phase.shares_us)))
+    else:
+        time_us = float(contended_us(slowest_us, phase.memory_us, phase.overlap))
     return PhaseTime(
         phase.name, phase.core_type, time_us, float(phase.memory_us), tuple(core_us), pipe_us
     )

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tilefwk.base.arithmetic import Numbers
+from tilefwk.base.arithmetic import Floats, Numbers
 from tilefwk.hardware import ARCH_A2, Chip
 
 BYTES_PER_US_PER_TBPS = 1e6
@@ -53,3 +53,15 @@ def contended_us(core_us: Numbers, memory_us: Numbers, overlap: Numbers) -> Numb
         longer = np.maximum(np.maximum(core_us, memory_us), 1e-12)
         shorter = np.minimum(core_us, memory_us)
     return longer * (1 + (shorter / longer) ** overlap) ** (1 / overlap)
+
+
+def shared_memory_us(core_us: Floats, shares_us: Floats) -> Numbers:
+    """The last core's end, where each spreads its share of the memory's time over its own.
+
+    While the cores at work ask for more than the memory gives, they all slow down alike; one that
+    ends leaves its share to the others. Cores lie along the last axis.
+    """
+    longest_first = np.argsort(-core_us, kind="stable")
+    ends = np.take_along_axis(core_us, longest_first, -1)
+    demands = np.take_along_axis(shares_us, longest_first, -1) / np.maximum(ends, 1e-12)
+    return (-np.diff(ends, append=0.0) * np.maximum(demands.cumsum(-1), 1.0)).sum(-1)

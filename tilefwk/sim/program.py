@@ -33,6 +33,7 @@ class Phase:
     work: Sequence[CoreWork]
     memory_us: float  # all its traffic at the shared HBM and L2 rates
     overlap: float  # see memory.contended_us
+    shares_us: Sequence[float] = ()  # of `memory_us`, by core, where cores end at different times
 
 
 @dataclass(frozen=True)

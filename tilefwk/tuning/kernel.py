@@ -9,7 +9,7 @@ from tilefwk.base.errors import InputError, located
 from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import FunctionKey, canonical_json, digest
 from tilefwk.kinds.pinning import parameter_values
-from tilefwk.kinds.protocols import Modelled
+from tilefwk.kinds.protocols import Modelled, RequestOrder
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.registry import model_for
 from tilefwk.kinds.target import Target
@@ -18,6 +18,7 @@ from tilefwk.search.kernel import SearchResult, search_tilings
 from tilefwk.search.settings import SearchSettings
 from tilefwk.space import Tiling, TilingFields
 from tilefwk.storage.searches import SearchRecord
+from tilefwk.tuning.orders import search_orders
 
 _MOST_FINALISTS = 1000  # what `autofuse_pgo_topn=0`, the vendor's "all", is held to
 
@@ -82,6 +83,8 @@ def search_kernel(job: KernelJob, template: Modelled[Any]) -> SearchResult:
     for fields in job.warm_starts:
         with suppress(InputError):  # its parameters may be those of an older template
             starts.append(template.complete(parameter_values(template, fields)))
+    if isinstance(template, RequestOrder):
+        return search_orders(template, job.search, starts)
     return search_tilings(
         template, lambda rows: template.batch_time_us(rows, template.constants), job.search, starts
     )

@@ -28,6 +28,7 @@ def _group_of(row: dict[str, str]) -> str | None:
 
 
 def _observation(row: dict[str, str], group: str) -> Observation:
+    is_causal = row["causal"] == "1" or row["source"] == "aic"  # its vLLM masks decodes too
     fields = {
         "kind": "attention",
         "dtype": row["dtype"],
@@ -39,7 +40,7 @@ def _observation(row: dict[str, str], group: str) -> Observation:
         "batch": int(row["batch"]),
         "q_lens": int(row["q_len"]),
         "kv_lens": int(row["kv_len"]),
-        "sparse_mode": "causal" if row["causal"] == "1" else "none",
+        "sparse_mode": "causal" if is_causal else "none",
         "page_size": int(row["page_size"] or 0),
         "training": row["source"] in _TRAINING_SOURCES,
         "backward": row["family"] == "backward",

@@ -49,7 +49,7 @@ def test_the_default_is_the_vendors_rule(fields, tiles):
 @pytest.mark.parametrize(
     ("fields", "soc", "baseline"),
     [
-        (GQA | {"layout": "TND"}, "910B2", "stand-in"),
+        (GQA | {"layout": "TND"}, "910B2", "vendor"),
         (GQA | {"layout": "TND", "prefix": 64}, "910B2", "vendor"),
         (MLA | {"layout": "TND"}, "910B2", "vendor"),
         (GQA | {"training": True}, "910B2", "stand-in"),

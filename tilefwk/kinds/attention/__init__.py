@@ -5,11 +5,12 @@ from tilefwk.kinds.attention.constants import MODEL
 from tilefwk.kinds.attention.forward import GroupedTemplate, LatentTemplate
 from tilefwk.kinds.attention.profile import from_profile
 from tilefwk.kinds.attention.record import AttentionOp
+from tilefwk.kinds.attention.stock import StockTemplate
 from tilefwk.kinds.registry import OpKind
 
 KIND = OpKind(
     AttentionOp,
-    {10: LatentTemplate, 20: GroupedTemplate, 30: BackwardTemplate},
+    {10: LatentTemplate, 15: StockTemplate, 20: GroupedTemplate, 30: BackwardTemplate},
     MODEL,
     from_profile,
 )

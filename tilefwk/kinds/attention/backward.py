@@ -67,7 +67,7 @@ class BackwardTemplate(AttentionTemplate):
             )
         )
         phases = prepare, self._block_phase(plan, BACKWARD_STAGES, constants), cast
-        return Program(self.chip.clock_mhz, timing.launch_us(cores, constants), phases)
+        return Program(self.chip.clock_mhz, timing.launch_us(self.shape, cores, constants), phases)
 
     def sample_inputs(self, random: np.random.Generator) -> list[Array]:
         inputs = super().sample_inputs(random)

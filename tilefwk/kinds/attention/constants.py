@@ -14,16 +14,17 @@ _Range = tuple[float, float, float]
 _TABLE: tuple[tuple[str, str, _Range, _Range], ...] = (
     ("launch_us", "starting the kernel", (18, 5, 32), (6, 2, 12)),
     ("core_launch_us", "starting one cube core", (0.06, 0.05, 0.1), (0.06, 0.05, 0.1)),
+    ("mask_launch_us", "empirical: setting up a mask", (2, 0.5, 8), (3, 0.5, 6)),
     ("hbm_efficiency", "share of HBM's peak", (0.75, 0.55, 0.9), (0.9, 0.7, 1)),
     ("l2_share", "share of L2 that holds data", (0.9, 0.5, 1), (0.9, 0.5, 1)),
     ("strided_factor", "empirical: KV heads interleave", (1.1, 1, 1.5), (1.02, 1, 1.5)),
     ("overlap", "how well cores hide memory", (4, 3, 8), (4, 2, 8)),
     ("mac_factor", "cube time over its peak", (1.35, 1.3, 1.4), (1.05, 1, 1.5)),
-    ("wide_head_factor", "empirical: the same past 128", (1.05, 1, 1.6), (1.05, 1, 1.6)),
-    ("load_bytes_per_cycle", "into L1", (80, 70, 90), (106, 60, 130)),
+    ("wide_head_factor", "empirical: the same past 128", (1.05, 1, 1.6), (1.05, 1, 2)),
+    ("load_bytes_per_cycle", "into L1", (80, 70, 90), (128, 60, 256)),
     ("store_bytes_per_cycle", "out of L0C", (121, 110, 140), (256, 85, 400)),
-    ("cube_block_cycles", "set-up and hand-offs of a block", (660, 200, 900), (330, 100, 1000)),
-    ("vector_block_cycles", "the same on a vector core", (660, 200, 1500), (330, 100, 1000)),
+    ("cube_block_cycles", "set-up and hand-offs of a block", (660, 200, 900), (110, 30, 1000)),
+    ("vector_block_cycles", "the same on a vector core", (660, 200, 1500), (110, 30, 1000)),
     ("row_cycles", "starting a row on a cube core", (800, 200, 3000), (800, 100, 1500)),
     ("softmax_cycles", "a score", (0.12, 0.07, 0.2), (0.05, 0.025, 0.12)),
     ("mask_cycles", "empirical: masking a score", (0.05, 0.02, 0.22), (0.03, 0.01, 0.12)),
@@ -35,11 +36,17 @@ _TABLE: tuple[tuple[str, str, _Range, _Range], ...] = (
     ("gradient_cycles", "a score's gradient", (0.2, 0.1, 0.5), (0.1, 0.05, 0.3)),
     ("atomic_factor", "an atomic add over a store", (2, 1, 4), (2, 1, 4)),
 )
+# Of the stock kernel for TND, which only A2 and A3 have. Decodes on few cores show both.
+_STOCK = (
+    Constant("core_read_bytes_per_cycle", 70, 50, 85, "keys from HBM, by one core"),
+    Constant("strided_read_bytes_per_cycle", 38, 35, 43, "the same where KV heads interleave"),
+    Constant("strided_start_us", 40, 10, 60, "empirical: reading an L2's worth of those first"),
+)
 
 MODEL = CostModel(
-    version=2,
+    version=3,
     declared={
-        ARCH_A2: tuple(Constant(name, *a2, meaning) for name, meaning, a2, _ in _TABLE),
+        ARCH_A2: tuple(Constant(name, *a2, meaning) for name, meaning, a2, _ in _TABLE) + _STOCK,
         ARCH_950: tuple(Constant(name, *a5, meaning) for name, meaning, _, a5 in _TABLE),
     },
     fitted_file=Path(__file__).with_name("fitted.json"),

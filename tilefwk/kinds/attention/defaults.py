@@ -3,24 +3,25 @@
 from math import gcd
 
 from tilefwk.base.arithmetic import ceil_div, round_up
-from tilefwk.hardware import ARCH_A2
+from tilefwk.hardware import ARCH_950, ARCH_A2
+from tilefwk.kinds.attention.dealing import has_stock_kernel
 from tilefwk.kinds.attention.record import DECODE_TOKENS
 from tilefwk.kinds.attention.space import MAX_FD_SLICE, MLA, TIMED, VENDOR, Settings, Shape
 from tilefwk.kinds.batches import SparseMode
 
-_PLAIN_MODES = (SparseMode.DEFAULT_MASK, SparseMode.RIGHT_DOWN_CAUSAL, SparseMode.BAND)
-
 
 def is_vendor_rule(shape: Shape) -> bool:
     """Whether the stock kernel for this op is the one whose rule is published."""
-    op = shape.op
-    is_plain = op.head_dim == op.head_dim_v <= 256 and op.sparse_mode in _PLAIN_MODES
-    has_own_kernel = op.layout == "TND" and is_plain and not op.prefix
-    return shape.chip.npu_arch == ARCH_A2 and not op.training and not has_own_kernel
+    op, chip = shape.op, shape.chip
+    return chip.npu_arch == ARCH_A2 and not op.training and not has_stock_kernel(op, chip)
 
 
 def default_settings(shape: Shape, cores: int) -> Settings:
     fd_slice = min(MAX_FD_SLICE, shape.merge_rows // cores)  # 8 on every known chip
+    if shape.chip.npu_arch == ARCH_950 and not shape.op.training and not shape.op.is_latent:
+        stock = Settings(*_stock_950_tiles(shape), cores, TIMED, fd_slice)
+        if shape.allows(stock):
+            return stock
     if not is_vendor_rule(shape):
         return Settings(*_stand_in_tiles(shape, cores), cores, TIMED, fd_slice)
     if shape.kernel is MLA:
@@ -47,6 +48,15 @@ def _vendor_latent_tiles(shape: Shape, cores: int) -> tuple[int, int]:
     if parts > 1 and has_equal_keys and queries % parts == 0 and 128 <= queries // parts <= 256:
         return queries // parts, width
     return 256, width
+
+
+def _stock_950_tiles(shape: Shape) -> tuple[int, int]:
+    """The two blocks that are compiled into the 950's GQA kernel. Its split is not published."""
+    op, (back, ahead) = shape.op, shape.op.tokens
+    is_narrow = op.sparse_mode == SparseMode.BAND and back + min(ahead, 0) <= 128
+    is_short = shape.s1 <= 64 and shape.problem.longest_keys > 128 and not is_narrow
+    is_wide = op.head_dim == 256 or (op.head_dim <= 128 and is_short)
+    return (64, shape.fitted_width(256)) if is_wide else (128, shape.fitted_width(128))
 
 
 def _stand_in_tiles(shape: Shape, cores: int) -> tuple[int, int]:

@@ -7,11 +7,12 @@ and the prefix ahead of them in K and V.
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, product
 
 import numpy as np
 
 from tilefwk.base.arithmetic import Integers, Mask, ceil_div
+from tilefwk.kinds.attention.dealing import ROW_QUERIES, Dealer
 from tilefwk.kinds.attention.space import Shape
 from tilefwk.kinds.batches import SparseMode
 from tilefwk.kinds.protocols import Array
@@ -180,6 +181,23 @@ def forward_tiled(
                 height = size if piece + 1 < slices else tasks.gs1_last_part_size_of_fd_head[task]
                 rows = np.arange(len(parts[0].total))[piece * size : piece * size + height]
                 output[batch.queries(head, row * m + rows)] = _merged(parts, rows)
+    return output
+
+
+def forward_dealt(batch: Batch, dealer: Dealer, order: Sequence[int]) -> Array:
+    """Row by row as the stock kernel for TND walks them, each over the keys that it reads."""
+    output, op = batch.blank_output(), batch.op
+    for request in order:
+        q, k = batch.lengths(request * op.kv_heads)
+        row_heads = int(dealer.row_heads(q))
+        for start, head, member in product(
+            range(0, q, ROW_QUERIES), range(op.kv_heads), range(0, op.group, row_heads)
+        ):
+            tokens = np.arange(start, min(start + ROW_QUERIES, q))[:, None]
+            merged = (tokens * op.group + np.arange(op.group)[member : member + row_heads]).ravel()
+            (first, count), own = dealer.key_span(start, q, k), request * op.kv_heads + head
+            part = batch.attend(own, merged, first + np.arange(count))
+            output[batch.queries(own, merged)] = part.result
     return output
 
 

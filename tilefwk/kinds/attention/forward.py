@@ -34,7 +34,7 @@ class ForwardTemplate(AttentionTemplate):
             rates = rates_for(self.op, self.chip, constants)
             work = timing.merge_work(plan.tasks, plan.fd_slice, rates)
             phases.append(Phase("merge", "AIV", MERGE_STAGES, work, 0.0, constants["overlap"]))
-        launch_us = timing.launch_us(len(plan.ends), constants)
+        launch_us = timing.launch_us(self.shape, len(plan.ends), constants)
         return Program(self.chip.clock_mhz, launch_us, tuple(phases))
 
     def run_untiled(self, inputs: Sequence[Array]) -> list[Array]:

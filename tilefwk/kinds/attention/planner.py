@@ -64,7 +64,9 @@ class Planner:
         used, ticks_per_us = int(words[loops.USED_CORES]), loads.TICKS * shape.chip.clock_mhz
         memory_us = timing.memory_us(shape, weighed.loaded_keys, weighed.own_keys, used, constants)
         blocks_us = contended_us(core_ticks / ticks_per_us, memory_us, constants["overlap"])
-        return float(timing.launch_us(used, constants) + blocks_us + merge_ticks / ticks_per_us)
+        return float(
+            timing.launch_us(shape, used, constants) + blocks_us + merge_ticks / ticks_per_us
+        )
 
     def _rows(self, m: int, s: int, rates: Rates) -> _Weighed:
         problem = self.shape.problem

@@ -2,7 +2,7 @@
 
 from typing import Annotated, ClassVar
 
-from pydantic import BeforeValidator, Field, StrictBool, StrictInt, model_validator
+from pydantic import BeforeValidator, Field, StrictBool, StrictInt, field_validator, model_validator
 from typing_extensions import Self
 
 from tilefwk.base.errors import InputError, suggest
@@ -51,6 +51,14 @@ class AttentionOp(Op):
     page_size: Tokens = 0  # 0: contiguous
     training: StrictBool = False  # FlashAttentionScore; implied by `backward` and by layout SBH
     backward: StrictBool = False
+
+    @field_validator("tiling", mode="before")
+    @classmethod
+    def _join_order(cls, given: object) -> object:
+        """An order may be pinned as the list that a report gives."""
+        if isinstance(given, dict) and isinstance(given.get("order"), list | tuple):
+            return given | {"order": ",".join(map(str, given["order"]))}
+        return given
 
     @model_validator(mode="after")
     def _normalise(self) -> Self:

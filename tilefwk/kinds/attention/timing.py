@@ -92,9 +92,9 @@ def memory_us(shape: Shape, loaded: int, touched: int, cores: int, constants: Co
     unique_bytes = first_bytes + query_bytes + output_bytes
     # Cores work on different heads, each going over that head's keys again and again.
     distance = min(reread_bytes and first_bytes, cores * token_bytes * problem.longest_keys)
-    from_hbm = reread_bytes * _miss_share(chip, distance, constants)
+    from_hbm = reread_bytes * miss_share(chip, distance, constants)
     # Where all fits, the output stays in L2, and warm inputs are there already.
-    spilled = _miss_share(chip, unique_bytes, constants)
+    spilled = miss_share(chip, unique_bytes, constants)
     from_hbm += spilled * output_bytes
     from_hbm += (spilled if op.l2 == "warm" else 1) * (first_bytes + query_bytes)
     time_us = hbm_us(chip, from_hbm, constants["hbm_efficiency"])
@@ -103,15 +103,16 @@ def memory_us(shape: Shape, loaded: int, touched: int, cores: int, constants: Co
     return float(time_us + l2_us(chip, unique_bytes + reread_bytes - from_hbm))
 
 
-def _miss_share(chip: Chip, distance_bytes: int, constants: Constants) -> float:
+def miss_share(chip: Chip, distance_bytes: int, constants: Constants) -> float:
     usable = constants["l2_share"]
     if distance_bytes <= chip.l2_bytes * usable:  # the common case, without NumPy
         return 0.0
     return 1 - float(l2_hit_share(chip, distance_bytes, usable))
 
 
-def launch_us(cores: int, constants: Constants) -> float:
-    return constants["launch_us"] + cores * constants["core_launch_us"]
+def launch_us(shape: Shape, cores: int, constants: Constants) -> float:
+    mask_us = constants["mask_launch_us"] if shape.op.is_masked and shape.s1 > 1 else 0.0
+    return constants["launch_us"] + cores * constants["core_launch_us"] + mask_us
 
 
 def _merge_runs(tasks: FlashDecodeResult, fd_slice: int) -> list[tuple[int, float]]:

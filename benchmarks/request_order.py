@@ -1,0 +1,150 @@
+"""`order_requests`: what it gains under the published time model, and what a call costs."""
+
+import random
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+from sqlalchemy import bindparam, create_engine, select
+
+import tilefwk
+from benchmarks.comparing import Row, cpu_seconds, in_turn, ratio
+from benchmarks.order_reference import GROUP, HEAD_DIM, Batch, lengths
+from benchmarks.stores import tuned_store
+from tilefwk.base.arithmetic import Floats, Integers
+from tilefwk.storage.tables import entries
+
+BATCHES_PER_CELL = {16: 40, 32: 40, 64: 20, 128: 8, 256: 4}  # by the count of decodes
+KV_HEADS = (1, 2, 4, 8)
+STREAM_STEPS, OUTPUT_TOKENS = 3000, 300
+CALLS = 500
+_ROUNDING_US = 1e-6
+
+
+def ordered(batch: Batch, keys: Integers, max_swaps: int | None = None) -> list[int]:
+    order = tilefwk.order_requests(**batch.arguments(keys.tolist()), max_swaps=max_swaps)
+    return order[: batch.decodes]
+
+
+def new_batch(draw: np.random.Generator, *sizes: int, has_prefill: bool) -> tuple[Batch, Integers]:
+    cores, kv_heads, decodes = sizes
+    tokens = int(draw.integers(128, 2049)) * has_prefill
+    chunk_keys = (tokens + int(draw.integers(0, 4096))) * has_prefill
+    return Batch(cores, kv_heads, decodes, tokens, chunk_keys), lengths(draw, decodes)
+
+
+def cell_us(cores: int, kv_heads: int, decodes: int, has_prefill: bool) -> Floats:
+    """A line for each batch: its time as given, under the greedy, the search, and our order."""
+    draw, lines = np.random.default_rng([cores, kv_heads, decodes]), []
+    for _ in range(BATCHES_PER_CELL[decodes]):
+        batch, keys = new_batch(draw, cores, kv_heads, decodes, has_prefill=has_prefill)
+        orders = (keys, batch.greedy(keys), keys[ordered(batch, keys)])
+        given_us, greedy_us, our_us = map(batch.time_us, orders)
+        lines.append((given_us, greedy_us, batch.searched_us(keys), our_us))
+    return np.array(lines)
+
+
+def gains() -> Iterator[Row]:
+    for cores, has_prefill in product((24, 20), (False, True)):
+        sizes = product(KV_HEADS, BATCHES_PER_CELL)
+        cells = [cell_us(cores, *each, has_prefill) for each in sizes]
+        given_us, _, _, our_us = np.concatenate(cells).T
+        given, greedy, searched, ours = np.array([cell.mean(axis=0) for cell in cells]).T
+        where = f"{cores} cores{', with a prefill' * has_prefill}"
+        slower = int((our_us > given_us + _ROUNDING_US).sum())
+        measured = f"of {len(our_us)} batches"
+        yield Row(f"Orders slower than the given one: {where}", measured, slower, at_most=0)
+        yield Row(
+            f"Gain of an order / the greedy's, in the worst of 20 cells: {where}",
+            f"gains of {(given / ours).min():.2f} to {(given / ours).max():.2f}",
+            float(((greedy + _ROUNDING_US) / ours).min()),
+            at_least=1,
+        )
+        yield Row(
+            f"Share of the search's saving that an order keeps: {where}",
+            f"the greedy keeps {(given - greedy).sum() / (given - searched).sum():.2f}",
+            float((given - ours).sum() / (given - searched).sum()),
+            at_least=0.85,
+        )
+
+
+def stream(batch: Batch) -> tuple[float, float]:
+    """With one swap a step at most: the share of the greedy's gain, and the swaps a step."""
+    draw = np.random.default_rng([batch.kv_heads, batch.decodes])
+    keys, seats = lengths(draw, batch.decodes), np.arange(batch.decodes)
+    times_us, swaps = np.zeros(3), 0
+    for step in range(STREAM_STEPS):
+        leaving = draw.random(batch.decodes) < 1 / OUTPUT_TOKENS
+        keys = np.where(leaving, lengths(draw, batch.decodes), keys + 1)
+        before, seats = seats, seats[ordered(batch, keys[seats], max_swaps=1)]
+        swaps += bool((before != seats).any())
+        if step % 10 == 0:
+            times_us += [batch.time_us(each) for each in (keys, batch.greedy(keys), keys[seats])]
+    given_us, greedy_us, our_us = times_us
+    return (given_us / our_us - 1) / (given_us / greedy_us - 1), swaps / STREAM_STEPS
+
+
+def streams() -> Iterator[Row]:
+    sizes = product((24, 20), KV_HEADS, (32, 64, 128))
+    shares, swaps = zip(*(stream(Batch(*each)) for each in sizes), strict=True)
+    what, worst = "with `max_swaps=1`, in the worst of 24 streams", "median {:.2f}".format
+    yield Row(
+        f"Share of the greedy's gain {what}", worst(np.median(shares)), min(shares), at_least=0.95
+    )
+    yield Row(f"Swaps a step {what}", worst(np.median(swaps)), max(swaps), at_most=0.2)
+
+
+def misses() -> Iterator[Row]:
+    """By our own simulator, on a chip of each count of cores and each bandwidth."""
+    for soc, has_prefill in product(("910B2", "910B3", "910B4"), (False, True)):
+        draw, ops = np.random.default_rng(0), []
+        for kv_heads, decodes, _ in product(KV_HEADS, (16, 32, 64, 128), range(2)):
+            batch, keys = new_batch(draw, 24, kv_heads, decodes, has_prefill=has_prefill)
+            fields = batch.arguments(keys.tolist())
+            del fields["soc"]
+            call = {"layout": "TND", "head_dim": HEAD_DIM, "page_size": 128, "sparse_mode": 3}
+            ops.append({"kind": "attention", **call, **fields})
+        with tuned_store(ops[:1], soc) as (url, _), tilefwk.open_cache(url) as cache:
+            plans = [cache.lookup(tilefwk.make_op(**each), soc) for each in ops[1:]]
+        with tuned_store(ops[1:], soc) as (_, tuned):
+            served_us = sum(plan.time_us for plan in plans)
+        yield Row(
+            f"Share of a tune's saving in a miss's order: {soc}{', with a prefill' * has_prefill}",
+            f"gain {tuned.default_us / served_us:.3f}; tuned {tuned.gain:.3f}",
+            (tuned.default_us - served_us) / (tuned.default_us - tuned.time_us),
+            at_least=0.8,
+        )
+
+
+def seconds_per_call(call: Callable[[Any], object], arguments: list[Any]) -> float:
+    return cpu_seconds(lambda: list(map(call, arguments))) / len(arguments)
+
+
+def speed() -> Iterator[Row]:
+    """Of the slowest count of KV heads, on batches in which a swap is found and made."""
+    kernels = [{"kind": "matmul", "dtype": "bf16", "m": m, "n": 256, "k": 256} for m in (16, 32)]
+    with tuned_store(kernels) as (url, report):
+        engine = create_engine(url)
+        statement = select(entries).where(entries.c.hash == bindparam("hash"))
+        hashes = random.Random(0).choices([kernel.hash for kernel in report.kernels], k=CALLS)
+
+        def query(wanted: str) -> object:
+            with engine.connect() as connection:
+                return connection.execute(statement, {"hash": wanted}).one()
+
+        for decodes in (32, 128, 256):
+            draw, rows = np.random.default_rng(0), []
+            batches = [lengths(draw, decodes).tolist() for _ in range(CALLS)]
+            for kv_heads in KV_HEADS:
+                heads = {"q_heads": GROUP * kv_heads, "kv_heads": kv_heads}
+                call = partial(tilefwk.order_requests, **heads, soc="910B2", max_swaps=1)
+                ways = (
+                    partial(seconds_per_call, call, batches),
+                    partial(seconds_per_call, query, hashes),
+                )
+                what = f"`order_requests` of {decodes} with `max_swaps=1` / a prepared query"
+                rows.append(ratio(what, *in_turn(*ways, rounds=5), at_most=2))
+            yield max(rows, key=lambda row: row.figure)
+        engine.dispose()
