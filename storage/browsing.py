@@ -125,7 +125,7 @@ def run_totals(database: Database, run_ids: Sequence[int]) -> list[Fields]:
 
 
 def entry_counts(database: Database) -> list[Fields]:
-    groups = (entries.c.kind, entries.c.timer)
+    groups = (entries.c.kind, entries.c.timer, entries.c.soc)
     return _fields(database, select(*groups, func.count().label("entries")).group_by(*groups))
 
 

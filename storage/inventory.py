@@ -1,12 +1,12 @@
 """The entries as a whole: listing, counting and walking them, for the `cache` commands."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from sqlalchemy import func, select
 
-from tilefwk.storage.database import Database
+from tilefwk.storage.database import Database, in_batches
 from tilefwk.storage.tables import calls, entries, lookups, misses
 
 _PAGE_ROWS = 500
@@ -55,6 +55,12 @@ def walk_entries(database: Database, selection: Selection) -> Iterator[dict[str,
         if len(page) < _PAGE_ROWS:
             return
         last = page[-1].hash
+
+
+def hashes_with_tilings(database: Database, tilings_json: Sequence[str]) -> list[str]:
+    query = select(entries.c.hash)
+    found = (query.where(entries.c.tiling.in_(some)) for some in in_batches(tilings_json))
+    return [row.hash for each in found for row in database.rows(each)]
 
 
 def count_entries(database: Database) -> list[dict[str, Any]]:

@@ -1,13 +1,15 @@
 """Runs on the user's device, failures included, kept apart from the searches that asked."""
 
 import time
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, select, update
 
 from tilefwk.storage.database import Database, upsert
-from tilefwk.storage.tables import measurements
+from tilefwk.storage.tables import measurements, revision
+
+WRONG_RESULT = "wrong result"  # how the failure of a tiling that computes the wrong thing begins
 
 
 @dataclass(frozen=True)
@@ -29,24 +31,61 @@ class Measurement:
         return [*self.samples_us, *(each for series in self.later_us.values() for each in series)]
 
     @property
+    def is_wrong(self) -> bool:
+        return (self.failure or "").startswith(WRONG_RESULT)
+
+    @property
     def has_run(self) -> bool:
         return bool(self.samples_us or self.failure)
 
 
+_MEASUREMENTS = select(*(measurements.c[each.name] for each in fields(Measurement)))
+
+
 def read_measurements(database: Database, kernel_hash: str) -> list[Measurement]:
     """In the order in which the tilings were first run."""
-    query = (
-        select(*(measurements.c[each.name] for each in fields(Measurement)))
-        .where(measurements.c.hash == kernel_hash)
-        .order_by(measurements.c.created_at, measurements.c.candidate_hash)
-    )
-    return [Measurement(**row._asdict()) for row in database.rows(query)]
+    query = _MEASUREMENTS.where(measurements.c.hash == kernel_hash)
+    in_order = query.order_by(measurements.c.created_at, measurements.c.candidate_hash)
+    return [Measurement(*row) for row in database.rows(in_order)]
+
+
+def read_wrong_measurements(database: Database) -> list[tuple[str, Measurement]]:
+    """Of every kernel, each with its kernel's hash."""
+    failure = measurements.c.failure
+    query = _MEASUREMENTS.add_columns(measurements.c.hash)
+    rows = database.rows(query.where(failure.is_not(None), failure.startswith(WRONG_RESULT)))
+    return [(row.hash, Measurement(*row[:-1])) for row in rows]
 
 
 def save_measurement(connection: Connection, kernel_hash: str, measurement: Measurement) -> None:
+    """Only a run that works clears a wrong result: one that fails otherwise proves nothing."""
+    stored = _stored(connection, kernel_hash, measurement)
+    if stored and stored.is_wrong and measurement.failure and not measurement.is_wrong:
+        measurement = replace(measurement, failure=stored.failure)
     row = vars(measurement)
     insert = upsert(connection, measurements).values(
         hash=kernel_hash, created_at=time.time(), **row
     )
     keys = ["hash", "candidate_hash"]
     connection.execute(insert.on_conflict_do_update(index_elements=keys, set_=row))
+    if measurement.is_wrong != bool(stored and stored.is_wrong):
+        # No entry has changed, so open caches cannot tell what has, and drop all that they hold.
+        connection.execute(update(revision).values(number=revision.c.number + 1))
+
+
+def merge_measurement(connection: Connection, kernel_hash: str, measurement: Measurement) -> None:
+    """One from another store. This store's own runs stay, but a wrong result is always taken."""
+    stored = _stored(connection, kernel_hash, measurement)
+    if stored is None:
+        save_measurement(connection, kernel_hash, measurement)
+    elif measurement.is_wrong and not stored.is_wrong:
+        judged = replace(stored, failure=measurement.failure, checked_by=measurement.checked_by)
+        save_measurement(connection, kernel_hash, judged)
+
+
+def _stored(connection: Connection, kernel_hash: str, like: Measurement) -> Measurement | None:
+    query = _MEASUREMENTS.where(
+        measurements.c.hash == kernel_hash, measurements.c.candidate_hash == like.candidate_hash
+    )
+    row = connection.execute(query).first()
+    return Measurement(*row) if row else None

@@ -43,8 +43,8 @@ entries = Table(
     Column("sizes", AnyText, nullable=False),
     Column("tiling", AnyText, nullable=False),
     Column("blob", LargeBinary, nullable=False),
-    Index("ix_tilefwk_entries_kind_timer", "kind", "timer"),  # to count without the blobs
     Index("ix_tilefwk_entries_family_newest", "family_hash", "updated_at"),
+    Index("ix_tilefwk_entries_groups", "kind", "timer", "soc"),  # to count without the blobs
 )
 
 # One row, raised by every change to `entries`, so that readers know when to drop what they hold.

@@ -22,7 +22,7 @@ from tilefwk.sim.constants import Calibration
 from tilefwk.storage.database import Database
 from tilefwk.storage.inventory import Selection
 from tilefwk.storage.tables import SCHEMA_VERSION, VERSION_TABLE, metadata
-from tilefwk.upkeep.maintenance import export_bundle
+from tilefwk.upkeep.bundles import export_bundle
 from tilefwk.workload import Workload
 
 FOLDER = Path(__file__).resolve().parents[1] / "tests" / "fixtures" / f"format-{SCHEMA_VERSION}"

@@ -17,7 +17,8 @@ from tilefwk.storage.database import Database
 from tilefwk.storage.entries import keep_better, read_entries
 from tilefwk.storage.inventory import Selection
 from tilefwk.storage.tables import entries
-from tilefwk.upkeep.maintenance import export_bundle, import_bundle, prune
+from tilefwk.upkeep.bundles import export_bundle, import_bundle
+from tilefwk.upkeep.pruning import prune
 from tilefwk.upkeep.verification import verify_store
 
 
@@ -142,7 +143,7 @@ def test_a_bundle_that_claims_a_false_time_is_refused(bundle, home):
 
 
 def test_a_bundle_from_a_newer_version_says_so(tmp_path):
-    (newer := tmp_path / "newer").write_bytes(b"TFWKBNDL" + struct.pack("<II", 2, 0))
+    (newer := tmp_path / "newer").write_bytes(b"TFWKBNDL" + struct.pack("<II", 3, 0))
     assert "upgrade tilefwk" in run("cache", "import", newer, code=2).stderr
 
 

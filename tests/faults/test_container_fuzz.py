@@ -17,7 +17,7 @@ from tilefwk.cache.bundle import read_bundle, write_bundle
 from tilefwk.cache.entry import Entry
 from tilefwk.storage.database import Database
 from tilefwk.storage.inventory import Selection
-from tilefwk.upkeep.maintenance import export_bundle, import_bundle
+from tilefwk.upkeep.bundles import export_bundle, import_bundle
 from tilefwk.upkeep.verification import verify_store
 
 ODD_VALUES = [

@@ -23,7 +23,7 @@ from tilefwk.storage.entries import read_same_problems
 from tilefwk.storage.runs import read_runs
 from tilefwk.storage.searches import read_searches
 from tilefwk.storage.usage import costliest_misses
-from tilefwk.upkeep.maintenance import import_bundle
+from tilefwk.upkeep.bundles import import_bundle
 from tilefwk.upkeep.verification import verify_store
 
 
@@ -96,7 +96,6 @@ def test_a_stale_entry_is_no_hit_but_lends_its_tiling(fixture, database):
     workload = tilefwk.load(fixture / "calibrated.json")
     (kernel,) = tilefwk.replay(workload, calibration="new").kernels
     assert (kernel.source, kernel.time_us < kernel.default_us) == ("neighbor", True)
-    assert verify_store(database).stale >= 1  # its own calibration is not in this home
 
 
 def test_every_old_tiling_is_still_found_for_its_problem_and_legal(fixture, database):

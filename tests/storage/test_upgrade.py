@@ -18,7 +18,7 @@ from tilefwk.storage.entries import read_entries
 from tilefwk.storage.inventory import Selection, list_entries
 from tilefwk.storage.measurements import read_measurements
 from tilefwk.storage.searches import read_searches
-from tilefwk.upkeep.maintenance import import_bundle
+from tilefwk.upkeep.bundles import import_bundle
 from tilefwk.upkeep.verification import verify_store
 
 FIXTURE = FIXTURES / "format-0001-measured"

@@ -1,6 +1,7 @@
 """Where tilefwk keeps its state."""
 
 import os
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,11 @@ def home_folder() -> Path:
     """TILEFWK_HOME, else the user's data folder. Writers create it; readers do not."""
     chosen = os.environ.get("TILEFWK_HOME")
     return Path(chosen).expanduser().absolute() if chosen else user_data_path("tilefwk")
+
+
+def home_identity() -> str:
+    """Tells this home from the others that share a store."""
+    return f"{platform.node()}:{home_folder().resolve()}"
 
 
 @contextmanager

@@ -1,19 +1,20 @@
 """A bundle: entries in one file, to carry to a machine with no access to the store.
 
-After the magic and the version come records, each a length and a container, then a length of zero.
+After the magic and the version come the entries, then the notes. Each is a list of records, every
+one after its length, and ends with a length of zero. A note is JSON text after its digest.
 """
 
 import os
 import struct
 from collections.abc import Iterable, Iterator
-from itertools import takewhile
 from pathlib import Path
 from typing import BinaryIO
 
 from tilefwk.base.errors import DamagedEntryError, InputError
 from tilefwk.base.files import replacing
 from tilefwk.cache.entry import Entry
-from tilefwk.cache.format_1 import upgrade_entry
+from tilefwk.cache.format_1 import upgrade_entry, was_calibrated
+from tilefwk.cache.key import MEASURED, canonical_json, digest, timing_of
 
 _MAGIC = b"TFWKBNDL"
 _VERSION = 2
@@ -22,7 +23,7 @@ _MAX_ENTRY_BYTES = 64 * 2**20
 _FIX = "copy it again, or make it again with `tilefwk cache export`"
 
 
-def write_bundle(path: Path, entries: Iterable[Entry]) -> int:
+def write_bundle(path: Path, entries: Iterable[Entry], notes: Iterable[str] = ()) -> int:
     """Returns how many were written. A file of that name stays whole until the new one is."""
     if os.path.exists(path) and not path.is_file():  # noqa: PTH110 (Path.exists may raise)
         raise InputError("this is not a file", "choose another name", file=str(path))
@@ -35,6 +36,10 @@ def write_bundle(path: Path, entries: Iterable[Entry]) -> int:
                 file.write(_WORD.pack(len(data)) + data)
                 written += 1
             file.write(_WORD.pack(0))
+            for note in notes:
+                data = f"{digest(note)} {note}".encode()
+                file.write(_WORD.pack(len(data)) + data)
+            file.write(_WORD.pack(0))
     except OSError as error:
         problem = f"cannot be written ({error.strerror})"
         raise InputError(
@@ -44,6 +49,14 @@ def write_bundle(path: Path, entries: Iterable[Entry]) -> int:
 
 
 def read_bundle(path: Path) -> Iterator[Entry]:
+    return (each for each in _contents(path) if isinstance(each, Entry))
+
+
+def read_notes(path: Path) -> Iterator[str]:
+    return (each for each in _contents(path) if isinstance(each, str))
+
+
+def _contents(path: Path) -> Iterator[Entry | str]:
     try:
         if path.exists() and not path.is_file():  # a pipe would hang the second reading
             raise InputError("this is not a file", "save the bundle, and give its path")
@@ -52,7 +65,9 @@ def read_bundle(path: Path) -> Iterator[Entry]:
                 raise InputError("this is not a bundle", "make one with `tilefwk cache export`")
             if (version := _read_word(file)) not in (1, _VERSION):
                 raise InputError(f"its format is {version}", "upgrade tilefwk, or " + _FIX)
-            yield from _entries(_upgraded(file) if version == 1 else _records(file))
+            yield from _in_format_1(file) if version == 1 else _in_format_2(file)
+            if file.read(1):
+                raise InputError("there are bytes after its end", _FIX)
     except OSError as error:
         problem = f"cannot be read ({error.strerror})"
         raise InputError(problem, "check the path", file=str(path)) from error
@@ -68,21 +83,35 @@ def _entries(records: Iterable[bytes]) -> Iterator[Entry]:
             raise InputError(str(damage), _FIX, f"entry {number}") from None
 
 
-def _upgraded(file: BinaryIO) -> Iterator[bytes]:
+def _in_format_2(file: BinaryIO) -> Iterator[Entry | str]:
+    yield from _entries(_records(file))
+    for number, record in enumerate(_records(file), 1):
+        checksum, _, note = record.decode(errors="replace").partition(" ")
+        if checksum != digest(note):
+            raise InputError("the stored bytes fail their checksum", _FIX, f"note {number}")
+        yield note
+
+
+def _in_format_1(file: BinaryIO) -> Iterator[Entry | str]:
     """Read twice, since a graph may come before the kernels that it calls."""
-    start = file.tell()
-    sound = takewhile(bool, map(upgrade_entry, _records(file)))
-    new_hashes = {each.old_hash: each.hashes["hash"] for each in sound if each}
+    start, new_hashes, sources = file.tell(), {}, set()
+    for entry in map(upgrade_entry, _records(file)):
+        if entry is None:  # the second reading says what is amiss
+            break
+        new_hashes[entry.old_hash] = entry.hashes["hash"]
+        sources.add(entry.key["time_source"])
     file.seek(start)
-    for record in _records(file):
-        yield entry.to_bytes(new_hashes) if (entry := upgrade_entry(record)) else record
+    yield from _entries(
+        old.to_bytes(new_hashes) if (old := upgrade_entry(record)) else record
+        for record in _records(file)
+    )
+    noted = [each for each in sources if timing_of(each) == MEASURED or was_calibrated(each)]
+    yield canonical_json({"time_sources": sorted(noted)})
 
 
 def _records(file: BinaryIO) -> Iterator[bytes]:
     while length := _read_word(file):
         yield file.read(min(length, _MAX_ENTRY_BYTES))
-    if file.read(1):
-        raise InputError("there are bytes after its end", _FIX)
 
 
 def _read_word(file: BinaryIO) -> int:

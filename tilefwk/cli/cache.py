@@ -35,11 +35,14 @@ def list_command(
     from tilefwk.storage.database import Database
     from tilefwk.storage.entries import read_entries
     from tilefwk.storage.inventory import list_entries
+    from tilefwk.upkeep.states import UNKNOWN, EntryStates
 
     with Database(read_only=True) as database:
         rows = list_entries(database, cache_upkeep.selection(kind, soc, name), limit or None)
         entries = read_entries(database, [row["hash"] for row in rows])
+        states = EntryStates(database)
     for row in rows:
+        row["state"] = states.of_row(row)
         entry = entries.get(row["hash"])
         row["gain_range"] = entry.simulated_range if isinstance(entry, Entry) else None
         row |= {"timing": timing_of(row["timer"]), "tiling": decode_json(row["tiling"])}
@@ -54,7 +57,7 @@ def list_command(
             ">default us": time_text(row["default_us"]),
             ">tuned us": time_text(row["time_us"]),
             ">gain": stored_gain_text(row["default_us"], row["time_us"], row["gain_range"]),
-            "timing": row["timing"],
+            "timing": row["timing"] + ", unknown kind" * (row["state"] == UNKNOWN),
         }
         for row in rows
     ]
@@ -110,19 +113,21 @@ def stats(as_json: options.Json = False) -> None:
     from tilefwk.storage import inventory
     from tilefwk.storage.database import Database
     from tilefwk.storage.usage import read_counters
-    from tilefwk.upkeep.verification import is_stale, live_timers
+    from tilefwk.upkeep.states import CURRENT, STALE, UNKNOWN, EntryStates
 
     with Database(read_only=True) as database:
         groups, lookups = inventory.count_entries(database), inventory.count_lookups(database)
         queued, counters = inventory.count_queued_misses(database), read_counters(database)
-    timers = live_timers()
+        states = EntryStates(database)
     for group in groups:
-        group["stale"] = is_stale(group["timer"], timers)
+        group["state"] = states.of_row(group)
+        group["stale"] = group["state"] == STALE
     hits, misses = lookups.get("cache", 0), sum(lookups.get(source, 0) for source in MISSES)
     totals: dict[str, Any] = {
         "store": database.name,
         "entries": sum(group["entries"] for group in groups),
         "stale": sum(group["entries"] for group in groups if group["stale"]),
+        "unknown": sum(group["entries"] for group in groups if group["state"] == UNKNOWN),
         "bytes": sum(int(group["bytes"]) for group in groups),
         "hit_rate": f"{hits}/{hits + misses}",
         "queued_misses": queued,
@@ -132,7 +137,7 @@ def stats(as_json: options.Json = False) -> None:
         return
     table = new_table("soc", "kind", "timing", ">entries")
     for group in groups:
-        timing = group["timer"] + " (stale)" * group["stale"]
+        timing = group["timer"] + f" ({group['state']})" * (group["state"] != CURRENT)
         add_row(table, group["soc"], group["kind"], timing, group["entries"])
     lines = [printable(f"{name.replace('_', ' ')}: {value}") for name, value in totals.items()]
     lines += [printable(f"{name}: {round(total, 1):,}") for name, total in counters.items()]
@@ -158,6 +163,8 @@ def verify(as_json: options.Json = False) -> None:
         print(
             f"Entries: {found.checked} checked, {len(found.problems)} damaged, {found.stale} stale."
         )
+        if found.unknown:
+            print(f"Kept, though unknown to this version of tilefwk: {found.unknown}.")
     if found.problems:
         raise TilefwkError(
             "the store has damaged entries; `tilefwk cache prune --damaged` removes them, "

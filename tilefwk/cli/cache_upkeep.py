@@ -25,11 +25,14 @@ _SECONDS_PER_DAY = 86_400
 def selection(kind: str | None, soc: str | None, name: str | None) -> "Selection":
     from tilefwk.hardware import find_chip
     from tilefwk.kinds.registry import kind_names
-    from tilefwk.storage.inventory import Selection
+    from tilefwk.storage.database import Database
+    from tilefwk.storage.inventory import Selection, list_entries
 
     kinds = kind_names()
     if kind and kind not in kinds:
-        raise InputError(f"unknown kind {kind!r}", suggest(kind, kinds), "--kind")
+        with Database(read_only=True) as database:
+            if not list_entries(database, Selection(kind), 1):
+                raise InputError(f"unknown kind {kind!r}", suggest(kind, kinds), "--kind")
     return Selection(kind, soc and find_chip(soc).name, name)
 
 
@@ -55,7 +58,7 @@ def prune(
     Example: tilefwk cache prune --older-than 90 --dry-run
     """
     from tilefwk.storage.database import Database
-    from tilefwk.upkeep import maintenance
+    from tilefwk.upkeep import pruning
 
     if older_than is None and not (stale or damaged or kind or soc or name):
         fix = "give --stale, --damaged, --kind, --soc, --name or --older-than (0 selects all)"
@@ -63,7 +66,7 @@ def prune(
     before = None if older_than is None else time.time() - older_than * _SECONDS_PER_DAY
     chosen = replace(selection(kind, soc, name), updated_before=before)
     with Database(read_only=dry_run) as database:
-        pruned = maintenance.prune(
+        pruned = pruning.prune(
             database, chosen, stale=stale, damaged=damaged, measured=measured, dry_run=dry_run
         )
     if as_json:
@@ -74,6 +77,8 @@ def prune(
         print(f"Kept, since a graph calls them: {pruned.kept_for_graphs}.")
     if pruned.kept_as_measured:
         print(f"Kept, since they were measured (see --measured): {pruned.kept_as_measured}.")
+    if pruned.kept_as_unknown:
+        print(f"Kept, since their kind is unknown to this version: {pruned.kept_as_unknown}.")
 
 
 def export_command(
@@ -87,7 +92,7 @@ def export_command(
     Example: tilefwk cache export tuned.bundle --soc 910B4
     """
     from tilefwk.storage.database import Database
-    from tilefwk.upkeep.maintenance import export_bundle
+    from tilefwk.upkeep.bundles import export_bundle
 
     with Database(read_only=True) as database:
         if bundle.resolve() == Path(database.name).resolve():
@@ -105,13 +110,15 @@ def import_command(
     Example: tilefwk cache import tuned.bundle
     """
     from tilefwk.storage.database import Database
-    from tilefwk.upkeep.maintenance import import_bundle
+    from tilefwk.upkeep.bundles import import_bundle
 
     with Database() as database:
         counts = import_bundle(database, bundle)
     if as_json:
         print_json(counts)
-    else:
-        print(
-            "Entries: {added} added, {improved} improved, {kept} already as good.".format(**counts)
-        )
+        return
+    print("Entries: {added} added, {improved} improved, {kept} already as good.".format(**counts))
+    if counts["wrong"]:
+        print(f"Left out, since their tiling is known to give a wrong result: {counts['wrong']}.")
+    if counts["unknown"]:
+        print(f"Taken unchecked, since their kind is unknown to this version: {counts['unknown']}.")

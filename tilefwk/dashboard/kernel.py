@@ -9,17 +9,17 @@ from tilefwk.cache.blobs import decode_function
 from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import MEASURED
 from tilefwk.dashboard.landscape import Landscape, threshold_landscape
-from tilefwk.dashboard.tables import ABSENT, DAMAGED, STALE, entry_rows_of
+from tilefwk.dashboard.tables import ABSENT, DAMAGED, entry_rows_of
 from tilefwk.dashboard.timeline import Bar, busiest_timeline
 from tilefwk.plans.kernel import stored_plan
-from tilefwk.plans.keys import measurements_hash, problem_of
+from tilefwk.plans.keys import measurements_hash, problem_of, whole_op
 from tilefwk.report.explanation import Explanation, explain_kernel
 from tilefwk.storage.browsing import Fields, results_of_kernel
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_entries, read_parents
 from tilefwk.storage.measurements import Measurement, read_measurements
 from tilefwk.storage.searches import SearchRecord, read_searches
-from tilefwk.upkeep.verification import live_timers
+from tilefwk.upkeep.states import UNKNOWN, EntryStates
 
 _MOST_RUNS = 8
 _MOST_GRAPHS = 20
@@ -61,8 +61,7 @@ def read_kernel(database: Database, function_hash: str) -> Kernel | None:
         return replace(kernel, damage=str(entry))
     try:
         kernel = _with_contents(kernel, entry, database)
-        # Today's model would give a stale entry other times than its stored ones.
-        return kernel if kernel.row["state"] == STALE else _with_plan(kernel, entry, database)
+        return kernel if kernel.row["state"] == UNKNOWN else _with_plan(kernel, entry, database)
     except (DamagedEntryError, InputError) as damage:
         return replace(kernel, row=kernel.row | {"state": DAMAGED}, damage=str(damage))
 
@@ -70,11 +69,14 @@ def read_kernel(database: Database, function_hash: str) -> Kernel | None:
 def _with_contents(kernel: Kernel, entry: Entry, database: Database) -> Kernel:
     calls = Counter(decode_function(entry.value).callees())
     children = [row | {"count": calls[row["hash"]]} for row in entry_rows_of(database, list(calls))]
-    return replace(kernel, op=entry.key.fields()["op"], tiling=entry.tiling, children=children)
+    return replace(kernel, op=whole_op(entry), tiling=entry.tiling, children=children)
 
 
 def _with_plan(kernel: Kernel, entry: Entry, database: Database) -> Kernel:
-    calibration = live_timers().get(entry.key.time_source)
+    states = EntryStates(database)
+    if entry.key.timing != MEASURED and not states.can_simulate(entry):
+        return kernel  # today's model would give it other times than its stored ones
+    calibration = states.calibration_of(entry)
     kernel = replace(kernel, calibration=calibration.name if calibration else None)
     op, target = problem_of(entry, calibration)
     if kernel.children:

@@ -20,7 +20,7 @@ from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_revision
 from tilefwk.storage.inventory import count_queued_misses
 from tilefwk.storage.usage import read_counters
-from tilefwk.upkeep.verification import is_stale, live_timers
+from tilefwk.upkeep.states import STALE, EntryStates
 
 router = APIRouter()
 
@@ -54,7 +54,7 @@ class _StoreCollector(Collector):
 
 
 def _entries(database: Database) -> Iterator[Metric]:
-    groups, timers = browsing.entry_counts(database), live_timers()
+    groups, states = browsing.entry_counts(database), EntryStates(database)
     counts: Counter[tuple[str, str]] = Counter()
     for group in groups:
         counts[group["kind"], timing_of(group["timer"])] += group["entries"]
@@ -62,7 +62,7 @@ def _entries(database: Database) -> Iterator[Metric]:
     for labels, count in sorted(counts.items()):
         entries.add_metric(labels, count)
     yield entries
-    stale = sum(group["entries"] for group in groups if is_stale(group["timer"], timers))
+    stale = sum(group["entries"] for group in groups if states.of_row(group) == STALE)
     yield GaugeMetricFamily("tilefwk_stale_entries", "Entries of another cost model.", stale)
 
 

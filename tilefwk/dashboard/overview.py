@@ -13,7 +13,7 @@ from tilefwk.storage.database import Database
 from tilefwk.storage.inventory import count_queued_misses
 from tilefwk.storage.schedule_runs import last_run
 from tilefwk.storage.usage import costliest_misses
-from tilefwk.upkeep.verification import is_stale, live_timers
+from tilefwk.upkeep.states import STALE, UNKNOWN, EntryStates
 
 HIT = "cache"
 # name: (minutes in a step, steps)
@@ -41,7 +41,7 @@ def _schedules(database: Database) -> list[Fields]:
 
 
 def _entries(database: Database) -> Fields:
-    groups, timers = browsing.entry_counts(database), live_timers()
+    groups, states = browsing.entry_counts(database), EntryStates(database)
     by_kind: Counter[str] = Counter()
     for group in groups:
         by_kind[group["kind"]] += group["entries"]
@@ -49,7 +49,8 @@ def _entries(database: Database) -> Fields:
         "total": by_kind.total(),
         "by_kind": dict(by_kind.most_common()),
         "measured": sum(each["entries"] for each in groups if each["timer"].startswith(MEASURED)),
-        "stale": sum(each["entries"] for each in groups if is_stale(each["timer"], timers)),
+        "stale": sum(each["entries"] for each in groups if states.of_row(each) == STALE),
+        "unknown": sum(each["entries"] for each in groups if states.of_row(each) == UNKNOWN),
     }
 
 

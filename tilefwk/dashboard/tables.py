@@ -9,9 +9,9 @@ from tilefwk.storage import browsing
 from tilefwk.storage.browsing import Fields, Listing, Page
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_entries
-from tilefwk.upkeep.verification import is_stale, live_timers
+from tilefwk.upkeep.states import EntryStates
 
-CURRENT, STALE, DAMAGED, ABSENT = "current", "stale", "damaged", "absent"
+DAMAGED, ABSENT = "damaged", "absent"
 
 
 def entry_rows(database: Database, listing: Listing) -> Page:
@@ -24,12 +24,12 @@ def entry_rows_of(database: Database, hashes: Sequence[str]) -> list[Fields]:
 
 
 def _with_state(database: Database, rows: list[Fields]) -> list[Fields]:
-    entries, timers = read_entries(database, [row["hash"] for row in rows]), live_timers()
+    entries, states = read_entries(database, [row["hash"] for row in rows]), EntryStates(database)
     for row in rows:
         entry = entries.get(row["hash"])
         row |= {"timing": timing_of(row["timer"]), "state": DAMAGED, "gain_range": None}
         if isinstance(entry, Entry):
-            row["state"] = STALE if is_stale(entry.key.time_source, timers) else CURRENT
+            row["state"] = states.of_entry(entry)
             row["gain_range"] = entry.simulated_range
     return rows
 

@@ -58,6 +58,14 @@ def measurements_hash(op: Op, target: Target) -> str:
     return format_1.runs_hash(problem, measured_source(target))
 
 
+def entry_runs_hash(entry: Entry) -> str:
+    """The same for a measured entry, also one whose kind is unknown."""
+    try:
+        return measurements_hash(*problem_of(entry))
+    except DamagedEntryError:
+        return format_1.runs_hash(entry.key.fields(), entry.key.time_source)
+
+
 def baseline_key(op: Op, target: Target) -> str:
     return digest(canonical_json(op.baseline_settings(target.config)))
 
@@ -92,6 +100,14 @@ def problem_of(entry: Entry, calibration: Calibration | None = None) -> tuple[Op
     except (InputError, ValueError, KeyError, TypeError) as error:
         raise DamagedEntryError(f"the stored problem cannot be read ({error})") from error
     return op, Target(chip, config, calibration, toolchain)
+
+
+def whole_op(entry: Entry) -> dict[str, Any]:
+    """An entry's op with its defaults too, where this version knows them."""
+    try:
+        return problem_of(entry)[0].identity()
+    except DamagedEntryError:
+        return dict(entry.key.fields()["op"])
 
 
 def _problem_json(chip: str, op: dict[str, Any], settings: str) -> str:

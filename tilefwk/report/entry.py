@@ -7,6 +7,7 @@ from typing import Any
 from tilefwk.cache.blobs import callee_of, decode_function
 from tilefwk.cache.entry import Entry
 from tilefwk.cache.launch import LaunchRecord
+from tilefwk.plans.keys import whole_op
 from tilefwk.plans.miss_reasons import Reason
 from tilefwk.report.text import printable
 from tilefwk.storage.searches import SearchRecord
@@ -23,7 +24,7 @@ def entry_fields(entry: Entry, searches: Sequence[SearchRecord]) -> dict[str, An
         "soc": problem["chip"]["name"],
         "timing": entry.key.timing,
         "timer": entry.key.time_source,
-        "op": problem["op"],
+        "op": whole_op(entry),
         "settings": problem["settings"],
         "tiling": entry.tiling,
         "default_us": entry.default_us,

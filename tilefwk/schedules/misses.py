@@ -29,7 +29,7 @@ from tilefwk.tuning.kernel import KernelJob
 from tilefwk.tuning.pending import find_pending_work, search_settings
 from tilefwk.tuning.run import search_and_store
 from tilefwk.tuning.workers import Runner
-from tilefwk.upkeep.verification import live_timers, timers_under
+from tilefwk.upkeep.states import STALE, EntryStates
 from tilefwk.workload import Workload
 from tilefwk.workload.fields import choose_chip
 
@@ -173,8 +173,8 @@ def _stale_entries(database: Database, calibration: Calibration | None) -> Seque
         for row in list_entries(database, Selection(), None)
         if row["timer"].startswith(SIMULATED)
     ]
-    current = timers_under([calibration]) if calibration else live_timers()
-    done = {row["problem_hash"] for row in rows if row["timer"] in current}
+    states = EntryStates(database, only=calibration)
+    done = {row["problem_hash"] for row in rows if states.of_row(row) != STALE}
     left = {row["problem_hash"]: row for row in reversed(rows) if row["problem_hash"] not in done}
     return [
         _Wanted(row["name"], "stale", partial(_stored, database, row["hash"], calibration))

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -33,6 +34,15 @@ def save_calibration(calibration: Calibration) -> Path:
 
 def saved_calibration_names() -> list[str]:
     return sorted(each.stem for each in (home_folder() / "calibrations").glob("*.json"))
+
+
+def saved_calibrations() -> list[Calibration]:
+    """Those that can be read."""
+    found = []
+    for name in saved_calibration_names():
+        with suppress(InputError):
+            found.append(load_calibration(name))
+    return found
 
 
 def load_calibration(name: str) -> Calibration:

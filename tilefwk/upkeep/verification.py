@@ -1,30 +1,28 @@
 """Checking stored entries: their bytes, their legality, and that they replay to the stored time."""
 
 import math
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections import Counter
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 from tilefwk.base.errors import DamagedEntryError, InputError
 from tilefwk.cache.blobs import decode_function
 from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import SIMULATED
-from tilefwk.hardware.chip import known_chips
 from tilefwk.kinds.pinning import pinned_tiling
-from tilefwk.kinds.registry import kind_named, kind_names
+from tilefwk.kinds.registry import kind_named
 from tilefwk.kinds.target import Target
 from tilefwk.plans.kernel import KernelPlan, stored_plan
-from tilefwk.plans.keys import function_key, model_fingerprint, problem_of
+from tilefwk.plans.keys import function_key, problem_of
 from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.serving.planner import serve
-from tilefwk.sim.calibrations import load_calibration, saved_calibration_names
-from tilefwk.sim.constants import Calibration
+from tilefwk.serving.wrong_tilings import WrongTilings
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import decode_row, wrong_columns
 from tilefwk.storage.inventory import Selection, walk_entries
+from tilefwk.tuning.wrong_entries import why_wrong
+from tilefwk.upkeep.states import STALE, UNKNOWN, EntryStates
 
-Timers: TypeAlias = Mapping[str, Calibration | None]
 _TIME_TOLERANCE = 1e-6  # floating point differs a little between machines
 
 
@@ -40,61 +38,43 @@ class Verification:
     checked: int
     stale: int  # sound, but of a model or calibration that is gone, so their time is unchecked
     problems: tuple[Problem, ...]
-
-
-def live_timers() -> Timers:
-    """The fingerprints of today's model, as shipped and under each saved calibration."""
-    calibrations: list[Calibration | None] = []
-    for name in saved_calibration_names():
-        with suppress(InputError):
-            calibrations.append(load_calibration(name))
-    return timers_under([*calibrations, None])
-
-
-def timers_under(calibrations: Sequence[Calibration | None]) -> Timers:
-    """Of every kind on every chip family. Where two give one fingerprint, the later is kept."""
-    chips = {chip.npu_arch: chip for chip in known_chips().values()}.values()
-    return {
-        model_fingerprint(kind, Target(chip, calibration=each)): each
-        for each in calibrations
-        for chip in chips
-        for kind in kind_names()
-    }
-
-
-def is_stale(timer: str, timers: Timers) -> bool:
-    return timer.startswith(SIMULATED) and timer not in timers
+    unknown: int = 0  # of a kind that this version lacks, so only their bytes are checked
 
 
 def verify_store(database: Database) -> Verification:
-    timers, problems = live_timers(), []
-    checked = stale = 0
+    states, wrong, problems = EntryStates(database), WrongTilings(database), []
+    counts: Counter[str] = Counter()
     for row in walk_entries(database, Selection()):
-        checked += 1
         try:
             entry = _whole_entry(row)
-            check_entry(entry, timers)
-            _check_children(entry, timers, database)
-            stale += is_stale(entry.key.time_source, timers)
+            check_entry(entry, states)
+            _check_children(entry, states, database)
+            if reason := why_wrong(entry, wrong):
+                raise DamagedEntryError(f"its tiling is never served, as it gave a {reason}")
+            counts[states.of_entry(entry)] += 1
         except DamagedEntryError as damage:
             problems.append(Problem(row["hash"], str(row["name"]), str(damage)))
+    checked = counts.total() + len(problems)
     if fault := database.file_damage():
         fix = "run `tilefwk cache export`, move the file away, then run `tilefwk cache import`"
         problems.append(Problem("", database.name, f"the file is damaged ({fault}); {fix}"))
-    return Verification(checked, stale, tuple(problems))
+    return Verification(checked, counts[STALE], tuple(problems), counts[UNKNOWN])
 
 
-def check_entry(entry: Entry, timers: Timers) -> None:
+def check_entry(entry: Entry, states: EntryStates) -> None:
     """All that can be checked of one entry alone. Raises DamagedEntryError."""
-    op, target = problem_of(entry, timers.get(entry.key.time_source))
-    function = decode_function(entry.value)
-    if kind_named(op.kind).compose:
+    function, state = decode_function(entry.value), states.of_entry(entry)
+    if state == UNKNOWN:
+        return
+    op, target = problem_of(entry, states.calibration_of(entry))
+    is_outdated = entry.key.timing == SIMULATED and not states.can_simulate(entry)
+    if kind_named(op.kind).compose or is_outdated:  # an older template may have made its bytes
         return
     try:
         plan = stored_plan(op, target, entry, function)
     except InputError as error:
         raise DamagedEntryError(f"its op can no longer be tiled ({error})") from error
-    if entry.key.time_source in timers:
+    if entry.key.timing == SIMULATED:
         _check_time(entry, plan.time_us, plan.default.time_us)
         _check_description(entry, plan, target)
 
@@ -120,8 +100,10 @@ def _whole_entry(row: dict[str, Any]) -> Entry:
     return entry
 
 
-def _check_children(entry: Entry, timers: Timers, database: Database) -> None:
-    op, target = problem_of(entry, timers.get(entry.key.time_source))
+def _check_children(entry: Entry, states: EntryStates, database: Database) -> None:
+    if not states.can_simulate(entry):
+        return
+    op, target = problem_of(entry, states.calibration_of(entry))
     if kind_named(op.kind).compose and function_key(op, target) == entry.key:
         plan = serve(op, target, EntryReader(database, measured=False))
         if plan.source != "cache":

@@ -3,10 +3,13 @@
 import json
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import FunctionKey
+from tilefwk.hardware.chip import listed_chip
 from tilefwk.kinds.record import Op
+from tilefwk.plans.keys import whole_op
 from tilefwk.plans.miss_reasons import Difference, Reason
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_entries, read_same_problems
@@ -31,7 +34,7 @@ class MissExplainer:
         stored += self._entries(Selection(kind=op.kind))
         if not stored:
             return Reason(f"the store has no {op.kind} entry")
-        compared = [(tuple(_differences(key, entry.key)), entry) for entry in stored]
+        compared = [(tuple(_differences(op, key, entry)), entry) for entry in stored]
         differences, nearest = min(compared, key=lambda each: (len(each[0]), _gap(op, each[1])))
         text = f"the nearest entry differs in {', '.join(each.field for each in differences)}"
         return Reason(text, nearest.key.hash, nearest.name, differences)
@@ -44,8 +47,9 @@ class MissExplainer:
         return self._selected[selection]
 
 
-def _differences(wanted: FunctionKey, stored: FunctionKey) -> Iterator[Difference]:
-    ours, theirs = wanted.fields(), stored.fields()
+def _differences(op: Op, wanted: FunctionKey, entry: Entry) -> Iterator[Difference]:
+    stored = entry.key
+    ours, theirs = _in_full(wanted, op.identity()), _in_full(stored, whole_op(entry))
     is_other_chip = ours["chip"]["name"] != theirs["chip"]["name"]
     if is_other_chip:  # all else about it follows from that
         yield Difference("soc", ours["chip"]["name"], theirs["chip"]["name"])
@@ -54,9 +58,18 @@ def _differences(wanted: FunctionKey, stored: FunctionKey) -> Iterator[Differenc
             mine, other = ours[part].get(name), theirs[part].get(name)
             if json.dumps(mine) != json.dumps(other):
                 yield Difference(name if part == "op" else f"{part}.{name}", mine, other)
-    if wanted.timer != stored.timer and ours["chip"]["npu_arch"] == theirs["chip"]["npu_arch"]:
+    if (
+        wanted.time_source != stored.time_source
+        and ours["chip"]["npu_arch"] == theirs["chip"]["npu_arch"]
+    ):
         what = "cost model or calibration" if wanted.timing == stored.timing else "toolchain"
-        yield Difference(what, wanted.timer, stored.timer)
+        yield Difference(what, wanted.time_source, stored.time_source)
+
+
+def _in_full(key: FunctionKey, op: dict[str, Any]) -> dict[str, Any]:
+    chip = (fields := key.fields())["chip"]
+    listed = listed_chip(chip["name"], str(chip.get("family")))
+    return fields | {"op": op, "chip": listed.figures() | chip}
 
 
 def _gap(op: Op, entry: Entry) -> float:

@@ -50,6 +50,8 @@ def upgrade() -> None:
         sa.Column("name", sa.Text(), primary_key=True),
         sa.Column("total", sa.Double(), nullable=False),
     )
+    op.drop_index("ix_tilefwk_entries_kind_timer")
+    op.create_index("ix_tilefwk_entries_groups", "tilefwk_entries", ["kind", "timer", "soc"])
     _change_keys(op.get_bind())
 
 

@@ -1,0 +1,88 @@
+"""The tilings that gave a wrong result on a device. None is served, whatever offers it."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from statistics import median
+
+from tilefwk.base.errors import InputError
+from tilefwk.cache.key import MEASURED, canonical_json, digest
+from tilefwk.cache.launch import LaunchRecord
+from tilefwk.kinds.pinning import pinned_tiling
+from tilefwk.kinds.protocols import UserSpace
+from tilefwk.kinds.record import Op
+from tilefwk.kinds.registry import template_for
+from tilefwk.kinds.target import Target
+from tilefwk.plans.kernel import KernelPlan, plan_of, untuned_plan
+from tilefwk.plans.keys import measurements_hash
+from tilefwk.space import TilingFields
+from tilefwk.storage.database import Database
+from tilefwk.storage.measurements import read_measurements, read_wrong_measurements
+from tilefwk.storage.time_sources import read_time_sources
+
+log = logging.getLogger(__name__)
+
+
+class WrongTilings:
+    """As the store knew them when this was made. It is false where there are none."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        # By the tiling's fields and by its bytes, since two tilings may give the same launch.
+        self._reasons: dict[str, dict[str, str]] = defaultdict(dict)
+        self._warned: set[str] = set()
+        for kernel_hash, run in read_wrong_measurements(database):
+            for name in (canonical_json(run.tiling), run.candidate_hash):
+                self._reasons[name][kernel_hash] = str(run.failure)
+        sources = read_time_sources(database) if self._reasons else ()
+        self._toolchains = {each.partition(":")[2] for each in sources if each.startswith(MEASURED)}
+
+    def __bool__(self) -> bool:
+        return bool(self._reasons)
+
+    def of_plan(self, plan: KernelPlan, target: Target) -> str | None:
+        """How its tiling failed, if it did."""
+        return self.reason(plan.op, target, plan.tiling, plan.launch, plan.timing)
+
+    def reason(
+        self, op: Op, target: Target, tiling: TilingFields, launch: LaunchRecord, timing: str
+    ) -> str | None:
+        """A measured tiling is judged under its own toolchain, and any other under all."""
+        if not self._reasons:
+            return None
+        names = canonical_json(tiling), digest(launch.to_bytes().hex())
+        suspects = [self._reasons[name] for name in names if name in self._reasons]
+        others = () if timing == MEASURED else ("", *sorted(self._toolchains))
+        for toolchain in dict.fromkeys([target.toolchain, *others]) if suspects else ():
+            kernel_hash = measurements_hash(op, replace(target, toolchain=toolchain))
+            if reason := next(filter(None, (each.get(kernel_hash) for each in suspects)), None):
+                return reason
+        return None
+
+    def in_place_of(self, plan: KernelPlan, target: Target) -> KernelPlan:
+        """The default; if that is wrong too, the best tiling that ran without a failure."""
+        default = untuned_plan(plan.op, target, plan.key)
+        if not (reason := self.of_plan(default, target)):
+            return default
+        template = template_for(plan.op, target)
+        for fields in self._other_tilings(default, target):
+            try:
+                other = plan_of(template, plan.key, pinned_tiling(template, fields), "neighbor")
+            except InputError:
+                continue
+            if not self.of_plan(other, target):
+                return other
+        if default.hash not in self._warned:
+            self._warned.add(default.hash)
+            message = "the default tiling of %s gave a %s, and no other is known to work"
+            log.warning(message, plan.op.label, reason)
+        return default
+
+    def _other_tilings(self, default: KernelPlan, target: Target) -> Iterable[TilingFields]:
+        runs = read_measurements(self._database, measurements_hash(default.op, target))
+        working = [each for each in runs if each.samples_us and not each.failure]
+        working.sort(key=lambda each: (not each.checked_by, median(each.samples_us)))
+        yield from (each.tiling for each in working)
+        if isinstance(default.template, UserSpace):
+            yield from map(default.template.describe, default.template.baselines)

@@ -1,0 +1,77 @@
+"""Whether an entry is current, stale, or of a kind that this version does not know."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tilefwk.base.home import home_identity
+from tilefwk.cache.entry import Entry
+from tilefwk.cache.key import SIMULATED, digest, timing_of
+from tilefwk.hardware.chip import known_chips
+from tilefwk.kinds.registry import kind_named, kind_names
+from tilefwk.kinds.target import Target
+from tilefwk.plans.keys import chip_corrections, model_fingerprint
+from tilefwk.sim.calibrations import saved_calibrations
+from tilefwk.sim.constants import Calibration
+from tilefwk.storage.database import Database
+from tilefwk.storage.time_sources import read_other_calibrations, read_time_sources
+
+CURRENT, STALE, UNKNOWN = "current", "stale", "unknown"
+
+
+class EntryStates:
+    """A calibration is in use if this home has its file, or another home last tuned with it."""
+
+    def __init__(self, database: Database, only: Calibration | None = None) -> None:
+        """With `only`, what was simulated under any other constants is stale."""
+        self._kinds = set(kind_names())
+        self._unrecorded = set() if only else read_time_sources(database)
+        others = read_other_calibrations(database, digest(home_identity()))
+        self.calibrations: Sequence[Calibration | None] = (
+            [only] if only else [*others, *saved_calibrations(), None]
+        )
+        chips = {chip.npu_arch: chip for chip in known_chips().values()}.values()
+        self._by_fingerprint = {  # where two give one fingerprint, the later is kept
+            model_fingerprint(kind, Target(chip, calibration=each)): each
+            for each in self.calibrations
+            for chip in chips
+            for kind in self._kinds
+        }
+
+    def of_row(self, row: Mapping[str, Any]) -> str:
+        """From an entry's columns, or from those of a group of entries."""
+        return self._state(row["kind"], row["soc"], row["timer"])
+
+    def of_entry(self, entry: Entry) -> str:
+        """A field that this version lacks makes an entry unknown too."""
+        fields = entry.key.fields()
+        kind = fields["op"]["kind"]
+        state = self._state(kind, fields["chip"]["name"], entry.key.time_source)
+        if state == UNKNOWN or fields["op"].keys() - kind_named(kind).record.model_fields - {
+            "kind"
+        }:
+            return UNKNOWN
+        return state
+
+    def can_simulate(self, entry: Entry) -> bool:
+        """Whether today's model, with constants that are known, gave its times."""
+        fingerprint, _ = _parts(entry.key.time_source)
+        return fingerprint in self._by_fingerprint and self.of_entry(entry) == CURRENT
+
+    def calibration_of(self, entry: Entry) -> Calibration | None:
+        return self._by_fingerprint.get(_parts(entry.key.time_source)[0])
+
+    def _state(self, kind: str, soc: str, time_source: str) -> str:
+        if kind not in self._kinds:
+            return UNKNOWN
+        if timing_of(time_source) != SIMULATED or time_source in self._unrecorded:
+            return CURRENT
+        fingerprint, corrections = _parts(time_source)
+        chips = [known_chips()[soc]] if soc in known_chips() else known_chips().values()
+        has_its_figures = any(chip_corrections(chip) == corrections for chip in chips)
+        return CURRENT if has_its_figures and fingerprint in self._by_fingerprint else STALE
+
+
+def _parts(time_source: str) -> tuple[str, str]:
+    """The model's fingerprint, and the chip's corrections that follow it."""
+    fingerprint = ":".join(time_source.split(":")[:2])
+    return fingerprint, time_source.removeprefix(fingerprint)
