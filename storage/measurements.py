@@ -4,10 +4,11 @@ import time
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from sqlalchemy import Connection, select, update
+from sqlalchemy import Connection, select
 
+from tilefwk.storage.changes import raise_revision
 from tilefwk.storage.database import Database, upsert
-from tilefwk.storage.tables import measurements, revision
+from tilefwk.storage.tables import measurements
 
 WRONG_RESULT = "wrong result"  # how the failure of a tiling that computes the wrong thing begins
 
@@ -69,8 +70,7 @@ def save_measurement(connection: Connection, kernel_hash: str, measurement: Meas
     keys = ["hash", "candidate_hash"]
     connection.execute(insert.on_conflict_do_update(index_elements=keys, set_=row))
     if measurement.is_wrong != bool(stored and stored.is_wrong):
-        # No entry has changed, so open caches cannot tell what has, and drop all that they hold.
-        connection.execute(update(revision).values(number=revision.c.number + 1))
+        raise_revision(connection, None)  # any plan that an open cache holds may have this tiling
 
 
 def merge_measurement(connection: Connection, kernel_hash: str, measurement: Measurement) -> None:

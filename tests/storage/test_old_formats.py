@@ -20,10 +20,12 @@ from tilefwk.sim.calibrations import calibration_file
 from tilefwk.storage import tables
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_same_problems
+from tilefwk.storage.inventory import Selection
 from tilefwk.storage.runs import read_runs
 from tilefwk.storage.searches import read_searches
 from tilefwk.storage.usage import costliest_misses
 from tilefwk.upkeep.bundles import import_bundle
+from tilefwk.upkeep.pruning import prune
 from tilefwk.upkeep.verification import verify_store
 
 
@@ -96,6 +98,10 @@ def test_a_stale_entry_is_no_hit_but_lends_its_tiling(fixture, database):
     workload = tilefwk.load(fixture / "calibrated.json")
     (kernel,) = tilefwk.replay(workload, calibration="new").kernels
     assert (kernel.source, kernel.time_us < kernel.default_us) == ("neighbor", True)
+    # Its own calibration is not in this home, which does not prove that it is gone.
+    (old,) = [row for _, row in rows_of(fixture, "tilefwk_results") if row["run_id"] == 2]
+    (row,) = [row for _, row in rows_of(fixture, "tilefwk_entries") if row["hash"] == old["hash"]]
+    assert hash_now(row) not in prune(database, Selection(), stale=True).removed
 
 
 def test_every_old_tiling_is_still_found_for_its_problem_and_legal(fixture, database):

@@ -62,6 +62,11 @@ class Entry:
         """Format 1 stored the model's range with measured times too, to which it does not apply."""
         return (self.gain_range or None) if self.key.timing == SIMULATED else None
 
+    @property
+    def recommends(self) -> bool:
+        """Whether it speaks for its tiling. A simulated default only says that none was faster."""
+        return bool(self.tiling) and not (self.is_default and self.key.timing == SIMULATED)
+
     def to_bytes(self) -> bytes:
         manifest = {"key": {name: getattr(self.key, name) for name in _KEY}} | {
             name: json_type(getattr(self, name)) for name, json_type in _MANIFEST.items()

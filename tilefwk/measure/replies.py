@@ -13,8 +13,8 @@ from statistics import median
 from tilefwk.base.limits import MAX_REPLY_BYTES
 from tilefwk.measure.command import RunFailedError
 from tilefwk.measure.durations import microseconds
+from tilefwk.storage.measurements import WRONG_RESULT as WRONG_RESULT
 
-WRONG_RESULT = "wrong result"
 _LABELLED = re.compile(r"\btime_us[ \t]*[:=][ \t]*(\S.*)")
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _YES = ("true", "yes", "ok", "pass", "passed", "1")

@@ -30,6 +30,7 @@ class EntryReader:
         """Without `measured`, `exact` passes over measured entries. An open cache has an index."""
         self._measured = measured
         self._index = index or Index(database)
+        self.wrong = self._index.wrong
         self.asked: set[str] = set()
         self.asked_families: set[str] = set()
         self._database = database
@@ -61,7 +62,7 @@ class EntryReader:
         return found if found and found.key.canonical == key.canonical else None
 
     def stored(self, op: Op, target: Target, key: FunctionKey) -> KernelPlan | None:
-        """The plan under exactly this key. A damaged one is a miss for this entry alone."""
+        """The plan under exactly this key. A damaged or wrong one is a miss, for it alone."""
         if (entry := self.entry(op, key)) is None:
             return None
         plan = self._plans.get(key.hash)
@@ -69,7 +70,10 @@ class EntryReader:
             return plan
         try:
             if function := self.functions.get_function(key.hash):
-                plan = self._plans[key.hash] = stored_plan(op, target, entry, function)
+                plan = stored_plan(op, target, entry, function)
+                if self.wrong and entry.recommends and self.wrong.of_plan(plan, target):
+                    return None
+                self._plans[key.hash] = plan
                 return plan
         except DamagedEntryError as damage:
             self.note_damage(op, key.hash, damage)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from tilefwk.kinds.record import Op
 from tilefwk.serving.neighbors import MOST_RELATIVES, Family
+from tilefwk.serving.wrong_tilings import WrongTilings
 from tilefwk.storage.changes import Changed
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_family, read_hashes
@@ -23,6 +24,7 @@ class Index:
     def __init__(self, database: Database) -> None:
         self.is_offline = False  # then it answers from memory alone
         self.damaged: set[str] = set()  # the entries that were warned of
+        self.wrong = WrongTilings(database)  # when they change, its owner makes a new index
         self._database = database
         self._families: OrderedDict[str, Family] = OrderedDict()
         self._outdated: set[str] = set()

@@ -26,8 +26,12 @@ def serve(op: Op, target: Target, entries: EntryReader, key: FunctionKey | None 
 def _serve_kernel(op: Op, target: Target, key: FunctionKey, entries: EntryReader) -> KernelPlan:
     if op.tiling:
         return untuned_plan(op, target, key)
-    if exact := entries.exact(op, target, key):
-        return exact
+    plan = entries.exact(op, target, key) or _untuned_choice(op, target, key, entries)
+    wrong = entries.wrong
+    return wrong.in_place_of(plan, target) if wrong and wrong.of_plan(plan, target) else plan
+
+
+def _untuned_choice(op: Op, target: Target, key: FunctionKey, entries: EntryReader) -> KernelPlan:
     template = template_for(op, target)
     if quick := template.quick_tiling():
         tiling, saved_us = quick
@@ -49,7 +53,8 @@ def _served_whole(plan: CompositePlan, entries: EntryReader) -> CompositePlan:
     plan = replace(plan, source=source)
     is_free = not pinned and all(child.timing != MEASURED for child in children)
     if is_free and plan.time_us > plan.default_us:  # faster kernels on more cores overlap less
-        return plan.default
+        is_wrong = any(entries.wrong.of_plan(each, plan.target) for each in plan.default.children)
+        return plan if is_wrong else plan.default
     return plan
 
 

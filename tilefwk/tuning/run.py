@@ -14,8 +14,10 @@ from tilefwk.storage.searches import SearchRecord, read_searches, save_searches
 from tilefwk.tuning.composites import store_graphs
 from tilefwk.tuning.kernel import KernelJob, Outcome, tune_batch
 from tilefwk.tuning.pending import PendingWork
+from tilefwk.tuning.recording import record_time_sources
 from tilefwk.tuning.thresholds import study_thresholds
 from tilefwk.tuning.workers import Runner, Work, run_here
+from tilefwk.tuning.wrong_entries import retire_wrong_winners
 
 Progress: TypeAlias = Callable[[int, int], None]
 """Told the kernels searched so far, and how many there are to search."""
@@ -58,7 +60,9 @@ def search_and_store(
     progress: Progress | None = None,
 ) -> int:
     """The work of a run that is already recorded. Gives the evaluations made."""
+    record_time_sources(database, pending.target, measures=bool(pending.measuring))
     evaluations = _search(pending, database, runner, progress or _tell_nobody, run_id)
+    retire_wrong_winners(database, pending.hashes, pending.target)
     # All kernels, since a run that was killed may have stored some and not their callers.
     store_graphs(database, pending.workload.ops, pending.target, pending.hashes)
     return evaluations
@@ -103,7 +107,9 @@ def _measure(
         return None
     from tilefwk.tuning.measuring import measure_kernels
 
-    return measure_kernels(pending.measuring, database, run_id, on_done)
+    device = measure_kernels(pending.measuring, database, run_id, on_done)
+    retire_wrong_winners(database, pending.hashes, pending.target)
+    return device
 
 
 def _pieces(pending: PendingWork) -> Iterator[tuple[str, Work]]:

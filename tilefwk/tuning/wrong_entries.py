@@ -9,24 +9,32 @@ from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import SIMULATED
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.kinds.pinning import pinned_tiling
+from tilefwk.kinds.target import Target
 from tilefwk.plans.kernel import plan_of, untuned_plan
 from tilefwk.plans.keys import function_key, problem_of
 from tilefwk.serving.wrong_tilings import WrongTilings
 from tilefwk.sim.constants import Calibration
 from tilefwk.storage.database import Database
-from tilefwk.storage.entries import keep_better, remove_entries
+from tilefwk.storage.entries import keep_better, read_entries, read_same_problems, remove_entries
 from tilefwk.storage.searches import read_searches
 from tilefwk.tuning.composites import rebuild_parents
 
 
 def why_wrong(entry: Entry, wrong: WrongTilings) -> str | None:
-    """A simulated entry at its default recommends nothing, and a graph has no tiling."""
-    if not (wrong and entry.tiling) or (entry.is_default and entry.key.timing == SIMULATED):
+    if not (wrong and entry.recommends):
         return None
     with suppress(DamagedEntryError, IndexError):  # `cache verify` reports those
         launch = LaunchRecord.from_bytes(decode_function(entry.value).programs[0])
         return wrong.reason(*problem_of(entry), entry.tiling, launch, entry.key.timing)
     return None
+
+
+def retire_wrong_winners(database: Database, hashes: Sequence[str], target: Target) -> None:
+    """Of a tune's kernels, under any model or toolchain, since a search knows no device."""
+    if wrong := WrongTilings(database):
+        own = (each for each in read_entries(database, hashes).values() if isinstance(each, Entry))
+        related = read_same_problems(database, [each.key.problem_hash for each in own])
+        retire_wrong_entries(database, related, wrong, [None, target.calibration])
 
 
 def retire_wrong_entries(

@@ -1,13 +1,17 @@
 """Removing entries. Their device runs stay, and with them what is known to be wrong."""
 
+import logging
 from dataclasses import dataclass
 
+from tilefwk.base.errors import StoreError
 from tilefwk.cache.key import MEASURED, timing_of
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import remove_entries
 from tilefwk.storage.inventory import Selection, list_entries, read_calls
 from tilefwk.upkeep.states import STALE, UNKNOWN, EntryStates
 from tilefwk.upkeep.verification import verify_store
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -48,4 +52,8 @@ def prune(
     if removed and not dry_run:
         with database.writing() as connection:
             remove_entries(connection, removed)
+        try:
+            database.shrink()
+        except StoreError as error:
+            log.warning("the entries are removed, but the file keeps its size: %s", error)
     return Pruned(removed, len(needed), len(precious), len(unknown - wanted))
