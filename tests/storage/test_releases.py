@@ -4,7 +4,8 @@ import pytest
 from pydantic import StrictBool, create_model
 
 import tilefwk
-from support.cli import ADD, MATMUL, run, run_json
+from support.cli import ADD, MATMUL
+from support.stores import cache_command
 from tilefwk.hardware import chip, find_chip, names
 from tilefwk.kinds import registry
 from tilefwk.kinds.target import Target
@@ -42,7 +43,7 @@ def test_a_corrected_rate_outdates_simulated_entries_alone(soc, correct_the_rate
     correct_the_rate()
     (kernel,) = tilefwk.replay(workload(MATMUL, soc=soc), strict=True).kernels
     assert (kernel.timing, kernel.time_us) == ("measured", 50)
-    found = run_json("cache", "verify")
+    found = cache_command("verify")
     assert (found["stale"], found["problems"]) == (1, [])
     assert tilefwk.tune(workload(MATMUL, soc=soc), **MEASURED).device.runs == 0
 
@@ -64,16 +65,16 @@ def test_entries_of_an_unknown_kind_are_reported_and_kept(tmp_path, monkeypatch)
         known = {name: each for name, each in registry._entry_points().items() if name != "vector"}
         patch.setattr(registry, "_entry_points", lambda: known)
         registry.kind_named.cache_clear()
-        found = run_json("cache", "verify")
+        found = cache_command("verify")
         assert (found["unknown"], found["stale"], found["problems"]) == (2, 0, [])
-        assert run_json("cache", "stats")["unknown"] == 2
-        listed = run_json("cache", "list", "--kind", "vector")["entries"]
+        assert cache_command("stats")["unknown"] == 2
+        listed = cache_command("list", "--kind", "vector")["entries"]
         assert [each["state"] for each in listed] == ["unknown"] * 2
-        assert run_json("cache", "show", listed[0]["hash"])["op"]["kind"] == "vector"
-        run("cache", "export", tmp_path / "all")
-        assert run_json("cache", "import", tmp_path / "all", env=other)["unknown"] == 2
-        assert run_json("cache", "prune", "--stale", "--damaged")["removed"] == []
-        pruned = run_json("cache", "prune", "--older-than", "0", "--measured")
+        assert cache_command("show", listed[0]["hash"])["op"]["kind"] == "vector"
+        cache_command("export", tmp_path / "all")
+        assert cache_command("import", tmp_path / "all", env=other)["unknown"] == 2
+        assert cache_command("prune", "--stale", "--damaged")["removed"] == []
+        pruned = cache_command("prune", "--older-than", "0", "--measured")
         assert (len(pruned["removed"]), pruned["kept_as_unknown"]) == (2, 2)
     assert tilefwk.replay(workload(ADD), strict=True).kernels[0].timing == "measured"
     assert tilefwk.tune(both, url=other["TILEFWK_DB"], **MEASURED).device.runs == 0
@@ -92,12 +93,12 @@ def test_two_homes_may_mean_different_constants_by_one_name(database_url, tmp_pa
     first, second = calibrate_and_tune("a", 1.01), calibrate_and_tune("b", 1.02)
     assert first != second
     monkeypatch.setenv("TILEFWK_HOME", str(tmp_path / "c"))
-    assert run_json("cache", "prune", "--stale")["removed"] == []
-    run("cache", "export", tmp_path / "all")
+    assert cache_command("prune", "--stale")["removed"] == []
+    cache_command("export", tmp_path / "all")
     elsewhere = {"TILEFWK_DB": f"sqlite:///{tmp_path}/other.db"}
-    run("cache", "import", tmp_path / "all", env=elsewhere)
-    assert run_json("cache", "prune", "--stale", env=elsewhere)["removed"] == []
+    cache_command("import", tmp_path / "all", env=elsewhere)
+    assert cache_command("prune", "--stale", env=elsewhere)["removed"] == []
     calibrate_and_tune("a", 1.03)
     monkeypatch.setenv("TILEFWK_HOME", str(tmp_path / "b"))
-    assert run_json("cache", "prune", "--stale")["removed"] == [first]
+    assert cache_command("prune", "--stale")["removed"] == [first]
     assert tilefwk.replay(ops, calibration="lab", strict=True).kernels[0].hash == second

@@ -5,8 +5,8 @@ import time
 import pytest
 
 import tilefwk
-from support.cli import run, run_json
 from support.formats import FIXTURES, restore_bundle, restore_store
+from support.stores import cache_command
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import keep_better, read_entries
 from tilefwk.upkeep.verification import verify_store
@@ -33,7 +33,7 @@ def served(workload, **options):
 
 
 def prune_all():
-    run("cache", "prune", "--older-than", "0", "--measured")
+    cache_command("prune", "--older-than", "0", "--measured")
 
 
 def problems():
@@ -45,11 +45,11 @@ def problems():
 def test_a_bundle_does_not_bring_it_back(database_url, tmp_path, pruned):
     for name in ("k", "other"):
         tilefwk.tune(custom(name=name), measure=device, **QUICK)
-    run("cache", "export", tmp_path / "old")
+    cache_command("export", tmp_path / "old")
     tilefwk.tune(custom(), measure=device, check=only_the_default, **QUICK)
     if pruned:
         prune_all()
-    counts = run_json("cache", "import", tmp_path / "old")
+    counts = cache_command("import", tmp_path / "old")
     assert counts == {"added": pruned, "improved": 0, "kept": not pruned, "wrong": 1}
     assert (served(custom()), served(custom(name="other"))) == ({"block": 1}, {"block": 2})
     assert problems() == ()
@@ -59,17 +59,17 @@ def test_a_bundle_carries_what_is_known_to_be_wrong(tmp_path):
     other = f"sqlite:///{tmp_path}/other.db"
     tilefwk.tune(custom(), measure=device, **QUICK)
     tilefwk.tune(custom(), measure=device, check=only_the_default, url=other, **QUICK)
-    run("cache", "export", tmp_path / "new", env={"TILEFWK_DB": other})
+    cache_command("export", tmp_path / "new", env={"TILEFWK_DB": other})
     assert served(custom()) == {"block": 2}
-    run("cache", "import", tmp_path / "new")
+    cache_command("import", tmp_path / "new")
     assert (served(custom()), problems()) == ({"block": 1}, ())
 
 
 def test_a_bundle_carries_the_runs(tmp_path):
     other = f"sqlite:///{tmp_path}/other.db"
     assert tilefwk.tune(custom(), measure=device, url=other, **QUICK).device.runs
-    run("cache", "export", tmp_path / "new", env={"TILEFWK_DB": other})
-    run("cache", "import", tmp_path / "new")
+    cache_command("export", tmp_path / "new", env={"TILEFWK_DB": other})
+    cache_command("import", tmp_path / "new")
     assert tilefwk.tune(custom(), measure=device, **QUICK).device.runs == 0
 
 
@@ -106,11 +106,11 @@ def test_an_open_cache_drops_it_though_no_entry_changes(tmp_path):
     other = f"sqlite:///{tmp_path}/other.db"
     tilefwk.tune(custom(rows=65), measure=device, **QUICK)
     tilefwk.tune(custom(), measure=device, check=only_the_default, url=other, **QUICK)
-    run("cache", "export", tmp_path / "new", "--name", "none", env={"TILEFWK_DB": other})
+    cache_command("export", tmp_path / "new", "--name", "none", env={"TILEFWK_DB": other})
     (op,) = custom().ops
     with tilefwk.open_cache() as cache:
         assert cache.lookup(op, "910B2").tiling == {"block": 2}
-        run("cache", "import", tmp_path / "new")
+        cache_command("import", tmp_path / "new")
         deadline = time.monotonic() + 20
         while cache.lookup(op, "910B2").tiling != {"block": 1}:
             assert time.monotonic() < deadline
@@ -127,5 +127,5 @@ def test_a_wrong_default_gives_way_to_a_tiling_that_worked():
 def test_what_format_1_knew_of_a_pruned_entry_still_counts(database_url, tmp_path):
     fixture = FIXTURES / "format-0001-measured"
     restore_store(fixture, database_url)
-    assert run_json("cache", "import", restore_bundle(fixture, tmp_path / "old"))["wrong"] == 1
+    assert cache_command("import", restore_bundle(fixture, tmp_path / "old"))["wrong"] == 1
     assert served(tilefwk.load(fixture / "pruned.json"), toolchain="old") == {"block": 1}

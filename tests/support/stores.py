@@ -1,12 +1,15 @@
 """Made-up entries, and ways to look at a database or damage it behind tilefwk's back."""
 
+import json
 from contextlib import contextmanager
 
 from sqlalchemy import NullPool, create_engine, inspect, text
+from typer.testing import CliRunner
 
 from tilefwk.cache.blobs import CoreType, Task, encode_function
 from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import FunctionKey, canonical_json
+from tilefwk.cli.cache import app
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import keep_better, read_entries
 
@@ -61,3 +64,11 @@ def contents(url):
             name: sorted(map(repr, connection.execute(text(f"SELECT * FROM {name}"))))
             for name in inspect(connection).get_table_names()
         }
+
+
+def cache_command(*words, env=None):
+    """`tilefwk cache WORDS` in this process, so that it sees a test's patches. Gives its JSON."""
+    arguments = [*map(str, words), *["--json"] * (words[0] != "export")]
+    result = CliRunner().invoke(app, arguments, env=env, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return None if words[0] == "export" else json.loads(result.stdout)
