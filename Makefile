@@ -2,12 +2,12 @@ PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
 
-.PHONY: refit accuracy demo test soak check constraints bench golden
+.PHONY: refit accuracy demo test soak check constraints bench golden wheels
 
 demo: .venv/.user
 	$(BIN)/tilefwk demo
 
-test: .venv/.dev .venv/.torch .venv/.upstream-triton
+test: .venv/.dev .venv/.python3.10 .venv/.torch .venv/.upstream-triton
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 soak: .venv/.dev
@@ -27,6 +27,10 @@ bench: .venv/.dev .venv/.bench .venv/.torch .venv/.upstream-triton
 
 golden: .venv/.dev
 	$(BIN)/python tests/golden/test_golden.py
+
+wheels: $(BIN)/uv
+	$(BIN)/uv build --quiet --out-dir dist .
+	$(BIN)/uv build --quiet --out-dir dist runtime
 
 constraints: $(BIN)/uv
 	$(BIN)/uv pip compile pyproject.toml --quiet --all-extras --universal --python-version 3.11 \
@@ -48,6 +52,12 @@ $(BIN)/uv:
 # In a folder of its own, since it has the same import name as triton-ascend.
 .venv/.upstream-triton: | $(BIN)/uv
 	$(INSTALL) --no-deps --target .venv/upstream-triton triton==3.9.0
+	@touch $@
+
+# For the tests of tilefwk-runtime, which skip where there is neither Python 3.10 nor micromamba.
+.venv/.python3.10: | $(BIN)/uv
+	$(BIN)/uv python find 3.10 >/dev/null 2>&1 || ! command -v micromamba >/dev/null || \
+		micromamba create --quiet --yes --prefix $(CURDIR)/.venv/python3.10 --channel conda-forge python=3.10
 	@touch $@
 
 .venv/.%: pyproject.toml constraints.txt | $(BIN)/uv

@@ -2,39 +2,19 @@
 
 import json
 import os
-import shutil
-import subprocess
 import sys
 import sysconfig
 import zipfile
-from pathlib import Path
 
 import pytest
 
 from support.cli import write_ops
-from support.reference import ROOT
-
-UV = str(Path(sys.executable).with_name("uv"))
-
-
-def call(*command, **options):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+from support.installs import UV, call, new_repository
 
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
-    """The working tree's source as a repository of its own, with no stale build folder."""
-    copy = tmp_path_factory.mktemp("repository")
-    for name in ("tilefwk", "flows", "storage"):
-        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, copy)
-    call("git", "init", "-q", cwd=copy)
-    call("git", "add", ".", cwd=copy)
-    call("git", "-c", "user.name=t", "-c", "user.email=t@example.org", "commit", "-qmt", cwd=copy)
-    return copy
+    return new_repository(tmp_path_factory.mktemp("repository"))
 
 
 @pytest.fixture(scope="module")

@@ -138,8 +138,7 @@ class TilingCache:
         drops = self._plans.drops
         entries = EntryReader(self._database, index=self._mirror.index)
         try:
-            with without_stalls():
-                plan = serve(op, target, entries)
+            plan = without_stalls(serve, op, target, entries)
         except StoreError as error:
             self._go_offline(error)
             return self._plan(op, soc, fields)  # from memory alone
@@ -185,9 +184,9 @@ class TilingCache:
         while not is_last:
             is_last = stop.wait(_BACKGROUND_SECONDS)
             # A fork in mid-turn could also leave the child a half-imported module.
-            with delaying_forks(), without_stalls():
+            with delaying_forks():
                 try:
-                    self._take_turn(is_last)
+                    without_stalls(self._take_turn, is_last)
                 except Exception:
                     log.exception("the cache's background work failed, and is tried again")
 

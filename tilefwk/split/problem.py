@@ -18,7 +18,9 @@ MAX_TOTAL_COST = 2**60  # leaves int64 room for sums of a few loads
 
 def whole_number(name: str, value: Any, low: int, high: int) -> int:
     """`value` as an int, or an InputError that names the field."""
-    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, Integral)):
+    if type(value) is int and low <= value <= high:
+        return value
+    if isinstance(value, bool) or not isinstance(value, Integral):
         raise InputError(f"{value!r:.40} is not a whole number", "write an integer", name)
     number = int(value)
     if not low <= number <= high:

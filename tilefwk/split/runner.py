@@ -4,12 +4,11 @@ import os
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,6 +18,8 @@ from tilefwk.split import loops
 PATIENCE_SECONDS = 1.5
 BACKGROUND_PATIENCE_SECONDS = 0.1  # shorter, since nobody waits for that compilation
 SECONDS_PER_ROW = 3e-6
+
+Result = TypeVar("Result")
 
 _lock = threading.Lock()
 _registered: set[Callable[..., Any]] = set()
@@ -36,12 +37,11 @@ def compile_splitter() -> None:
     _spent_seconds = float("inf")
 
 
-@contextmanager
-def without_stalls() -> Iterator[None]:
+def without_stalls(work: Callable[..., Result], *arguments: Any) -> Result:
     """For a server's calls: loops go on in Python while another thread compiles them."""
     token = _may_stall.set(False)
     try:
-        yield
+        return work(*arguments)
     finally:
         _may_stall.reset(token)
 

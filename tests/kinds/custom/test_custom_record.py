@@ -164,3 +164,16 @@ def test_formulas_survive_a_file_and_callables_are_never_taken_as_holding(tmp_pa
     write_workload(workload_of(CUSTOM | {"constraints": [lambda _: False]}), tmp_path / "own.yaml")
     with pytest.raises(InputError, match="Python callables"):
         tilefwk.estimate(tilefwk.load(tmp_path / "own.yaml"))
+
+
+def test_an_op_that_is_described_again_is_reused_only_if_nothing_differs(tmp_path):
+    def make(**fields):
+        return tilefwk.make_op(kind="custom", name="k", parameters={"block": range(1, 3)}, **fields)
+
+    assert make(shape={"n": 1}) is make(shape={"n": 1})
+    assert [repr(make(shape={"n": n}).shape["n"]) for n in (1, True, 1.0)] == ["1", "True", "1.0"]
+    sources = set()
+    for text in ("one", "two"):
+        (tmp_path / "kernel.py").write_text(text)
+        sources.add(make(source=tmp_path / "kernel.py").source)
+    assert len(sources) == 2

@@ -1,6 +1,7 @@
 """A kernel of the user's own: its parameters, its rules, and what tells it from other kernels."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from hashlib import blake2b
 from keyword import iskeyword
@@ -20,6 +21,7 @@ from typing_extensions import Self
 
 from tilefwk.base.errors import InputError, located, suggest
 from tilefwk.base.limits import MAX_CUSTOM_PARAMETERS, MAX_CUSTOM_VALUES
+from tilefwk.kinds.custom.recent import Recent
 from tilefwk.kinds.custom.rules import Rule
 from tilefwk.kinds.record import Op
 
@@ -71,6 +73,7 @@ def _source_text(given: object) -> object:
         raise InputError(f"{given} cannot be read ({error.strerror})", "check the path") from None
 
 
+_recent: dict[type, Recent[Any]] = defaultdict(Recent)
 _Few = Field(max_length=MAX_CUSTOM_PARAMETERS)
 _Text = Annotated[str, Field(max_length=_LONGEST_TEXT, coerce_numbers_to_str=True)]
 _Scalar = Annotated[Any, BeforeValidator(_scalar)]
@@ -94,6 +97,11 @@ class CustomOp(Op):
     )
     buffers: dict[str, _Parts] = Field(default_factory=dict)  # by memory: its parts' bytes
     tiling: dict[str, _Scalar] | None = None
+
+    @classmethod
+    def parse(cls, fields: Mapping[str, Any]) -> Self:
+        op: Self = _recent[cls].record(fields, super().parse)
+        return op
 
     @model_validator(mode="before")
     @classmethod
