@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import NullPool, create_engine, create_mock_engine
+from sqlalchemy import NullPool, create_engine, create_mock_engine, insert
 
 import tilefwk
 from tilefwk.kinds.registry import kind_named
@@ -21,7 +21,7 @@ from tilefwk.sim.calibrations import save_calibration
 from tilefwk.sim.constants import Calibration
 from tilefwk.storage.database import Database
 from tilefwk.storage.inventory import Selection
-from tilefwk.storage.tables import SCHEMA_VERSION, VERSION_TABLE, metadata
+from tilefwk.storage.tables import SCHEMA_VERSION, VERSION_TABLE, metadata, verdicts
 from tilefwk.upkeep.bundles import export_bundle
 from tilefwk.workload import Workload
 
@@ -71,6 +71,10 @@ def fill_store() -> None:
     tilefwk.tune(measured, measure=made_up_device, measure_candidates=2, toolchain="old", **budget)
     with tilefwk.open_cache() as cache:
         cache.lookup(tilefwk.make_op(**MATMUL | {"m": 8}), simulated.soc)
+        cache.count("example", 1)
+    with Database() as database, database.writing() as connection:
+        verdict = {"hash": "0" * 16, "compiler": "example", "verdict": {"verdict": "fits"}}
+        connection.execute(insert(verdicts), verdict | {"created_at": 0.0})  # needs no compiler
 
 
 def dump_rows(url: str) -> str:
