@@ -23,6 +23,10 @@ PARTS = {
     "parallel": "commands:parallel",
     "scaling": "scaling:run_all",
     "quality": "search_quality:quality",
+    "warm": "device_runs:warm_starts",
+    "misleading": "device_runs:misleading_shapes",
+    "drift": "device_runs:false_winners",
+    "devices": "device_runs:several_devices",
     "spaces": "recorded_spaces:run",
 }
 _USER_SETTINGS = ("TILEFWK_", "AUTOFUSE_", "PREFECT_", "PYTHONDONTWRITEBYTECODE")
