@@ -17,6 +17,8 @@ if TYPE_CHECKING:
         tune,
     )
     from tilefwk.base.errors import InputError, MissError, StoreError, TilefwkError
+    from tilefwk.integrations.triton import autotune, patch_triton
+    from tilefwk.integrations.triton.compiler import check_triton
     from tilefwk.kinds.attention.order_requests import order_requests
     from tilefwk.search.discrete import minimize
     from tilefwk.search.sampler import SurrogateSampler
@@ -28,6 +30,8 @@ __all__ = [
     "StoreError",
     "SurrogateSampler",
     "TilefwkError",
+    "autotune",
+    "check_triton",
     "estimate",
     "fit_calibration",
     "load",
@@ -36,11 +40,19 @@ __all__ = [
     "minimize",
     "open_cache",
     "order_requests",
+    "patch_triton",
     "replay",
     "tune",
 ]
-_MODULES = {"load": "workload", "minimize": "search.discrete", "SurrogateSampler": "search.sampler"}
-_MODULES["order_requests"] = "kinds.attention.order_requests"
+_MODULES = {
+    "load": "workload",
+    "minimize": "search.discrete",
+    "SurrogateSampler": "search.sampler",
+    "order_requests": "kinds.attention.order_requests",
+    "autotune": "integrations.triton",
+    "patch_triton": "integrations.triton",
+    "check_triton": "integrations.triton.compiler",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -22,6 +22,7 @@ COMMANDS = {
     "explain": ("explain", "explain"),
     "export": ("export", "export"),
     "import": ("inputs", "import_workload"),
+    "check-triton": ("triton", "check_triton"),
     "calibrate": ("calibrate", "calibrate"),
     "cache": ("cache", "app"),
     "serve": ("service", "serve"),

@@ -91,6 +91,10 @@ class Op(BaseModel):
         """The identity less the fields at their defaults, so that a new field changes no key."""
         return without_defaults(type(self), self.identity())
 
+    def queued_fields(self) -> dict[str, Any]:
+        """What a queued miss holds: all that is needed to tune it later."""
+        return self.identity() | {"name": self.name}
+
     def family(self, identity: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """What a neighbour must share for its tiling to mean the same here.
 

@@ -133,7 +133,8 @@ class KernelPlan:
 
     def _values_of(self, fields: TilingFields) -> Tiling:
         values = parameter_values(self.template, fields)
-        return tuple(values[parameter.name] for parameter in self.template.parameters)
+        # A config of a list need not set every parameter.
+        return tuple(values.get(parameter.name, 0) for parameter in self.template.parameters)
 
     @cached_property
     def gain_range(self) -> GainRange | None:

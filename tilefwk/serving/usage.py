@@ -153,7 +153,7 @@ class UsageWriter:
         steps = [round(_BUCKETS_PER_DOUBLING * math.log2(1 + size)) for size in op.sizes()]
         if (bucket := (key.family_hash, tuple(steps))) not in self._missed:
             name, soc = digest(key.family_hash + canonical_json(steps)), tally.target.chip.name
-            request = {"op": op.identity() | {"name": op.name}, "target": tally.target.to_json()}
+            request = {"op": op.queued_fields(), "target": tally.target.to_json()}
             miss = Miss(name, key.hash, op.label, op.kind, soc, 0, 0.0, request)
             self._missed[bucket] = _Missed(miss, self._time_us(bucket, tally))
         return self._missed[bucket]

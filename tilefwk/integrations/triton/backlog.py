@@ -1,0 +1,92 @@
+"""The process in which a `misses` schedule tunes Triton kernels.
+
+It imports the modules that the schedule names, and nothing that a store names. Its one argument is
+a request's file; `schedules/kernel_modules.py` writes that, and reads the outcomes.
+"""
+
+import json
+import sys
+import time
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from tilefwk.base.errors import InputError, StoreError, TilefwkError
+from tilefwk.integrations.triton import patch_triton
+from tilefwk.integrations.triton.failures import reason_of
+from tilefwk.integrations.triton.source import plain_value, python_function
+from tilefwk.kinds.registry import parse_op
+from tilefwk.kinds.target import Target
+from tilefwk.kinds.triton import TritonOp
+from tilefwk.schedules.kernel_modules import ELSEWHERE, FAILED, INVALID, TUNED, write_outcome
+
+
+def main(request_file: Path) -> None:
+    request = json.loads(request_file.read_text())
+    patch_triton()
+    scopes = [_load(name) for name in request["modules"]]
+    deadline = time.monotonic() + request["seconds"]
+    for miss in request["misses"]:
+        write_outcome(request_file, miss["bucket"], "")
+        outcome, problem = _attempt(miss["request"], scopes)
+        write_outcome(request_file, miss["bucket"], outcome, problem)
+        if outcome == TUNED and time.monotonic() > deadline:
+            return
+
+
+def _load(name: str) -> dict[str, Any]:
+    try:
+        if not name.endswith(".py"):
+            return vars(import_module(name))
+        sys.path.insert(0, str(Path(name).absolute().parent))
+        return vars(import_module(Path(name).stem))
+    except (Exception, SystemExit) as error:  # noqa: BLE001 (the user's code)
+        sys.exit(f"{name} cannot be imported ({reason_of(error)})")
+
+
+def _attempt(request: dict[str, Any], scopes: list[dict[str, Any]]) -> tuple[str, str]:
+    try:
+        op, target = parse_op(request["op"]), Target.from_json(request["target"])
+        if not isinstance(op, TritonOp) or not op.arguments:
+            raise InputError("it holds no launch")
+    except (KeyError, TypeError, ValueError) as error:
+        return INVALID, f"the queued request cannot be read ({error})"
+    try:
+        return _tune(op, target, scopes)
+    except StoreError:
+        raise
+    except Exception as error:  # noqa: BLE001 (no one kernel may stop the rest)
+        is_ours = isinstance(error, TilefwkError)
+        return FAILED, " ".join(str(error).split()) if is_ours else reason_of(error)
+
+
+def _tune(op: TritonOp, target: Target, scopes: list[dict[str, Any]]) -> tuple[str, str]:
+    from tilefwk.integrations.triton.autotuner import autotuners
+    from tilefwk.integrations.triton.recorded import rebuilt_launch
+    from tilefwk.integrations.triton.tuning import tuned_winner
+
+    named = [tuner for tuner in autotuners if tuner.base_fn.__name__ == op.op]
+    why_not = f"no module of this schedule has a kernel {op.op}"
+    jitted = (each for scope in scopes for each in scope.values() if python_function(each))
+    functions = {str(plain_value(each)): each for each in jitted} if named else {}
+    for tuner in named:
+        if tuner.source != op.source:
+            why_not = "its source here is not the server's"
+            continue
+        tuner.chip = tuner.chip or target.chip  # the server may have named it in patch_triton
+        launch = rebuilt_launch(tuner, op.arguments, functions)
+        problem = tuner.problem(launch)
+        ours, theirs = problem.op.identity(), op.identity()
+        if differing := [name for name in ours if ours[name] != theirs[name]]:
+            why_not = f"it differs from the server's in: {', '.join(differing)}"
+            continue
+        grids = dict(zip(map(id, problem.configs), op.arguments["grids"], strict=True))
+        launch, problem = replace(launch, grids=grids), replace(problem, target=target)
+        tuned_winner(problem, launch, needs_output=True)
+        return TUNED, ""
+    return ELSEWHERE, why_not
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

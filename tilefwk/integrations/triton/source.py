@@ -1,0 +1,191 @@
+"""A jitted function with all that it reads: its callees, its constants and its modules.
+
+The result tells one version of a kernel from another, and lets another process compile it.
+"""
+
+import ast
+import inspect
+import math
+import re
+import textwrap
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from enum import Enum
+from types import FunctionType, ModuleType
+from typing import Any, cast
+
+import numpy as np
+
+from tilefwk.cache.key import canonical_json, digest
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    text: str  # from `def` on, so neither its place in the file nor its decorators count
+    names: dict[str, str] = field(default_factory=dict)
+    """An expression for each outer name that it reads. `lowering.py` evaluates them."""
+
+
+class Sources:
+    """Collects jitted functions, each once, in the order in which they are met."""
+
+    def __init__(self) -> None:
+        self.functions: list[Function] = []
+        self._numbers: dict[FunctionType, int] = {}
+
+    def expression(self, value: Any) -> str:
+        """The same text in every process, for equal values."""
+        value = value.item() if isinstance(value, np.generic) else value
+        if isinstance(value, Enum):
+            return f"attribute({type(value).__module__!r}, {_member_name(value)!r})"
+        if value is None or isinstance(value, int | float | str):
+            return repr(value)
+        if isinstance(value, tuple | list):
+            return f"({''.join(f'{self.expression(each)},' for each in value)})"
+        if isinstance(value, ModuleType):
+            return f"module({value.__name__!r})"
+        if is_triton(value, "constexpr"):
+            return f"constexpr({self.expression(value.value)})"
+        if is_triton(value, "dtype"):
+            return f"dtype({value.name!r})"
+        named = python_function(value) or value
+        if named is not value and not _is_tritons(named.__module__):
+            return f"function({self._number(value)})"
+        if inspect.isroutine(named) or inspect.isclass(named):
+            return f"attribute({named.__module__!r}, {named.__qualname__!r})"
+        return repr(re.sub(r" at 0x\w+", "", repr(value)))
+
+    def to_json(self) -> list[dict[str, Any]]:
+        return [asdict(function) for function in self.functions]
+
+    def _number(self, jitted: Any) -> int:
+        function = python_function(jitted)
+        assert function is not None
+        if function not in self._numbers:
+            self._numbers[function] = len(self.functions)
+            self.functions.append(own := Function(function.__name__, source_text(jitted)))
+            for name, value in outer_values(jitted).items():
+                own.names[name] = self.expression(value)
+        return self._numbers[function]
+
+
+def value_digest(value: Any) -> str:
+    """It changes with an edit of any jitted function in the value, or of one that it calls."""
+    sources = Sources()
+    return digest(canonical_json([sources.expression(value), sources.to_json()]))
+
+
+def code_text(function: Any) -> str:
+    """Of a plain function or a lambda. Unlike its bytecode, it is the same in every Python."""
+    function = getattr(function, "func", function)
+    with suppress(AttributeError, OSError, TypeError, SyntaxError):
+        line, text = function.__code__.co_firstlineno, "".join(inspect.findsource(function)[0])
+        return "\n".join(
+            str(ast.get_source_segment(text, node))
+            for node in ast.walk(ast.parse(text))
+            if isinstance(node, ast.Lambda | ast.FunctionDef)
+            and [*getattr(node, "decorator_list", ()), node][0].lineno == line
+        )
+    return str(getattr(function, "__qualname__", type(function).__name__))
+
+
+def plain_value(value: Any) -> bool | int | float | str:
+    """A key's or a config's value as JSON can hold it."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if is_triton(value, "constexpr"):
+        return plain_value(value.value)
+    if function := python_function(value):
+        return f"{function.__name__} {value_digest(value)}"
+    if type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value)):
+        return cast(bool | int | float | str, value)
+    return Sources().expression(value)
+
+
+def layers(kernel: Any) -> Iterator[Any]:
+    """A kernel's wrappers from the outside in. The last is the jitted function."""
+    while not inspect.isfunction(kernel):
+        yield kernel
+        kernel = kernel.fn
+
+
+def python_function(kernel: Any) -> FunctionType | None:
+    """What a jitted function wraps, under the compiler or the interpreter; else None."""
+    with suppress(AttributeError):
+        wrappers = list(layers(kernel))
+        if wrappers and _is_tritons(type(wrappers[-1]).__module__):
+            function: FunctionType = wrappers[-1].fn
+            return function
+    return None
+
+
+def source_text(kernel: Any) -> str:
+    *_, jitted = layers(kernel)
+    # The compiler's copy is from the time of the import, and the file may have changed since.
+    text: str = getattr(jitted, "src", None) or textwrap.dedent(inspect.getsource(jitted.fn))
+    return text[next(re.finditer(r"^def\s", text, re.MULTILINE)).start() :]
+
+
+def syntax_tree(kernel: Any) -> ast.FunctionDef:
+    (tree,) = ast.parse(source_text(kernel)).body
+    assert isinstance(tree, ast.FunctionDef)
+    return tree
+
+
+def outer_values(kernel: Any) -> dict[str, Any]:
+    """By the names that the source uses, such as `EPSILON` or `helpers.row_mean`."""
+    function, tree = python_function(kernel), syntax_tree(kernel)
+    assert function is not None
+    scope = function.__globals__ | inspect.getclosurevars(function).nonlocals
+    local = {*function.__code__.co_varnames, *function.__code__.co_cellvars}
+    chains = [each for each in _dotted_names(tree) if each[0] not in local]
+    chains += [each for default in tree.args.defaults for each in _dotted_names(default)]
+    found = {}
+    for name, *attributes in sorted(chains):
+        if name not in scope:
+            continue
+        value, holder = scope[name], scope
+        for attribute in attributes:
+            if not isinstance(value, ModuleType) or not hasattr(value, attribute):
+                break
+            if _is_tritons(value.__name__):
+                found[name] = value
+                if not isinstance(getattr(value, attribute), ModuleType):
+                    break
+            name, value, holder = f"{name}.{attribute}", getattr(value, attribute), vars(value)
+        found[name] = _as_annotated(value, holder, name.rpartition(".")[2])
+    return found
+
+
+def is_triton(value: Any, class_name: str) -> bool:
+    """By name, since the versions of Triton keep their classes in different modules."""
+    classes = type(value).__mro__
+    return any(each.__name__ == class_name and _is_tritons(each.__module__) for each in classes)
+
+
+def _as_annotated(value: Any, scope: dict[str, Any], name: str) -> Any:
+    """Triton 3.2 takes `LIMIT: tl.constexpr = 8` for a constexpr."""
+    if "constexpr" in str(scope.get("__annotations__", {}).get(name)):
+        from triton.language import constexpr
+
+        return constexpr(value)
+    return value
+
+
+def _dotted_names(tree: ast.AST) -> Iterator[list[str]]:
+    if isinstance(tree, ast.Name | ast.Attribute):
+        parts = ast.unparse(tree).split(".")
+        if all(part.isidentifier() for part in parts):
+            yield parts
+            return
+    for child in ast.iter_child_nodes(tree):
+        yield from _dotted_names(child)
+
+
+def _member_name(member: Enum) -> str:
+    return f"{type(member).__qualname__}.{member.name}"
+
+
+def _is_tritons(module_name: str | None) -> bool:
+    return (module_name or "").partition(".")[0] == "triton"

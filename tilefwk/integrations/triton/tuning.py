@@ -1,0 +1,215 @@
+"""Tuning one key where it is launched: judge the configs, time them, and store the winner."""
+
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from tilefwk.base.errors import InputError, StoreError, TilefwkError
+from tilefwk.base.home import database_url
+from tilefwk.base.limits import MAX_DEVICE_RUNS
+from tilefwk.cache.key import canonical_json, digest
+from tilefwk.integrations.triton.backend import device_name
+from tilefwk.integrations.triton.buffers import Buffers
+from tilefwk.integrations.triton.judging import COMPILER, Judge, Judgement, run_with_hooks
+from tilefwk.integrations.triton.launch import Launch
+from tilefwk.integrations.triton.problem import Problem
+from tilefwk.integrations.triton.recorded import sizes_digest
+from tilefwk.measure.confirmation import confirm_winner
+from tilefwk.measure.device import Device
+from tilefwk.measure.runner import KernelRunner, NoBaselineError
+from tilefwk.measure.settings import MeasureSettings, Request
+from tilefwk.plans.kernel import KernelPlan
+from tilefwk.plans.keys import function_key, measurements_hash
+from tilefwk.plans.results import Report, result_of
+from tilefwk.serving.entry_reader import EntryReader
+from tilefwk.storage.database import Database
+from tilefwk.storage.entries import remove_entries
+from tilefwk.storage.locks import taking_turns
+from tilefwk.storage.runs import add_progress, recorded_run, save_results
+from tilefwk.storage.searches import SearchRecord
+from tilefwk.tuning.measure_plan import CUSTOM_FINALISTS
+from tilefwk.tuning.measured_kernel import store_winner
+
+_WAIT_SECONDS = 900  # for another rank that tunes this key; hundreds of configs compile in that
+_QUANTILES = (0.5, 0.2, 0.8)
+_LEAST_US = 1e-3  # a timer may round down to 0
+
+log = logging.getLogger(__name__)
+
+
+def tuned_winner(problem: Problem, launch: Launch, *, needs_output: bool = False) -> int:
+    """The position of the winner, which is stored. The launch's tensors are left as they were.
+
+    With `needs_output`, it refuses arguments on which the kernel writes nothing to compare.
+    """
+    key = function_key(problem.op, problem.target)
+    with Database() as database:
+        if database.read_only:
+            raise StoreError(f"the store {database.name} is read-only")
+        with taking_turns(database_url(), key.hash, _WAIT_SECONDS):
+            return _Tuning(problem, launch, database).winner(needs_output)
+
+
+def unstored_winner(problem: Problem, launch: Launch) -> int:
+    """For a process whose store cannot be written: it tunes for itself, as under Triton."""
+    with (
+        tempfile.TemporaryDirectory(prefix="tilefwk-store-") as folder,
+        Database(f"sqlite:///{folder}/tilefwk.db") as database,
+    ):
+        return _Tuning(problem, launch, database).winner(needs_output=False)
+
+
+def check_failure(problem: Problem, launch: Launch, position: int) -> str | None:
+    """The reason, if this config fails the user's check as it is now."""
+    with kept_buffers(launch) as buffers:
+        judge = Judge(problem, launch, buffers)
+        return None if judge.passes_check(position) else judge.judgements[position].failure
+
+
+@contextmanager
+def kept_buffers(launch: Launch) -> Iterator[Buffers]:
+    buffers = Buffers(launch.arguments)
+    try:
+        yield buffers
+    finally:
+        buffers.restore()
+
+
+class _Timer:
+    """What the device calls for each run."""
+
+    def __init__(self, problem: Problem, launch: Launch) -> None:
+        self._problem, self._launch = problem, launch
+        self.buffers: Buffers | None = None
+
+    def __call__(self, request: Request) -> float:
+        tuner, launch = self._problem.tuner, self._launch
+        config = self._problem.configs[self._problem.position_of(request["tiling"])]
+        if self.buffers:
+            self.buffers.restore()  # an update in place must not drift from config to config
+        times_ms = tuner.do_bench(
+            lambda: run_with_hooks(tuner, launch, config), quantiles=_QUANTILES
+        )
+        median_ms: Any = times_ms[0] if hasattr(times_ms, "__len__") else times_ms
+        return 1e3 * float(median_ms) or _LEAST_US
+
+
+class _Tuning:
+    def __init__(self, problem: Problem, launch: Launch, database: Database) -> None:
+        self._problem, self._launch, self._database = problem, launch, database
+        self._key = function_key(problem.op, problem.target)
+        self._tilings = problem.template.tilings
+        self._timer = _Timer(problem, launch)
+        self._device = Device(MeasureSettings(self._timer, device=device_name(launch.kernel)))
+        self._sizes = sizes_digest(launch)
+        self._runner = KernelRunner(
+            problem.template,
+            self._device,
+            database,
+            stored_under=measurements_hash(problem.op, problem.target),
+            asked_by=self._sizes,
+            most_runs=MAX_DEVICE_RUNS,
+            seed=0,
+        )
+
+    def winner(self, needs_output: bool) -> int:
+        problem, database = self._problem, self._database
+        known = self._known_judgements()
+        if plan := self._stored():  # another rank was first, or the check has rejected it
+            position = problem.position_of(plan.tiling)
+            if not problem.tuner.check or not check_failure(problem, self._launch, position):
+                return position
+            known = {}
+            with database.writing() as connection:
+                remove_entries(connection, [self._key.hash])
+        op, soc = problem.op, problem.target.chip.name
+        with recorded_run(database, "autotune", op.label, soc, {"device": op.device}, 1) as run_id:
+            with kept_buffers(self._launch) as buffers:
+                self._timer.buffers = buffers
+                position = self._time(self._judge(known, buffers, needs_output))
+                arguments = self._launch.hook_arguments(problem.configs[position])
+                problem.tuner.pre_hook(arguments, reset_only=True)
+            plan = self._stored()
+            results = (result_of(op, plan, [self._key.hash]),) if plan else ()
+            with database.writing() as connection:
+                add_progress(connection, run_id, 1, self._device.runs)
+                report = Report(soc, results, (), self._device.runs)
+                save_results(connection, run_id, report.to_json())
+        return position
+
+    def _stored(self) -> KernelPlan | None:
+        problem = self._problem
+        return EntryReader(self._database).stored(problem.op, problem.target, self._key)
+
+    def _known_judgements(self) -> dict[int, Judgement]:
+        """One key may stand for many sizes. A wrong result at any of them stands for all."""
+        stored = enumerate(map(self._runner.measurement, self._tilings))
+        return {
+            position: judgement
+            for position, each in stored
+            if (judgement := Judgement(each.checked_by, each.failure)).is_wrong
+            or (judgement.judge and each.asked_by == self._sizes and self._is_settled(position))
+        }
+
+    def _is_settled(self, position: int) -> bool:
+        """A run that failed while it was timed gets another chance."""
+        known = self._runner.measurement(self._tilings[position])
+        return not known.failure or known.checked_by == COMPILER
+
+    def _judge(
+        self, known: dict[int, Judgement], buffers: Buffers, needs_output: bool
+    ) -> list[int]:
+        """Gives the configs that may win. The reasons are stored even if there is none."""
+        judge = Judge(self._problem, self._launch, buffers)
+        try:
+            judge.judge_all(known)
+        except TilefwkError:
+            self._record(judge.judgements, known)
+            raise
+        if needs_output and not judge.has_output:
+            problem = "on the rebuilt arguments it writes nothing that could be compared"
+            raise InputError(problem, "give the decorator `inputs`")
+        self._record(judge.judgements, known)
+        return sorted(at for at, each in judge.judgements.items() if not each.failure)
+
+    def _record(self, judgements: dict[int, Judgement], known: dict[int, Judgement]) -> None:
+        for position, judgement in sorted(judgements.items()):
+            if judgement == known.get(position):
+                continue
+            stored = self._runner.measurement(self._tilings[position])
+            if stored.asked_by != self._sizes:  # times at other sizes do not compare with these
+                stored = replace(stored, asked_by=self._sizes, samples_us=[], later_us={})
+            self._runner.save(
+                replace(stored, checked_by=judgement.judge, failure=judgement.failure)
+            )
+            if judgement.is_wrong:
+                label, name = self._problem.op.label, self._problem.name_of(position)
+                log.warning("%s: %s is out: %s", label, name, judgement.failure)
+
+    def _time(self, right: list[int]) -> int:
+        problem, runner, tilings = self._problem, self._runner, self._tilings
+        configs = [problem.configs[each] for each in right]
+        order = [right[at] for at in self._launch.likeliest_first(configs, problem.target.chip)]
+        first_us = {at: time_us for at in order if (time_us := runner.run_once(tilings[at]))}
+        try:
+            baseline = runner.start_with([tilings[each] for each in sorted(first_us) or right])
+            ranked = [tilings[each] for each in sorted(first_us, key=first_us.__getitem__)]
+            rivals = [each for each in ranked if each != baseline]
+            confirmed = (each for each in rivals if runner.measurement(each).later_us)
+            finalists, repeats = rivals[:CUSTOM_FINALISTS], self._device.settings.repeats
+            verdict = confirm_winner(runner, baseline, finalists, next(confirmed, None), repeats)
+        except NoBaselineError:
+            failures = (runner.measurement(each).failure or "not timed" for each in tilings)
+            raise problem.all_out_error(dict(enumerate(failures))) from None
+        settings = {"configs": len(tilings), "repeats": repeats}
+        name = digest(canonical_json(settings))
+        search = SearchRecord(self._key.hash, name, settings, self._device.runs, {"rejections": {}})
+        store_winner(self._database, self._key, problem.target, runner, finalists, verdict, search)
+        problem.tuner.configs_timings = {
+            config: [1e-3 * first_us.get(at, float("inf"))] * len(_QUANTILES)
+            for at, config in enumerate(problem.configs)
+        }
+        return tilings.index(verdict.winner)
