@@ -10,8 +10,9 @@ demo: .venv/.user
 test: .venv/.dev .venv/.python3.10 .venv/.torch .venv/.upstream-triton
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-soak: .venv/.dev
-	TILEFWK_SOAK=1 $(BIN)/pytest --numprocesses 2 tests/faults/test_kills.py tests/faults/test_races.py
+soak: .venv/.dev .venv/.torch
+	TILEFWK_SOAK=1 $(BIN)/pytest --numprocesses 2 tests/faults/test_kills.py tests/faults/test_races.py \
+		tests/autotune/test_compiler.py
 
 check: .venv/.dev
 	$(BIN)/python tools/check.py

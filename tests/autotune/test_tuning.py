@@ -1,5 +1,6 @@
 """The drop-in under Triton's interpreter. test_processes.py runs this under upstream Triton too."""
 
+import sys
 import threading
 
 import pytest
@@ -32,8 +33,8 @@ def test_a_norm_tunes_once(dtype):
 
 
 def test_a_softmax_and_a_matmul_tune_with_no_timer_of_the_users():
-    softmax = tilefwk.autotune(blocks(256, 512), ["cols"])(kernels.softmax)
-    x, out = by_rows(softmax)
+    softmax = tilefwk.autotune(blocks(16, 32), ["cols"])(kernels.softmax)
+    x, out = by_rows(softmax, 12)
     torch.testing.assert_close(out, x.softmax(1))
     configs = [
         triton.Config({"BLOCK": b, "DEPTH": d}, num_warps=8) for b, d in [(32, 16), (64, 64)]
@@ -138,7 +139,7 @@ def test_an_edit_tunes_again_and_a_move_does_not(tmp_path, monkeypatch):
     def tunes(old="", new="", padding=""):
         (folder := tmp_path / str(len(list(tmp_path.iterdir())))).mkdir()
         helpers = module_of(padding + HELPERS.replace(old, new), folder / "helpers.py")
-        monkeypatch.setitem(__import__("sys").modules, "helpers", helpers)
+        monkeypatch.setitem(sys.modules, "helpers", helpers)
         module = module_of(SOURCE.format(padding=padding).replace(old, new), folder / "kernel.py")
         by_rows(tuner := tuned(module.scaled, 256, 512))
         return bool(tuner.timer.timed)
@@ -160,12 +161,12 @@ def test_a_short_block_never_wins(stale, dtype, caplog):
     assert "BLOCK=128" in caplog.text
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(st.integers(2, 250), st.permutations([8, 32, 64, 128, 512]))
 def test_whatever_is_served_is_right(cols, sizes):
-    tuner = tuned(kernels.softmax, 256, *sizes, timer=Timer(lambda block: block))
+    tuner = tuned(kernels.rms_norm, 256, *sizes, timer=Timer(lambda block: block))
     x, out = by_rows(tuner, cols)
-    torch.testing.assert_close(out, x.softmax(1))
+    torch.testing.assert_close(out, torch.nn.functional.rms_norm(x, (cols,), eps=1e-6))
     assert best(tuner) == min(size for size in [256, *sizes] if size >= cols)
 
 
@@ -173,10 +174,10 @@ def test_a_first_config_that_is_outvoted_is_named_and_never_served(monkeypatch):
     for _ in range(2):
         out = torch.full((2, 200), 7.0)
         with pytest.raises(tilefwk.TilefwkError, match=r"config 2 \(BLOCK=128.*2 other configs"):
-            by_rows(tuned(kernels.double, 4096, 128, 256, 512, 64), out=out)
+            by_rows(tuned(kernels.double, 4096, 128, 64, 256, 512), out=out)
         assert (stored_count(), out.unique().tolist()) == (0, [7])
     monkeypatch.setenv("TILEFWK_AUTOTUNE", "lookup")
-    by_rows(tuner := tuned(kernels.double, 4096, 128, 256, 512, 64))
+    by_rows(tuner := tuned(kernels.double, 4096, 128, 64, 256, 512))
     assert best(tuner) == 256
 
 

@@ -30,6 +30,7 @@ def list_command(
     """
     from tilefwk.cache.entry import Entry
     from tilefwk.cache.key import timing_of
+    from tilefwk.report.configs import listed_entry
     from tilefwk.report.text import stored_gain_text, table_of, time_text
     from tilefwk.storage.column_types import decode_json
     from tilefwk.storage.database import Database
@@ -41,7 +42,11 @@ def list_command(
         rows = list_entries(database, cache_upkeep.selection(kind, soc, name), limit or None)
         entries = read_entries(database, [row["hash"] for row in rows])
         states = EntryStates(database)
+        sound = {name: each for name, each in entries.items() if isinstance(each, Entry)}
+        lists = {name: listed_entry(database, each) for name, each in sound.items()}
     for row in rows:
+        if listed := lists.get(row["hash"]):
+            row |= {"apply": listed[0], "configs": list(map(asdict, listed[1]))}
         row["state"] = states.of_row(row)
         entry = entries.get(row["hash"])
         row["gain_range"] = entry.simulated_range if isinstance(entry, Entry) else None
@@ -59,6 +64,7 @@ def list_command(
             ">gain": stored_gain_text(row["default_us"], row["time_us"], row["gain_range"]),
             "timing": row["timing"] + ", unknown kind" * (row["state"] == UNKNOWN),
         }
+        | ({"route": _route_text(row)} if any(lists.values()) else {})
         for row in rows
     ]
     more = [f"These are the newest {limit}; --limit 0 lists all."] * (len(rows) == limit)
@@ -67,6 +73,11 @@ def list_command(
         if rows
         else ["No entries. `tilefwk tune` makes some."]
     )
+
+
+def _route_text(row: dict[str, Any]) -> str:
+    out = sum(each["status"] == "out" for each in row.get("configs", ()))
+    return str(row.get("apply", "")) + (f", {out} of {len(row['configs'])} out" if out else "")
 
 
 @app.command("show")
@@ -79,6 +90,7 @@ def show_command(
     Example: tilefwk cache show 3fa9
     """
     from tilefwk.cache.entry import Entry
+    from tilefwk.report.configs import configs_table, listed_entry
     from tilefwk.report.entry import entry_fields, entry_lines
     from tilefwk.storage.database import Database
     from tilefwk.storage.entries import read_entries
@@ -96,10 +108,12 @@ def show_command(
         if not isinstance(entry, Entry):
             raise TilefwkError(f"entry {function_hash} is damaged: {entry}; tune it again")
         fields = entry_fields(entry, read_searches(database, function_hash))
+        listed = listed_entry(database, entry)
+    fields |= {"apply": listed[0]} if listed else {}
     if as_json:
-        print_json(fields)
+        print_json(fields | ({"configs": list(map(asdict, listed[1]))} if listed else {}))
     else:
-        show(entry_lines(fields))
+        show([*entry_lines(fields), *(["", configs_table(listed[1])] if listed else [])])
 
 
 @app.command()

@@ -1,6 +1,7 @@
 """`explain`."""
 
 import json
+import os
 import sys
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -16,6 +17,7 @@ from tilefwk.cli.request import Request
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
+    from tilefwk.report.configs import ConfigResult
     from tilefwk.report.listing import Listed
 
 
@@ -35,8 +37,11 @@ def explain(
 ) -> None:
     """Show where the time goes, or why one kernel has its tiling. It never writes to the store.
 
+    In place of INPUT, the hash or the name of a stored entry will do, as for a Triton kernel.
+
     Example: tilefwk explain kernel_details.csv --soc 910B4 --kernel 3 --trace trace.json
     """
+    from tilefwk.report.configs import config_results
     from tilefwk.report.explanation_view import pin_view
     from tilefwk.report.listing import find_kernel, list_kernels
     from tilefwk.report.overview import overview_of
@@ -44,23 +49,28 @@ def explain(
     from tilefwk.report.pins import with_legal_pins
     from tilefwk.report.trace import chrome_trace
     from tilefwk.storage.database import Database
+    from tilefwk.upkeep.stored_kernels import stored_workload
 
     request = Request(path, soc, kv_lens, assignments, calibration, toolchain)
-    workload = request.workload()
-    target = request.target_for(workload)
-    workload, illegal = with_legal_pins(workload, target)
     with Database(read_only=True) as database:
+        if not os.path.lexists(path) and (stored := stored_workload(database, str(path), soc)):
+            workload, target = stored
+        else:
+            workload = request.workload()
+            target = request.target_for(workload)
+        workload, illegal = with_legal_pins(workload, target)
         listed = list_kernels(workload, target, database)
-    if kernel is None and len(listed) == 1 and not workload.profile:
-        kernel = listed[0].index
-    chosen = None if kernel is None else find_kernel(listed, kernel)
+        if kernel is None and len(listed) == 1 and not workload.profile:
+            kernel = listed[0].index
+        chosen = None if kernel is None else find_kernel(listed, kernel)
+        configs = config_results(database, chosen.op, target, chosen.plan.tiling) if chosen else ()
     if trace:
         events = chrome_trace([chosen] if chosen else listed)
         write_file(trace, json.dumps(events, separators=(",", ":")).encode(), source=path)
         print(f"Wrote a simulated trace to {trace}; open it in Perfetto.", file=sys.stderr)
 
     if chosen:
-        fields, parts = _one_kernel(chosen)
+        fields, parts = _one_kernel(chosen, configs)
         pin = illegal.get(chosen.index)
         place = {"soc": workload.chip.name, "index": chosen.index, "count": chosen.count}
         fields = fields | place | {"illegal_pin": pin and asdict(pin)}
@@ -79,7 +89,9 @@ def explain(
         show(["", "Next:", f"  {request.command('explain', kernel=index)}"])
 
 
-def _one_kernel(chosen: "Listed") -> tuple[dict[str, Any], Iterable["RenderableType"]]:
+def _one_kernel(
+    chosen: "Listed", configs: tuple["ConfigResult", ...]
+) -> tuple[dict[str, Any], Iterable["RenderableType"]]:
     """As JSON, and for the terminal."""
     from tilefwk.report.composite_explanation import explain_graph
     from tilefwk.report.explanation import explain_kernel
@@ -91,7 +103,7 @@ def _one_kernel(chosen: "Listed") -> tuple[dict[str, Any], Iterable["RenderableT
         graph = explain_graph(chosen, plan)
         return graph.to_json(), graph_view(graph)
     if plan.is_timed:
-        explanation = explain_kernel(plan, chosen.op)
+        explanation = explain_kernel(plan, chosen.op, configs)
         return explanation.to_json(), kernel_view(explanation)
     reason = "It has neither a cost model nor a measurement; `tilefwk tune --measure` times it."
     fields = {"name": name, "hash": plan.hash, "timing": plan.timing, "tiling": plan.tiling}

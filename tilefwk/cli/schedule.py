@@ -50,6 +50,7 @@ _JOB_OPTIONS = {
     ),
     "misses": (
         "--budget",
+        "--module",
         "--trials",
         "--calibration",
         "--soc",
@@ -94,6 +95,10 @@ def add(
     budget: Annotated[
         str | None, described("DURATION", "For misses: a run's time (10m; with --measure, 12h).")
     ] = None,
+    module: Annotated[
+        list[str] | None,
+        described("NAME", "For misses: a module or file with Triton kernels. It may be repeated."),
+    ] = None,
     keep: Annotated[str | None, described("DURATION", "For retention: what stays (30d).")] = None,
     replace: Annotated[bool, typer.Option("--replace", help="If the name is taken.")] = False,
 ) -> None:
@@ -123,6 +128,7 @@ def add(
         "--measure-timeout": measure_timeout,
         "--device": device,
         "--budget": budget,
+        "--module": module or None,
         "--keep": keep,
     }
     trigger = parse_trigger(cron, every, timezone, time.time())
@@ -206,6 +212,7 @@ def run(name: Name, direct: options.Direct = False, as_json: options.Json = Fals
 def _job(kind: str, given: dict[str, Any]) -> "Job":
     from tilefwk.schedules.definitions import MissesJob, RetentionJob, TuneJob, VerifyJob
     from tilefwk.schedules.jobs import setup_of
+    from tilefwk.schedules.kernel_modules import checked_module
     from tilefwk.schedules.triggers import parse_duration
     from tilefwk.tuning.measure_plan import require_budget
     from tilefwk.workload.profile.reader import kv_lens_text
@@ -233,6 +240,9 @@ def _job(kind: str, given: dict[str, Any]) -> "Job":
             if given[option] is not None and not given["--measure"]:
                 raise InputError("it acts only on measurements", "add --measure COMMAND", option)
         budget = given["--budget"] or ("12h" if given["--measure"] else "10m")
+        if given["--module"]:
+            modules = tuple(map(checked_module, given["--module"]))
+            search |= {"modules": modules, "folder": str(Path.cwd())}
         job = MissesJob(budget_seconds=parse_duration(budget, "--budget"), **search)
     else:
         job = TuneJob(

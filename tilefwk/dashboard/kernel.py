@@ -13,6 +13,7 @@ from tilefwk.dashboard.tables import ABSENT, DAMAGED, entry_rows_of
 from tilefwk.dashboard.timeline import Bar, busiest_timeline
 from tilefwk.plans.kernel import stored_plan
 from tilefwk.plans.keys import measurements_hash, problem_of, whole_op
+from tilefwk.report.configs import config_results
 from tilefwk.report.explanation import Explanation, explain_kernel
 from tilefwk.storage.browsing import Fields, results_of_kernel
 from tilefwk.storage.database import Database
@@ -87,7 +88,8 @@ def _with_plan(kernel: Kernel, entry: Entry, database: Database) -> Kernel:
     plan = stored_plan(op, target, entry, decode_function(entry.value))
     if not plan.has_simulation:
         with suppress(InputError):  # its default may need callables, which are not stored
-            kernel = replace(kernel, explanation=explain_kernel(plan))
+            configs = config_results(database, op, target, plan.tiling)
+            kernel = replace(kernel, explanation=explain_kernel(plan, configs=configs))
         return kernel
     return replace(
         kernel,

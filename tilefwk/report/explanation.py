@@ -10,6 +10,7 @@ from tilefwk.plans.gains import TIE_RATIO, gain_of
 from tilefwk.plans.kernel import KernelPlan
 from tilefwk.plans.results import KernelResult, result_of
 from tilefwk.report.anatomy import Anatomy, anatomy_of
+from tilefwk.report.configs import ConfigResult
 
 _NOTABLE_SHARE = 0.02  # of the default's time: a cost that moves less goes unmentioned
 _NOTABLE_IMBALANCE = 0.05
@@ -31,18 +32,22 @@ class Explanation(KernelResult):
     default: Anatomy
     chosen: Anatomy
     reasons: tuple[str, ...]  # sentences: the verdict, its causes, and what bounds the kernel
+    configs: tuple[ConfigResult, ...] = ()  # of a kernel whose space is the user's list
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
 
-def explain_kernel(plan: KernelPlan, op: Op | None = None) -> Explanation:
+def explain_kernel(
+    plan: KernelPlan, op: Op | None = None, configs: tuple[ConfigResult, ...] = ()
+) -> Explanation:
     """Equal kernels share a plan, so `op` says which of them is meant."""
     result = result_of(op or plan.op, plan)
     default, chosen = anatomy_of(plan.default, plan.default_us), anatomy_of(plan, plan.time_us)
     reasons = [_verdict(result, plan.is_default), *filter(None, [result.apply_note])]
     if plan.entry and plan.entry.stand_in:
-        reasons.append("The first default failed to run, so the nearest that ran stands in for it.")
+        other = "first config that works" if configs else "nearest that ran"
+        reasons.append(f"The first default failed to run, so the {other} stands in for it.")
     if chosen.tiling != default.tiling:
         reasons += [
             _changes(default, chosen, result.order),
@@ -53,7 +58,9 @@ def explain_kernel(plan: KernelPlan, op: Op | None = None) -> Explanation:
         reasons.append(_limit(chosen.bottleneck, chosen, plan.bound_us))
     if plan.timing == MEASURED and chosen.bottleneck:
         reasons.append("Only the two totals are measured: pipes and cores are the model's view.")
-    return Explanation(**vars(result), default=default, chosen=chosen, reasons=tuple(reasons))
+    return Explanation(
+        **vars(result), default=default, chosen=chosen, reasons=tuple(reasons), configs=configs
+    )
 
 
 def _verdict(result: KernelResult, is_default: bool) -> str:

@@ -8,6 +8,7 @@ from rich.table import Table
 
 from tilefwk.report.anatomy import Anatomy, BufferUse
 from tilefwk.report.composite_explanation import GraphExplanation
+from tilefwk.report.configs import configs_table
 from tilefwk.report.explanation import Explanation
 from tilefwk.report.pins import IllegalPin
 from tilefwk.report.text import (
@@ -41,6 +42,8 @@ def kernel_view(explanation: Explanation) -> Iterator[RenderableType]:
         yield wrapped(f"To apply it: {APPLY_MEANINGS[explanation.apply]}.")
     yield ""
     yield _comparison(sides, explanation.timing)
+    if explanation.configs:
+        yield from ("", configs_table(explanation.configs))
     if explanation.order:
         yield wrapped(f"The new order: {', '.join(map(str, explanation.order))}")
     if explanation.baseline == "stand-in":

@@ -47,6 +47,8 @@ class TuneJob(SearchingJob, frozen=True):
 class MissesJob(SearchingJob, frozen=True):
     kind: Literal["misses"] = "misses"
     budget_seconds: int
+    modules: tuple[str, ...] = ()  # that hold Triton kernels: dotted names, or absolute paths
+    folder: str | None = None  # where they are imported from
 
 
 class VerifyJob(BaseModel, frozen=True, extra="forbid"):

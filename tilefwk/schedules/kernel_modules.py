@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tilefwk.base.errors import InputError
+from tilefwk.schedules.summary import FAILED
 from tilefwk.storage.usage import Miss
 
-TUNED, INVALID = "tuned", "invalid"  # these leave the queue
-FAILED, ELSEWHERE = "failed", "needs its module"
+NEEDS_MODULE = "needs its --module"
 _WORKER = "tilefwk.integrations.triton.backlog"
 _GRACE_SECONDS = 1800  # for the kernel that is under way when the budget ends
 

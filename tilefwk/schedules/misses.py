@@ -13,12 +13,13 @@ from tilefwk.base.errors import DamagedEntryError, InputError, StoreError
 from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import SIMULATED
 from tilefwk.kinds.record import Op
-from tilefwk.kinds.registry import parse_op
+from tilefwk.kinds.registry import kind_named, kind_names, parse_op
 from tilefwk.kinds.target import Target
 from tilefwk.plans.keys import problem_of
 from tilefwk.schedules.definitions import MissesJob
+from tilefwk.schedules.kernel_modules import NEEDS_MODULE, tune_in_modules
 from tilefwk.schedules.measured_misses import device_jobs, measure_misses, priority
-from tilefwk.schedules.summary import JobSummary
+from tilefwk.schedules.summary import FAILED, INVALID, TUNED, JobSummary
 from tilefwk.serving.targets import Setup
 from tilefwk.sim.constants import Calibration
 from tilefwk.storage.database import Database
@@ -34,8 +35,7 @@ from tilefwk.workload import Workload
 from tilefwk.workload.fields import choose_chip
 
 _MOST_ROWS = 200
-_TUNED, _INVALID = "tuned", "invalid"  # these leave the queue
-_FAILED, _NEEDS_DEVICE, _LATER = "failed", "needs a device", "later"
+_NEEDS_DEVICE, _LATER = "needs a device", "later"
 
 log = logging.getLogger(__name__)
 
@@ -56,22 +56,26 @@ def tune_backlog(
     backlog = [*_misses(database), *_stale_entries(database, setup.calibration)]
     rows: list[dict[str, Any]] = []
     outcomes, remarks = _measure(job, setup, backlog, deadline, database, run_id)
+    if job.modules:
+        own = [each.miss for each in backlog if each.miss and _needs_its_module(each.miss)]
+        outcomes |= {miss.bucket: (_LATER, "") for miss in own}
+        outcomes |= tune_in_modules(own, job.modules, job.folder, deadline)
     is_late = False
     for wanted in backlog:
         outcome, problem = outcomes.get(wanted.miss.bucket if wanted.miss else "", ("", ""))
         if outcome == _LATER or (is_late and not outcome):
             continue
-        if outcome in ("", _TUNED):  # a measured kernel gets its simulated entry too
+        if outcome in ("", TUNED):  # a measured kernel gets its simulated entry too
             attempt = partial(_tune, wanted, bool(outcome), job.trials, database, runner, run_id)
             outcome, problem = _attempt(wanted, attempt)
-        if wanted.miss and outcome in (_TUNED, _INVALID):
+        if wanted.miss and outcome in (TUNED, INVALID):
             with database.writing() as connection:
                 remove_misses(connection, [wanted.miss.bucket])
         rows.append(
             {"kernel": wanted.name, "reason": wanted.reason, "outcome": outcome, "problem": problem}
         )
-        is_late |= outcome == _TUNED and time.monotonic() > deadline
-    tuned = Counter(row["reason"] for row in rows if row["outcome"] == _TUNED)
+        is_late |= outcome == TUNED and time.monotonic() > deadline
+    tuned = Counter(row["reason"] for row in rows if row["outcome"] == TUNED)
     headline = (
         f"Misses tuned: {tuned['miss']}. Stale entries tuned again: {tuned['stale']}. "
         f"Not tuned: {len(rows) - tuned.total()}. Left for later: {len(backlog) - len(rows)}."
@@ -80,7 +84,7 @@ def tune_backlog(
     return JobSummary(
         " ".join([headline, *remarks]),
         rows[:_MOST_ROWS],
-        any(row["outcome"] == _FAILED for row in rows),
+        any(row["outcome"] == FAILED for row in rows),
     )
 
 
@@ -114,8 +118,8 @@ def _measure(
     }
     wanted = {bucket: kernels for _, bucket, kernels in sorted(found)}
     measured = measure_misses(wanted, settings, deadline, database, run_id)
-    outcomes |= dict.fromkeys(measured.done, (_TUNED, ""))
-    outcomes |= {bucket: (_FAILED, reason) for bucket, reason in measured.failed.items()}
+    outcomes |= dict.fromkeys(measured.done, (TUNED, ""))
+    outcomes |= {bucket: (FAILED, reason) for bucket, reason in measured.failed.items()}
     return outcomes, [f"Device runs: {measured.runs:,} of {settings.budget:,}.", *measured.warnings]
 
 
@@ -128,7 +132,7 @@ def _attempt(wanted: _Wanted, attempt: Callable[[], str]) -> tuple[str, str]:
     except Exception as error:  # noqa: BLE001
         log.warning("%s is not tuned: %s", wanted.name, error)
         is_invalid = isinstance(error, InputError | DamagedEntryError)
-        return (_INVALID, str(error)) if is_invalid else (_FAILED, repr(error))
+        return (INVALID, str(error)) if is_invalid else (FAILED, repr(error))
 
 
 def _tune(
@@ -141,14 +145,18 @@ def _tune(
 ) -> str:
     op, target = wanted.read_problem()
     if not op.has_model:
-        return _TUNED if is_measured else _NEEDS_DEVICE
+        return TUNED if is_measured else _NEEDS_DEVICE if op.measured_by_command else NEEDS_MODULE
     search = search_settings(target.config, trials=trials)
     pending = find_pending_work(
         Workload(target.chip, (op,), places=("",)), target, search, database
     )
     alone = replace(pending, thresholds=None, thresholds_are_cached=True)  # those are a workload's
     search_and_store(alone, database, runner, run_id)
-    return _TUNED
+    return TUNED
+
+
+def _needs_its_module(miss: Miss) -> bool:
+    return miss.kind in kind_names() and not kind_named(miss.kind).record.measured_by_command
 
 
 def _misses(database: Database) -> list[_Wanted]:

@@ -5,6 +5,9 @@ from typing import Any
 
 from tilefwk.base.errors import TilefwkError
 
+# What became of a miss. The first two take it off the queue.
+TUNED, INVALID, FAILED = "tuned", "invalid", "failed"
+
 
 @dataclass(frozen=True)
 class JobSummary:

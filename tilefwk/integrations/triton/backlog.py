@@ -19,7 +19,8 @@ from tilefwk.integrations.triton.source import plain_value, python_function
 from tilefwk.kinds.registry import parse_op
 from tilefwk.kinds.target import Target
 from tilefwk.kinds.triton import TritonOp
-from tilefwk.schedules.kernel_modules import ELSEWHERE, FAILED, INVALID, TUNED, write_outcome
+from tilefwk.schedules.kernel_modules import NEEDS_MODULE, write_outcome
+from tilefwk.schedules.summary import FAILED, INVALID, TUNED
 
 
 def main(request_file: Path) -> None:
@@ -85,7 +86,7 @@ def _tune(op: TritonOp, target: Target, scopes: list[dict[str, Any]]) -> tuple[s
         launch, problem = replace(launch, grids=grids), replace(problem, target=target)
         tuned_winner(problem, launch, needs_output=True)
         return TUNED, ""
-    return ELSEWHERE, why_not
+    return NEEDS_MODULE, why_not
 
 
 if __name__ == "__main__":

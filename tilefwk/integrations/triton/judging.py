@@ -15,8 +15,10 @@ from tilefwk.integrations.triton.failures import is_compile_failure, reason_of
 from tilefwk.integrations.triton.launch import Launch
 from tilefwk.integrations.triton.problem import Problem
 from tilefwk.kinds.custom.fingerprint import fingerprint
-from tilefwk.measure.replies import WRONG_RESULT, is_affirmed
+from tilefwk.measure.replies import is_affirmed
+from tilefwk.storage.measurements import WRONG_RESULT
 
+_MINORITY = "most other configs agree with each other and not with it"
 COMPILER = "compiler"  # as a judge: such a failure stands whatever the outputs are compared with
 
 
@@ -141,13 +143,12 @@ class Judge:
                     same[0][1].append(position)
 
     def _outvoted(self, reference: int, members: list[int], difference: str | None) -> Exception:
-        """Only the reference is blamed: the others were never compared with a right result."""
+        """Only the majority may stand in on a miss. The next tune judges them all again."""
         found = f"{len(members)} other configs agree with each other and not with it: {difference}"
-        blame = Judgement(self.judgements[reference].judge, f"{WRONG_RESULT} ({found})")
-        self.judgements = {
-            at: each if each.judge == COMPILER else Judgement("")
-            for at, each in self.judgements.items()
-        } | {reference: blame}
+        for position, each in self.judgements.items():
+            if each.is_wrong or not each.failure:
+                blame = f"{WRONG_RESULT} ({found if position == reference else _MINORITY})"
+                self.judgements[position] = Judgement("", None if position in members else blame)
         problem = self._problem
         return TilefwkError(
             f"{problem.op.label}: {problem.name_of(reference)} is the first that compiles, but "

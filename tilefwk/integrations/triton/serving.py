@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any, TypeVar
 
 from tilefwk.autofuse import AutoFuseConfig
@@ -14,11 +14,11 @@ from tilefwk.base.home import database_url
 from tilefwk.integrations.triton.failures import is_compile_failure, reason_of
 from tilefwk.integrations.triton.launch import Launch, config_keywords
 from tilefwk.integrations.triton.problem import Problem
-from tilefwk.measure.replies import WRONG_RESULT
 from tilefwk.plans.composite import Plan
 from tilefwk.plans.kernel import KernelPlan
 from tilefwk.plans.keys import function_key, measurements_hash
 from tilefwk.serving.entry_reader import EntryReader
+from tilefwk.serving.index import Index
 from tilefwk.serving.lookup import TilingCache
 from tilefwk.serving.targets import Setup
 from tilefwk.storage.database import Database
@@ -48,6 +48,11 @@ class _Store:
         self._failed_at: float | None = None
         self.cache: TilingCache | None = None
 
+    @cached_property
+    def index(self) -> Index:
+        """It reads every wrong result of the store, which is too much to do for each key."""
+        return Index(self._database)
+
     def open_cache(self) -> TilingCache | None:
         self.cache = self.cache or self.read(lambda _: self._open())
         return self.cache
@@ -76,6 +81,7 @@ class Choice:
         self._plan: Plan | None = None
         self._winner: int | None = None
         self._has_stand_in = False
+        self._uncompiled: dict[int, str] = {}  # a failure takes the compiler a second each time
         self.is_settled = False  # then `update` is not needed any more
         self._take(0)
 
@@ -97,7 +103,7 @@ class Choice:
         if not is_compile_failure(error) or len(self._problem.configs) == 1:
             raise error
         failed, problem = self._position, self._problem
-        reasons = self._stored_failures() | {failed: reason_of(error)}
+        reasons, tried = self._stored_failures() | {failed: reason_of(error)}, [failed]
         while (position := self._first_not_out(reasons, launch)) is not None:
             try:
                 result = launch.serve(problem.configs[position])
@@ -105,9 +111,11 @@ class Choice:
                 if not is_compile_failure(another):
                     raise
                 reasons[position] = reason_of(another)
+                tried.append(position)
                 continue
             names = problem.name_of(failed), reasons[failed], problem.name_of(position)
             log.warning("%s: %s is out (%s), so %s is served", self._op.label, *names)
+            self._uncompiled |= {at: reasons[at] for at in tried}
             self._take(position)
             problem.tuner.best_config = self.config
             return result
@@ -139,8 +147,8 @@ class Choice:
             self.is_settled = True
 
     def _stored_plan(self, database: Database) -> KernelPlan | None:
-        target = self._problem.target
-        return EntryReader(database).stored(self._op, target, function_key(self._op, target))
+        target, entries = self._problem.target, EntryReader(database, index=self._store.index)
+        return entries.stored(self._op, target, function_key(self._op, target))
 
     def _tune(self, launch: Launch) -> int:
         from tilefwk.integrations.triton.tuning import tuned_winner, unstored_winner
@@ -156,12 +164,11 @@ class Choice:
         return position
 
     def _follow(self, plan: Plan | None) -> None:
-        self._plan, winner = plan, None
+        self._plan, self._has_stand_in, winner = plan, False, None
         if isinstance(plan, KernelPlan) and plan.entry:
             winner = self._problem.position_of(plan.tiling)
             if winner != self._winner:
                 self._take(winner)
-            self._has_stand_in = False
         self._winner = winner
 
     def _miss(self, launch: Launch, mode: str) -> None:
@@ -175,7 +182,7 @@ class Choice:
                 "TILEFWK_AUTOTUNE=tune, or let a `misses` schedule tune it"
             )
         if not self._has_stand_in:
-            reasons = self._stored_failures()
+            reasons = self._stored_failures() | self._uncompiled
             if (position := self._first_not_out(reasons, launch)) is None:
                 raise self._problem.all_out_error(reasons)
             self._take(position)
@@ -186,9 +193,9 @@ class Choice:
         stored_under = measurements_hash(self._op, self._problem.target)
         failures = {}
         for each in self._store.read(lambda store: read_measurements(store, stored_under)) or ():
-            if each.failure and each.failure.startswith(WRONG_RESULT):
+            if each.is_wrong:
                 with suppress(ValueError):  # a config of another list
-                    failures[self._problem.position_of(each.tiling)] = each.failure
+                    failures[self._problem.position_of(each.tiling)] = str(each.failure)
         return failures
 
     def _first_not_out(self, reasons: dict[int, str], launch: Launch) -> int | None:

@@ -32,6 +32,7 @@ from tilefwk.storage.runs import add_progress, recorded_run, save_results
 from tilefwk.storage.searches import SearchRecord
 from tilefwk.tuning.measure_plan import CUSTOM_FINALISTS
 from tilefwk.tuning.measured_kernel import store_winner
+from tilefwk.tuning.recording import record_time_sources
 
 _WAIT_SECONDS = 900  # for another rank that tunes this key; hundreds of configs compile in that
 _QUANTILES = (0.5, 0.2, 0.8)
@@ -125,6 +126,7 @@ class _Tuning:
             known = {}
             with database.writing() as connection:
                 remove_entries(connection, [self._key.hash])
+        record_time_sources(database, problem.target, measures=True)
         op, soc = problem.op, problem.target.chip.name
         with recorded_run(database, "autotune", op.label, soc, {"device": op.device}, 1) as run_id:
             with kept_buffers(self._launch) as buffers:
