@@ -1,14 +1,17 @@
 """What every template promises. Each op kind runs these on ops of its own."""
 
 from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.hardware import find_chip
 from tilefwk.kinds.pinning import pinned_tiling
+from tilefwk.kinds.protocols import Modelled
 from tilefwk.kinds.registry import parse_op, template_for
 from tilefwk.kinds.target import Target
+from tilefwk.kinds.template import Apply, Baseline
 from tilefwk.space import as_candidates, as_tiling
 
 
@@ -26,18 +29,22 @@ def legal_tilings(template, count=4, seed=0):
 
 
 def assert_keeps_contract(template, count=4, batch_tolerance=0.15):
+    """The core, and each protocol that the template offers but for its execution."""
     op = template.op
     assert parse_op(op.identity()).identity() == op.identity()
+    assert template.baseline in get_args(Baseline)
+    assert template.apply in get_args(Apply)
     for tiling in legal_tilings(template, count):
         assert template.violations(tiling) == []
         assert pinned_tiling(template, template.describe(tiling)) == tiling
         launch = LaunchRecord.from_bytes(template.launch(tiling).to_bytes())
         assert template.faults(launch) == []
         assert template.faults(replace(launch, tiling_data=launch.tiling_data[:-4]))
-        time_us = template.simulate(launch).time_us
-        assert time_us >= template.bound_us() >= 0
-        (batch_us,) = template.batch_time_us(as_candidates([tiling]), template.constants)
-        assert abs(batch_us / time_us - 1) <= batch_tolerance, (tiling, batch_us, time_us)
+        if isinstance(template, Modelled):
+            time_us = template.simulate(launch).time_us
+            assert time_us >= template.bound_us() >= 0
+            (batch_us,) = template.batch_time_us(as_candidates([tiling]), template.constants)
+            assert abs(batch_us / time_us - 1) <= batch_tolerance, (tiling, batch_us, time_us)
 
 
 def assert_computes_the_right_thing(template, count=3):

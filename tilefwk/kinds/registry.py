@@ -1,5 +1,6 @@
 """The op kinds, and the choice among a kind's templates by priority."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -39,7 +40,7 @@ class OpKind:
     record: type[Op]
     templates: Mapping[int, type[Template[Any]]] = field(default_factory=dict)
     """By priority; lower numbers run first."""
-    model: CostModel = field(default_factory=lambda: CostModel(version=0, declared={}))
+    model: CostModel = field(default_factory=lambda: CostModel(0, declared=defaultdict(tuple)))
     from_profile: Callable[[ProfiledKernel], Op | None] = lambda kernel: None
     """None for another kind's row; raises InputError, the reason to skip, for an unusable one."""
     compose: Callable[[Any, Target], Composition] | None = None
