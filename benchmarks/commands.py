@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from benchmarks.comparing import SOC, Row, in_turn, ratio
 from benchmarks.kernels import distinct_kernels
 from benchmarks.processes import P01, TILEFWK, Finished, first_tune, run, write_workload
-from tilefwk.flows.server import set_prefect_defaults, starting_server
+from tilefwk.flows.server import starting_server
 
 LIGHT_IMPORTS = "import sqlalchemy, numpy, pydantic"
 PREFECT_IMPORTS = "import prefect.flows, prefect.tasks"
@@ -44,10 +44,8 @@ def parallel(count: int = 1000) -> Iterator[Row]:
         kernels = distinct_kernels(count)
         path = write_workload(Path(folder, "kernels.json"), kernels)
         few = write_workload(Path(folder, "few.json"), kernels[:20])
-        set_prefect_defaults()
-        with starting_server(0, is_private=False) as server:  # the one that `serve` runs
-            server.wait_until_started()
-            url = server.api_url
+        with starting_server(is_private=False) as server:  # the one that `serve` runs
+            url = server.api_url_once_started()
             first_tune(few, PREFECT_API_URL=url)  # warms the server and the bytecode
             flow = first_tune(path, "--json", PREFECT_API_URL=url)
         one = first_tune(path, "--json", "--direct")

@@ -1,26 +1,45 @@
 """Pointing Prefect at a server, from a process that may not have imported Prefect yet."""
 
 import logging
+import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
+from urllib.request import getproxies
 
 import httpx
 
 from tilefwk.base.errors import TilefwkError
-from tilefwk.flows.server import ANSWER_SECONDS, Server
+from tilefwk.flows.server import ANSWER_SECONDS, LOOPBACK, running_api_url, starting_server
 
 _RETRIES = 2  # Prefect's five take a minute for each request to a server that has stopped
 
 
 @contextmanager
-def connected_to(server: Server) -> Iterator[None]:
-    """The address outranks any .env or profile. Leaving sends the server all that is queued."""
-    from prefect.settings import temporary_settings
+def connected() -> Iterator[None]:
+    """To the server of the caller's flow, else a running one, else a private one.
 
-    server.wait_until_started()
-    with temporary_settings({"api.url": server.api_url}, {"client.max_retries": _RETRIES}):
-        if not server.keeper:
-            _require_answer(server.api_url)
+    The address outranks any .env or profile. Prefect's settings are as before afterwards.
+    """
+    if _is_inside_flow():
+        yield
+        return
+    with ExitStack() as stack:
+        api_url = running_api_url()
+        private = None if api_url else stack.enter_context(starting_server(is_private=True))
+        from prefect import flows, tasks  # noqa: F401 (slow, so while the server starts)
+        from prefect.settings import temporary_settings
+
+        if private:
+            api_url = private.api_url_once_started()
+        stack.enter_context(
+            temporary_settings({"api.url": api_url}, {"client.max_retries": _RETRIES})
+        )
+        stack.enter_context(_loopback_unproxied())
+        stack.enter_context(_silenced())
+        if api_url and not private:
+            _require_answer(api_url)
         try:
             yield
         except httpx.TransportError as error:
@@ -30,6 +49,51 @@ def connected_to(server: Server) -> Iterator[None]:
             _send_queued()
             raise
         _send_queued()
+
+
+def _send_queued() -> None:
+    """An event left for a server that has stopped would keep the program from exiting."""
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogHandler
+
+    logging.getLogger(EventsWorker.__name__).setLevel(logging.ERROR)  # it warns that it is busy
+    EventsWorker.drain_all(timeout=ANSWER_SECONDS)
+    APILogHandler().flush()
+
+
+def _is_inside_flow() -> bool:
+    if "prefect" not in sys.modules:
+        return False
+    from prefect.runtime import flow_run
+
+    return flow_run.id is not None
+
+
+@contextmanager
+def _loopback_unproxied() -> Iterator[None]:
+    """Prefect's clients take proxies from the environment alone."""
+    proxies = getproxies()
+    unproxied = proxies.pop("no", "")
+    with ExitStack() as stack:
+        if proxies and unproxied != "*" and LOOPBACK not in unproxied.split(","):
+            stack.enter_context(
+                patch.dict(os.environ, no_proxy=f"{unproxied},{LOOPBACK}".lstrip(","))
+            )
+        yield
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """Failures are ours to report, unless the user has chosen a level for Prefect's logs."""
+    from prefect.settings import temporary_settings
+
+    with ExitStack() as stack:
+        if "PREFECT_LOGGING_LEVEL" not in os.environ:
+            stack.enter_context(temporary_settings({"logging.level": "CRITICAL"}))
+            logger = logging.getLogger("prefect")
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
+        yield
 
 
 def _require_answer(api_url: str) -> None:
@@ -45,12 +109,3 @@ def _require_answer(api_url: str) -> None:
     with impatient, get_client(sync_client=True) as client:
         if client.api_healthcheck():
             raise TilefwkError(f"the Prefect server at {shown} cannot be reached; {fix}")
-
-
-def _send_queued() -> None:
-    from prefect.events.worker import EventsWorker
-    from prefect.logging.handlers import APILogWorker
-
-    for worker in (EventsWorker, APILogWorker):
-        logging.getLogger(worker.__name__).setLevel(logging.ERROR)  # it warns that it is busy
-        worker.drain_all(timeout=ANSWER_SECONDS)

@@ -9,11 +9,10 @@ from typing import Any
 
 from tilefwk.base.errors import InputError, TilefwkError
 from tilefwk.base.limits import MAX_WORKERS
-from tilefwk.flows.server import set_prefect_defaults
 from tilefwk.hardware.chip import known_chips
 from tilefwk.kinds.registry import kind_names
 from tilefwk.kinds.target import Target
-from tilefwk.plans.keys import simulated_timer
+from tilefwk.plans.keys import model_fingerprint
 from tilefwk.tuning.workers import Pool, Work
 
 _CONNECT_SECONDS = 5
@@ -39,7 +38,6 @@ class DaskPool:
 
 @contextmanager
 def dask_pool(address: str) -> Iterator[Pool]:
-    set_prefect_defaults()
     try:
         from prefect_dask.task_runners import DaskTaskRunner
     except ImportError:
@@ -80,7 +78,7 @@ def _checked_pool(client: Any, address: str) -> DaskPool:
 def _release() -> tuple[str, ...]:
     """The version, and the fingerprint of every cost model."""
     chip = next(iter(known_chips().values()))
-    return version("tilefwk"), *(simulated_timer(kind, Target(chip)) for kind in kind_names())
+    return version("tilefwk"), *(model_fingerprint(kind, Target(chip)) for kind in kind_names())
 
 
 def _run_as_release(release: tuple[str, ...], work: Work) -> Any:

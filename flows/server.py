@@ -2,25 +2,30 @@
 
 import os
 import socket
-import subprocess
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import sqlite3
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
+from zlib import crc32
 
 import httpx
+from filelock import FileLock
 
 from tilefwk.base.errors import TilefwkError
 from tilefwk.base.home import home_folder, home_write_errors
 from tilefwk.flows.address import service_api_url
-from tilefwk.flows.keeper import kept_process, python_module
+from tilefwk.flows.supervision import Process, python_module, supervised
 
 LOOPBACK = "127.0.0.1"
 STARTUP_SECONDS = 180  # a first start migrates Prefect's database, slowly on a busy machine
 ANSWER_SECONDS = 10  # for a server that is up
+_POLL_SECONDS = 0.1
 
 _SERVER_SETTINGS = {
-    "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false",  # server_process.py does it
+    "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": "http://127.0.0.1",  # the default is every site
     "PREFECT_SERVER_DATABASE_TIMEOUT": "60",  # private servers share one SQLite file
     "PREFECT_SERVER_DATABASE_CONNECTION_TIMEOUT": "60",
     "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
@@ -29,37 +34,34 @@ _SERVER_SETTINGS = {
     "PREFECT_SERVER_UI_API_URL": "/api",  # the UI then works through a tunnel too
     "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
 }
-_PRIVATE_SETTINGS = {
+_PRIVATE_SETTINGS = {  # it lasts for one command, and only records it
+    "PREFECT_SERVER_UI_ENABLED": "false",
+    "PREFECT_SERVER_SERVICES_SCHEDULER_ENABLED": "false",
+    "PREFECT_SERVER_SERVICES_LATE_RUNS_ENABLED": "false",
     "PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED": "false",
     "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_ENABLED": "false",
 }
 
 
 @dataclass(frozen=True)
-class Server:
-    api_url: str
-    keeper: "subprocess.Popen[bytes] | None" = None  # of a server that this process started
+class StartingServer:
+    port: int
+    process: Process
+    on_started: Callable[[], object]
 
-    def wait_until_started(self) -> None:
-        if self.keeper and not answers(f"{self.api_url}/health", STARTUP_SECONDS):
-            log_file = prefect_home() / "server.log"
-            raise TilefwkError(f"the Prefect server did not start; see {log_file}")
+    def api_url_once_started(self) -> str:
+        url = f"http://{LOOPBACK}:{self.port}/api"
+        wait_for_answer(f"{url}/health", self.process, "server")
+        self.on_started()
+        return url
 
 
 def prefect_home() -> Path:
     return home_folder() / "prefect"
 
 
-def set_prefect_defaults() -> None:
-    """Call before Prefect is imported or a server is started. What the user has set stays."""
-    with home_write_errors():
-        prefect_home().mkdir(parents=True, exist_ok=True)
-    os.environ.setdefault("PREFECT_HOME", str(prefect_home()))
-    os.environ.setdefault("PREFECT_LOGGING_LEVEL", "CRITICAL")  # failures are ours to report
-    os.environ.setdefault("PREFECT_LOGGING_INTERNAL_LEVEL", "CRITICAL")
-    unproxied = os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")
-    if unproxied != "*" and LOOPBACK not in unproxied.split(","):
-        os.environ["no_proxy"] = f"{unproxied},{LOOPBACK}".lstrip(",")
+def log_file(part: str) -> Path:
+    return prefect_home() / f"{part}.log"
 
 
 def child_environment() -> dict[str, str]:
@@ -68,32 +70,62 @@ def child_environment() -> dict[str, str]:
     return kept | {"PREFECT_HOME": str(prefect_home()), "PREFECT_LOGGING_LEVEL": "WARNING"}
 
 
-@contextmanager
-def server_for_run() -> Iterator[Server]:
-    """The one in PREFECT_API_URL, else that of `tilefwk serve`, else a private one."""
-    if url := os.environ.get("PREFECT_API_URL") or _answering_service():
-        yield Server(url)
-    else:
-        with starting_server(0, is_private=True) as server:
-            yield server
+def running_api_url() -> str | None:
+    """The server in PREFECT_API_URL, else that of `tilefwk serve`."""
+    if url := os.environ.get("PREFECT_API_URL"):
+        return url
+    url = service_api_url()
+    return url if url and _answers(f"{url}/health") else None
 
 
 @contextmanager
-def starting_server(port: int, *, is_private: bool) -> Iterator[Server]:
-    """Returns at once, so that the caller can import Prefect meanwhile. Port 0 is any free one."""
-    folder = prefect_home()
+def starting_server(*, is_private: bool) -> Iterator[StartingServer]:
+    """Returns at once, so that the caller can import Prefect meanwhile."""
     environment = child_environment() | _SERVER_SETTINGS | (_PRIVATE_SETTINGS if is_private else {})
-    environment["PREFECT_SERVER_UI_STATIC_DIRECTORY"] = str(folder / "ui")
+    environment["PREFECT_SERVER_UI_STATIC_DIRECTORY"] = str(prefect_home() / "ui")
     environment.pop("TILEFWK_DB", None)
-    with ExitStack() as stack:
-        # Listening before the child starts: no other process can take the port, and requests wait.
-        with listening(port, "--prefect-port") as listener, home_write_errors():
-            url = f"http://{LOOPBACK}:{listener.getsockname()[1]}/api"
-            mode = "private" if is_private else "full"
-            command = python_module("tilefwk.flows.server_process", listener.fileno(), mode)
-            process = kept_process(command, folder / "server.log", environment, [listener.fileno()])
-            keeper = stack.enter_context(process)
-        yield Server(url, keeper)
+    with ExitStack() as running, ExitStack() as starting:
+        with home_write_errors():
+            prefect_home().mkdir(parents=True, exist_ok=True)
+            must_migrate = starting.enter_context(_migration())
+            environment["PREFECT_SERVER_DATABASE_MIGRATE_ON_START"] = str(must_migrate)
+            port = free_port(0, "port")
+            command = python_module(
+                "prefect", "server", "start", "--host", LOOPBACK, "--port", port
+            )
+            process = running.enter_context(supervised(command, log_file("server"), environment))
+        yield StartingServer(port, process, starting.close)
+
+
+@contextmanager
+def _migration() -> Iterator[bool]:
+    """Whether the next server must migrate Prefect's database. If so, no other starts meanwhile.
+
+    Prefect would load all its migrations at each start, and two that run at once collide.
+    """
+    database_file = prefect_home() / "prefect.db"
+    stamp = crc32(version("prefect").encode()) // 2 + 1
+
+    def execute(statement: str) -> object:
+        with closing(sqlite3.connect(database_file, timeout=60)) as connection:
+            return connection.execute(statement).fetchone()
+
+    with FileLock(prefect_home() / "migration.lock"):
+        found = execute("PRAGMA user_version")
+        if found == (0,):  # new, or its first migration was cut short and cannot be resumed
+            for suffix in ("", "-wal", "-shm"):
+                Path(f"{database_file}{suffix}").unlink(missing_ok=True)
+        if found != (stamp,):
+            yield True
+            execute(f"PRAGMA user_version = {stamp}")
+            return
+    yield False
+
+
+def free_port(wanted: int, option: str) -> int:
+    """Port 0 is any free one."""
+    with listening(wanted, option) as probe:
+        return int(probe.getsockname()[1])
 
 
 def listening(port: int, option: str) -> socket.socket:
@@ -104,17 +136,20 @@ def listening(port: int, option: str) -> socket.socket:
         raise TilefwkError(f"{problem}; choose another {option}") from error
 
 
-def answers(url: str, seconds: float) -> bool:
+def wait_for_answer(url: str, process: Process, part: str) -> None:
+    deadline = time.monotonic() + STARTUP_SECONDS
+    while not _answers(url):
+        if process.poll() is not None or time.monotonic() > deadline:
+            raise TilefwkError(f"the {part} did not start; see {log_file(part)}")
+        time.sleep(_POLL_SECONDS)
+
+
+def _answers(url: str) -> bool:
     """For our own servers, which speak plain HTTP: loading certificates would only cost time."""
     try:
-        return httpx.get(url, timeout=seconds, trust_env=False, verify=False).is_success
+        return httpx.get(url, timeout=ANSWER_SECONDS, trust_env=False, verify=False).is_success
     except (httpx.HTTPError, httpx.InvalidURL):
         return False
-
-
-def _answering_service() -> str | None:
-    url = service_api_url()
-    return url if url and answers(f"{url}/health", ANSWER_SECONDS) else None
 
 
 def _steers_prefect(name: str) -> bool:

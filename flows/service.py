@@ -2,28 +2,25 @@
 
 import logging
 import os
-import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from pathlib import Path
 from typing import NoReturn
 
 from tilefwk.base.errors import TilefwkError
 from tilefwk.base.home import database_url, held_alone, home_folder
 from tilefwk.flows.address import announced
-from tilefwk.flows.keeper import kept_process, python_module
+from tilefwk.flows.gate import relayed
 from tilefwk.flows.server import (
-    ANSWER_SECONDS,
     LOOPBACK,
-    STARTUP_SECONDS,
-    answers,
     child_environment,
+    free_port,
     listening,
-    prefect_home,
-    set_prefect_defaults,
+    log_file,
     starting_server,
+    wait_for_answer,
 )
+from tilefwk.flows.supervision import python_module, supervised
 from tilefwk.storage.database import Database
 from tilefwk.storage.engines import parse_url
 
@@ -41,35 +38,30 @@ def serve(
     """Runs until it is interrupted or a part ends. `on_ready` gets the UI's and dashboard's URL."""
     if os.environ.get("PREFECT_API_URL"):
         log.warning("PREFECT_API_URL is not used: `serve` starts a Prefect server of its own")
-    set_prefect_defaults()
     with Database() as database, database.writing():
         pass  # a store that cannot be written fails now, not in each scheduled run
     with ExitStack() as stack:
         stack.enter_context(_only_service())
-        server = stack.enter_context(starting_server(prefect_port, is_private=False))
-        with listening(dashboard_port, "--dashboard-port") as probe:
-            dashboard_port = probe.getsockname()[1]
+        listener = stack.enter_context(listening(prefect_port, "--prefect-port"))
+        dashboard_port = free_port(dashboard_port, "--dashboard-port")
         dashboard_url = f"http://{LOOPBACK}:{dashboard_port}"
-        environment = _environment(server.api_url)
-        assert server.keeper
-        parts = {"server": server.keeper}
+        server = stack.enter_context(starting_server(is_private=False))
+        parts = {"server": server.process}
 
-        def start(part: str, command: Sequence[str]) -> None:
-            parts[part] = stack.enter_context(kept_process(command, _log_file(part), environment))
+        def start(part: str, command: Sequence[str], **more: str) -> None:
+            process = supervised(command, log_file(part), _environment() | more)
+            parts[part] = stack.enter_context(process)
 
         start("dashboard", [*dashboard_command, "--port", str(dashboard_port)])
-        server.wait_until_started()
-        start("runner", python_module("tilefwk.flows.runner_process"))
-        deadline = time.monotonic() + STARTUP_SECONDS
-        while not answers(f"{dashboard_url}/healthz", ANSWER_SECONDS):
-            _watch(parts)
-            if time.monotonic() > deadline:
-                raise TilefwkError(f"the dashboard did not start; see {_log_file('dashboard')}")
-        stack.enter_context(announced(server.api_url))
-        on_ready(server.api_url.removesuffix("/api"), dashboard_url)
-        while True:
-            _watch(parts)
-    raise AssertionError("nothing above swallows an error")
+        api_url = server.api_url_once_started()
+        start("runner", python_module("tilefwk.flows.runner_process"), PREFECT_API_URL=api_url)
+        wait_for_answer(f"{dashboard_url}/healthz", parts["dashboard"], "dashboard")
+        stack.enter_context(relayed(listener, server.port))
+        stack.enter_context(announced(api_url))
+        on_ready(f"http://{LOOPBACK}:{listener.getsockname()[1]}", dashboard_url)
+        while not (ended := [name for name, part in parts.items() if part.poll() is not None]):
+            time.sleep(_POLL_SECONDS)
+    raise TilefwkError(f"the {ended[0]} has ended, so all is stopped; see {log_file(ended[0])}")
 
 
 def _only_service() -> AbstractContextManager[None]:
@@ -78,24 +70,12 @@ def _only_service() -> AbstractContextManager[None]:
     return held_alone(home_folder() / "service.lock", refusal)
 
 
-def _environment(api_url: str) -> dict[str, str]:
+def _environment() -> dict[str, str]:
     """The parts run in another folder, away from any .env, so paths are made absolute.
 
     The store's URL travels only here, since any user can read a command line.
     """
     return child_environment() | {
-        "PREFECT_API_URL": api_url,
         "TILEFWK_HOME": str(home_folder()),
         "TILEFWK_DB": parse_url(database_url()).render_as_string(hide_password=False),
     }
-
-
-def _watch(parts: Mapping[str, "subprocess.Popen[bytes]"]) -> None:
-    time.sleep(_POLL_SECONDS)
-    for part, keeper in parts.items():
-        if keeper.poll() is not None:
-            raise TilefwkError(f"the {part} has ended, so all is stopped; see {_log_file(part)}")
-
-
-def _log_file(part: str) -> Path:
-    return prefect_home() / f"{part}.log"

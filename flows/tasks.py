@@ -17,6 +17,7 @@ from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.filters import FlowRunFilter, TaskRunFilter
 from prefect.context import FlowRunContext
 from prefect.futures import as_completed
+from prefect.task_runners import ThreadPoolTaskRunner
 
 from tilefwk.base.errors import TilefwkError
 from tilefwk.tuning.workers import Pool, Runner, Work
@@ -55,33 +56,34 @@ def task_runner(pool: Pool | None = None) -> Iterator[Runner]:
     """Gives the runner that makes each piece a task of the current flow."""
     abandoned = threading.Event()
     completed = 0
+    # Two tasks a worker, so that none idles during the bookkeeping between tasks.
+    threads: ThreadPoolTaskRunner[Any] = ThreadPoolTaskRunner(2 * pool.size if pool else 1)
+
+    def in_pool(pieces: Sequence[tuple[str, Work]], pool: Pool) -> Iterator[Sealed]:
+        waiting = [(name, partial(_on_worker, pool, work, abandoned)) for name, work in pieces]
+        futures = [
+            threads.submit(search_task, {"name": name, "work": Sealed(work)})
+            for name, work in waiting
+        ]
+        return (future.result() for future in as_completed(futures))
 
     def run(pieces: Sequence[tuple[str, Work]]) -> Iterator[Any]:
         nonlocal completed
-        for result in _in_pool(pieces, pool, abandoned) if pool else _here(pieces):
+        for result in in_pool(pieces, pool) if pool else _here(pieces):
             completed += 1
             yield result.value
 
-    try:
-        yield run
-    finally:
-        abandoned.set()  # a flow waits for its tasks before it ends
+    with threads:
+        try:
+            yield run
+        finally:
+            abandoned.set()  # leaving waits for the tasks
     _wait_until_recorded(completed)
 
 
 def _here(pieces: Sequence[tuple[str, Work]]) -> Iterator[Sealed]:
     """In the flow's own thread, where Ctrl-C arrives."""
     return (search_task(name, Sealed(work)) for name, work in pieces)
-
-
-def _in_pool(
-    pieces: Sequence[tuple[str, Work]], pool: Pool, abandoned: threading.Event
-) -> Iterator[Sealed]:
-    futures = [
-        search_task.submit(name, Sealed(partial(_on_worker, pool, work, abandoned)))
-        for name, work in pieces
-    ]
-    return (future.result() for future in as_completed(futures))
 
 
 def _on_worker(pool: Pool, work: Work, abandoned: threading.Event) -> Any:

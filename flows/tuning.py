@@ -1,38 +1,85 @@
 """The tuning flow: a task for each batch of kernels, and the result table as an artifact."""
 
-from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from prefect import flow
 from prefect.artifacts import create_table_artifact
-from prefect.task_runners import ThreadPoolTaskRunner
+from pydantic import SecretStr
 
+from tilefwk.flows.dask_pool import dask_pool
 from tilefwk.flows.tasks import Sealed, task_runner
 from tilefwk.plans.results import Report
 from tilefwk.report.rows import artifact_rows
-from tilefwk.tuning.workers import Pool, Runner
+from tilefwk.storage.database import Database
+from tilefwk.tuning.options import TuneOptions
+from tilefwk.tuning.pending import PendingWork
+from tilefwk.tuning.run import Progress, run_tune
+from tilefwk.tuning.workers import Pool, worker_pool
+from tilefwk.workload import load
 
 TUNING_FLOW = "tilefwk-tune"
 
 
-def run_tuning_flow(
-    tune: Callable[[Runner], Report], input_name: str, soc: str, pool: Pool | None
+@flow(name=TUNING_FLOW)
+def tune_flow(
+    input: str | Path,
+    soc: str | None = None,
+    *,
+    kv_lens: list[int] | str | int | None = None,
+    algo: str | None = None,
+    step_max: int | None = None,
+    trials: int | None = None,
+    sampler: Any = None,
+    refine: bool | None = None,
+    seed: int = 0,
+    evaluations: int | None = None,
+    seconds: float | None = None,
+    workers: int = 1,
+    dask: str | None = None,
+    url: SecretStr | None = None,
+    settings: dict[str, Any] | None = None,
+    calibration: str | None = None,
+    toolchain: str | None = None,
+    measure: Any = None,
+    check: Any = None,
+    measure_budget: int | None = None,
+    measure_candidates: int | None = None,
+    measure_repeats: int | None = None,
+    measure_timeout: float | None = None,
+    device: list[int | str] | int | str | None = None,
+    retry_failed: bool = False,
+) -> dict[str, Any]:
+    """Tune a profile, a workload file, a model's config or a log, and give the JSON report.
+
+    The options are those of `tilefwk.tune`. The store is `url`, else the run's TILEFWK_DB.
+    """
+    options = TuneOptions.among(locals())
+    workload = load(input, soc, kv_lens=[kv_lens] if isinstance(kv_lens, int) else kv_lens)
+    with Database(url.get_secret_value() if url else None) as database:
+        pending = options.pending_work(workload, database)
+        with worker_pool(workers) if dask is None else dask_pool(dask) as pool:
+            return _tune_as_tasks(pending, database, pool, None).to_json()
+
+
+def run_in_new_flow(
+    pending: PendingWork, database: Database, pool: Pool | None, progress: Progress | None
 ) -> Report:
-    """Only the input's name and the chip become parameters: never a database URL."""
-    # Two tasks a worker, so that none idles during the bookkeeping between tasks.
-    threads: ThreadPoolTaskRunner[Any] = ThreadPoolTaskRunner(2 * pool.size if pool else 1)
+    """For `tilefwk.tune`, whose workload and callables cannot be a flow's parameters."""
 
-    @flow(name=TUNING_FLOW, task_runner=threads, persist_result=False)
-    def tune_flow(input_name: str, soc: str) -> Sealed:
-        with task_runner(pool) as runner:
-            report = tune(runner)
-            _publish(report)
-        return Sealed(report)
+    @flow(name=TUNING_FLOW, persist_result=False)
+    def prepared_tune(input_name: str, soc: str) -> Sealed:
+        return Sealed(_tune_as_tasks(pending, database, pool, progress))
 
-    report: Report = tune_flow(input_name, soc).value
+    report: Report = prepared_tune(pending.workload.path, pending.target.chip.name).value
     return report
 
 
-def _publish(report: Report) -> None:
-    description = f"Tuned on {report.soc}; times are {report.timing}, in microseconds a launch."
-    create_table_artifact(artifact_rows(report), key="tilefwk-results", description=description)
+def _tune_as_tasks(
+    pending: PendingWork, database: Database, pool: Pool | None, progress: Progress | None
+) -> Report:
+    with task_runner(pool) as runner:
+        report = run_tune(pending, database, runner, progress)
+        description = f"Tuned on {report.soc}; times are {report.timing}, in microseconds a launch."
+        create_table_artifact(artifact_rows(report), key="tilefwk-results", description=description)
+    return report

@@ -1,11 +1,9 @@
 """The public Python functions. Each imports its machinery when called, to keep start-up short."""
 
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tilefwk.base.errors import InputError, MissError
-from tilefwk.base.limits import MAX_WORKERS
 from tilefwk.hardware import find_chip
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.registry import parse_op
@@ -15,6 +13,8 @@ from tilefwk.workload import Workload
 
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
+
+    from optuna.samplers import BaseSampler
 
     from tilefwk.calibrate.calibration import CalibrationReport
     from tilefwk.measure.settings import Program
@@ -90,6 +90,8 @@ def tune(
     algo: str | None = None,
     step_max: int | None = None,
     trials: int | None = None,
+    sampler: "BaseSampler | str | None" = None,
+    refine: bool | None = None,
     seed: int = 0,
     evaluations: int | None = None,
     seconds: float | None = None,
@@ -117,35 +119,14 @@ def tune(
     Dask scheduler, whose workers then search. `measure` and `check` are commands or callables that
     time a tiling on the device and judge its result; docs/measuring.md has them and their options.
     """
-    from tilefwk.measure.settings import measure_settings
     from tilefwk.storage.database import Database
-    from tilefwk.tuning.pending import find_pending_work, search_settings
+    from tilefwk.tuning.options import TuneOptions
     from tilefwk.tuning.run import run_tune
     from tilefwk.tuning.workers import run_here
 
-    if not 1 <= workers <= MAX_WORKERS:
-        fix = f"give 1 to {MAX_WORKERS}; this machine has {os.cpu_count()} cores"
-        raise InputError(f"{workers} is not allowed", fix, "workers")
-    if dask is not None and workers > 1:
-        raise InputError("a Dask cluster has its own workers", "leave one of them out", "workers")
-    pgo = _given(autofuse_enable_pgo=True, autofuse_pgo_algo=algo, autofuse_pgo_step_max=step_max)
-    target = resolve_setup({**(settings or {}), **pgo}, calibration, toolchain).target_for(workload)
-    search = search_settings(
-        target.config, trials=trials, seed=seed, evaluations=evaluations, seconds=seconds
-    )
-    measuring = measure_settings(
-        measure,
-        evaluations or trials,
-        check=check,
-        measure_budget=measure_budget,
-        measure_candidates=measure_candidates,
-        measure_repeats=measure_repeats,
-        measure_timeout=measure_timeout,
-        device=device,
-        retry_failed=retry_failed or None,
-    )
+    options = TuneOptions.among(locals())
     with Database(url) as database:
-        pending = find_pending_work(workload, target, search, database, measuring)
+        pending = options.pending_work(workload, database)
         if pending.is_cached:
             return run_tune(pending, database)
         if progress and pending.kernels_to_search:
@@ -201,7 +182,3 @@ def _pool(workers: int, dask: str | None) -> "AbstractContextManager[Pool | None
     from tilefwk.flows.dask_pool import dask_pool
 
     return dask_pool(dask)
-
-
-def _given(**options: Any) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}

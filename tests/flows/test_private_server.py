@@ -14,8 +14,10 @@ from support.processes import followed
 from support.tunes import is_searching, matmuls, newest_run, winners, winners_here
 
 TWO_CALLS = """
-import json, sys, prefect.flows, tilefwk
+import json, os, sys, prefect.flows, tilefwk
+before = dict(os.environ)
 reports = [tilefwk.tune(tilefwk.load(path), url=sys.argv[1]) for path in sys.argv[2:]]
+assert dict(os.environ) == before
 print(json.dumps([report.to_json() for report in reports]))
 """
 
@@ -45,6 +47,9 @@ def first_use(tmp_path_factory):
             lambda: all(not each.has_ended() and each.descendants for each in commands)
         )
         results = [each.result() for each in commands]
+    assert not [
+        each.stderr for each in commands if "Flow run" in each.stderr or "rror" in each.stderr
+    ]
     return SimpleNamespace(home=home, path=path, commands=commands, results=results)
 
 
@@ -97,7 +102,7 @@ def test_any_ending_leaves_no_process_and_keeps_what_finished(used_home, tmp_pat
     with followed("tune", write_ops(tmp_path, ops)) as tune:
         tune.until(lambda: is_searching(tune))
         assert tune.end_with(ending) == code
-    assert len(tune.descendants) == 2  # the keeper and the server
+    assert len(tune.descendants) == 2  # the supervisor and the server
     stopped = newest_run()
     assert stopped.status == "interrupted"
     assert stopped.kernels_searched < len(ops)

@@ -35,8 +35,6 @@ ANY_PORTS = ("--prefect-port", 0, "--dashboard-port", 0)
 FLAKY_TASKS = """
 import json
 from tilefwk.base.errors import InputError
-from tilefwk.flows.server import set_prefect_defaults
-set_prefect_defaults()
 from prefect import flow
 from tilefwk.flows.tasks import task_runner
 tries = {"flaky": 0, "broken": 0, "bad input": 0}
@@ -72,7 +70,7 @@ class Service:
 
     def flow_run_of(self, path):
         flow_runs = self.read("flow_runs", flows={"name": {"any_": ["tilefwk-tune"]}})
-        return [each for each in flow_runs if each["parameters"]["input_name"] == str(path)]
+        return [each for each in flow_runs if each["parameters"].get("input_name") == str(path)]
 
     def fire(self, name):
         """As the UI's Run button does. Gives the state that the run ends in."""
@@ -187,6 +185,50 @@ def test_a_task_is_retried_unless_its_input_is_bad(service):
     assert tries == {"flaky": [2, "Completed"], "broken": [3, "Failed"], "bad input": [1, "Failed"]}
 
 
+OWN_FLOW = """
+import json, os, sys
+from prefect import flow
+from prefect.settings import get_current_settings
+import tilefwk
+before = dict(os.environ), get_current_settings()
+from tilefwk.flows import tune_flow
+@flow(name="own")
+def own(path, other):
+    report = tune_flow(path, trials=0, url=os.environ["TILEFWK_DB"])
+    return [report, tilefwk.tune(tilefwk.load(other), trials=0).to_json()]
+reports = own(*sys.argv[1:])
+assert before == (dict(os.environ), get_current_settings())
+print(json.dumps(reports))
+"""
+
+
+def test_the_flow_and_a_tune_are_subflows_of_a_users_own(service, tmp_path):
+    path, other = (write_ops(tmp_path, matmuls(2, n=n), name=f"{n}.json") for n in (640, 896))
+    (tmp_path / ".env").write_text(f"PREFECT_API_URL={service.ui}/api\n")
+    env = {"TILEFWK_HOME": str(tmp_path)}
+    with followed(
+        "-c", OWN_FLOW, path, other, program=sys.executable, env=env, cwd=tmp_path
+    ) as own:
+        reports = own.result()
+    assert [kernel["source"] for each in reports for kernel in each["kernels"]] == ["tuned"] * 4
+    assert winners(reports[0]) == winners(run_json("replay", path, "--strict"))
+    (parent,) = service.read("flow_runs", flows={"name": {"any_": ["own"]}})
+    children = service.read("flow_runs", flow_runs={"parent_flow_run_id": {"any_": [parent["id"]]}})
+    assert [each["state_type"] for each in children] == ["COMPLETED"] * 2
+    assert PASSWORD not in str(children)
+
+
+def test_the_flow_is_served_like_any_other(service, tmp_path):
+    path = write_ops(tmp_path, matmuls(2, n=1152))
+    script = (
+        f"import tilefwk.flows as f; f.tune_flow.serve('mine', parameters={{'input': '{path}'}})"
+    )
+    env = {"PREFECT_API_URL": f"{service.ui}/api", "PREFECT_RUNNER_POLL_FREQUENCY": "1"}
+    with followed("-c", script, program=sys.executable, env=env, cwd=tmp_path):
+        assert service.fire("mine")["type"] == "COMPLETED"
+    assert run_json("replay", path, "--strict")["evaluations"] == 0
+
+
 @contextmanager
 def dask_cluster():
     """Its workers know neither the store nor the Prefect server."""
@@ -254,7 +296,7 @@ def test_retention_run_by_hand_forgets_prefects_old_runs(service):
 def test_schedules_survive_and_no_process_does_when_the_service_ends(service):
     service.command.until(lambda: service.deployment("leap"))
     assert service.command.end_with(signal.SIGKILL) == -signal.SIGKILL
-    assert len(service.command.descendants) >= 6  # three parts, each with its keeper
+    assert len(service.command.descendants) >= 6  # three parts, each with its supervisor
     assert [(each.is_served, each.next_at) for each in schedule_statuses()] == [(False, None)]
     with scheduled("later", VerifyJob()):
         service.start()
