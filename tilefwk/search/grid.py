@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -26,6 +25,7 @@ class Grid:
         self.size = math.prod(len(axis) for axis in self.axes)
         self.free = [column for column, axis in enumerate(self.axes) if len(axis) > 1]
         self._values = np.concatenate(self.axes)
+        self._columns = np.repeat(np.arange(len(self.axes)), self.lengths)
         self._offsets = np.cumsum(self.lengths) - self.lengths
 
     @cached_property
@@ -44,20 +44,25 @@ class Grid:
 
     def indices(self, points: Candidates) -> Integers:
         """Where each value stands on its axis; one that lies off the grid counts as the next."""
-        found = [axis.searchsorted(points[:, column]) for column, axis in enumerate(self.axes)]
-        return np.stack(found, axis=1).clip(max=self.lengths - 1)
+        found = np.array([axis.searchsorted(each) for axis, each in zip(self.axes, points.T, strict=True)])
+        return np.asarray(np.minimum(found.T, self.lengths - 1))
 
     def mutate(self, points: Candidates, random: np.random.Generator) -> Candidates:
         """Move one parameter of each row, or sometimes more, by a short step or anywhere."""
-        if not self.free:
+        if not self.free or not len(points):
             return points
-        count, shape = len(points), points.shape
-        moves = random.random(shape) < EXTRA_MOVES / len(self.free)
-        moves[np.arange(count), np.take(self.free, random.integers(len(self.free), size=count))] = 1
-        near = self.indices(points) + _SHORT_STEPS[random.integers(len(_SHORT_STEPS), size=shape)]
-        stays_near = (random.random(shape) < 0.5) & (near >= 0) & (near < self.lengths)
-        moved = np.where(stays_near, self._at(near * stays_near), self.sample(count, random))
-        return np.where(moves, moved, points)
+        extra = random.integers(len(points), size=int(EXTRA_MOVES * len(points)))
+        rows = np.concatenate([np.arange(len(points)), extra])
+        which, step, reach, place = random.random((4, len(rows)))
+        columns = np.take(self.free, (which * len(self.free)).astype(np.int64))
+        lengths = self.lengths[columns]
+        near = self.indices(points)[rows, columns]
+        near += _SHORT_STEPS[(step * len(_SHORT_STEPS)).astype(np.int64)]
+        stays_near = (reach < 0.5) & (near >= 0) & (near < lengths)
+        indices = np.where(stays_near, near, (place * lengths).astype(np.int64))
+        moved = points.copy()
+        moved[rows, columns] = self._values[self._offsets[columns] + indices]
+        return moved
 
     def copy_pairs(
         self, points: Candidates, others: Candidates, random: np.random.Generator
@@ -66,19 +71,26 @@ class Grid:
         keys = random.random(points.shape) + (self.lengths == 1)
         return np.where(keys.argsort(axis=1).argsort(axis=1) < 2, others, points)
 
-    def sweeps(self, point: Integers, width: int, limit: int) -> Candidates:
-        """A sweep for every choice of `width` parameters, about `limit` rows in all."""
-        groups = list(combinations(self.free, min(width, len(self.free))))
-        return np.concatenate([self._sweep(point, each, limit // len(groups)) for each in groups])
+    def sweeps(self, points: Candidates, limit: int) -> Candidates:
+        """Each row with each parameter at each other value, at most about `limit` for a row."""
+        columns, values = self._columns, self._values
+        if len(values) > limit:  # a long axis is then taken densest near the first row
+            count = _longest_within(self.lengths.tolist(), limit)
+            axes = [_around(*pair, count) for pair in zip(self.axes, points[0], strict=True)]
+            columns = np.repeat(np.arange(len(axes)), [len(axis) for axis in axes])
+            values = np.concatenate(axes)
+        rows = np.repeat(points[:, None], len(values), axis=1)
+        rows[:, np.arange(len(values)), columns] = values
+        return rows.reshape(-1, len(self.axes))
 
-    def _sweep(self, point: Integers, columns: Sequence[int], limit: int) -> Candidates:
-        """Combinations of `columns`, the rest held. A long axis is taken densest near `point`."""
-        counts = share_out([len(self.axes[column]) for column in columns], limit)
-        pairs = zip(columns, counts, strict=True)
-        values = product([_around(self.axes[column], point[column], n) for column, n in pairs])
-        rows = np.repeat(point[None], len(values), axis=0)
-        rows[:, columns] = values
-        return rows
+    def pair_sweeps(self, point: Integers, limit: int) -> Candidates:
+        """As `sweeps`, for every two parameters at once."""
+        moves = self.sweeps(point[None], math.isqrt(2 * limit) + len(self.axes))
+        rows, columns = np.nonzero(moves != point)
+        first, second = np.nonzero(columns[:, None] < columns)
+        pairs = moves.take(rows[first], axis=0)
+        pairs[np.arange(len(pairs)), columns[second]] = moves[rows, columns][second]
+        return pairs
 
     def _at(self, indices: Integers) -> Candidates:
         return np.asarray(self._values[self._offsets + indices])
@@ -117,6 +129,15 @@ def share_out(lengths: Sequence[int], limit: int) -> list[int]:
         counts[axis] = max(1, min(counts[axis], fair))
         room /= counts[axis]
     return counts
+
+
+def _longest_within(lengths: Sequence[int], limit: int) -> int:
+    """The most values that an axis may keep, for a sum within `limit`. Short axes keep all."""
+    for done, length in enumerate(sorted(lengths)):
+        if (fair := limit // (len(lengths) - done)) < length:
+            return max(fair, 2)
+        limit -= length
+    return max(lengths)
 
 
 def _around(axis: Integers, value: int, count: int) -> Integers:

@@ -27,6 +27,7 @@ from tilefwk.space import (
 )
 
 BREADTH = 128  # a trial is dearer than a thousand candidates, so our sampler stays narrow
+AMPLE_BUDGET = 1000  # evaluations
 EARLIER_TRIALS = 20  # starts and PGO candidates that enter the study
 
 
@@ -58,7 +59,7 @@ def search_tilings(
     Raises InputError, with the rejections and the closest miss, if no tiling is legal.
     """
     budget = settings.evaluations or space.evaluation_budget
-    trials = USUAL_TRIALS if settings.trials is None else settings.trials
+    trials = _trial_count(settings, budget)
     evaluator, grid = Evaluator(space, cost, budget, settings.seconds), Grid(space)
     random = np.random.default_rng(settings.seed)
     if starts:
@@ -93,6 +94,15 @@ def search_tilings(
     return SearchResult(
         evaluator.evaluations, records, evaluator.rejections, evaluator.points, evaluator.costs
     )
+
+
+def _trial_count(settings: SearchSettings, budget: int) -> int:
+    """A trial takes as long as a thousand batched candidates, so it pays where those are scarce."""
+    if settings.trials is not None:
+        return settings.trials
+    if budget >= AMPLE_BUDGET:
+        return 0 if settings.sampler is None and settings.refines else USUAL_TRIALS
+    return max(USUAL_TRIALS, AMPLE_BUDGET // budget)
 
 
 def _run_pgo(

@@ -65,7 +65,7 @@ class Proposer:
         crossed = parents[: self._breadth // 4]
         others = random.choice(np.concatenate([best, self._pool]), len(crossed))
         moves = [
-            grid.sweeps(best[0], 1, self._breadth // 3),
+            grid.sweeps(best[:1], self._breadth // 3),
             grid.mutate(parents, random),
             cross(crossed, others, random),
             grid.copy_pairs(crossed, others, random),

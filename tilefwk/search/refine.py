@@ -31,9 +31,9 @@ def refine(evaluator: Evaluator, grid: Grid, random: np.random.Generator) -> Non
     while evaluator.remaining and idle < patience and evaluator.best_cost < math.inf:
         before = evaluator.best_cost
         (best,) = evaluator.points[rank(evaluator.points, evaluator.costs, 1)]
-        batches = [grid.sweeps(best, 1, 2 * size), _offspring(evaluator, grid, size, random)]
+        batches = [grid.sweeps(best[None], 2 * size), _offspring(evaluator, grid, size, random)]
         if idle:
-            batches.append(grid.sweeps(best, 2, 3 * size))
+            batches.append(grid.pair_sweeps(best, 3 * size))
         evaluator.evaluate(evaluator.untimed(np.concatenate(batches)), "refine")
         idle = 0 if evaluator.best_cost < before * (1 - LEAST_GAIN) else idle + 1
 
