@@ -23,6 +23,18 @@ MOST_EVEN_CHOICES, MOST_CHOICES = 32, 256
 RANGE_STEPS = 1024  # the most that a user's range of numbers is cut into
 
 
+class _Categories(CategoricalDistribution):
+    """Optuna copies and compares distributions in every trial, which took a third of its time."""
+
+    def __deepcopy__(self, memo: object) -> "_Categories":
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or super().__eq__(other)
+
+    __hash__ = CategoricalDistribution.__hash__
+
+
 class Encoding:
     """`choices` holds, for each value on the grid's axes, what a trial's params call it."""
 
@@ -92,7 +104,7 @@ def _distribution(labels: Sequence[Any]) -> tuple[BaseDistribution, Sequence[Any
             return IntDistribution(low, high, step=step), choices
     if len(choices) > MOST_CHOICES:
         return IntDistribution(0, len(choices) - 1), range(len(choices))
-    return CategoricalDistribution(choices), choices
+    return _Categories(choices), choices
 
 
 def _plain(label: object, index: int) -> Any:

@@ -26,7 +26,7 @@ class Grid:
         self.free = [column for column, axis in enumerate(self.axes) if len(axis) > 1]
         self._values = np.concatenate(self.axes)
         self._columns = np.repeat(np.arange(len(self.axes)), self.lengths)
-        self._offsets = np.cumsum(self.lengths) - self.lengths
+        self.offsets = np.cumsum(self.lengths) - self.lengths
 
     @cached_property
     def labels(self) -> list[list[Any]]:
@@ -44,7 +44,9 @@ class Grid:
 
     def indices(self, points: Candidates) -> Integers:
         """Where each value stands on its axis; one that lies off the grid counts as the next."""
-        found = np.array([axis.searchsorted(each) for axis, each in zip(self.axes, points.T, strict=True)])
+        found = np.array(
+            [axis.searchsorted(each) for axis, each in zip(self.axes, points.T, strict=True)]
+        )
         return np.asarray(np.minimum(found.T, self.lengths - 1))
 
     def mutate(self, points: Candidates, random: np.random.Generator) -> Candidates:
@@ -61,7 +63,7 @@ class Grid:
         stays_near = (reach < 0.5) & (near >= 0) & (near < lengths)
         indices = np.where(stays_near, near, (place * lengths).astype(np.int64))
         moved = points.copy()
-        moved[rows, columns] = self._values[self._offsets[columns] + indices]
+        moved[rows, columns] = self._values[self.offsets[columns] + indices]
         return moved
 
     def copy_pairs(
@@ -93,7 +95,7 @@ class Grid:
         return pairs
 
     def _at(self, indices: Integers) -> Candidates:
-        return np.asarray(self._values[self._offsets + indices])
+        return np.asarray(self._values[self.offsets + indices])
 
 
 def cross(first: Candidates, second: Candidates, random: np.random.Generator) -> Candidates:

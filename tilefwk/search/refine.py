@@ -15,6 +15,7 @@ LEAST_GAIN = 0.001  # a round that gains less counts as idle
 IDLE_ROUNDS = 2  # in a row, that end the search
 IDLE_SMALL_ROUNDS = 4
 MOST_PARENTS = 32
+PARENTS_AMONG = 512  # of the best points
 
 
 def refine(evaluator: Evaluator, grid: Grid, random: np.random.Generator) -> None:
@@ -45,8 +46,17 @@ def _offspring(
 
     The best points overall would all come from one valley.
     """
-    points = evaluator.points[np.argsort(evaluator.costs, kind="stable")]
-    firsts = [np.unique(column, return_index=True)[1] for column in points.T]
-    parents = points[np.unique(np.concatenate(firsts))[: min(MOST_PARENTS, count // 4)]]
-    first, second = random.choice(parents, (2, count // 2))
+    costs = evaluator.costs
+    limit = (
+        np.partition(costs, PARENTS_AMONG)[PARENTS_AMONG]
+        if len(costs) > PARENTS_AMONG
+        else math.inf
+    )
+    rows = np.flatnonzero(costs <= limit)
+    points = evaluator.points[rows[np.argsort(costs[rows], kind="stable")[:PARENTS_AMONG]]]
+    places = (grid.indices(points) + grid.offsets).ravel()
+    best_rows = np.full(grid.lengths.sum(), len(points))
+    np.minimum.at(best_rows, places, np.arange(len(points)).repeat(len(grid.axes)))
+    best_rows = np.unique(best_rows[best_rows < len(points)])[: min(MOST_PARENTS, count // 4)]
+    first, second = points[best_rows[random.integers(len(best_rows), size=(2, count // 2))]]
     return np.concatenate([cross(first, second, random), grid.mutate(first, random)])

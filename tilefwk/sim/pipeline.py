@@ -38,10 +38,12 @@ def period_cycles(stages: Sequence[Stage], cycles: Sequence[Numbers]) -> Numbers
         pipes[stage.pipe] = pipes.get(stage.pipe, 0) + cycles[index]
         held = cycles[index]
         for later in range(index + 1, len(stages)):
-            wait = cycles[later] + stages[later].handoff_cycles
-            held = held + wait * (later - index <= stage.held_for)
+            if (is_held := later - index <= stage.held_for) is False:
+                break
+            held = held + (cycles[later] + stages[later].handoff_cycles) * is_held
         limits.append(held / stage.buffers)
-    return reduce(np.maximum, [*pipes.values(), *limits])
+    limits += pipes.values()
+    return max(limits) if np.ndarray not in map(type, limits) else reduce(np.maximum, limits)
 
 
 def pipelined_cycles(stages: Sequence[Stage], cycles: Sequence[Numbers], steps: Numbers) -> Numbers:

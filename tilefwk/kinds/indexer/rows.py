@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -91,10 +92,13 @@ def _cuts_from_the_end(load: memoryview, pieces: int, cap: int) -> list[int]:
 
 
 def _least_cap(load: memoryview, pieces: int) -> int:
-    def fits(cap: int) -> bool:
-        return _cuts_from_the_end(load, pieces, cap)[-1] == 0
-
-    low, span = ceil_div(load[-1], pieces), 256
-    while not fits(low + span):  # the answer lies within one row's load of the mean
-        low, span = low + span, span * 4
-    return low + bisect_left(range(low, low + span), True, key=fits)
+    """Bisects, and moves each bound on to a load that some piece really has."""
+    low, high, span = ceil_div(load[-1], pieces), load[-1], 256
+    while low < high:  # the answer lies within one row's load of the mean
+        cuts = _cuts_from_the_end(load, pieces, min(low + span, (low + high) // 2))
+        if cuts[-1] == 0:
+            high = max([load[end] - load[start] for end, start in pairwise(cuts)])
+        else:
+            low = min([load[end] - load[start - 1] for end, start in pairwise(cuts)])
+            span *= 4
+    return high

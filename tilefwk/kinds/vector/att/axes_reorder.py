@@ -1,5 +1,7 @@
 """AxesReorder, the default algorithm: fill the UB axis by axis, then trade tile size for cores."""
 
+from collections.abc import Iterator, Sequence
+from itertools import product
 from math import ceil, floor
 from typing import NamedTuple
 
@@ -55,10 +57,33 @@ def choose_tile(model: CaseModel, cores: int, trade_off: TradeOff | None) -> Til
         size = model.largest_within(tile, variable, model.ub_limit)
         if trade_off and variable.affects_cores:
             size = _traded(model, tile, variable, size, cores, trade_off)
-        if variable.innermost:
-            size = _soft_aligned(size, variable.length, model.element_bits)
-        tile = model.resized(tile, variable, size)
+        tile = _resized(model, tile, variable, size)
     return tile
+
+
+def choose_tiles(
+    model: CaseModel, core_limits: Sequence[int], trade_offs: Sequence[TradeOff]
+) -> Iterator[tuple[Tile, int]]:
+    """`choose_tile` for each trade-off and limit, with that limit. Most need no trade at all."""
+    tile, counts = model.smallest, []
+    for variable in model.variables:
+        size = model.largest_within(tile, variable, model.ub_limit)
+        if variable.affects_cores:
+            counts.append(model.tile_count(model.resized(tile, variable, size)))
+        tile = _resized(model, tile, variable, size)
+    busy = {
+        cores: min([ceil_div(count, ceil_div(count, cores)) for count in counts], default=cores)
+        for cores in core_limits
+    }
+    for trade_off, cores in product(trade_offs, core_limits):
+        is_busy = busy[cores] >= floor(trade_off.core_share * cores)
+        yield tile if is_busy else choose_tile(model, cores, trade_off), cores
+
+
+def _resized(model: CaseModel, tile: Tile, variable: Variable, size: int) -> Tile:
+    if variable.innermost:
+        size = _soft_aligned(size, variable.length, model.element_bits)
+    return model.resized(tile, variable, size)
 
 
 def finish(model: CaseModel, tile: Tile, cores: int, accuracy_level: int) -> tuple[Tile, int]:

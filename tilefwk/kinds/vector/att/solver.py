@@ -1,15 +1,16 @@
 """Solve each tiling case of a kernel, and choose among cases and schedule results."""
 
+import math
 from collections.abc import Iterable
 from functools import lru_cache, reduce
-from itertools import groupby, product
+from itertools import groupby
 
 from tilefwk.autofuse import AutoFuseConfig
 from tilefwk.base.arithmetic import ceil_div
 from tilefwk.base.errors import InputError
 from tilefwk.hardware import Chip
 from tilefwk.kinds.vector.att import tiling_cache
-from tilefwk.kinds.vector.att.axes_reorder import TradeOff, axes_reorder, choose_tile, finish
+from tilefwk.kinds.vector.att.axes_reorder import TradeOff, axes_reorder, choose_tiles, finish
 from tilefwk.kinds.vector.att.cases import Case, all_cases, forced_cases
 from tilefwk.kinds.vector.att.cost import CaseCost, TileCost
 from tilefwk.kinds.vector.att.golden import golden
@@ -41,7 +42,10 @@ def core_select(
     core_limits: Iterable[int],
     op_name: str = "",
 ) -> list[Solution]:
-    """The distinct AxesReorder tilings for five pairs of thresholds, each limit and each case."""
+    """The distinct AxesReorder tilings for five pairs of thresholds, each limit and each case.
+
+    PGO times them all, so they are not priced: their `cycles` is NaN.
+    """
     cases = forced_cases(problem, config, op_name)
     if problem.is_empty:
         return [_EMPTY]
@@ -51,14 +55,12 @@ def core_select(
         for model in _feasible_models(problem, chip, cases):
             long_transfers = model.v2 and not config.att_enable_multicore_ub_tradeoff
             trade_offs = [TradeOff(*shares, long_transfers) for shares in CORE_SELECT_SHARES]
-            tiles = dict.fromkeys(
-                (choose_tile(model, cores, trade_off), cores)
-                for trade_off, cores in product(trade_offs, limits)
-            )
+            tiles = dict.fromkeys(choose_tiles(model, limits, trade_offs))
             for tile, cores in tiles:
-                tiling = finish(model, tile, cores, config.att_accuracy_level)
-                if (key := (model.case.spreads, tiling)) not in solutions:
-                    solutions[key] = _solution(model, model.smooth_point(*tiling))
+                final, per_core = finish(model, tile, cores, config.att_accuracy_level)
+                if (key := (model.case.spreads, final, per_core)) not in solutions:
+                    blocks = ceil_div(model.tile_count(final), per_core)
+                    solutions[key] = _solution(model, Point(math.nan, final, per_core, blocks))
     return list(solutions.values())
 
 
@@ -145,7 +147,8 @@ def _models(problem: Problem, chip: Chip) -> list[CaseModel]:
 
 def _solution(model: CaseModel, point: Point) -> Solution:
     case = model.case
-    cycles = point.cycles + (_merge_cycles(model, point) if case.spreads else 0.0)
+    is_merged = case.spreads and not math.isnan(point.cycles)
+    cycles = point.cycles + (_merge_cycles(model, point) if is_merged else 0.0)
     return Solution(
         *point.tile,
         point.tiles_per_core,
