@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tilefwk.base.errors import InputError, NotInstalledError, TilefwkError, suggest
-from tilefwk.cli import measure_options, options
+from tilefwk.cli import measure_options, options, search_options
 from tilefwk.cli.options import described
 from tilefwk.cli.output import moment_text, print_json, show
 
@@ -43,6 +43,8 @@ _JOB_OPTIONS = {
         "--kv-lens",
         "--set",
         "--trials",
+        "--sampler",
+        "--refine",
         "--calibration",
         "--toolchain",
         "--measure",
@@ -52,6 +54,8 @@ _JOB_OPTIONS = {
         "--budget",
         "--module",
         "--trials",
+        "--sampler",
+        "--refine",
         "--calibration",
         "--soc",
         "--toolchain",
@@ -82,7 +86,9 @@ def add(
     soc: options.Soc = None,
     kv_lens: options.KvLens = None,
     assignments: options.Set = None,
-    trials: Annotated[int | None, described("N", "Optuna trials a kernel.")] = None,
+    trials: search_options.Trials = None,
+    sampler: search_options.Sampler = None,
+    refine: search_options.Refine = None,
     calibration: options.Calibration = None,
     toolchain: options.Toolchain = None,
     measure: measure_options.Measure = None,
@@ -118,6 +124,8 @@ def add(
         "--kv-lens": kv_lens,
         "--set": assignments or None,
         "--trials": trials,
+        "--sampler": sampler,
+        "--refine": refine,
         "--calibration": calibration,
         "--toolchain": toolchain,
         "--measure": measure,
@@ -229,6 +237,8 @@ def _job(kind: str, given: dict[str, Any]) -> "Job":
     search = {
         "soc": given["--soc"] and _soc_from_anywhere(given["--soc"]),
         "trials": given["--trials"],
+        "sampler": given["--sampler"],
+        "refine": given["--refine"],
         "calibration": given["--calibration"],
         "toolchain": given["--toolchain"],
         "measure": given["--measure"],

@@ -12,11 +12,13 @@ from typing import Annotated, Literal, TypeAlias
 from filelock import FileLock
 from pydantic import BaseModel, Field, ValidationError
 
+from tilefwk.autofuse import AutoFuseConfig
 from tilefwk.base.errors import InputError, TilefwkError, suggest
 from tilefwk.base.files import replacing
 from tilefwk.base.home import held_alone, home_folder, home_write_errors
 from tilefwk.measure.settings import MeasureSettings, measure_settings
 from tilefwk.schedules.triggers import Cron, Interval
+from tilefwk.search.settings import SearchSettings
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 
@@ -28,10 +30,17 @@ class SearchingJob(BaseModel, frozen=True, extra="forbid"):
 
     soc: str | None = None
     trials: int | None = None
+    sampler: str | None = None
+    refine: bool | None = None
     calibration: str | None = None
     toolchain: str | None = None
     measure: str | None = None
     measure_options: dict[str, str | int | float] = {}  # as `measure_settings` takes them
+
+    def search(self, config: AutoFuseConfig) -> SearchSettings:
+        from tilefwk.tuning.pending import search_settings
+
+        return search_settings(config, trials=self.trials, sampler=self.sampler, refine=self.refine)
 
     def measuring(self) -> MeasureSettings | None:
         return measure_settings(self.measure, self.trials, **self.measure_options)

@@ -14,7 +14,7 @@ from tilefwk.schedules.definitions import TuneJob
 from tilefwk.schedules.summary import JobSummary
 from tilefwk.serving.targets import Setup
 from tilefwk.storage.database import Database
-from tilefwk.tuning.pending import find_pending_work, search_settings
+from tilefwk.tuning.pending import find_pending_work
 from tilefwk.tuning.run import run_tune
 from tilefwk.tuning.workers import Runner
 from tilefwk.workload import load
@@ -86,7 +86,7 @@ def _tune_file(
     """Even an untouched file is read again, since the store or the model may have changed."""
     workload = load(path, job.soc, kv_lens=job.kv_lens)
     target = setup.target(workload.chip)
-    search = search_settings(target.config, trials=job.trials)
+    search = job.search(target.config)
     pending = find_pending_work(workload, target, search, database, job.measuring())
     ops = [(op.identity(), op.tiling, op.count) for op in workload.ops]
     contents = digest(canonical_json([pending.hashes, ops, target.changed_settings()]))

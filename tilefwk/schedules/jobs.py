@@ -20,7 +20,6 @@ from tilefwk.serving.targets import Setup, resolve_setup
 from tilefwk.storage.database import Database
 from tilefwk.storage.runs import recorded_run, save_results
 from tilefwk.storage.schedule_runs import command_of, drop_history, last_summary
-from tilefwk.tuning.pending import search_settings
 from tilefwk.tuning.workers import Runner, run_here
 from tilefwk.upkeep.verification import verify_store
 
@@ -64,7 +63,7 @@ def setup_of(job: TuneJob | MissesJob) -> Setup:
     """Raises InputError for a bad setting, so it also checks a job before it is saved."""
     settings = job.settings if isinstance(job, TuneJob) else {}
     setup = resolve_setup(settings | {"autofuse_enable_pgo": True}, job.calibration, job.toolchain)
-    search_settings(setup.config, trials=job.trials)
+    job.search(setup.config)
     return setup
 
 

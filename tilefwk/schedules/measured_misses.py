@@ -11,13 +11,13 @@ from tilefwk.measure.device import open_devices
 from tilefwk.measure.settings import MeasureSettings
 from tilefwk.plans.kernel import untuned_plan
 from tilefwk.plans.keys import function_key, measured_key
+from tilefwk.schedules.definitions import SearchingJob
 from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.storage.database import Database
 from tilefwk.storage.usage import Miss
 from tilefwk.tuning.kernel import KernelJob
 from tilefwk.tuning.measure_plan import plan_in_order
 from tilefwk.tuning.measuring import Measuring
-from tilefwk.tuning.pending import search_settings
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,9 @@ class MeasuredMisses:
     warnings: list[str]
 
 
-def device_jobs(op: Op, target: Target, trials: int | None) -> list[KernelJob]:
+def device_jobs(op: Op, target: Target, job: SearchingJob) -> list[KernelJob]:
     """Raises InputError for an op that cannot be run at all."""
-    search, kernels = search_settings(target.config, trials=trials), kernels_of(op, target)
+    search, kernels = job.search(target.config), kernels_of(op, target)
     plans = [untuned_plan(kernel, target) for kernel in kernels if not kernel.tiling]
     return [KernelJob(plan.op, target, function_key(plan.op, target), search) for plan in plans]
 

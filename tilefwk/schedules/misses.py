@@ -27,7 +27,7 @@ from tilefwk.storage.entries import read_entries
 from tilefwk.storage.inventory import Selection, list_entries
 from tilefwk.storage.usage import MAX_QUEUED_BUCKETS, Miss, costliest_misses, remove_misses
 from tilefwk.tuning.kernel import KernelJob
-from tilefwk.tuning.pending import find_pending_work, search_settings
+from tilefwk.tuning.pending import find_pending_work
 from tilefwk.tuning.run import search_and_store
 from tilefwk.tuning.workers import Runner
 from tilefwk.upkeep.states import STALE, EntryStates
@@ -66,7 +66,7 @@ def tune_backlog(
         if outcome == _LATER or (is_late and not outcome):
             continue
         if outcome in ("", TUNED):  # a measured kernel gets its simulated entry too
-            attempt = partial(_tune, wanted, bool(outcome), job.trials, database, runner, run_id)
+            attempt = partial(_tune, wanted, bool(outcome), job, database, runner, run_id)
             outcome, problem = _attempt(wanted, attempt)
         if wanted.miss and outcome in (TUNED, INVALID):
             with database.writing() as connection:
@@ -110,7 +110,7 @@ def _measure(
             return f"needs the chip {target.chip.name}"
         if setup.toolchain not in ("", target.toolchain):
             return f"needs the toolchain {target.toolchain!r}"
-        found.append((priority(miss, op), miss.bucket, device_jobs(op, target, job.trials)))
+        found.append((priority(miss, op), miss.bucket, device_jobs(op, target, job)))
         return _LATER
 
     outcomes = {
@@ -138,7 +138,7 @@ def _attempt(wanted: _Wanted, attempt: Callable[[], str]) -> tuple[str, str]:
 def _tune(
     wanted: _Wanted,
     is_measured: bool,
-    trials: int | None,
+    job: MissesJob,
     database: Database,
     runner: Runner,
     run_id: int,
@@ -146,7 +146,7 @@ def _tune(
     op, target = wanted.read_problem()
     if not op.has_model:
         return TUNED if is_measured else _NEEDS_DEVICE if op.measured_by_command else NEEDS_MODULE
-    search = search_settings(target.config, trials=trials)
+    search = job.search(target.config)
     pending = find_pending_work(
         Workload(target.chip, (op,), places=("",)), target, search, database
     )

@@ -13,7 +13,7 @@ LARGEST_ROUND = 1500
 ROUNDS_IN_BUDGET = 8
 LEAST_GAIN = 0.001  # a round that gains less counts as idle
 IDLE_ROUNDS = 2  # in a row, that end the search
-IDLE_SMALL_ROUNDS = 4
+IDLE_SMALL_ROUNDS = 3
 MOST_PARENTS = 32
 PARENTS_AMONG = 512  # of the best points
 
@@ -34,7 +34,7 @@ def refine(evaluator: Evaluator, grid: Grid, random: np.random.Generator) -> Non
         (best,) = evaluator.points[rank(evaluator.points, evaluator.costs, 1)]
         batches = [grid.sweeps(best[None], 2 * size), _offspring(evaluator, grid, size, random)]
         if idle:
-            batches.append(grid.pair_sweeps(best, 3 * size))
+            batches.append(grid.pair_sweeps(best, 3 * size * idle))
         evaluator.evaluate(evaluator.untimed(np.concatenate(batches)), "refine")
         idle = 0 if evaluator.best_cost < before * (1 - LEAST_GAIN) else idle + 1
 
