@@ -53,6 +53,7 @@ def test_a_huge_space_with_tight_constraints_is_not_listed():
     result = minimize(values, lambda p: sum(p.values()), constraints=constraints, evaluations=40)
     assert result.evaluations == 40
     assert all(holds(trial.point) for trial in result.trials for holds in constraints)
+    assert result.cost < 160  # the optimum is 140, and the mean of the legal points 254
 
 
 def test_rules_that_no_single_walk_would_meet_together_are_met():

@@ -13,6 +13,7 @@ from tilefwk.search.surrogate import Surrogate
 from tilefwk.space import Candidates
 
 TRIALS_PER_DRAW = 8  # random points are checked in bulk, as each call of the checks is slow
+RANK_POWERS = (0.5, 1.0)  # taken in turn: a bold trial, then a careful one
 PARENTS = 5  # best trials whose neighbours are candidates
 MOST_TRAINING_POINTS = 170  # the fit's time grows with the cube of this
 
@@ -27,6 +28,7 @@ class Proposer:
         self._surrogate = Surrogate(grid.labels)
         self._pool = grid.sample(0, random)  # random legal points, kept since they may be rare
         self._proposals = 0
+        self._followed = min(breadth // 256, 1 + breadth // int(grid.lengths.sum()))
 
     def take_hints(self, points: Candidates, slowdowns: Floats) -> None:
         rows = training_rows(slowdowns, MOST_TRAINING_POINTS)
@@ -43,29 +45,52 @@ class Proposer:
         self._pool = distinct(self._pool[: 4 * self._breadth], taken)
         if not len(self._pool):
             self._pool = random_legal(self._legality, self._grid, taken, self._breadth, random)
-        candidates = random.permutation(self._pool)[: self._breadth // 3]
-        is_guided = self._surrogate.has_hints or len(costs) >= random_trials
-        if is_guided and costs.min(initial=math.inf) < math.inf:
-            near = self._neighbours(points[rank(points, costs, PARENTS)])
-            candidates = np.concatenate([self._legality.select(near, taken), candidates])
+        candidates = random.permutation(self._pool)[: self._breadth // 6]
+        if not self._surrogate.has_hints and len(costs) < random_trials:
+            return np.asarray(candidates[0]) if len(candidates) else None
+        rows = training_rows(costs, MOST_TRAINING_POINTS)
+        power = RANK_POWERS[self._proposals % len(RANK_POWERS)]
+        self._surrogate.fit(self._grid.indices(points[rows]), costs[rows], power)
+        best = points[rank(points, costs, PARENTS)]
+        if len(best):
+            near = self._legality.select(self._neighbours(best), taken)
+            candidates = np.concatenate([near, candidates])
         if not len(candidates):
             return None
-        if not is_guided:
-            return np.asarray(candidates[0])
-        rows, indices = training_rows(costs, MOST_TRAINING_POINTS), self._grid.indices
-        gains = self._surrogate.expected_gains(
-            indices(points[rows]), costs[rows], indices(candidates)
+        gains = self._gains(candidates)
+        if len(best) and self._followed:
+            further = self._legality.select(self._second_moves(best, candidates, gains), taken)
+            further = distinct(further, PointSet(candidates))
+            candidates = np.concatenate([candidates, further])
+            gains = np.concatenate([gains, self._gains(further)])
+        return np.asarray(candidates[_by_gain(gains)[0]])
+
+    def _gains(self, candidates: Candidates) -> Floats:
+        return self._surrogate.expected_gains(self._grid.indices(candidates))
+
+    def _second_moves(self, best: Candidates, candidates: Candidates, gains: Floats) -> Candidates:
+        """Sweeps around the most promising candidates, and around promising illegal moves.
+
+        The latter find the change of a second parameter that a rule ties to the first.
+        """
+        moves = self._grid.sweeps(best[:1], self._breadth)
+        illegal = self._random.permutation(moves[~self._legality.space.legal(moves)])
+        illegal = illegal[: 8 * self._followed]
+        chosen = [
+            candidates[_by_gain(gains)[: self._followed]],
+            illegal[_by_gain(self._gains(illegal))[: self._followed]],
+        ]
+        return np.concatenate(
+            [self._grid.sweeps(row[None], self._breadth) for row in np.vstack(chosen)]
         )
-        # Near ties go to the first, so that the rounding of one BLAS or another decides nothing.
-        return np.asarray(candidates[np.argmax(gains >= gains.max() - 1e-6 * abs(gains.max()))])
 
     def _neighbours(self, best: Candidates) -> Candidates:
         grid, random = self._grid, self._random
-        parents = random.choice(best, self._breadth * 2 // 3)
-        crossed = parents[: self._breadth // 4]
+        parents = random.choice(best, self._breadth // 4)
+        crossed = parents[: self._breadth // 8]
         others = random.choice(np.concatenate([best, self._pool]), len(crossed))
         moves = [
-            grid.sweeps(best[:1], self._breadth // 3),
+            grid.sweeps(best[:3], self._breadth // 6),
             grid.mutate(parents, random),
             cross(crossed, others, random),
             grid.copy_pairs(crossed, others, random),
@@ -77,3 +102,9 @@ def training_rows(costs: Floats, count: int) -> Integers:
     """At most `count` rows to learn from: the best, and an even spread of the others."""
     order = np.argsort(costs, kind="stable")
     return np.concatenate([order[: count // 2], thin(order[count // 2 :], count // 2)])
+
+
+def _by_gain(gains: Floats) -> Integers:
+    """Near ties keep their order, so that the rounding of one BLAS or another decides nothing."""
+    largest = np.abs(gains).max(initial=math.ulp(0))
+    return np.argsort(-np.round(gains / largest, 6), kind="stable")
