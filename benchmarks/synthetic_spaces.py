@@ -66,7 +66,7 @@ def gemm(random: Random) -> Family:
 
 def stencil(random: Random) -> Family:
     values = {"block_x": [1, 2, 4, 8, 16, *range(32, 513, 32)], "block_y": powers(1, 32)}
-    values |= dict.fromkeys(("tile_x", "tile_y", "steps", "unroll"), list(range(1, 9)))
+    values |= {name: list(range(1, 9)) for name in ("tile_x", "tile_y", "steps", "unroll")}
     values["share"] = SWITCH
 
     def times(*columns: Integers) -> Floats:
@@ -133,7 +133,7 @@ def tied(random: Random) -> Family:
         total = bowl(random, list(columns), 2) * effects(random, list(columns), 0.04, 0.03)
         return np.where((a == b) & (c % d == 0) & (e * f == 64), total, np.nan)
 
-    values = dict.fromkeys("abcd", list(range(1, 9))) | dict.fromkeys("ef", powers(1, 64))
+    values = {name: list(range(1, 9)) for name in "abcd"} | dict.fromkeys("ef", powers(1, 64))
     return values | {"g": [1, 2, 3, 4, 5]}, times
 
 

@@ -27,7 +27,7 @@ class Proposer:
         self._legality, self._grid, self._breadth, self._random = legality, grid, breadth, random
         self._surrogate = Surrogate(grid.labels)
         self._pool = grid.sample(0, random)  # random legal points, kept since they may be rare
-        self._proposals = 0
+        self._proposals = self._hinted = 0
         self._followed = min(breadth // 256, 1 + breadth // int(grid.lengths.sum()))
 
     def take_hints(self, points: Candidates, slowdowns: Floats) -> None:
@@ -46,8 +46,10 @@ class Proposer:
         if not len(self._pool):
             self._pool = random_legal(self._legality, self._grid, taken, self._breadth, random)
         candidates = random.permutation(self._pool)[: self._breadth // 6]
-        if not self._surrogate.has_hints and len(costs) < random_trials:
-            return np.asarray(candidates[0]) if len(candidates) else None
+        is_hinted = self._surrogate.trusts_hints
+        self._hinted += is_hinted  # such points lie close together, so they replace no random one
+        if not is_hinted and len(costs) - self._hinted < random_trials and len(candidates):
+            return np.asarray(candidates[0])
         rows = training_rows(costs, MOST_TRAINING_POINTS)
         power = RANK_POWERS[self._proposals % len(RANK_POWERS)]
         self._surrogate.fit(self._grid.indices(points[rows]), costs[rows], power)

@@ -4,6 +4,7 @@ import copy
 import hashlib
 import io
 import pickle
+import warnings
 from importlib.util import find_spec
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -59,7 +60,9 @@ def make_sampler(given: SamplerChoice, seed: int) -> "BaseSampler | None":
         return sampler
     import optuna
 
-    made: BaseSampler = getattr(optuna.samplers, _OPTUNAS[sampler][0])(seed=seed % 2**32)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+        made: BaseSampler = getattr(optuna.samplers, _OPTUNAS[sampler][0])(seed=seed % 2**32)
     return made
 
 

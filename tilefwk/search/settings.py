@@ -1,6 +1,7 @@
 """What a kernel's search is told. Importing this loads neither Optuna nor NumPy."""
 
 import math
+import pickle
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -55,6 +56,15 @@ class SearchSettings:
     def new_sampler(self) -> SamplerChoice:
         """Each search gets its own, so that no winner depends on the kernels before it."""
         return copied(self.sampler)
+
+    def require_portable(self) -> None:
+        """Raises InputError unless it can be sent to workers."""
+        try:
+            pickle.dumps(self.sampler)
+        except (pickle.PicklingError, AttributeError) as error:
+            problem = f"it cannot be sent to other processes ({error})"
+            fix = "define it at the top of a module, or use one worker"
+            raise InputError(problem, fix, "sampler") from None
 
     @property
     def record(self) -> dict[str, Any]:

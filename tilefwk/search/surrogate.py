@@ -20,6 +20,7 @@ PRIOR_NOISE = 0.01
 PRIOR_SPREAD, PAIR_SPREAD = 0.8, 1.0
 LEARNING_RATE = 0.2
 HINT_NOISE = 0.05
+LEAST_HINT_WEIGHT = 0.2
 
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])
 
@@ -50,8 +51,10 @@ class Surrogate:
         self._posterior: _Posterior | None = None
 
     @property
-    def has_hints(self) -> bool:
-        return self._hints is not None
+    def trusts_hints(self) -> bool:
+        """Whether there are any, and the timed points have not told against them."""
+        fit = self._posterior
+        return self._hints is not None and (fit is None or fit.hint_weight >= LEAST_HINT_WEIGHT)
 
     def take_hints(self, points: Integers, slowdowns: Floats) -> None:
         """Results of similar problems give the prior mean, as far as the timed points agree."""
