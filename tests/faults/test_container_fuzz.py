@@ -60,7 +60,7 @@ def sealed(body):
     return body + blake2b(body, digest_size=16).digest()
 
 
-def container(parts, version=1):
+def container(parts, version=2):
     return sealed(struct.pack("<4s6I", b"TFWK", version, *map(len, parts)) + b"".join(parts))
 
 
@@ -77,7 +77,7 @@ def with_manifest(entry, change):
 
 def bundle_of(folder, *containers):
     records = b"".join(struct.pack("<I", len(each)) + each for each in containers)
-    (folder / "bundle").write_bytes(b"TFWKBNDL\1\0\0\0" + records + bytes(4))
+    (folder / "bundle").write_bytes(b"TFWKBNDL\2\0\0\0" + records + bytes(8))
     return folder / "bundle"
 
 
@@ -160,7 +160,7 @@ def test_a_manifest_that_lies_is_refused(tuned, home, tmp_path, change, reason):
 
 def test_a_container_from_a_newer_version_says_so(tuned):
     with pytest.raises(DamagedEntryError, match="newer tilefwk"):
-        Entry.from_bytes(container(parts_of(tuned[1][0]), version=2))
+        Entry.from_bytes(container(parts_of(tuned[1][0]), version=3))
 
 
 def test_a_pipe_or_a_folder_is_no_bundle_and_is_not_replaced(tmp_path):

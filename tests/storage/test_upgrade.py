@@ -1,6 +1,7 @@
 """What the release of format 1 measured stays served, with its runs. It wrote the fixture."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from support.stores import contents, sql
 from tilefwk.cache.entry import Entry
 from tilefwk.kinds.target import Target
 from tilefwk.plans.keys import function_key, measurements_hash, problem_of
+from tilefwk.schedules.definitions import read_schedule
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_entries
 from tilefwk.storage.inventory import Selection, list_entries
@@ -145,3 +147,12 @@ def test_a_killed_migration_loses_nothing(old_url):
     assert contents(old_url) == before
     migrate()
     assert_served()
+
+
+@pytest.mark.parametrize("name", ["nightly", "learn"])
+def test_an_old_schedule_is_read_whole(home, name):
+    shutil.copytree(FIXTURE / "schedules", home / "schedules")
+    old = json.loads((home / "schedules" / f"{name}.json").read_text())
+    new = read_schedule(name).model_dump(mode="json")
+    assert new["trigger"] == old["trigger"]
+    assert {key: new["job"][key] for key in old["job"]} == old["job"]

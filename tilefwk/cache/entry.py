@@ -93,7 +93,8 @@ class Entry:
             raise DamagedEntryError("the stored bytes fail their checksum")
         magic, version, *lengths = _PREFIX.unpack_from(body)
         if (magic, version) != (_MAGIC, CONTAINER_VERSION):
-            raise DamagedEntryError(f"container version {version} needs another tilefwk")
+            age = "an older" if version < CONTAINER_VERSION else "a newer"
+            raise DamagedEntryError(f"container version {version} is of {age} tilefwk")
         offsets = list(accumulate(lengths, initial=_PREFIX.size))
         if offsets[-1] != len(body):
             raise DamagedEntryError("the container does not match its own lengths")

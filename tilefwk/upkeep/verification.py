@@ -87,7 +87,8 @@ def _check_description(entry: Entry, plan: KernelPlan, target: Target) -> None:
         raise DamagedEntryError(f"its tiling is not valid ({error.problem})") from error
     if launch != plan.launch:
         raise DamagedEntryError("its tiling is not the one in its launch record")
-    if function_key(plan.op, target) != entry.key:
+    key = function_key(plan.op, target)
+    if (key, key.family_hash) != (entry.key, entry.key.family_hash):
         raise DamagedEntryError("its key is not that of its op")
 
 
