@@ -30,3 +30,7 @@ def round_up(value: Integers, multiple: Integers | int) -> Integers: ...
 def round_up(value: int, multiple: Integers) -> Integers: ...
 def round_up(value: Numbers, multiple: Numbers) -> Numbers:
     return ceil_div(value, multiple) * multiple
+
+
+def round_down(value: int, multiple: int) -> int:
+    return value // multiple * multiple

@@ -4,6 +4,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -72,8 +73,7 @@ def fit(
         return dict(zip(names, np.exp(point).tolist(), strict=True))
 
     def log_times(point: Floats, rows: Sequence[Observation]) -> Floats:
-        constants = constants_at(point)
-        return np.log([each.fitted_us(constants) for each in rows])
+        return np.log(_fitted_us(rows, constants_at(point)))
 
     def residuals(point: Floats) -> Floats:
         errors = (log_times(point, observations) - log_measured)[:, None]
@@ -132,17 +132,28 @@ def percent_errors(observations: Sequence[Observation], times_us: Sequence[float
     return np.asarray(100 * np.abs(np.array(times_us) / measured_us - 1))
 
 
+def _fitted_us(observations: Sequence[Observation], constants: Constants) -> list[float]:
+    """Neighbouring rows of one template are timed in one batch."""
+    times_us: list[float] = []
+    for template, rows in groupby(observations, lambda each: each.template):
+        tilings = as_candidates(each.tiling for each in rows)
+        times_us += template.batch_time_us(tilings, constants).tolist()
+    return times_us
+
+
 def _shuffled(label: object) -> tuple[int, str]:
     """A sort key that follows no pattern in the labels, and is the same in every process."""
     return zlib.crc32(str(label).encode()), str(label)
 
 
 def _within_sweeps(values: Floats, observations: Sequence[Observation]) -> Floats:
-    """Take each sweep's mean off its rows."""
+    """Take each sweep's weighted mean off its rows."""
+    weights = np.array([each.weight for each in observations])
     centred = values.copy()
     sweeps = np.array([each.sweep for each in observations])
     for sweep in set(sweeps.tolist()) - {""}:
-        centred[sweeps == sweep] -= values[sweeps == sweep].mean(axis=0)
+        rows = sweeps == sweep
+        centred[rows] -= np.average(values[rows], axis=0, weights=weights[rows])
     return centred
 
 

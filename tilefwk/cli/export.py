@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from tilefwk.storage.database import Database
     from tilefwk.workload import Workload
 
-FORMATS = ("flags", "json", "csv", "header", "raw", "autofuse", "pypto", "triton")
+FORMATS = ("bank", "flags", "json", "csv", "header", "raw", "autofuse", "pypto", "triton")
 _STRUCT_FORMATS = ("raw", "autofuse")
 _TUNE_FIRST = "run `tilefwk tune` on this input first, with the same chip and settings"
 
@@ -34,7 +34,10 @@ def export(
         str, typer.Option("--format", metavar="FORMAT", help=f"One of {', '.join(FORMATS)}.")
     ] = "json",
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Else standard output.")
+        Path | None,
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="Else standard output. For bank, a folder."
+        ),
     ] = None,
     kernel: options.Kernel = None,
     layout: Annotated[
@@ -55,11 +58,13 @@ def export(
 ) -> None:
     """Write tuned tilings in a form that you can apply. It never writes to the store.
 
-    flags is a shell file, json a table by shape bucket, and header C++. raw is one kernel's
-    tiling struct, and autofuse the same as a PGO config file. pypto and triton are Python.
+    bank is the folder for TUNE_BANK_PATH, which the stock MatMulV3 reads. flags is a shell file,
+    json a table by shape bucket, and header C++. raw is one kernel's tiling struct, and autofuse
+    the same as a PGO config file. pypto and triton are Python.
 
     Example: tilefwk export kernel_details.csv --soc 910B4 --format header -o tilings.h
     """
+    from tilefwk.export.bank import write_bank
     from tilefwk.export.kernels import exported_kernels, timing_text
     from tilefwk.export.shell import flags_file
     from tilefwk.report.listing import find_kernel, list_kernels
@@ -74,6 +79,9 @@ def export(
         listed = list_kernels(workload, target, database)
         kernels = exported_kernels(listed if kernel is None else [find_kernel(listed, kernel)])
         _check_tuned(kernels, form, strict)
+        if form == "bank" and output:
+            print(write_bank(kernels, target.chip, output), end="")
+            return
         if form == "flags":
             content = flags_file(
                 _stored_study(workload, target, database), target.chip.name
@@ -98,6 +106,8 @@ def _check_options(form: str, kernel: str | None, layout: str | None, output: Pa
         raise InputError(f"{form} has no struct", "use --format raw or autofuse", "--layout")
     if kernel is not None and form == "flags":
         raise InputError("flags act on every kernel of a process", "leave it out", "--kernel")
+    if form == "bank" and not output:
+        raise InputError("a bank is a folder", "give -o FOLDER", "--format")
     if form == "raw" and not output and sys.stdout.isatty():
         raise InputError("raw data is binary", "give -o FILE", "--format")
 
@@ -114,7 +124,7 @@ def _check_tuned(kernels: Sequence["Exported"], form: str, strict: bool) -> None
         raise InputError("the input has no kernel to export", "see what `tilefwk estimate` skips")
     if len(untuned) == len(kernels):
         raise InputError(problem, _TUNE_FIRST)
-    if untuned and form not in (*_STRUCT_FORMATS, "flags"):
+    if untuned and form not in (*_STRUCT_FORMATS, "flags", "bank"):
         log.warning("%s, and are marked %s", problem, UNTUNED)
 
 

@@ -46,14 +46,15 @@ def tiling_of(template: Template[Any], fields: TilingFields) -> Tiling | None:
     return None
 
 
+def plain_name(name: str) -> str:
+    """What all spellings of one parameter have in common."""
+    word = name.replace("_", "").lower()
+    return "cores" if word in ("blockdim", "usedcorenum", "corenum") else word
+
+
 def _meant(spelling: str, names: Collection[str], place: str) -> str:
     """The parameter that the vendor's structs, or another op kind, spell in this way."""
-
-    def plain(name: str) -> str:
-        word = name.replace("_", "").lower()
-        return "cores" if word in ("blockdim", "usedcorenum", "corenum") else word
-
-    matches = [name for name in names if plain(name) == plain(spelling)]
+    matches = [name for name in names if plain_name(name) == plain_name(spelling)]
     if len(matches) != 1:
         raise InputError("unknown tiling parameter", suggest(spelling, names), place)
     return matches[0]
@@ -74,13 +75,15 @@ def nearest_legal(template: Template[Any], tiling: Tiling) -> Tiling:
     """The closest by ratio among the default and the legal changes of one or two parameters."""
     parameters = template.parameters
     blocks = [as_candidates([template.default_tiling()])]
+    movable = [index for index, each in enumerate(parameters) if each.values != (tiling[index],)]
     for count in (1, 2):
-        for changed in combinations(range(len(parameters)), count):
+        for changed in combinations(movable, count):
             grids = np.meshgrid(*(parameters[index].values for index in changed))
             block = np.tile(as_candidates([tiling]), (grids[0].size, 1))
             block[:, changed] = np.stack([grid.ravel() for grid in grids], axis=1)
-            blocks.append(block[template.legal(block)])
+            blocks.append(block)
     nearby = np.concatenate(blocks)
+    nearby = nearby[template.legal(nearby)]
     distance = np.abs(np.log1p(nearby) - np.log1p(tiling)).sum(axis=1)
     in_order = (as_tiling(nearby[index]) for index in np.argsort(distance, kind="stable"))
     return next(candidate for candidate in in_order if not template.violations(candidate))

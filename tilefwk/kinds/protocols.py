@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from tilefwk.base.arithmetic import Floats, Integers
 from tilefwk.cache.launch import LaunchRecord
+from tilefwk.kinds.bank_file import BankRecord
 from tilefwk.kinds.languages import TileSetting
 from tilefwk.kinds.record import Tensor
 from tilefwk.kinds.template import OpT, Template
@@ -180,6 +181,18 @@ class BankForm(Template[OpT]):
     @abstractmethod
     def knowledge(self, tiling: Tiling) -> dict[str, int]:
         """The tiling in the fields of the bank."""
+
+    @abstractmethod
+    def bank_record(self, tiling: Tiling) -> BankRecord:
+        """Those fields under this op's key. Ask `record_faults` before a device sees it."""
+
+    @abstractmethod
+    def record_faults(self, record: BankRecord) -> list[str]:
+        """Why the record is not safe for every product that has this op's key; empty if it is."""
+
+    @abstractmethod
+    def canary(self) -> Tiling:
+        """A safe tiling so slow that a run shows whether the operator has read its record."""
 
 
 @cache

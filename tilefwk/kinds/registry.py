@@ -9,6 +9,7 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 from tilefwk.base.errors import InputError, located, suggest
+from tilefwk.kinds.bank_file import BankRecord
 from tilefwk.kinds.composition import Composition
 from tilefwk.kinds.profiled import ProfiledKernel
 from tilefwk.kinds.protocols import Modelled
@@ -46,6 +47,7 @@ class OpKind:
     compose: Callable[[Any, Target], Composition] | None = None
     """For a kind whose ops have children in place of a template."""
     child_kinds: tuple[str, ...] = ()  # whose cost models time those children
+    from_bank_record: Callable[[BankRecord], Op] | None = None
 
     def constants(self, target: Target) -> Constants:
         """The shipped constants for this chip, under the user's calibration if it fits."""
@@ -110,6 +112,12 @@ def op_from_profile(kernel: ProfiledKernel) -> Op:
         if (op := kind_named(name).from_profile(kernel)) is not None:
             return op
     raise InputError("no tiling template for this op type")
+
+
+def op_from_bank_record(record: BankRecord) -> Op:
+    """An op that looks this record up, with its fields as the pin. Raises InputError if none."""
+    readers = (kind_named(name).from_bank_record for name in kind_names())
+    return next(filter(None, readers))(record)
 
 
 def template_for(op: Op, target: Target) -> Template[Any]:

@@ -32,6 +32,7 @@ from tilefwk.workload import ProfileSummary
 
 _MOST_NOTES = 4
 _MOST_SAVERS = 3
+_MOST_PRODUCTS = 12
 _DOUBTFUL_GAIN = 1.5  # published gains of tuning on real chips are near 1.2x
 
 
@@ -60,6 +61,7 @@ def summary(
         yield ""
         yield from map(wrapped, _totals(report))
         yield from map(wrapped, _legend(shown, headers))
+        yield from map(wrapped, _banks(report, _MOST_PRODUCTS if top else None))
         yield from map(wrapped, _assumptions(report, most_notes))
     yield from map(wrapped, _first([f"Warning: {each}" for each in report.warnings], most_notes))
     yield from map(printable, custom_lines(report, top or None))
@@ -175,6 +177,20 @@ def _legend(kernels: Sequence[KernelResult], headers: Container[object]) -> Iter
     for way, meaning in APPLY_MEANINGS.items():
         if any(_worth_applying(kernel) == way for kernel in kernels):
             yield f"{way}: {meaning}."
+
+
+def _banks(report: Report, most: int | None) -> Iterator[str]:
+    """Whether a bank reaches each product, whatever there is to gain."""
+    names: dict[str, list[str]] = {}
+    for kernel in _with_children(by_weight(report)):
+        if kernel.kind == "matmul":
+            names.setdefault(kernel.apply_note, []).append(kernel.name.strip()[:60])
+    if names:
+        yield ""
+        yield "Matmuls and the stock operator's knowledge bank:"
+    for note, products in names.items():
+        yield f"  {', '.join(_first(products, most, '{} more'))}"
+        yield f"    {note}."
 
 
 def _assumptions(report: Report, most: int | None) -> Iterator[str]:

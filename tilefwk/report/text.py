@@ -15,6 +15,7 @@ APPLY_MEANINGS = {
     "order": "reorder the batch's requests, as TILEFWK_ORDER=1 does in vLLM; "
     "the gain is of the attention call, not of the step",
     "autotune": "nothing more; `@tilefwk.autotune` serves it to every process on this store",
+    "bank": "write it with `export --format bank -o FOLDER`, and set TUNE_BANK_PATH",
     "flags": "run AutoFuse's PGO, or `export --format autofuse`; flags alone may gain less",
     "own-kernel": "set the tiling in a kernel of your own (Ascend C, PyPTO, Triton)",
     "rebuild": "patch the stock operator's host tiling and rebuild it",

@@ -1,15 +1,27 @@
 """The published matmul timings that the matmul constants are fitted to."""
 
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
+from math import sqrt
 from pathlib import Path
+from statistics import median
+from typing import Any
 
 from tilefwk.calibrate.fitting import Observation
 from tilefwk.kinds.matmul import MatmulOp
 from tilefwk.kinds.matmul.profile import as_in_a_model
+from tilefwk.kinds.matmul.v3.knowledge import Knowledge
+from tilefwk.kinds.pinning import parameter_values
+from tilefwk.kinds.template import Template
 from tilefwk.sim.memory import hbm_us
+from tilefwk.space import Tiling
 from timings import PROFILE_CHIPS, chip_named, observe, table
 
-_TRANSPOSED_B = {"kind": "matmul", "trans_b": True}
+RANKED = "records 910B3"
+_RANKING_WEIGHT = 2.0
+_SHAPE = ("m", "n", "k", "dtype", "trans_a", "trans_b")
+_TRANSPOSED_B = {"kind": "matmul", "trans_b": True, "operator": "a sample of Ascend C"}
 _FLOOR_US = 30  # below it, host dispatch dominates a timed loop
 _ROTATED_SETS = 6  # of operands, used in turn; small ones all stay in L2
 # The int8 rows time a layer that first quantises its input, which is another kernel's work.
@@ -36,7 +48,7 @@ _SWEEP_LOADS = {
 
 
 def observations(reference: Path) -> list[Observation]:
-    return [*_shapes(reference), *_sweeps(reference), *_copies(reference)]
+    return [*_shapes(reference), *_sweeps(reference), *_copies(reference), *_tilings(reference)]
 
 
 def _shapes(reference: Path) -> Iterator[Observation]:
@@ -46,6 +58,7 @@ def _shapes(reference: Path) -> Iterator[Observation]:
         fields |= {name: row[name] == "1" for name in ("trans_a", "trans_b")}
         source, time_us = row["source"], float(row["duration_us"])
         if source in PROFILE_CHIPS:
+            fields["operator"] = row["op"]
             fields["l2"] = as_in_a_model(MatmulOp.parse(fields)).l2
             soc, group, weight = PROFILE_CHIPS[source], f"matmul {source}", 2.0
         elif source == "aic":
@@ -67,6 +80,39 @@ def _shapes(reference: Path) -> Iterator[Observation]:
             continue
         fields["kind"] = "matmul"
         yield observe(fields, soc, time_us, group=group, unit=f"{n}x{k}", weight=weight)
+
+
+def _tilings(reference: Path) -> Iterator[Observation]:
+    """A 910B3's stock time for each shape that MatMulV3 ran, and the records' times beside it."""
+    shapes = defaultdict(list)
+    for row in table(reference, "matmul_tilings"):
+        if row["kernel"] == "v3" and row["status"] == "ok" and row["role"] != "control":
+            shapes[" ".join(row[name] for name in _SHAPE)].append(row)
+    for shape, rows in shapes.items():
+        fields = {name: int(rows[0][name]) for name in "mnk"} | {"dtype": rows[0]["dtype"]}
+        fields |= {name: rows[0][name] == "1" for name in ("trans_a", "trans_b")}
+        fields |= {"kind": "matmul", "l2": "warm", "operator": "MatMulV3"}
+        stock_us = median(float(row["default_us"]) for row in rows)
+        stock = observe(fields, rows[0]["soc"], stock_us, group="matmul 910B3", unit=shape)
+        yield stock
+        if ratios := list(_safe_records(stock.template, rows)):
+            ranked = replace(stock, group=RANKED, sweep=shape)
+            yield replace(ranked, weight=_RANKING_WEIGHT)
+            for tiling, ratio in ratios:
+                # What matters is the order of the tilings that come close to the default.
+                weight = _RANKING_WEIGHT / max(ratio, 1) ** 2 / sqrt(len(ratios))
+                yield replace(ranked, tiling=tiling, measured_us=stock_us * ratio, weight=weight)
+
+
+def _safe_records(
+    template: Template[Any], rows: list[dict[str, str]]
+) -> Iterator[tuple[Tiling, float]]:
+    for row in rows:
+        if row["role"] == "candidate" and row["tilingEnable"] in ("0", "3"):
+            pin = {name: int(row[name]) for name in Knowledge._fields}
+            tiling = template.complete(parameter_values(template, pin))
+            if not template.violations(tiling):
+                yield tiling, float(row["ratio"])
 
 
 def _sweeps(reference: Path) -> Iterator[Observation]:

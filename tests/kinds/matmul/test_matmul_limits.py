@@ -7,7 +7,7 @@ from support.template_contract import make_template
 from tilefwk.base.errors import InputError
 from tilefwk.kinds.pinning import pinned_tiling
 
-LARGE = {"kind": "matmul", "dtype": "fp16", "m": 3072, "n": 4096, "k": 4096}
+LARGE = {"kind": "matmul", "dtype": "fp16", "m": 3072, "n": 4096, "k": 4096, "operator": "own"}
 BLOCK = {"base_m": 128, "base_n": 256}
 
 

@@ -15,7 +15,8 @@ ONE_BLOCK_A_LOAD = {"step_ka": 1, "step_kb": 1, "l1_buffers": 1}
 
 
 def simulated_us(soc, sizes, pin):
-    template = make_template({"kind": "matmul", "dtype": "fp16", "trans_b": True, **sizes}, soc)
+    fields = {"kind": "matmul", "dtype": "fp16", "trans_b": True, "operator": "a sample"}
+    template = make_template(fields | sizes, soc)
     tiling = pinned_tiling(template, {"base_k": 64, **pin})
     return template.simulate(template.launch(tiling)).time_us
 

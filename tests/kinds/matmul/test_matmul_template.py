@@ -13,8 +13,9 @@ from support.template_contract import (
     make_template,
 )
 from tilefwk.base.errors import InputError
-from tilefwk.kinds.matmul.template import DenseTemplate, GroupedTemplate
+from tilefwk.kinds.matmul.template import GroupedTemplate
 from tilefwk.kinds.matmul.tiling_data import WORDS, TilingData
+from tilefwk.kinds.matmul.v3.template import BankTemplate, OwnKernelTemplate
 from tilefwk.kinds.pinning import pinned_tiling
 from tilefwk.space import as_candidates, as_tiling
 
@@ -24,7 +25,8 @@ quick = settings(max_examples=60, deadline=None, derandomize=True)
 
 
 def matmul(soc="910B2", **fields):
-    return make_template({"kind": "matmul", "dtype": "bf16", **fields}, soc)
+    """A kernel of the user's own; test_matmul_v3_*.py have the stock MatMulV3."""
+    return make_template({"kind": "matmul", "dtype": "bf16", "operator": "own", **fields}, soc)
 
 
 def time_us(template, **pin):
@@ -150,7 +152,8 @@ def test_the_whole_product_undoes_transposes_then_scales_and_adds_the_bias():
 
 def test_groups_choose_the_grouped_template():
     assert type(matmul(group_tokens=[4, 4], n=8, k=8)) is GroupedTemplate
-    assert type(matmul(m=8, n=8, k=8)) is DenseTemplate
+    assert type(matmul(m=8, n=8, k=8)) is OwnKernelTemplate
+    assert type(matmul(m=8, n=8, k=8, operator="")) is BankTemplate
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,17 @@ _A2 = (
     Constant("aliased_pitch_factor", 1.3, 1.0, 2.0, "port time of rows 32 KiB apart"),
     Constant("overlap", 3.0, 1.5, 8.0, "exponent that joins core time and memory time"),
 )
+_STOCK_V3 = (
+    Constant("convert_us", 5.0, 1.0, 20.0, "waking the vector cores to convert an operand"),
+    Constant("convert_cycles", 0.1, 0.02, 0.4, "vector work to convert one byte to FRACTAL_NZ"),
+    Constant("hold_stall", 0.7, 0.2, 2.0, "share of a held operand's load that stalls the cube"),
+    Constant("hold_wait_cycles", 1000, 200, 4000, "starting on a slice of K"),
+    Constant("sum_write_factor", 1.6, 1.0, 2.5, "time to add a line of sums, over port time"),
+    Constant("split_l2_factor", 1.5, 0.8, 3.0, "room in L2 that split sums take, over their size"),
+    Constant("add_us", 4.0, 1.0, 12.0, "waking the vector cores to add the cores' sums"),
+    Constant("add_core_us", 0.4, 0.1, 1.0, "more for each core's sums"),
+    Constant("add_factor", 1.2, 0.5, 2.5, "time to read those sums over that at port rate"),
+)
 _DIFFERENT_ON_950: dict[str, dict[str, Any]] = {
     "launch_us": {"low": 2.5},  # no timing of this chip is short enough to show it
     "core_launch_us": {"physical": 0.02},
@@ -43,4 +54,6 @@ _DIFFERENT_ON_950: dict[str, dict[str, Any]] = {
 }
 _950 = tuple(replace(each, **_DIFFERENT_ON_950.get(each.name, {})) for each in _A2)
 
-MODEL = CostModel(1, {ARCH_A2: _A2, ARCH_950: _950}, Path(__file__).with_name("fitted.json"))
+MODEL = CostModel(
+    2, {ARCH_A2: _A2 + _STOCK_V3, ARCH_950: _950}, Path(__file__).with_name("fitted.json")
+)

@@ -12,7 +12,13 @@ from tilefwk.base.arithmetic import Numbers, ceil_div, round_up
 from tilefwk.hardware import Chip
 from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES, FRACTAL, Problem
 from tilefwk.kinds.matmul.tiles import Layout, Tiles, lay_out
-from tilefwk.kinds.matmul.traffic import Traffic, merge_traffic_us, partial_bytes, product_traffic
+from tilefwk.kinds.matmul.traffic import (
+    Traffic,
+    merge_traffic_us,
+    missed_bytes,
+    partial_bytes,
+    product_traffic,
+)
 from tilefwk.sim.constants import Constants
 from tilefwk.sim.memory import contended_us, least_memory_us
 from tilefwk.sim.pipeline import Stage, pipelined_cycles
@@ -37,7 +43,7 @@ class _Task(NamedTuple):
     b_loads: Numbers
 
 
-class _Product(NamedTuple):
+class Product(NamedTuple):
     stages: tuple[Stage, ...]
     cycles: tuple[Numbers, ...]  # of one step, for each stage
     task_steps: Numbers
@@ -48,13 +54,11 @@ class _Product(NamedTuple):
 
 def closed_form_us(problem: Problem, chip: Chip, tiles: Tiles, constants: Constants) -> Numbers:
     layout = lay_out(problem, tiles)
-    time_us = _launch_us(layout, constants)
+    time_us = launch_us(layout.blocks, constants)
     if problem.empty:
         return time_us
     product = _product(problem, chip, tiles, layout, constants)
-    cycles = pipelined_cycles(product.stages, product.cycles, layout.waves * product.task_steps)
-    core_us = (product.head_cycles + cycles + product.tail_cycles) / chip.clock_mhz
-    time_us = time_us + contended_us(core_us, product.memory_us, constants["overlap"])
+    time_us = time_us + product_us(chip, product, layout.waves, constants)
     if np.any(layout.slices > 1):
         core_us = _merge_cycles(problem, chip, layout, constants) / chip.clock_mhz
         memory_us = merge_traffic_us(problem, chip, layout, constants)
@@ -65,36 +69,48 @@ def closed_form_us(problem: Problem, chip: Chip, tiles: Tiles, constants: Consta
 
 def event_program(problem: Problem, chip: Chip, tiles: Tiles, constants: Constants) -> Program:
     layout = lay_out(problem, tiles)
-    launch_us, overlap = float(_launch_us(layout, constants)), constants["overlap"]
+    start_us, overlap = float(launch_us(layout.blocks, constants)), constants["overlap"]
     if problem.empty:
-        return Program(chip.clock_mhz, launch_us, ())
+        return Program(chip.clock_mhz, start_us, ())
     product = _product(problem, chip, tiles, layout, constants)
-    last_write = Run(1, (*[0.0] * (len(product.stages) - 1), product.tail_cycles))
-    waves = int(layout.waves)
-    busiest = max(int(layout.tasks - (waves - 1) * layout.cores), 1)
-    work = [
-        CoreWork(
-            [Run(tasks * int(product.task_steps), product.cycles), last_write],
-            cores,
-            product.head_cycles,
-        )
-        for tasks, cores in ((waves, busiest), (waves - 1, int(layout.cores) - busiest))
-        if cores
-    ]
     core_type = "MIX" if problem.uses_vector else "AIC"
-    phases = [Phase("matmul", core_type, product.stages, work, product.memory_us, overlap)]
+    counts = int(layout.tasks), int(layout.cores), int(layout.waves)
+    phases = [product_phase(product, core_type, *counts, overlap)]
     if layout.slices > 1:
         adding = Run(1, (_merge_cycles(problem, chip, layout, constants),))
         work = [CoreWork([adding], int(layout.cores) * chip.vector_cores_per_cube)]
         memory_us = merge_traffic_us(problem, chip, layout, constants)
         phases.append(Phase("merge", "AIV", _MERGE_STAGES, work, memory_us, overlap))
-    return Program(chip.clock_mhz, launch_us, tuple(phases))
+    return Program(chip.clock_mhz, start_us, tuple(phases))
+
+
+def product_us(chip: Chip, product: Product, waves: Numbers, constants: Constants) -> Numbers:
+    cycles = pipelined_cycles(product.stages, product.cycles, waves * product.task_steps)
+    core_us = (product.head_cycles + cycles + product.tail_cycles) / chip.clock_mhz
+    return contended_us(core_us, product.memory_us, constants["overlap"])
+
+
+def product_phase(
+    product: Product, core_type: str, tasks: int, cores: int, waves: int, overlap: float
+) -> Phase:
+    last_write = Run(1, (*[0.0] * (len(product.stages) - 1), product.tail_cycles))
+    busiest = max(tasks - (waves - 1) * cores, 1)
+    work = [
+        CoreWork(
+            [Run(own_tasks * int(product.task_steps), product.cycles), last_write],
+            count,
+            product.head_cycles,
+        )
+        for own_tasks, count in ((waves, busiest), (waves - 1, cores - busiest))
+        if count
+    ]
+    return Phase("matmul", core_type, product.stages, work, product.memory_us, overlap)
 
 
 def roofline_us(problem: Problem, chip: Chip) -> float:
     if problem.empty:
         return 0.0
-    macs_per_us = chip.cube_cores * _macs_per_cycle(problem, chip) * chip.clock_mhz
+    macs_per_us = chip.cube_cores * macs_per_cycle(problem, chip) * chip.clock_mhz
     moved_bytes = problem.a_bytes + problem.b_bytes + max(problem.output_bytes - chip.l2_bytes, 0)
     memory_us = least_memory_us(chip, moved_bytes, warm=problem.op.l2 == "warm")
     return max(problem.total_rows * problem.n * problem.op.k / macs_per_us, memory_us)
@@ -102,8 +118,20 @@ def roofline_us(problem: Problem, chip: Chip) -> float:
 
 def _product(
     problem: Problem, chip: Chip, tiles: Tiles, layout: Layout, constants: Constants
-) -> _Product:
-    traffic = product_traffic(problem, chip, tiles, layout, constants)
+) -> Product:
+    missed = missed_bytes(problem, chip, tiles, layout, constants)
+    traffic = product_traffic(problem, chip, layout, missed, constants)
+    return product_of(problem, chip, tiles, layout, traffic, constants)
+
+
+def product_of(
+    problem: Problem,
+    chip: Chip,
+    tiles: Tiles,
+    layout: Layout,
+    traffic: Traffic,
+    constants: Constants,
+) -> Product:
     task = _typical_task(problem, tiles, layout)
     steps, a_loads, b_loads = task.steps, task.a_loads, task.b_loads
 
@@ -119,7 +147,7 @@ def _product(
     out_bytes = task.rows * _line_bytes(chip, task.columns, tiles.base_n, problem.n, out_width)
     write = out_bytes * (constants["write_factor"] / chip.fixpipe_bytes_per_cycle) / steps
     macs = task.cube_rows * task.cube_columns * task.cube_k
-    cube = macs * (constants["cube_factor"] / _macs_per_cycle(problem, chip))
+    cube = macs * (constants["cube_factor"] / macs_per_cycle(problem, chip))
     stall = (tiles.l0c_buffers == 1) * constants["write_stall"] * write
     cube = cube + constants["cube_step_cycles"] + stall
 
@@ -148,7 +176,7 @@ def _product(
     first_load = steps * (load_a / a_loads + load_b / b_loads) - load
     head = first_load * np.minimum(compute / load, 1) + wait - step_wait
     tail = (steps - 1) * np.minimum(finish, np.maximum(compute, load))
-    return _Product(tuple(stages), tuple(cycles), steps, head, tail, traffic.time_us)
+    return Product(tuple(stages), tuple(cycles), steps, head, tail, traffic.time_us)
 
 
 def _typical_task(problem: Problem, tiles: Tiles, layout: Layout) -> _Task:
@@ -183,25 +211,33 @@ def _load_cycles(
         return loads * _line_bytes(chip, task.k / loads, step * tiles.base_k, problem.k, width)
 
     def cycles(moved_bytes: Numbers, pitch_bytes: float, miss_share: Numbers) -> Numbers:
-        per_byte = constants["load_factor"] / chip.gm_to_l1_bytes_per_cycle
+        per_byte = load_cycles_per_byte(chip, miss_share, constants)
         if pitch_bytes % _ALIASED_PITCH_BYTES == 0:
-            per_byte *= constants["aliased_pitch_factor"]
-        return moved_bytes * per_byte * (1 + constants["miss_factor"] * miss_share) / task.steps
+            per_byte = per_byte * constants["aliased_pitch_factor"]
+        return moved_bytes * per_byte / task.steps
 
-    if op.trans_a:
+    if problem.converted[0]:
+        a_bytes = task.cube_rows * task.cube_k * task.steps * width
+    elif op.trans_a:
         a_bytes = task.k * _line_bytes(chip, task.rows, tiles.base_m, problem.rows, width)
     else:
         a_bytes = task.rows * row_bytes(task.a_loads, tiles.step_ka)
-    if op.weight_format == "FRACTAL_NZ" or problem.widens_weights:
+    if problem.has_fractal_b or problem.widens_weights:
         b_bytes = task.cube_columns * task.cube_k * task.steps * width
     elif op.trans_b:
         b_bytes = task.columns * row_bytes(task.b_loads, tiles.step_kb)
     else:
         b_bytes = task.k * _line_bytes(chip, task.columns, tiles.base_n, problem.n, width)
     a_pitch, b_pitch = problem.pitch_bytes
-    return cycles(a_bytes, a_pitch, traffic.a_miss_share), cycles(
-        b_bytes, b_pitch, traffic.b_miss_share
+    return (
+        0.0 if problem.resident[0] else cycles(a_bytes, a_pitch, traffic.a_miss_share),
+        0.0 if problem.resident[1] else cycles(b_bytes, b_pitch, traffic.b_miss_share),
     )
+
+
+def load_cycles_per_byte(chip: Chip, miss_share: Numbers, constants: Constants) -> Numbers:
+    per_byte = constants["load_factor"] / chip.gm_to_l1_bytes_per_cycle
+    return per_byte * (1 + constants["miss_factor"] * miss_share)
 
 
 def _vector_cycles(
@@ -227,12 +263,12 @@ def _line_bytes(
     return chip.gm_align_bytes + np.maximum(elements * width - aligned_to, 0)
 
 
-def _macs_per_cycle(problem: Problem, chip: Chip) -> float:
+def macs_per_cycle(problem: Problem, chip: Chip) -> float:
     return chip.fp16_macs_per_cycle * problem.macs_against_fp16
 
 
-def _launch_us(layout: Layout, constants: Constants) -> Numbers:
-    return constants["launch_us"] + constants["core_launch_us"] * layout.blocks
+def launch_us(blocks: Numbers, constants: Constants) -> Numbers:
+    return constants["launch_us"] + constants["core_launch_us"] * blocks
 
 
 def _merge_cycles(problem: Problem, chip: Chip, layout: Layout, constants: Constants) -> Numbers:

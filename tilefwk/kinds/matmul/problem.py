@@ -35,6 +35,9 @@ class Problem:
     out_bytes: float
     macs_against_fp16: float
     cube_cores: int
+    # Each of these is of A, then of B.
+    converted: tuple[bool, bool] = (False, False)  # to FRACTAL_NZ, before the product starts
+    resident: tuple[bool, bool] = (False, False)  # in L1, from the first task to the last
 
     @classmethod
     def of(cls, op: MatmulOp, cube_cores: int) -> "Problem":
@@ -89,9 +92,15 @@ class Problem:
     def pitch_bytes(self) -> tuple[float, float]:
         """From one stored row to the next, in A and in B."""
         a_pitch = (self.rows if self.op.trans_a else self.k) * self.element_bytes
-        if self.op.weight_format == "FRACTAL_NZ":
-            return a_pitch, FRACTAL_ROW_BYTES
-        return a_pitch, (self.k if self.op.trans_b else self.n) * self.weight_bytes
+        b_pitch = (self.k if self.op.trans_b else self.n) * self.weight_bytes
+        return (
+            FRACTAL_ROW_BYTES if self.converted[0] else a_pitch,
+            FRACTAL_ROW_BYTES if self.has_fractal_b else b_pitch,
+        )
+
+    @property
+    def has_fractal_b(self) -> bool:
+        return self.op.weight_format == "FRACTAL_NZ" or self.converted[1]
 
     @cached_property
     def a_bytes(self) -> int:

@@ -9,6 +9,7 @@ from typing_extensions import Self
 from tilefwk.base.dtypes import parse_dtype
 from tilefwk.base.errors import InputError
 from tilefwk.base.limits import MAX_ELEMENTS, MAX_EXPERTS, MAX_MATMUL_AXIS
+from tilefwk.kinds.matmul.v3.reach import V3, takes_v3_tilings
 from tilefwk.kinds.record import Dtype, Op, Tensor
 
 Axis = Annotated[StrictInt, Field(ge=0, le=MAX_MATMUL_AXIS)]
@@ -23,7 +24,6 @@ _OPERANDS = {
     "int4": (("int4",), ("bf16", "fp16", "fp32", "int8", "int32")),
 }
 _QUANTISED = ("fp8", "int8", "int4")
-V3 = "MatMulV3"
 
 
 class MatmulOp(Op):
@@ -164,8 +164,9 @@ class MatmulOp(Op):
         a shape up finds what was tuned from a profile."""
         fields = super().identity()
         del fields["operator"]
-        is_other = self.suits_v3 and self.operator not in ("", V3)
-        return fields | {"operator": "MatMulV2"} if is_other else fields
+        if not self.operator or takes_v3_tilings(self, self.operator) == takes_v3_tilings(self, ""):
+            return fields
+        return fields | {"operator": V3 if self.operator == V3 else "MatMulV2"}
 
     def summary(self) -> str:
         dtypes, sizes = "/".join(dict.fromkeys(self.dtype)), f"{self.m}x{self.n}x{self.k}"

@@ -9,31 +9,31 @@ from tilefwk.kinds.matmul.problem import Problem
 from tilefwk.kinds.matmul.tiles import LARGEST_FIELD, Tiles
 from tilefwk.space import Parameter
 
-_BLOCK_LADDERS = (
+BLOCK_LADDERS = (
     (*range(16, 257, 16), 384, 512),
     (16, 32, 64, 96, 128, 160, 176, 192, 224, 256, 384),
     (16, 32, 64, 128, 192, 256),
 )
 _BLOCK_ROW_BYTES = (64, 128, 256, 512, 1024)
 _STEPS = (1, 2, 4, 8, 16)
-_MOST_POINTS = 10**6  # few enough to enumerate
+MOST_POINTS = 10**6  # few enough to enumerate
 _LONG_KERNEL_MACS = 2**32  # beyond it, the launch saved by fewer cores is lost in the work
 _L2_HOLDS_ALL = 0.5  # of L2; below it, the order of blocks changes nothing
 
 
 def grid(problem: Problem, chip: Chip, default: Tiles) -> tuple[Parameter, ...]:
     """The finest grid that is small enough. It holds the default."""
-    for ladder in _BLOCK_LADDERS:
-        values = zip(Tiles._fields, _values(problem, chip, ladder), default, strict=True)
+    for ladder in BLOCK_LADDERS:
+        values = zip(Tiles._fields, grid_values(problem, chip, ladder), default, strict=True)
         parameters = tuple(
             Parameter(name, tuple(sorted({*own, usual}))) for name, own, usual in values
         )
-        if prod(len(parameter.values) for parameter in parameters) <= _MOST_POINTS:
+        if prod(len(parameter.values) for parameter in parameters) <= MOST_POINTS:
             break
     return parameters
 
 
-def _values(problem: Problem, chip: Chip, ladder: tuple[int, ...]) -> Tiles:
+def grid_values(problem: Problem, chip: Chip, ladder: tuple[int, ...]) -> Tiles:
     """Single buffers in L1, L0A and L0B are legal, but not worth a trial."""
     unit_m, unit_n, unit_k = problem.alignments
     depths = tuple(int(size / problem.element_bytes) for size in _BLOCK_ROW_BYTES)

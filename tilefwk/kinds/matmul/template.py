@@ -19,6 +19,8 @@ from tilefwk.kinds.matmul.space import grid
 from tilefwk.kinds.matmul.tiles import Tiles, all_hold, buffer_checks, lay_out, tile_checks
 from tilefwk.kinds.matmul.tiling_data import WORDS, TilingData
 from tilefwk.kinds.matmul.traffic import partial_bytes
+from tilefwk.kinds.matmul.v3.knowledge import has_known_rule
+from tilefwk.kinds.matmul.v3.reach import reach_of
 from tilefwk.kinds.protocols import Array, Executable, Modelled, PyptoForm, TritonForm
 from tilefwk.kinds.record import Tensor
 from tilefwk.kinds.target import Target
@@ -33,7 +35,7 @@ _CACHED_CANDIDATES = 8192  # timed at once: the arrays of so many stay in the CP
 class DenseTemplate(
     Modelled[MatmulOp], Executable[MatmulOp], PyptoForm[MatmulOp], TritonForm[MatmulOp], TilingSpace
 ):
-    """MatMulV3, BatchMatMulV3 and QuantBatchMatmulV3: every product has the same size."""
+    """A kernel of the user's own, for products that all have the same size."""
 
     def __init__(self, op: MatmulOp, target: Target, constants: Constants) -> None:
         super().__init__(op, target, constants)
@@ -100,6 +102,14 @@ class DenseTemplate(
     def apply(self) -> Apply:
         return "own-kernel"
 
+    @property
+    def apply_note(self) -> str:
+        if has_known_rule(self.chip):
+            return reach_of(self.op).note
+        if self.chip.npu_arch == ARCH_950:
+            return "no bank reaches it: MatMulV3 reads none on a 950"
+        return "no bank reaches it: MatMulV3's rule is known only for the cores of A2 and A3"
+
     def default_tiling(self) -> Tiling:
         return self._default
 
@@ -135,6 +145,12 @@ class DenseTemplate(
     def tiling_data(self, tiling: Tiling) -> bytes:
         return TilingData.of(self.problem, Tiles(*tiling)).to_bytes()
 
+    def tiling_in(self, data: TilingData) -> Tiling:
+        return tuple(data.tiles())
+
+    def splits_k(self, tiling: Tiling) -> bool:
+        return bool(lay_out(self.problem, Tiles(*tiling)).slices > 1)
+
     def block_dim(self, tiling: Tiling) -> int:
         return int(lay_out(self.problem, Tiles(*tiling)).blocks)
 
@@ -155,7 +171,7 @@ class DenseTemplate(
             op.weight_format == "FRACTAL_NZ",
             op.bias,
             op.scaled,
-            lay_out(self.problem, Tiles(*tiling)).slices > 1,
+            self.splits_k(tiling),
             op.batch != 1,
             op.group_tokens is not None,
         )
@@ -166,7 +182,7 @@ class DenseTemplate(
         if len(launch.tiling_data) < WORDS.size:
             return [f"the tiling struct has {len(launch.tiling_data)} bytes, not {WORDS.size}"]
         data = TilingData.from_bytes(launch.tiling_data)
-        tiling = tuple(data.tiles())
+        tiling = self.tiling_in(data)
         if violations := self.violations(tiling):
             return [str(violation) for violation in violations]
         wanted = self.launch(tiling)
@@ -189,20 +205,25 @@ class DenseTemplate(
     # Exports
 
     def pypto_setting(self, tiling: Tiling) -> TileSetting:
-        return languages.for_pypto(self.problem, self.chip, Tiles(*tiling))
+        return languages.for_pypto(self.problem, self.chip, Tiles.leading(tiling))
 
     def triton_setting(self, tiling: Tiling) -> TileSetting:
-        return languages.for_triton(Tiles(*tiling), self.block_dim(tiling))
+        return languages.for_triton(Tiles.leading(tiling), self.block_dim(tiling))
 
     # Time
 
     def batch_time_us(self, candidates: Candidates, constants: Constants) -> Floats:
         times_us = np.empty(len(candidates))
-        for start in range(0, len(candidates), _CACHED_CANDIDATES):
-            part = slice(start, start + _CACHED_CANDIDATES)
+        for part in self.in_batches(np.arange(len(candidates))):
             tiles = Tiles.of(candidates[part])
             times_us[part] = cost.closed_form_us(self.problem, self.chip, tiles, constants)
         return times_us
+
+    @staticmethod
+    def in_batches(rows: Integers) -> Iterator[Integers]:
+        return (
+            rows[at : at + _CACHED_CANDIDATES] for at in range(0, len(rows), _CACHED_CANDIDATES)
+        )
 
     def program(self, launch: LaunchRecord, constants: Constants) -> Program:
         tiles = TilingData.from_bytes(launch.tiling_data).tiles()

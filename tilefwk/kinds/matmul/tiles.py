@@ -8,7 +8,7 @@ import numpy as np
 from tilefwk.base.arithmetic import Numbers, ceil_div, round_up
 from tilefwk.hardware import ARCH_950, ARCH_A2, Chip
 from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES, Problem
-from tilefwk.space import Candidates, Check
+from tilefwk.space import Candidates, Check, Tiling
 
 LARGEST_FIELD = 2**15  # above any size that fits a buffer, and products of three fit in int64
 _BUFFER_COUNTS = ("l1_buffers", "l0_buffers", "l0c_buffers")
@@ -33,6 +33,11 @@ class Tiles(NamedTuple):
     @classmethod
     def of(cls, candidates: Candidates) -> "Tiles":
         return cls(*np.ascontiguousarray(candidates.T))
+
+    @classmethod
+    def leading(cls, tiling: Tiling) -> "Tiles":
+        """Of a tiling that may have more parameters after these."""
+        return cls(*tiling[: len(cls._fields)])
 
     def as_candidates(self) -> Candidates:
         return np.column_stack(np.broadcast_arrays(*self)).astype(np.int64)

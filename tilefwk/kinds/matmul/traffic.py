@@ -19,13 +19,19 @@ class Traffic(NamedTuple):
 
 
 def product_traffic(
-    problem: Problem, chip: Chip, tiles: Tiles, layout: Layout, constants: Constants
+    problem: Problem,
+    chip: Chip,
+    layout: Layout,
+    missed: tuple[Numbers, Numbers],
+    constants: Constants,
 ) -> Traffic:
+    """`missed` is the bytes of A and of B that the order of tasks leaves to HBM."""
     op, k = problem.op, problem.k
     a_loaded = layout.column_blocks * (problem.total_rows * k * problem.element_bytes)
     b_loaded = layout.row_blocks * (problem.n * k * problem.weight_bytes)
-    a_missed, b_missed = _missed_bytes(problem, chip, tiles, layout, constants)
-    a_missed, b_missed = np.minimum(a_missed, a_loaded), np.minimum(b_missed, b_loaded)
+    a_loaded = problem.a_bytes if problem.resident[0] else a_loaded
+    b_loaded = problem.b_bytes if problem.resident[1] else b_loaded
+    a_missed, b_missed = np.minimum(missed[0], a_loaded), np.minimum(missed[1], b_loaded)
 
     a_weight, b_weight = (
         constants["odd_pitch_factor"] if pitch % FRACTAL_ROW_BYTES else 1.0
@@ -43,7 +49,7 @@ def product_traffic(
         from_l2 = from_l2 + 2 * b_loaded * problem.element_bytes / problem.weight_bytes
     if problem.scales_on_vector:
         from_l2 = from_l2 + 2 * problem.total_rows * problem.n * ACCUMULATOR_BYTES
-    time_us = _shared_us(chip, from_hbm, from_l2, constants)
+    time_us = shared_us(chip, from_hbm, from_l2, constants)
     return Traffic(time_us, a_missed / a_loaded, b_missed / b_loaded)
 
 
@@ -55,10 +61,10 @@ def partial_bytes(problem: Problem, layout: Layout) -> Numbers:
 def merge_traffic_us(problem: Problem, chip: Chip, layout: Layout, constants: Constants) -> Numbers:
     moved = partial_bytes(problem, layout) + problem.output_bytes
     evicted = _evicted_bytes(chip, moved, constants)
-    return _shared_us(chip, evicted, moved - evicted, constants)
+    return shared_us(chip, evicted, moved - evicted, constants)
 
 
-def _missed_bytes(
+def missed_bytes(
     problem: Problem, chip: Chip, tiles: Tiles, layout: Layout, constants: Constants
 ) -> tuple[Numbers, Numbers]:
     """The bytes of A and of B that come from HBM.
@@ -66,25 +72,19 @@ def _missed_bytes(
     A band is walked down its rows, then along N. Its part of A is reread for each column of
     blocks, and all of B for each band. Tasks of one wave share what they fetch.
     """
-
-    def miss_share(distance_bytes: Numbers) -> Numbers:
-        return 1 - l2_hit_share(chip, distance_bytes, constants["l2_usable"])
-
     n, k = problem.n, problem.k
     band_rows = np.minimum(layout.band_blocks * tiles.base_m, problem.rows)
     band_bytes = band_rows * (k * problem.element_bytes)
     column_bytes = k * problem.weight_bytes + band_rows * problem.out_bytes
     wave_columns = np.maximum(layout.cores / (layout.band_blocks * layout.slices), 1)
     between_columns = miss_share(
-        band_bytes + np.minimum(wave_columns * tiles.base_n, n) * column_bytes
+        chip, band_bytes + np.minimum(wave_columns * tiles.base_n, n) * column_bytes, constants
     )
-    between_bands = miss_share(band_bytes + n * column_bytes)
+    between_bands = miss_share(chip, band_bytes + n * column_bytes, constants)
     a_sweeps = np.maximum(layout.column_blocks / wave_columns, 1)
     b_sweeps = np.maximum(layout.bands * np.minimum(layout.column_blocks / wave_columns, 1), 1)
 
-    first = 1.0
-    if problem.op.l2 == "warm":
-        first = miss_share(problem.a_bytes + problem.b_bytes + problem.output_bytes)
+    first = first_miss_share(problem, chip, constants)
     a_sweep = problem.total_rows * k * problem.element_bytes
     b_sweep = problem.groups * n * k * problem.weight_bytes
     a_again = (a_sweep - problem.a_bytes) * between_bands + a_sweep * (
@@ -94,10 +94,22 @@ def _missed_bytes(
     return problem.a_bytes * first + a_again, problem.b_bytes * first + b_again
 
 
+def miss_share(chip: Chip, distance_bytes: Numbers, constants: Constants) -> Numbers:
+    return 1 - l2_hit_share(chip, distance_bytes, constants["l2_usable"])
+
+
+def first_miss_share(
+    problem: Problem, chip: Chip, constants: Constants, just_written: bool = False
+) -> Numbers:
+    if problem.op.l2 == "cold" and not just_written:
+        return 1.0
+    return miss_share(chip, problem.a_bytes + problem.b_bytes + problem.output_bytes, constants)
+
+
 def _evicted_bytes(chip: Chip, written_bytes: Numbers, constants: Constants) -> Numbers:
     return np.maximum(written_bytes - chip.l2_bytes * constants["l2_for_output"], 0)
 
 
-def _shared_us(chip: Chip, hbm_bytes: Numbers, l2_bytes: Numbers, constants: Constants) -> Numbers:
+def shared_us(chip: Chip, hbm_bytes: Numbers, l2_bytes: Numbers, constants: Constants) -> Numbers:
     from_hbm_us = hbm_us(chip, hbm_bytes, constants["hbm_efficiency"])
     return from_hbm_us + l2_us(chip, l2_bytes) / constants["l2_efficiency"]

@@ -1,0 +1,304 @@
+"""The template of the stock MatMulV3: the vendor's default, and what its bank can safely hold."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property, partial
+
+import numpy as np
+
+from tilefwk.base.arithmetic import Floats, Integers, Mask, ceil_div
+from tilefwk.base.errors import InputError
+from tilefwk.cache.launch import LaunchRecord
+from tilefwk.kinds.bank_file import BankRecord
+from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES
+from tilefwk.kinds.matmul.record import MatmulOp
+from tilefwk.kinds.matmul.template import DenseTemplate
+from tilefwk.kinds.matmul.tiles import Tiles, all_hold
+from tilefwk.kinds.matmul.tiling_data import TilingData
+from tilefwk.kinds.matmul.v3 import cost, space
+from tilefwk.kinds.matmul.v3.choice import (
+    FIRST_OPTIONAL,
+    LEAST,
+    MOST,
+    OPTIONAL,
+    Choice,
+    choice_of,
+    knowledge_of,
+    one_knowledge,
+    own_names,
+    within_range,
+)
+from tilefwk.kinds.matmul.v3.default import default_conversions, vendor_tiling
+from tilefwk.kinds.matmul.v3.execution import tiled_product
+from tilefwk.kinds.matmul.v3.key import record_for, sharing_the_key
+from tilefwk.kinds.matmul.v3.knowledge import (
+    BASE,
+    CORES_SPLIT_K,
+    Knowledge,
+    Shape,
+    has_known_rule,
+    splits_k_over_cores,
+    splits_own_k,
+)
+from tilefwk.kinds.matmul.v3.reach import V3, is_incremental, reach_of, takes_v3_tilings
+from tilefwk.kinds.matmul.v3.safety import safety_checks
+from tilefwk.kinds.pinning import parameter_values
+from tilefwk.kinds.protocols import Array, BankForm
+from tilefwk.kinds.target import Target
+from tilefwk.kinds.template import Apply, Baseline, Template
+from tilefwk.sim.constants import Constants
+from tilefwk.sim.program import Program
+from tilefwk.space import Candidates, Check, Parameter, Tiling, as_candidates
+
+_LEAST, _MOST = (np.array(each)[:, None] for each in (LEAST, MOST))
+
+
+class BankTemplate(DenseTemplate, BankForm[MatmulOp]):
+    """The default is legal as it stands, whatever its kernel; no bank is ever given it."""
+
+    def declines(self) -> str | None:
+        op = self.op
+        if not (op.suits_v3 and has_known_rule(self.chip)):
+            return f"{V3}'s rule is not known for this product on this chip"
+        return None if takes_v3_tilings(op, op.operator) else f"{V3} does not run it"
+
+    def for_tiling(self, fields: Mapping[str, int | str]) -> Template[MatmulOp]:
+        """One in the names of a user's own kernel is for that kernel, unless it is a pin that a
+        bank can hold."""
+        if _has_bank_names(fields):
+            return self
+        if self.op.tiling and not self.violations(self.complete(parameter_values(self, fields))):
+            return self
+        return OwnKernelTemplate(self.op, Target(self.chip, self.config), self.constants, self)
+
+    @cached_property
+    def shape(self) -> Shape:
+        return Shape.of(self.op, self.chip)
+
+    # The space
+
+    @cached_property
+    def parameters(self) -> tuple[Parameter, ...]:
+        return space.grid(self.problem, self.chip, self._default)
+
+    def describe(self, tiling: Tiling) -> dict[str, int | str]:
+        pairs = zip(Choice._fields, map(int, tiling), strict=True)
+        return {name: value for name, value in pairs if value or name not in OPTIONAL}
+
+    def spelled_out(self, fields: Mapping[str, int | str]) -> Mapping[str, int | str]:
+        named = own_names(fields)
+        for own, name in OPTIONAL.items():
+            if named.get(own) == 0 and not name.endswith("TileBlock"):
+                raise InputError("0 is not valid", "give at least 1", f"tiling.{name}")
+        return dict.fromkeys(OPTIONAL, 0) | named
+
+    def checks(self, candidates: Candidates) -> Iterator[Check]:
+        given = np.ascontiguousarray(candidates.T)
+        columns = np.minimum(np.maximum(given, _LEAST), _MOST)
+        message = "sizes and counts must be at least 1, and none beyond any buffer"
+        yield Check("range", (columns != given).any(axis=0), 0, message)
+        choice, is_free = Choice(*columns), ~self._is_default(candidates)
+        slices = np.where(splits_k_over_cores(choice.tiling_enable), choice.cores, 1)
+        message = "K is split only by tiling_enable 3, and then over all of `cores`"
+        yield Check("split_k", choice.split_k != slices, 0, message)
+        checks = safety_checks(self.shape, self.chip, knowledge_of(self.shape, choice))
+        if is_free.all():
+            yield from checks
+            return
+        for check in checks:
+            used = np.where(is_free, check.used, np.minimum(check.used, check.limit))
+            yield Check(check.name, used, check.limit, check.message, check.is_buffer)
+
+    def tilings_for_cores(self, core_limits: Integers) -> Candidates:
+        blocks = space.choices_for_cores(self.problem, self.chip, self._default, core_limits)
+        splits = space.split_choices(self.shape)
+        return np.concatenate([blocks, splits[np.isin(splits[:, 0], core_limits)]])
+
+    def tilings_for_tiles(self, tiles: Integers) -> Candidates:
+        blocks = space.base_choices(self.problem, self.chip, base_m=tiles[:, 0], base_n=tiles[:, 1])
+        return np.concatenate([blocks, space.split_choices(self.shape)])
+
+    # The baseline
+
+    @property
+    def baseline(self) -> Baseline:
+        is_known = self.op.operator in ("", V3) and not is_incremental(self.op)
+        return "vendor" if is_known else "stand-in"
+
+    @property
+    def apply(self) -> Apply:
+        return "bank" if reach_of(self.op).has_bank else "own-kernel"
+
+    @cached_property
+    def _vendor(self) -> Knowledge:
+        return vendor_tiling(self.shape)
+
+    @cached_property
+    def _default(self) -> Choice:
+        return choice_of(self.shape, self._vendor)
+
+    def default_tiling(self) -> Tiling:
+        return tuple(self._default)
+
+    def _is_default(self, candidates: Candidates) -> Mask:
+        default = self._default
+        found: Mask = (candidates[:, 1] == default.base_m) & (candidates[:, 2] == default.base_n)
+        found[found] = (candidates[found] == default).all(axis=1)
+        return found
+
+    def complete(self, given: Mapping[str, int]) -> Tiling:
+        """From the default where that gives a legal tiling, else from the given block."""
+        given = {name: value for name, value in given.items() if value or name not in OPTIONAL}
+        default, shape = self._default, self.shape
+        is_whole = given.keys() >= {*Choice._fields[:FIRST_OPTIONAL]}
+        if not is_whole and given.items() <= default._asdict().items():
+            return tuple(default)
+        choice = space.with_given(shape, Choice(*default[:FIRST_OPTIONAL]), given)
+        keeps_block = not given.keys() & {"base_m", "base_n", "base_k", "tiling_enable"}
+        if not (is_whole or (keeps_block and self.legal(as_candidates([choice]))[0])):
+            choice = space.completed(self.problem, self.chip, shape, given)
+        if any(choice[FIRST_OPTIONAL:]) and choice == within_range(choice):
+            choice = choice_of(shape, one_knowledge(shape, choice))._replace(split_k=choice.split_k)
+        return tuple(choice)
+
+    def adapt(self, given: Mapping[str, int]) -> Tiling:
+        """Blocks are cut down to this shape; tasks and L2 tiles follow from its sizes alone."""
+        if given.get("tiling_enable", BASE) != BASE:
+            kept = {name: given[name] for name in ("cores", "iterate_order")}
+            tiling = self.complete(kept | {"tiling_enable": CORES_SPLIT_K})
+            return self.default_tiling() if self.violations(tiling) else tiling
+        own = {name: given[name] for name in Tiles._fields if name in given}
+        return super().adapt(own | {"tiling_enable": BASE})
+
+    # The bank
+
+    def knowledge(self, tiling: Tiling) -> dict[str, int]:
+        return self._knowledge(tiling)._asdict()
+
+    def bank_record(self, tiling: Tiling) -> BankRecord:
+        return record_for(self.op, self._knowledge(tiling))
+
+    def record_faults(self, record: BankRecord) -> list[str]:
+        if record.key != self.bank_record(self.default_tiling()).key:
+            return ["its key is not that of this product"]
+        if not record.info["k_align_flag"]:
+            return [reach_of(self.op).note]
+        fields = Knowledge(**record.knowledge)
+        choice = choice_of(self.shape, fields)
+        if choice != within_range(choice) or one_knowledge(self.shape, choice) != fields:
+            return ["a field is 0, negative, or beyond any buffer"]
+        return [
+            f"{check.name} at m {op.m} and n {op.n}: {check.message.format(**vars(check))}"
+            for op in sharing_the_key(self.op)
+            for check in safety_checks(Shape.of(op, self.chip), self.chip, fields)
+            if check.used > check.limit
+        ]
+
+    def canary(self) -> Tiling:
+        """A quarter of the busy cores; smaller blocks too where that alone would not show."""
+        default = self._default
+        block = {"base_m": min(default.base_m, 128), "base_n": min(default.base_n, 128)}
+        plain = Choice(*self.complete(block | {"tiling_enable": BASE}))
+        base_safe = self._is_safe(default) and default.tiling_enable == BASE
+        start = default if base_safe else plain
+        tasks = ceil_div(self.op.m, start.base_m) * ceil_div(self.op.n, start.base_n)
+        if tasks >= 4:
+            return tuple(start._replace(cores=min(tasks, self.shape.cores) // 4))
+        smallest = dict.fromkeys(("base_m", "base_n", "base_k"), 16)
+        return self.complete(smallest | {"cores": 1, "tiling_enable": BASE})
+
+    def _is_safe(self, choice: Choice) -> bool:
+        return bool(all_hold(safety_checks(self.shape, self.chip, self._knowledge(choice))))
+
+    def _knowledge(self, tiling: Tiling) -> Knowledge:
+        is_default = tiling == self._default
+        return self._vendor if is_default else one_knowledge(self.shape, Choice(*tiling))
+
+    # Tiling bytes
+
+    def tiling_data(self, tiling: Tiling) -> bytes:
+        return TilingData(self.op.m, self.op.n, self.op.k, 1, **self.knowledge(tiling)).to_bytes()
+
+    def tiling_in(self, data: TilingData) -> Tiling:
+        return tuple(choice_of(self.shape, _fields_of(data)))
+
+    def block_dim(self, tiling: Tiling) -> int:
+        return tiling[0]
+
+    def workspace_bytes(self, tiling: Tiling) -> int:
+        """Converted operands, and the fp32 sums of a split K: two sets for each core if shared."""
+        record, problem = self._knowledge(tiling), self.problem
+        kernel, (a, b) = self._kernel(record)
+        sums = splits_own_k(kernel) * problem.rows * problem.n
+        if splits_k_over_cores(kernel):
+            sums = 2 * record.usedCoreNum * record.singleCoreM * record.singleCoreN
+        return int(a * problem.a_bytes + b * problem.b_bytes + sums * ACCUMULATOR_BYTES)
+
+    def splits_k(self, tiling: Tiling) -> bool:
+        return bool(splits_k_over_cores(Choice(*tiling).tiling_enable))
+
+    # Time
+
+    def batch_time_us(self, candidates: Candidates, constants: Constants) -> Floats:
+        time_us = partial(cost.closed_form_us, self.problem, self.chip, constants=constants)
+        times_us, is_default = np.empty(len(candidates)), self._is_default(candidates)
+        if is_default.any():
+            times_us[is_default] = time_us(self._kernel(self._vendor), self._vendor)
+        kernels = candidates[:, Choice._fields.index("tiling_enable")]
+        for enable in (BASE, CORES_SPLIT_K):
+            kernel = cost.Kernel(enable, self.shape.conversions)
+            for rows in self.in_batches(np.flatnonzero((kernels == enable) & ~is_default)):
+                times_us[rows] = time_us(
+                    kernel, knowledge_of(self.shape, Choice.of(candidates[rows]))
+                )
+        return times_us
+
+    def program(self, launch: LaunchRecord, constants: Constants) -> Program:
+        record = _fields_of(TilingData.from_bytes(launch.tiling_data))
+        return cost.event_program(self.problem, self.chip, self._kernel(record), record, constants)
+
+    def _kernel(self, record: Knowledge) -> cost.Kernel:
+        enable = record.tilingEnable
+        if record == self._vendor:
+            return cost.Kernel(enable, default_conversions(self.shape, enable))
+        return cost.Kernel(enable, self.shape.conversions)
+
+    # Execution
+
+    def run_tiled(self, launch: LaunchRecord, inputs: Sequence[Array]) -> list[Array]:
+        record = _fields_of(TilingData.from_bytes(launch.tiling_data))
+        return [tiled_product(self.shape, record, inputs)]
+
+
+class OwnKernelTemplate(DenseTemplate):
+    """With `stock`, it holds a tiling that no bank can, for a product that MatMulV3 runs."""
+
+    def __init__(
+        self, op: MatmulOp, target: Target, constants: Constants, stock: BankTemplate | None = None
+    ) -> None:
+        super().__init__(op, target, constants)
+        self._stock = stock
+
+    @property
+    def stock(self) -> Template[MatmulOp]:
+        return self._stock or self
+
+    def for_tiling(self, fields: Mapping[str, int | str]) -> Template[MatmulOp]:
+        if self.op.suits_v3 and has_known_rule(self.chip) and _has_bank_names(fields):
+            return BankTemplate(self.op, Target(self.chip, self.config), self.constants)
+        return self
+
+    @property
+    def apply_note(self) -> str:
+        if not (self._stock and self._stock.apply == "bank"):
+            return super().apply_note
+        if self.op.tiling:
+            return "no bank can hold the pinned tiling; without the pin, a bank reaches it"
+        return "it was measured on a kernel of your own; for a bank, give a new --toolchain tag"
+
+
+def _has_bank_names(fields: Mapping[str, int | str]) -> bool:
+    return not own_names(fields).keys().isdisjoint(Choice._fields[len(Tiles._fields) :])
+
+
+def _fields_of(data: TilingData) -> Knowledge:
+    return Knowledge(*(getattr(data, name) for name in Knowledge._fields))
