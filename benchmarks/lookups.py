@@ -117,39 +117,51 @@ def median_seconds(
 def ragged() -> Iterator[Row]:
     """Long contexts have nothing to gain, so the default stands; on short ones neighbours win."""
     compile_splitter()
-    for longest in (32768, 512):
-        yield from _ragged(partial(decode_batch, random.Random(1), longest), f"{longest:,} keys")
+    draw = random.Random(1)
+    yield from _ragged(partial(decode_batch, draw, 32768), "up to 32,768 keys", "launch")
+    draw = random.Random(1)
+    yield from _ragged(partial(decode_batch, draw, 512), "up to 512 keys", "launch")
+    in_tnd = {"layout": "TND", "sparse_mode": 3}
+    yield from _ragged(lambda: decode_batch(draw) | in_tnd, "TND, up to 32,768 keys", "order")
 
 
-def _ragged(new_batch: Callable[[], Fields], longest: str) -> Iterator[Row]:
-    """Each round waits for the background writer's turn, whose CPU time counts in the mean."""
-    sources, medians = Counter[str](), []
+def _ragged(new_batch: Callable[[], Fields], which: str, result: str) -> Iterator[Row]:
+    """The mean waits for the background writer's turn, whose CPU time counts too."""
+    sources = Counter[str]()
     with (
         large_store([new_batch() for _ in range(16)]) as (url, _),
         tilefwk.open_cache(url) as cache,
         point_queries(url) as queries,
     ):
 
-        def look_up(op: Op) -> object:
+        def new_ops(count: int) -> list[Op]:
+            return [tilefwk.make_op(**new_batch()) for _ in range(count)]
+
+        def with_result(op: Op) -> object:
             plan = cache.lookup(op, SOC)
             sources[plan.source] += 1
-            return plan.launch
+            return getattr(plan, result)
 
         def one_round(ops: Sequence[Op]) -> None:
-            medians.append(median_seconds(look_up, ops))
+            each_seconds(with_result, ops)
             time.sleep(1.2)
 
-        def ours() -> float:
-            ops = [tilefwk.make_op(**new_batch()) for _ in range(CALLS)]
-            return cpu_seconds(partial(one_round, ops)) / CALLS
-
-        means = (partial(seconds_per_call, query, [None] * CALLS) for query in queries)
-        times = in_turn(partial(median_seconds, queries[0]), ours, *means, rounds=5)
-    typical_query, mean, prepared, built = times
-    borrowed = f"{sources['neighbor'] / sources.total():.0%} from neighbours"
-    what = f"Lookup of a new decode batch of 32 (up to {longest}, {borrowed}) / a prepared query"
-    yield ratio(f"{what}, median", median(medians), typical_query, at_most=1)
-    yield ratio("The same, mean CPU time with the background's", mean, prepared, at_most=1)
+        mean, prepared, built = in_turn(
+            lambda: cpu_seconds(partial(one_round, new_ops(CALLS))) / CALLS,
+            *(partial(seconds_per_call, query, [None] * CALLS) for query in queries),
+            rounds=5,
+        )
+        alone, whole, query = in_turn(
+            lambda: median_seconds(partial(cache.lookup, soc=SOC), new_ops(100)),
+            lambda: median_seconds(with_result, new_ops(100)),
+            partial(median_seconds, queries[0], range(100)),
+            rounds=21,
+        )
+    borrowed = f"{sources['neighbor'] / sources.total():.0%} better than the default"
+    what = f"Lookup of a new decode batch of 32 ({which}, {borrowed}) / a prepared query, median"
+    yield ratio(what, alone, query, at_most=1)
+    yield ratio(f"The same, and reading its `{result}`", whole, query, at_most=1)
+    yield ratio("The same, as mean CPU time with the background's", mean, prepared, at_most=1)
     yield ratio("That mean / a point query that is built each time", mean, built, at_most=2)
 
 

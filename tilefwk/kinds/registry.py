@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilefwk.base.errors import InputError, located, suggest
 from tilefwk.kinds.bank_file import BankRecord
@@ -29,8 +29,7 @@ class Status(IntEnum):
     PARAM_INVALID = 50331649  # this template does not apply: try the next
 
 
-@dataclass(frozen=True)
-class Attempt:
+class Attempt(NamedTuple):
     status: Status
     template: Template[Any] | None = None
     error: InputError | None = None
@@ -74,9 +73,9 @@ class OpKind:
             attempt = self.attempt(priority, op, target)
             if attempt.status is not Status.PARAM_INVALID:
                 return attempt
-            reasons.append(str(attempt.error))
+            reasons.append(attempt.error)
         problem = f"no {op.kind} template fits this op on {target.chip.name}"
-        return Attempt(Status.FAILED, error=InputError(problem, "; ".join(reasons)))
+        return Attempt(Status.FAILED, error=InputError(problem, "; ".join(map(str, reasons))))
 
 
 @cache

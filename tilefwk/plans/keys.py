@@ -25,9 +25,10 @@ from tilefwk.sim.constants import Calibration
 def function_key(op: Op, target: Target) -> FunctionKey:
     """The key of this op's simulated entry; for a kind without a model, of its measured one."""
     chip, corrections = _chip_texts(target.chip, *target.chip.given)
-    fields, settings = op.key_fields(), canonical_json(op.hashed_settings(target.config))
+    fields, hashed = op.key_fields(), op.hashed_settings(target.config)
+    settings = canonical_json(hashed) if hashed else "{}"
     problem = _problem_json(chip, fields, settings)
-    family = chip + canonical_json(op.family(fields)) + settings
+    family = chip + _family_json(op.family(fields)) + settings
     if not op.has_model:
         source = measured_source(target)  # in the family too: no model vets a borrowed tiling
         return FunctionKey(problem, source, digest(family + source))
@@ -114,6 +115,19 @@ def _problem_json(chip: str, op: dict[str, Any], settings: str) -> str:
     return f'{{"chip":{chip},"op":{canonical_json(op)},"settings":{settings}}}'
 
 
+def _family_json(fields: dict[str, Any]) -> str:
+    """A server meets few families, and writing one out costs more than finding it again."""
+    if _SCALARS.issuperset(map(type, fields.values())):
+        return _scalars_json(**fields)
+    return canonical_json(fields)
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _scalars_json(**fields: object) -> str:
+    return canonical_json(fields)
+
+
+_SCALARS = frozenset({str, int, bool, type(None)})
 _fingerprints: dict[tuple[str, int, str], str] = {}
 
 

@@ -117,21 +117,22 @@ class TilingCache:
         except TypeError:  # a field is a dict: a pin, a graph's inputs or a custom op's space
             served, is_plain = plans.hits.get(fields := (soc, type(op), repr(op.__dict__))), False
         if served is None:
-            self._look_for_new_entries(plans.misses.get(fields))
-            served = plans.misses.get(fields) or self._plan(op, soc, fields)
+            if monotonic() > self._recheck_at:
+                self._look_for_new_entries(plans.misses.get(fields))
+            if (served := plans.misses.get(fields)) is None:
+                return self._plan(op, soc, fields)
         if same is None and (served.op is op or not is_plain):
             plans.answer_by_id(fields, served, op)
         return served
 
     def _look_for_new_entries(self, known: Served | None) -> None:
         """A server is asked only for a miss that has lasted, so that new shapes cost no query."""
-        if (now := monotonic()) > self._recheck_at:
-            self._recheck_at = now + _MISS_RECHECK_SECONDS
-            is_behind = self._mirror.is_behind()
-            if is_behind is None and known:
-                is_behind = now - known.planned_at > _MISS_RECHECK_SECONDS
-            if is_behind:
-                self._refresh(wait=False)
+        self._recheck_at = monotonic() + _MISS_RECHECK_SECONDS
+        is_behind = self._mirror.is_behind()
+        if is_behind is None and known:
+            is_behind = monotonic() - known.planned_at > _MISS_RECHECK_SECONDS
+        if is_behind:
+            self._refresh(wait=False)
 
     def _plan(self, op: Op, soc: str | Chip, fields: Hashable) -> Served:
         target: Target = self._target(soc)

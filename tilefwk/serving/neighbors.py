@@ -15,6 +15,7 @@ from tilefwk.cache.key import FunctionKey
 from tilefwk.kinds.pinning import parameter_values
 from tilefwk.kinds.protocols import Modelled
 from tilefwk.kinds.template import Template
+from tilefwk.plans.deferred import DeferredPlan
 from tilefwk.plans.kernel import KernelPlan, plan_of
 from tilefwk.space import Tiling, as_candidates
 
@@ -80,7 +81,7 @@ def borrowed_plan(template: Template[Any], key: FunctionKey, family: Family) -> 
     default = template.default_tiling()
     is_modelled = isinstance(template, Modelled)
     if not (family.has_winners if is_modelled else len(family)):
-        return plan_of(template, key, default, "default")
+        return DeferredPlan(template, key, default)
     own_hash = key.hash  # if it has a row, that is damaged
     relatives = [each for each in family.nearest(template.op.sizes()) if each[0] != own_hash]
     if not isinstance(template, Modelled):  # nothing ranks the offers: the nearest legal one stands
@@ -101,8 +102,8 @@ def borrowed_plan(template: Template[Any], key: FunctionKey, family: Family) -> 
         default_us, *times_us = template.batch_time_us(candidates, template.constants).tolist()
         time_us, best = min(zip(times_us, candidates[1:].tolist(), strict=True), default=_NONE)
         if time_us * _LEAST_GAIN < default_us:
-            return plan_of(template, key, tuple(best), "neighbor", default_us - time_us)
-    return plan_of(template, key, default, "default")
+            return DeferredPlan(template, key, tuple(best), default_us - time_us)
+    return DeferredPlan(template, key, default)
 
 
 _NONE: tuple[float, list[int]] = (math.inf, [])

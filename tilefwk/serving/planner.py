@@ -9,7 +9,8 @@ from tilefwk.kinds.record import Op
 from tilefwk.kinds.registry import composition_of, template_for
 from tilefwk.kinds.target import Target
 from tilefwk.plans.composite import CompositePlan, Plan, composite_plan
-from tilefwk.plans.kernel import MISSES, KernelPlan, Source, plan_of, untuned_plan
+from tilefwk.plans.deferred import DeferredPlan
+from tilefwk.plans.kernel import MISSES, KernelPlan, Source, untuned_plan
 from tilefwk.plans.keys import function_key
 from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.serving.neighbors import borrowed_plan
@@ -34,9 +35,7 @@ def _serve_kernel(op: Op, target: Target, key: FunctionKey, entries: EntryReader
 def _untuned_choice(op: Op, target: Target, key: FunctionKey, entries: EntryReader) -> KernelPlan:
     template = template_for(op, target)
     if quick := template.quick_tiling():
-        tiling, saved_us = quick
-        source: Source = "default" if tiling == template.default_tiling() else "neighbor"
-        return plan_of(template, key, tiling, source, saved_us)
+        return DeferredPlan(template, key, *quick)
     return borrowed_plan(template, key, entries.family(op, key))
 
 

@@ -48,7 +48,9 @@ class Tally:
     def __init__(self, op: Op, target: Target, plan: Plan, count: int = 0) -> None:
         self.op, self.target, self.count = op, target, count
         self.key, self.source, self.saved_us = plan.key, plan.source, plan.saved_us
-        self.unmeasured = plan.timing != MEASURED and plan.source != "pinned"
+        self.unmeasured = self.source in MISSES or (
+            self.source == "cache" and plan.timing != MEASURED
+        )
 
 
 @dataclass(slots=True)

@@ -3,10 +3,11 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from statistics import median
 
-from tilefwk.base.errors import InputError
+from tilefwk.base.errors import InputError, StoreError
 from tilefwk.cache.key import MEASURED, canonical_json, digest
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.kinds.pinning import pinned_tiling
@@ -80,7 +81,9 @@ class WrongTilings:
         return default
 
     def _other_tilings(self, default: KernelPlan, target: Target) -> Iterable[TilingFields]:
-        runs = read_measurements(self._database, measurements_hash(default.op, target))
+        runs = []
+        with suppress(StoreError):  # a lookup outlasts its store
+            runs = read_measurements(self._database, measurements_hash(default.op, target))
         working = [each for each in runs if each.samples_us and not each.failure]
         working.sort(key=lambda each: (not each.checked_by, median(each.samples_us)))
         yield from (each.tiling for each in working)

@@ -139,9 +139,11 @@ class AttentionOp(Op):
     def sizes(self) -> tuple[float, ...]:
         """Requests; total and longest queries and keys; and how much of the work is prefill."""
         queries, keys = self.query_lengths, self.key_lengths
-        prefill_keys = sum(k for q, k in zip(queries, keys, strict=True) if q > DECODE_TOKENS)
-        figures = (self.batch, sum(queries), max(queries), sum(keys), max(keys), prefill_keys)
-        return tuple(float(max(figure, 1)) for figure in figures)
+        longest, prefill_keys = max(queries), 0
+        if longest > DECODE_TOKENS:
+            prefill_keys = sum(k for q, k in zip(queries, keys, strict=True) if q > DECODE_TOKENS)
+        figures = (self.batch, sum(queries), longest, sum(keys), max(keys), prefill_keys)
+        return tuple([float(figure or 1) for figure in figures])
 
 
 def _span(lengths: int | tuple[int, ...]) -> str:

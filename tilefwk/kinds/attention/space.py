@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import NamedTuple
 
 from tilefwk.base.arithmetic import Numbers, round_up
@@ -95,9 +95,12 @@ class Shape:
     def __init__(self, op: AttentionOp, chip: Chip, kernel: Kernel) -> None:
         _warn_of_small_buffers(chip)
         self.op, self.chip, self.kernel = op, chip, kernel
-        self.problem = problem = split_problem(op)
-        self.s1 = max(problem.q_lens)
-        self.s2 = round_up(problem.longest_keys - op.prefix, op.page_size or 1) or 1024
+        q_lens, kv_lens = op.q_lens, op.kv_lens
+        self.s1 = q_lens if isinstance(q_lens, int) else max(q_lens)
+        queries = q_lens * op.batch if isinstance(q_lens, int) else sum(q_lens)
+        own_keys = kv_lens if isinstance(kv_lens, int) else max(kv_lens)
+        self.merged_queries, self.longest_keys = queries * op.group, own_keys + op.prefix
+        self.s2 = round_up(own_keys, op.page_size or 1) or 1024
         self.padded_dim = round_up(min(op.head_dim, LATENT_DIM), 32)
         self.slots = CORE_SLOTS[chip.npu_arch]
         self.cores = min(chip.cube_cores, self.slots)
@@ -105,6 +108,10 @@ class Shape:
         self.vectors = min(chip.vector_cores_per_cube, 2)  # the arrays hold two for each core
         is_narrow = op.sparse_mode in _COMPRESSED_MASK_MODES
         self.mask_width = NARROW_WIDTH if is_narrow else WIDE_WIDTH
+
+    @cached_property
+    def problem(self) -> SplitProblem:
+        return split_problem(self.op)
 
     def _rules(self, settings: Settings) -> Iterator[tuple[str, Numbers, Numbers, str]]:
         m, s, cores, policy, f = settings
@@ -132,7 +139,7 @@ class Shape:
         rows = self.row_count(m + (m == 0))
         yield "grid_rows", rows, MAX_ATTENTION_ROWS, "{used} rows of queries; tilefwk times {limit}"
         # A block counts as 64 x 1024 larger than it is, which covers its fixed costs.
-        columns = self.problem.longest_keys // (s + (s == 0)) + 1.0
+        columns = self.longest_keys // (s + (s == 0)) + 1.0
         scores = columns * rows * self.op.kv_heads * (m + 64) * (s + 1024)
         yield "grid_scores", scores, MAX_ATTENTION_SCORES, "{used} scores; tilefwk times {limit}"
 
@@ -142,11 +149,11 @@ class Shape:
 
     def allows(self, settings: Settings) -> bool:
         """The checks on one tiling, without NumPy or records: lookups wait for this."""
-        return all(used <= limit for _, used, limit, _ in self._rules(settings))
+        return not [name for name, used, limit, _ in self._rules(settings) if used > limit]
 
     def row_count(self, height: Numbers) -> Numbers:
         """At most this many rows, for one head of each request."""
-        return self.problem.merged_queries // height + self.op.batch
+        return self.merged_queries // height + self.op.batch
 
     def merge_check(self, tasks: FlashDecodeResult, fd_slice: int) -> Check:
         """The merge stages the max and sum of all parts of a slice at once."""

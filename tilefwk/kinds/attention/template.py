@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -85,7 +85,7 @@ class AttentionTemplate(Modelled[AttentionOp], Executable[AttentionOp], TilingSp
         return self._tiling(self._default)
 
     def _tiling(self, settings: Settings) -> Tiling:
-        return tuple(settings[: len(self.names)])
+        return settings[: len(self.names)]
 
     def complete(self, given: Mapping[str, int]) -> Tiling:
         shape = self.shape
@@ -134,8 +134,9 @@ class AttentionTemplate(Modelled[AttentionOp], Executable[AttentionOp], TilingSp
 
     def describe(self, tiling: Tiling) -> TilingFields:
         """Without `parameters`, whose grid a lookup has no use for."""
-        fields: TilingFields = dict(zip(self.names, map(int, tiling), strict=True))
-        return fields | {"policy": POLICIES[Settings(*tiling).policy]}
+        fields: dict[str, Any] = dict(zip(self.names, map(int, tiling), strict=True))
+        fields["policy"] = POLICIES[fields["policy"]]
+        return fields
 
     def checks(self, candidates: Candidates) -> Iterator[Check]:
         return self.shape.checks(Settings(*np.clip(candidates, -1, 2**31 - 1).T))
