@@ -11,6 +11,7 @@ from benchmarks.comparing import REFERENCE, Row, print_table
 
 PARTS = {
     "candidates": "search_quality:speed",
+    "search": "search_quality:default_speed",
     "open": "store_opening:run",
     "exact": "lookups:exact",
     "split": "splitter:run",
@@ -28,6 +29,11 @@ PARTS = {
     "drift": "device_runs:false_winners",
     "devices": "device_runs:several_devices",
     "spaces": "recorded_spaces:run",
+    "validation": "recorded_spaces:validation",
+    "synthetic": "synthetic_spaces:run",
+    "stages": "ablation:simulated",
+    "samplers": "ablation:recorded",
+    "released": "released:tune",
 }
 _USER_SETTINGS = ("TILEFWK_", "AUTOFUSE_", "PREFECT_", "PYTHONDONTWRITEBYTECODE")
 

@@ -18,6 +18,7 @@ from statistics import geometric_mean
 from benchmarks.comparing import REFERENCE, Row, kernel_tuner_adapter, print_table
 from tilefwk.search.discrete import Point, minimize
 
+SPACES = REFERENCE / "data" / "spaces"
 EVALUATIONS = 100
 SEEDS = range(20)
 PEERS = ("simulated_annealing", "genetic_algorithm", "bayes_opt")
@@ -52,7 +53,9 @@ def read_spaces(path: Path) -> Iterator[RecordedSpace]:
         yield RecordedSpace(name, values, dict(zip(points, times, strict=True)))
 
 
-def our_ratios(space: RecordedSpace, seeds: Sequence[int]) -> list[float]:
+def our_ratios(
+    space: RecordedSpace, seeds: Sequence[int], sampler: str | None = None
+) -> list[float]:
     """Best found over the optimum, for each seed."""
     results = (
         minimize(
@@ -61,6 +64,7 @@ def our_ratios(space: RecordedSpace, seeds: Sequence[int]) -> list[float]:
             constraints=[space.is_legal],
             evaluations=EVALUATIONS,
             seed=seed,
+            sampler=sampler,
         )
         for seed in seeds
     )
@@ -81,11 +85,26 @@ def peer_ratios(space: RecordedSpace, strategy: str, seeds: Sequence[int]) -> li
     return [time / space.optimum_ms for time in found]
 
 
+def spaces_in(folder: Path = SPACES) -> list[RecordedSpace]:
+    if not (files := sorted(folder.glob("*.csv"))):
+        raise FileNotFoundError(f"no recorded spaces in {folder}")
+    return [space for path in files for space in read_spaces(path)]
+
+
+def validation() -> Iterator[Row]:
+    """These check the sampler. Do not develop it on them."""
+    spaces = spaces_in(SPACES / "validation")
+    means = [geometric_mean(our_ratios(space, SEEDS)) for space in spaces]
+    each = ", ".join(f"{space.name} {mean:.3f}" for space, mean in zip(spaces, means, strict=True))
+    what, figure = (
+        "Budgeted search: best found / optimum on validation spaces",
+        geometric_mean(means),
+    )
+    yield Row(what, f"{figure:.3f}: {each}", figure, at_most=1.015)
+
+
 def run(files: Sequence[Path] = ()) -> Iterator[Row]:
-    files = files or sorted((REFERENCE / "data" / "spaces").glob("*.csv"))
-    if not files:
-        raise FileNotFoundError(f"no recorded spaces in {REFERENCE}")
-    spaces = [space for path in files for space in read_spaces(path)]
+    spaces = [space for path in files for space in read_spaces(path)] or spaces_in()
     ours = geometric_mean(ratio for space in spaces for ratio in our_ratios(space, SEEDS))
     for strategy in PEERS:
         theirs = geometric_mean(

@@ -3,9 +3,10 @@
 import math
 import random
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import product
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -68,7 +69,7 @@ def quality(seed: int = 0) -> Iterator[Row]:
         f"Default search: share of {len(every)} kernels within 1% of exhaustive search",
         f"{kinds}; it times {searched / legal:.1%} as many candidates",
         float(np.mean(every)),
-        at_least=0.95,
+        at_least=0.99,
     )
 
 
@@ -98,6 +99,28 @@ def speed(seed: int = 0) -> Iterator[Row]:
         label = way.__name__.replace("_", " ")
         what = f"Kernel Tuner's overhead an evaluation / a {kind} candidate, {label}"
         yield ratio(what, peer_seconds, seconds, at_least=target)
+
+
+def default_speed(seed: int = 0) -> Iterator[Row]:
+    """All stages of the default search. The peer is timed in turn with it."""
+    seconds: Counter[str] = Counter()
+    timed: Counter[str] = Counter()
+    for _, template in list(varied_templates(seed + 1))[::10]:
+        search(template, SearchSettings())  # imports Optuna, and compiles the splitter
+    peer = []
+    for number, (kind, template) in enumerate(varied_templates(seed)):
+        if number % 40 == 0:
+            peer.append(peer_seconds_per_evaluation())
+        template.default_tiling()
+        started = time.process_time()
+        evaluations = search(template, SearchSettings()).evaluations
+        seconds.update(dict.fromkeys((kind, "all"), time.process_time() - started))
+        timed.update(dict.fromkeys((kind, "all"), evaluations))
+    for kind in ("all", "vector", "matmul"):
+        what = (
+            f"Kernel Tuner's overhead an evaluation / a candidate, default search: {kind} kernels"
+        )
+        yield ratio(what, median(peer), seconds[kind] / timed[kind], at_least=5)
 
 
 def peer_seconds_per_evaluation() -> float:

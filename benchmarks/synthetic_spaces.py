@@ -4,16 +4,21 @@ A family gives each parameter's values, and a function of their columns: the tim
 NaN where it is illegal and infinity where it fails.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from itertools import combinations
+from statistics import geometric_mean
 
 import numpy as np
 
+from benchmarks.comparing import Row
 from tilefwk.base.arithmetic import Floats, Integers
+from tilefwk.search.discrete import Point, minimize
 
 Random = np.random.Generator
 Family = tuple[dict[str, list[int]], Callable[..., Floats]]
 SWITCH = [0, 1]
+FRESH_SEEDS = range(100, 106)  # the sampler was developed on seeds 0 to 3
 
 
 def powers(lowest: int, highest: int) -> list[int]:
@@ -153,3 +158,24 @@ def tabulate(family: Callable[[Random], Family], seed: int) -> tuple[dict[str, l
     values, times = family(np.random.default_rng([seed, FAMILIES.index(family)]))
     columns = np.meshgrid(*values.values(), indexing="ij")
     return values, times(*(column.ravel() for column in columns)).reshape(columns[0].shape)
+
+
+def best_found(family: Callable[[Random], Family], seed: int) -> float:
+    """Over the optimum, by `minimize` with its defaults."""
+    values, times = tabulate(family, seed)
+
+    def time_at(point: Point) -> float:
+        return float(times[tuple(axis.index(point[name]) for name, axis in values.items())])
+
+    found = minimize(values, time_at, constraints=[lambda point: not math.isnan(time_at(point))])
+    return found.cost / float(np.nanmin(times))
+
+
+def run() -> Iterator[Row]:
+    means = {
+        family.__name__: geometric_mean(best_found(family, seed) for seed in FRESH_SEEDS)
+        for family in FAMILIES
+    }
+    measured = ", ".join(f"{name} {mean:.3f}" for name, mean in means.items())
+    what = "Budgeted search: best found / optimum on synthetic spaces"
+    yield Row(what, measured, geometric_mean(means.values()))

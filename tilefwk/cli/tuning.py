@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from tilefwk.cli import measure_options, options
+from tilefwk.cli import measure_options, options, search_options
 from tilefwk.cli.output import progress_bar
 from tilefwk.cli.request import Request
 from tilefwk.cli.serving import print_report
@@ -23,9 +23,9 @@ def tune(
         int | None,
         typer.Option(metavar="N", help="The largest stride between tile sizes under pruning."),
     ] = None,
-    trials: Annotated[
-        int | None, typer.Option(metavar="N", help="Optuna trials a kernel; 0 turns Optuna off.")
-    ] = None,
+    trials: search_options.Trials = None,
+    sampler: search_options.Sampler = None,
+    refine: search_options.Refine = None,
     seed: Annotated[
         int, typer.Option(metavar="N", help="The same seed gives the same winners.")
     ] = 0,
@@ -71,6 +71,8 @@ def tune(
             algo=algo,
             step_max=step_max,
             trials=trials,
+            sampler=sampler,
+            refine=refine,
             seed=seed,
             evaluations=evaluations,
             seconds=seconds,

@@ -27,6 +27,7 @@ class Proposer:
         self._legality, self._grid, self._breadth, self._random = legality, grid, breadth, random
         self._surrogate = Surrogate(grid.labels)
         self._pool = grid.sample(0, random)  # random legal points, kept since they may be rare
+        self._runners_up = self._pool  # the last trial's best candidates
         self._proposals = self._hinted = 0
         self._followed = min(breadth // 256, 1 + breadth // int(grid.lengths.sum()))
 
@@ -55,7 +56,8 @@ class Proposer:
         self._surrogate.fit(self._grid.indices(points[rows]), costs[rows], power)
         best = points[rank(points, costs, PARENTS)]
         if len(best):
-            near = self._legality.select(self._neighbours(best), taken)
+            near = np.concatenate([self._neighbours(best), self._runners_up])
+            near = self._legality.select(near, taken)
             candidates = np.concatenate([near, candidates])
         if not len(candidates):
             return None
@@ -65,7 +67,8 @@ class Proposer:
             further = distinct(further, PointSet(candidates))
             candidates = np.concatenate([candidates, further])
             gains = np.concatenate([gains, self._gains(further)])
-        return np.asarray(candidates[_by_gain(gains)[0]])
+        self._runners_up = candidates[_by_gain(gains)[: 1 + self._breadth // 16]]
+        return np.asarray(self._runners_up[0])
 
     def _gains(self, candidates: Candidates) -> Floats:
         return self._surrogate.expected_gains(self._grid.indices(candidates))
@@ -88,7 +91,7 @@ class Proposer:
 
     def _neighbours(self, best: Candidates) -> Candidates:
         grid, random = self._grid, self._random
-        parents = random.choice(best, self._breadth // 4)
+        parents = random.choice(best, self._breadth // 6)
         crossed = parents[: self._breadth // 8]
         others = random.choice(np.concatenate([best, self._pool]), len(crossed))
         moves = [
@@ -97,6 +100,10 @@ class Proposer:
             cross(crossed, others, random),
             grid.copy_pairs(crossed, others, random),
         ]
+        if self._followed:
+            pairs = grid.pair_sweeps(best[self._proposals % min(len(best), 3)], self._breadth)
+            legal = self._legality.select(pairs, PointSet())
+            moves.append(random.permutation(legal)[: self._breadth // 6])
         return np.concatenate(moves)
 
 

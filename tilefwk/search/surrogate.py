@@ -19,6 +19,7 @@ PRIOR_NOISE = 0.01
 # Of a weight's logarithm. A few dozen points easily mislead a looser fit; few pairs matter.
 PRIOR_SPREAD, PAIR_SPREAD = 0.8, 1.0
 LEARNING_RATE = 0.2
+FAILURE_NOISE = 0.15  # a lone failure says little of its neighbours; several together do
 HINT_NOISE = 0.05
 LEAST_HINT_WEIGHT = 0.2
 
@@ -74,7 +75,7 @@ class Surrogate:
         hint_weight = max(0.0, (hinted @ scores + 1) / (len(hinted) * hinted.var() + 1))
         scores = scores - hint_weight * hinted
         similarity = self._similarity(known, known, weights)
-        inverse = np.linalg.inv(similarity + weights[-1] * np.eye(len(scores)))
+        inverse = np.linalg.inv(similarity + np.diag(weights[-1] + FAILURE_NOISE * np.isinf(costs)))
         level = inverse.sum(axis=0) @ scores / inverse.sum()
         coefficients = inverse @ (scores - level)
         variance = max((scores - level) @ coefficients / len(scores), 0.1)

@@ -67,6 +67,8 @@ class TuneOptions:
             evaluations=self.evaluations,
             seconds=self.seconds,
         )
+        if self.workers > 1:
+            search.require_portable()
         measuring = measure_settings(
             self.measure,
             self.evaluations or self.trials,
