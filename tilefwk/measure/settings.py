@@ -34,6 +34,7 @@ class MeasureSettings:
     budget: int = 1000  # device runs for the whole workload
     candidates: int = 6  # tilings of a modelled kernel, beside its baseline
     custom_candidates: int = 30  # no model narrows a custom kernel's down
+    extra_candidates: int = 12  # for a custom kernel whose other shapes have misled its search
     repeats: int = 3
     timeout: float = 300.0  # seconds for one run, which may have to compile the kernel
     device: str = "0"  # or several, with commas between them
@@ -109,7 +110,7 @@ def measure_settings(
         return None
     fields = {name.removeprefix("measure_"): value for name, value in given.items()}
     if candidates := fields.get("candidates", search_budget):
-        fields["custom_candidates"] = candidates
+        fields |= {"custom_candidates": candidates, "extra_candidates": 0}
     if "device" in fields:
         is_one = isinstance(devices := fields["device"], str) or not isinstance(devices, Iterable)
         fields["device"] = ",".join(map(str, [devices] if is_one else devices))

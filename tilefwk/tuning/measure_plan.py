@@ -60,6 +60,12 @@ class MeasureJob:
         }
 
     @property
+    def extra_candidates(self) -> int:
+        """Those that make up for a misled start, as far as a whole confirmation still fits."""
+        spare = self.most_runs - 1 - self.candidates - 2 * confirmation_runs(self.measuring.repeats)
+        return max(0, min(self.measuring.extra_candidates, spare))
+
+    @property
     def search_key(self) -> str:
         return digest(canonical_json(self.settings))
 

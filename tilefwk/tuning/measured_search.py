@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from statistics import median
 from typing import Any
@@ -15,7 +16,7 @@ from tilefwk.search.discrete import search_space
 from tilefwk.space import Tiling
 from tilefwk.tuning.finalists import Finalists
 from tilefwk.tuning.measure_plan import CUSTOM_FINALISTS, MeasureJob
-from tilefwk.tuning.other_shapes import OtherShape
+from tilefwk.tuning.other_shapes import OtherShape, always_fails
 from tilefwk.tuning.warm_start import WarmStart
 
 _SMALL_SPACE = 12  # tilings; a warm start would run as many
@@ -67,15 +68,24 @@ class _Search:
         self.times_us = {t: runner.first_run_us(t) for t in stored if t not in self._to_retry}
         spent = sum(runner.is_ours(each) for each in self.times_us if each != baseline)
         self.runs_left = job.candidates - spent
+        self._baseline, self._candidates, self._extra_runs = (
+            baseline,
+            job.candidates,
+            job.extra_candidates,
+        )
         self.rejections: dict[str, int] = {}
 
     def from_other_shapes(self, shapes: Sequence[OtherShape], may_stop_early: bool) -> None:
         """The sampler gets the whole budget only where they mislead, or the user asks for it."""
         warm = WarmStart(self._template, shapes, self._run, self.times_us)
         warm.search()
+        self._retry()
         while True:
             leader = warm.best
             if warm.is_misled or not may_stop_early:
+                if self._extra_runs:
+                    self.runs_left += self._extra_runs
+                    self._as_if_cold(shapes)
                 self.by_sampler(self.runs_left - _LAST_STEPS, shapes)
                 warm.start_afresh()
                 self.by_sampler(self.runs_left, shapes)
@@ -89,18 +99,36 @@ class _Search:
             warm.start_afresh()
 
     def by_sampler(self, runs: int, shapes: Sequence[OtherShape] = ()) -> None:
-        for tiling in self._to_retry:
-            self._run(tiling)
+        self._retry()
         if runs > 0 and self.runs_left > 0:
             self.rejections = search_space(
                 self._template,
-                self._run,
+                partial(self._run_unless_hopeless, shapes),
                 evaluations=min(runs, self.runs_left),
                 seed=self._settings.seed,
                 known=list(self.times_us.items()),
                 sampler=self._settings.new_sampler(),
                 hints=[each for shape in shapes for each in shape.slowdowns.items()],
             ).rejections
+
+    def _retry(self) -> None:
+        """Pardoned failures, and tilings whose runs were another device's."""
+        for tiling in self._to_retry:
+            self._run(tiling)
+
+    def _as_if_cold(self, shapes: Sequence[OtherShape]) -> None:
+        """The very search that a first shape gets, so that a misled one ends no worse."""
+        search_space(
+            self._template,
+            partial(self._run_unless_hopeless, shapes),
+            evaluations=self._candidates,
+            seed=self._settings.seed,
+            known=[(self._baseline, self.times_us[self._baseline])],
+            sampler=self._settings.new_sampler(),
+        )
+
+    def _run_unless_hopeless(self, shapes: Sequence[OtherShape], tiling: Tiling) -> float | None:
+        return None if always_fails(tiling, shapes) else self._run(tiling)
 
     def _run(self, tiling: Tiling) -> float | None:
         if tiling not in self.times_us:

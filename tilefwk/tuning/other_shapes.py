@@ -21,6 +21,7 @@ from tilefwk.storage.measurements import Measurement, read_measurements
 from tilefwk.tuning.measure_plan import MeasureJob
 
 _MOST_SHAPES = 4
+_FAILURES_TO_AVOID = 2  # shapes; a limit that stopped one shape may have moved for the next
 _MOST_ENTRIES = 1000  # the newest, among which those are sought
 
 
@@ -50,10 +51,9 @@ def other_shapes(job: MeasureJob, template: Template[Any], database: Database) -
     return found
 
 
-def failed_before(tiling: Tiling, shapes: Sequence[OtherShape], at_least: int) -> bool:
-    """At so many shapes, and it has worked at none."""
+def always_fails(tiling: Tiling, shapes: Sequence[OtherShape]) -> bool:
     results = [each.slowdowns[tiling] for each in shapes if tiling in each.slowdowns]
-    return len(results) >= at_least and not any(results)
+    return len(results) >= _FAILURES_TO_AVOID and not any(results)
 
 
 def _shape(template: Template[Any], entry: Entry, stored: Sequence[Measurement]) -> OtherShape:

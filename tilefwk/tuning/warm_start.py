@@ -1,6 +1,7 @@
 """A short search around what won at other shapes, and the test of whether that was enough."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import permutations
 from typing import Any
@@ -9,14 +10,15 @@ import numpy as np
 
 from tilefwk.kinds.template import Template
 from tilefwk.space import Tiling
-from tilefwk.tuning.other_shapes import OtherShape, failed_before
+from tilefwk.tuning.other_shapes import OtherShape, always_fails
 from tilefwk.tuning.tiling_grid import TilingGrid
 
 _FAR = 2.0  # octaves, beyond what the change of size explains
 _SMALL_LOSS = 1.03  # a step that lost less is tried again once another parameter has moved
+_LEAST_DRIFT = 0.5  # octaves by which the best tiling may move, however near the shapes are
 _SURPRISE = 3.0  # times as far behind the best at one shape as at the other
 _LEAST_LAG = 0.03  # behind the best; smaller lags say nothing about the lie of the space
-_FAILURES_TO_AVOID = 2  # shapes; a limit that stopped one shape may have moved for the next
+_HUMP = 0.1  # steps cannot cross one of this height
 
 
 class WarmStart:
@@ -83,22 +85,43 @@ class WarmStart:
         slowdowns = {each: us and us / best_us for each, us in self._times_us.items()}
         here = OtherShape((0.0,) * len(self._shapes[0].offset), self.best, slowdowns, 0.0)
         pairs = zip([here, self._shapes[0]], self._shapes, strict=False)
-        return not self._winners or any(self._belies(*pair) for pair in pairs)
+        is_rugged = any(map(self._is_rugged, [here, *self._shapes]))
+        return not self._winners or any(self._belies(*pair, is_rugged) for pair in pairs)
 
-    def _belies(self, ours: OtherShape, theirs: OtherShape) -> bool:
-        """The winner has jumped, or a tiling far from both winners has changed its standing."""
+    def _belies(self, ours: OtherShape, theirs: OtherShape, is_rugged: bool) -> bool:
+        """The winner has jumped, or a tiling has gained or lost more than a drift explains.
+
+        Steps can be trusted in a smooth space, so there it takes much more to raise a doubt.
+        """
         if not ours.winner or not theirs.winner:
             return False
         winners = ours.winner, theirs.winner
-        if self._grid.distance(*winners) > _FAR + math.dist(ours.offset, theirs.offset):
+        drift = max(_LEAST_DRIFT, math.dist(ours.offset, theirs.offset))
+        if self._grid.distance(*winners) > _FAR + drift:
             return True
         for tiling in ours.slowdowns.keys() & theirs.slowdowns.keys():
-            slowdowns = filter(None, (ours.slowdowns[tiling], theirs.slowdowns[tiling]))
-            lags = [max(each - 1, _LEAST_LAG) for each in slowdowns]
-            is_far = min(self._grid.distance(tiling, each) for each in winners) >= _FAR
-            if lags and is_far and max(lags) > _SURPRISE * min(lags):
+            lags = [us - 1 for shape in (ours, theirs) if (us := shape.slowdowns[tiling])]
+            distance = min(self._grid.distance(tiling, each) for each in winners)
+            if lags and distance >= _FAR and max(lags) > _SURPRISE * max(min(lags), _LEAST_LAG):
+                return True
+            # In a bowl, the lag grows with the square of the distance from its bottom.
+            growth = (1 + drift / distance) ** 2 if is_rugged and distance else math.inf
+            if lags and max(lags) > growth * max(min(lags), _LEAST_LAG) + _HUMP:
                 return True
         return False
+
+    def _is_rugged(self, shape: OtherShape) -> bool:
+        """Along some parameter, a tiling is clearly slower than those on both sides of it."""
+        lines = defaultdict(list)
+        for tiling, slowdown in sorted(shape.slowdowns.items()):
+            for at in range(len(tiling)):
+                if slowdown and self._grid.is_ordered[at]:
+                    lines[at, tiling[:at], tiling[at + 1 :]].append(slowdown)
+        return any(
+            line[at] > (1 + _HUMP) * max(min(line[:at]), min(line[at + 1 :]))
+            for line in lines.values()
+            for at in range(1, len(line) - 1)
+        )
 
     @property
     def best(self) -> Tiling:
@@ -110,8 +133,7 @@ class WarmStart:
         return self._times_us.get(tiling) or math.inf
 
     def _may_work(self, tiling: Tiling) -> bool:
-        is_avoided = failed_before(tiling, self._shapes, _FAILURES_TO_AVOID)
-        return not is_avoided and not self._template.violations(tiling)
+        return not always_fails(tiling, self._shapes) and not self._template.violations(tiling)
 
     def _walk(self, column: int) -> None:
         """Along one parameter for as long as that pays, the likelier way first."""
