@@ -1,25 +1,28 @@
 """What the store's times came from: each home's calibrations, and the toolchains."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from sqlalchemy import Connection, select
 
-from tilefwk.sim.constants import Calibration
 from tilefwk.storage.database import Database, upsert
 from tilefwk.storage.tables import calibrations, time_sources
 
 
-def save_calibration_use(connection: Connection, home: str, calibration: Calibration) -> None:
+def save_calibration_use(
+    connection: Connection, home: str, name: str, npu_arch: int, constants: Mapping[str, Any]
+) -> None:
     """It takes the place of what that home meant by the name before."""
-    meaning = {"npu_arch": calibration.npu_arch, "constants": calibration.values}
-    insert = upsert(connection, calibrations).values(home=home, name=calibration.name, **meaning)
+    meaning = {"npu_arch": npu_arch, "constants": constants}
+    insert = upsert(connection, calibrations).values(home=home, name=name, **meaning)
     connection.execute(insert.on_conflict_do_update(index_elements=["home", "name"], set_=meaning))
 
 
-def read_other_calibrations(database: Database, own_home: str) -> list[Calibration]:
+def read_other_calibrations(database: Database, own_home: str) -> list[tuple[str, int, Any]]:
+    """The name, architecture and constants of each."""
     rows = database.rows(select(calibrations).where(calibrations.c.home != own_home))
     return [
-        Calibration(row.name, row.npu_arch, row.constants)
+        (row.name, row.npu_arch, row.constants)
         for row in rows
         if all(isinstance(each, dict) for each in row.constants.values())
     ]

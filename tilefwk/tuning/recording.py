@@ -18,4 +18,10 @@ def record_time_sources(database: Database, target: Target, *, measures: bool) -
             # A queued miss may bring a colleague's, which no file of this home may then replace.
             is_own = calibration in saved_calibrations()
             owner = home_identity() if is_own else canonical_json(calibration.values)
-            save_calibration_use(connection, digest(owner), calibration)
+            save_calibration_use(
+                connection,
+                digest(owner),
+                calibration.name,
+                calibration.npu_arch,
+                calibration.values,
+            )

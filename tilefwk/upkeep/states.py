@@ -25,7 +25,8 @@ class EntryStates:
         """With `only`, what was simulated under any other constants is stale."""
         self._kinds = set(kind_names())
         self._unrecorded = set() if only else read_time_sources(database)
-        others = read_other_calibrations(database, digest(home_identity()))
+        recorded = read_other_calibrations(database, digest(home_identity()))
+        others = [Calibration(*each) for each in recorded]
         self.calibrations: Sequence[Calibration | None] = (
             [only] if only else [*others, *saved_calibrations(), None]
         )
