@@ -11,6 +11,7 @@ from tilefwk.hardware import find_chip
 from tilefwk.kinds.record import BOOKKEEPING
 from tilefwk.kinds.registry import kind_named
 from tilefwk.kinds.target import Target
+from tilefwk.kinds.vector.record import Node
 from tilefwk.plans.keys import function_key, measured_key
 from tilefwk.sim.constants import Calibration
 
@@ -57,7 +58,8 @@ def test_every_field_of_an_op_changes_the_hash(given):
     walked = set(type(op).model_fields) - BOOKKEEPING
     assert {"l2", "tiling", "dtype"} < walked
     for name in walked:
-        changed = op.model_copy(update={name: another(getattr(op, name))})
+        value = (Node(name="n", op="Abs"),) if name == "nodes" else another(getattr(op, name))
+        changed = op.model_copy(update={name: value})
         assert hash_of(changed) != hash_of(op), name
 
 
