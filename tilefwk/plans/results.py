@@ -10,6 +10,7 @@ from tilefwk.kinds.record import Op, Skipped
 from tilefwk.plans.composite import Plan
 from tilefwk.plans.gains import GainRange, gain_of, is_tie, is_worth_measuring, pooled_range
 from tilefwk.plans.kernel import MISSES, Source
+from tilefwk.plans.profile_checks import held_to_profile
 from tilefwk.space import TilingFields
 
 MIXED = "mixed"
@@ -55,6 +56,7 @@ class KernelResult:
     apply_note: str = ""  # why that is the route
     order: tuple[int, ...] | None = None  # of the requests, under the route `order`
     knowledge: dict[str, int] | None = None  # the tiling in the fields of MatMulV3's bank
+    is_refuted: bool = False  # the profiled kernel is clearly faster, so `apply` is none
 
     @property
     def is_miss(self) -> bool:
@@ -206,7 +208,7 @@ def result_of(
         for child, count in Counter(plan.children).items()
     )
     was_tuned = plan.hash in tuned or any(child.source == "tuned" for child in children)
-    return KernelResult(
+    result = KernelResult(
         name=op.label,
         kind=op.kind,
         count=op.count,
@@ -232,6 +234,7 @@ def result_of(
         order=plan.order,
         knowledge=plan.knowledge,
     )
+    return held_to_profile(result)
 
 
 def roofline_warnings(kernels: Iterable[KernelResult]) -> Iterator[str]:

@@ -8,6 +8,7 @@ from tilefwk.kinds.record import Op
 from tilefwk.kinds.target import Target
 from tilefwk.plans.composite import Plan, unserved
 from tilefwk.plans.keys import function_key, measured_key
+from tilefwk.plans.profile_checks import far_under_warnings
 from tilefwk.plans.results import KernelResult, Report, result_of, roofline_warnings, untimed_result
 from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.serving.planner import serve
@@ -61,7 +62,7 @@ def report_of(
         tuple(kernels),
         tuple(skipped),
         untimed=tuple(untimed),
-        warnings=tuple(dict.fromkeys(roofline_warnings(kernels))),
+        warnings=tuple(dict.fromkeys([*roofline_warnings(kernels), *far_under_warnings(kernels)])),
     )
 
 
