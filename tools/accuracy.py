@@ -24,6 +24,7 @@ ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/accuracy.md"
 TUNED_CHIPS = ("910B2", "910B4", "950PR")
 LARGE_GAIN = 1.5
+KV_LENS = {"p11": [4096]}  # of the profiles of inference, which do not record them
 
 
 class Prediction(NamedTuple):
@@ -85,22 +86,18 @@ def regret(sweep: Sequence[Prediction], field: str | None) -> float:
 def profile_table(groups: Groups, reference: Path) -> Iterator[list[object]]:
     yield ["Profile", "Kind", "Kernels", "Shipped", "Cross-validated", "Total time / measured"]
     for name, soc in timings.PROFILE_CHIPS.items():
-        kernels = tilefwk.estimate(tilefwk.load(timings.profile(reference, name), soc)).kernels
-        for kind in timings.MOST_ROWS:
-            own = [(k.time_us, k.measured_us, k.count) for k in kernels if k.kind == kind]
-            if own:
+        workload = tilefwk.load(timings.profile(reference, name), soc, kv_lens=KV_LENS.get(name))
+        kernels = tilefwk.estimate(workload).kernels
+        for kind in (*timings.MOST_ROWS, "all"):
+            own = [(k.time_us, k.measured_us, k.count) for k in kernels if kind in (k.kind, "all")]
+            if own and (kind != "all" or name in KV_LENS):
                 times_us, measured_us, counts = np.array(own).T
                 median, p90 = np.percentile(errors(times_us, measured_us), [50, 90])
-                held_out = error_cell(groups[f"{kind} {name}"], "held_out_us")
+                fitted = groups.get(f"{kind} {name}")
+                held_out = error_cell(fitted, "held_out_us") if fitted else ""
                 total = (times_us @ counts) / (measured_us @ counts)
-                yield [
-                    name,
-                    kind,
-                    len(own),
-                    f"{median:.1f}% ({p90:.0f}%)",
-                    held_out,
-                    f"{total:.2f}",
-                ]
+                shipped = f"{median:.1f}% ({p90:.0f}%)"
+                yield [name, kind, len(own), shipped, held_out, f"{total:.2f}"]
 
 
 def tuned_kernels(paths: Sequence[Path], soc: str) -> Iterator[KernelResult]:

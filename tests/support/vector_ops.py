@@ -22,10 +22,10 @@ def op_fields(name, shape, dtype="fp32", axis=-1):
         fields["inputs"] = [shape, shape[1:2], shape[1:2]]
     elif form == "dropout":
         fields |= {"inputs": [shape, [prod(shape) // 8 + 1]], "dtype": [dtype, "uint8"]}
-    elif name == "SwiGluGrad":
+    elif name in ("SwiGluGrad", "DequantSwigluQuant"):
         half = list(shape)
         half[axis] //= 2
-        fields["inputs"] = [half, shape]
+        fields["inputs"] = [half, shape] if name == "SwiGluGrad" else [shape, shape, half, half]
     elif form == "expand":
         fields |= {"inputs": [] if name == "Fill" else [[1, *shape[1:]]], "shape": shape}
     elif form == "slice":

@@ -21,6 +21,10 @@ class Composition(Protocol):
     def dependencies(self) -> tuple[tuple[int, ...], ...]:
         """For each task, the earlier ones that it waits for."""
 
+    @property
+    def fusion_passes(self) -> frozenset[str]:
+        """The words of `--autofuse_enable_pass` that it needs beyond those of its kernels."""
+
     def references(self) -> Mapping[str, "Composition"]:
         """Other ways to run the op, by name, as yardsticks."""
 

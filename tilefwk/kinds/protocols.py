@@ -125,7 +125,16 @@ class AutofuseTiled(Modelled[OpT]):
     @property
     @abstractmethod
     def follows_thresholds(self) -> bool:
-        """Whether `default_tiling` comes from the solver that reads ATT's two thresholds."""
+        """Whether AutoFuse would tile it with the solver that reads ATT's two thresholds."""
+
+    @property
+    @abstractmethod
+    def fusion_passes(self) -> frozenset[str]:
+        """The words of `--autofuse_enable_pass` without which AutoFuse would not compile it."""
+
+    @abstractmethod
+    def compiled_op(self) -> OpT:
+        """The op as AutoFuse's kernel, where it is a stock operator now."""
 
 
 class UserSpace(Template[OpT]):

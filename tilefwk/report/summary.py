@@ -62,6 +62,7 @@ def summary(
         yield from map(wrapped, _totals(report))
         yield from map(wrapped, _legend(shown, headers))
         yield from map(wrapped, _banks(report, _MOST_PRODUCTS if top else None))
+        yield from map(wrapped, _refutations(report, most_notes))
         yield from map(wrapped, _assumptions(report, most_notes))
     yield from map(wrapped, _first([f"Warning: {each}" for each in report.warnings], most_notes))
     yield from map(printable, custom_lines(report, top or None))
@@ -183,7 +184,7 @@ def _banks(report: Report, most: int | None) -> Iterator[str]:
     """Whether a bank reaches each product, whatever there is to gain."""
     names: dict[str, list[str]] = {}
     for kernel in _with_children(by_weight(report)):
-        if kernel.kind == "matmul":
+        if kernel.kind == "matmul" and not kernel.is_refuted:
             names.setdefault(kernel.apply_note, []).append(kernel.name.strip()[:60])
     if names:
         yield ""
@@ -191,6 +192,19 @@ def _banks(report: Report, most: int | None) -> Iterator[str]:
     for note, products in names.items():
         yield f"  {', '.join(_first(products, most, '{} more'))}"
         yield f"    {note}."
+
+
+def _refutations(report: Report, most: int | None) -> Iterator[str]:
+    refuted = [kernel for kernel in by_weight(report) if kernel.is_refuted]
+    if not refuted:
+        return
+    claimed_us = sum(each.count * (each.default_us - each.time_us) for each in refuted)
+    heading = f"The profile refutes the result for {counted(len(refuted), 'kernel')}"
+    yield ""
+    yield (
+        heading + f", and {time_text(claimed_us)} us of the total's saving" * (claimed_us > 0) + ":"
+    )
+    yield from _first([f"  {each.name}: {each.apply_note}" for each in refuted], most)
 
 
 def _assumptions(report: Report, most: int | None) -> Iterator[str]:
@@ -218,11 +232,19 @@ def _skipped(report: Report, profile: ProfileSummary | None, most: int | None) -
         ops, time_us = reasons.get(each.reason, ([], 0.0))
         reasons[each.reason] = ([*ops, each.op], time_us + each.measured_us)
     lines = [
-        f"  {f'{time_text(time_us)} us, ' * bool(time_us)}"
+        f"  {f'{time_text(time_us)} us{_share(reason, time_us, profile)}, ' * bool(time_us)}"
         f"{', '.join(_first(ops, most and 2, '{} more'))}: {reason}"
         for reason, (ops, time_us) in sorted(reasons.items(), key=lambda item: -item[1][1])
     ]
     yield from _first(lines, most)
+
+
+def _share(reason: str, time_us: float, profile: ProfileSummary | None) -> str:
+    if not profile or not time_us:
+        return ""
+    if any(each.on_ai_core for each in profile.launches.groups if each.skip_reason == reason):
+        return f" ({time_us / profile.ai_core_us:.1%} of AI-core time)"
+    return f" ({time_us / profile.total_us:.1%} of all time)"
 
 
 def _flags(study: FlagStudy) -> Iterator[str]:

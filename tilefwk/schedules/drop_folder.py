@@ -19,7 +19,7 @@ from tilefwk.tuning.run import run_tune
 from tilefwk.tuning.workers import Runner
 from tilefwk.workload import load
 
-_SUFFIXES = (".csv", ".json", ".jsonl", ".ndjson", ".log", ".yaml", ".yml")
+_SUFFIXES = (".csv", ".db", ".json", ".jsonl", ".ndjson", ".log", ".yaml", ".yml")
 _CHANGES = ("new", "changed", "unchanged", "gone", "failed")
 
 log = logging.getLogger(__name__)

@@ -71,7 +71,7 @@ def threshold_job(
         if isinstance(each, AutofuseTiled) and each.follows_thresholds
     ]
     compiled = [(each, count) for each, count in solved if each.apply == "flags"]
-    chosen = tuple((each.op, count) for each, count in compiled or solved)
+    chosen = tuple((each.compiled_op(), count) for each, count in compiled or solved)
     return ThresholdJob(chosen, target, search, bool(compiled)) if chosen else None
 
 

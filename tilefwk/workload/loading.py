@@ -9,8 +9,10 @@ from tilefwk.base.errors import located
 from tilefwk.base.limits import MAX_LINE_CHARACTERS
 from tilefwk.workload.model.serving_shape import ServingShape
 from tilefwk.workload.profile.columns import find_header
+from tilefwk.workload.profile.database import database_sheet, is_database
 from tilefwk.workload.profile.folder import profile_in
 from tilefwk.workload.profile.reader import read_profile
+from tilefwk.workload.profile.sheet import csv_sheet
 from tilefwk.workload.record import Workload
 from tilefwk.workload.text import text_file
 
@@ -32,10 +34,13 @@ def load(
         if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
             path = profile_in(path)
     with located(file=str(path)):
+        if is_database(path):
+            with database_sheet(path) as sheet:
+                return read_profile(sheet, soc, kv_lens)
         file = text_file(path)
         head = file.read(MAX_LINE_CHARACTERS)
         if header := find_header(head):
-            return read_profile(file, header, soc, kv_lens)
+            return read_profile(csv_sheet(file, header), soc, kv_lens)
         if kv_lens is not None:
             logger.warning("%s is not a profile, so --kv-lens has no effect", path)
         from tilefwk.workload.structured import read_structured

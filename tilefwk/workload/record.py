@@ -1,10 +1,11 @@
 """What every reader returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tilefwk.hardware import Chip
 from tilefwk.hardware.chip import known_chips
 from tilefwk.kinds.record import Op, Skipped
+from tilefwk.workload.profile.launches import Launches
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class ProfileSummary:
     wall_clock: WallClock | None
     wall_clock_note: str  # why there is none
     busiest_pipes: tuple[BusiestPipe | None, ...]  # one for each op
+    launches: Launches = field(default_factory=Launches)
 
 
 @dataclass(frozen=True)

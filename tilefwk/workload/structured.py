@@ -16,7 +16,7 @@ from tilefwk.workload.text import TextFile
 from tilefwk.workload.workload_file import read_workload_file
 
 _INPUTS = (
-    "give a workload (`soc` and `ops`), a profiler's kernel_details.csv or op_summary.csv, "
+    "give a workload (`soc` and `ops`), a profiler's CSV or SQLite file, "
     "a model's config.json or a JSON-lines log, and save it as UTF-8"
 )
 

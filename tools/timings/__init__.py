@@ -18,7 +18,8 @@ from tilefwk.sim.constants import Calibration, Constants
 REFERENCE = Path(__file__).parents[3] / "shared"
 # The most rows of a group in a fit, so that the dense grids do not drown the other sources.
 MOST_ROWS = {"vector": 200, "matmul": 120, "attention": 120}
-PROFILE_CHIPS = {"p01": "910B4,clock_mhz=1650", "p02": "910B1"}  # as their counters show
+# As their counters show.
+PROFILE_CHIPS = {"p01": "910B4,clock_mhz=1650", "p02": "910B1", "p11": "A3"}
 _PARTS = {"910B-24c": "910B2", "950PR": "950PR_9579"}  # the tables' names that are not a part's
 
 

@@ -1,4 +1,4 @@
-"""Vector kernels: cann-bench cases, tiling sweeps, and the rows of two profiles."""
+"""Vector kernels: cann-bench cases, tiling sweeps, and the rows of three profiles."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,6 +16,8 @@ _NAMES = {
     "DivBroadcastRow": "RealDiv",
     "SubBroadcastCol": "Sub",
 }
+_SHORT_ROWS = "cases/outside/short_rows.csv"  # two published rows of a vision encoder
+_A2_BENCHMARK_WEIGHT = 4.0  # their L2 state is known; less lets the profiles pull them off
 _PROFILE_WEIGHT = 0.3  # what they find in L2 is unknown, and their repeats spread by 12-22%
 _SWEEP_TIME_WEIGHT = 0.5  # their timer is not stated
 _SWEEP_WEIGHT = 2.0  # only sweeps say anything about tilings
@@ -32,7 +34,8 @@ def _benchmarks(reference: Path) -> Iterator[Observation]:
             fields = _op(row, shapes) | {"dtype": row["in_dtypes"].split(";")}
             fields["axis"] = int(row["axis"]) if row["axis"] else None
             labels = {"group": f"vector {row['soc']}", "unit": row["in_shapes"].split(";")[0]}
-            yield observe(fields, row["soc"], float(row["duration_us"]), **labels)
+            weight = _A2_BENCHMARK_WEIGHT if row["soc"] == "910B2" else 1.0
+            yield observe(fields, row["soc"], float(row["duration_us"]), weight=weight, **labels)
 
 
 def _sweeps(reference: Path) -> Iterator[Observation]:
@@ -65,10 +68,12 @@ def _sweeps(reference: Path) -> Iterator[Observation]:
 
 
 def _profiles(reference: Path) -> Iterator[Observation]:
-    for name, soc in PROFILE_CHIPS.items():
-        for op in workload.load(profile(reference, name), soc).ops:
+    files = [(name, profile(reference, name), soc) for name, soc in PROFILE_CHIPS.items()]
+    for name, path, soc in (*files, ("short rows", reference / _SHORT_ROWS, "910B2")):
+        for op in workload.load(path, soc).ops:
             if op.kind == "vector" and op.measured_us:
-                labels = {"unit": f"{name} {op.op}", "weight": _PROFILE_WEIGHT}
+                weight = _PROFILE_WEIGHT if name in PROFILE_CHIPS else 1.0
+                labels = {"unit": f"{name} {op.op}", "weight": weight}
                 yield observe(op.identity(), soc, op.measured_us, group=f"vector {name}", **labels)
 
 

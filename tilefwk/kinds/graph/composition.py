@@ -8,6 +8,7 @@ from tilefwk.cache.blobs import CacheValue
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.kinds.graph.execution import execute_graph
 from tilefwk.kinds.graph.kernels import KernelGraph, fuse, unfused
+from tilefwk.kinds.graph.lowering import vectorize_matmuls
 from tilefwk.kinds.graph.record import Graph
 from tilefwk.kinds.graph.tasks import encode_graph, schedule_graph
 from tilefwk.kinds.record import Op
@@ -36,7 +37,16 @@ class GraphComposition:
     def dependencies(self) -> tuple[tuple[int, ...], ...]:
         return self._kernel_graph.dependencies
 
+    @property
+    def fusion_passes(self) -> frozenset[str]:
+        flow = self._graph.dataflow
+        lowered = vectorize_matmuls(flow, self._target.config.max_k_for_vectorize_mm)
+        has_products = len(lowered.operations) > len(flow.operations) and not self._graph.operator
+        return frozenset(["matmul"] * has_products)
+
     def references(self) -> dict[str, "GraphComposition"]:
+        if self._graph.operator:
+            return {}
         return {"unfused": GraphComposition(self._graph, self._target, unfused)}
 
     def blobs(self, child_hashes: Sequence[str]) -> CacheValue:

@@ -41,6 +41,8 @@ def unfused(graph: Graph, target: Target) -> KernelGraph:
 
 
 def fuse(graph: Graph, target: Target) -> KernelGraph:
+    if graph.operator:
+        return unfused(graph, target)
     config = target.config
     flow = vectorize_matmuls(graph.dataflow, config.max_k_for_vectorize_mm)
     parts = []
@@ -70,8 +72,9 @@ def _kernel_graph(graph: Graph, parts: Sequence[_Part], target: Target) -> Kerne
     flow = graph.dataflow
     parts = [parts[task] for task in run_order(reversed_edges(_dependencies(parts)))]
     states = _l2_states(flow, parts, graph.l2, target.chip.l2_bytes)
+    kernels = tuple(map(_kernel, parts, states))
     return KernelGraph(
-        kernels=tuple(map(_kernel, parts, states)),
+        kernels=tuple(_within(graph.operator, k) for k in kernels) if graph.operator else kernels,
         dependencies=_dependencies(parts),
         reads=tuple(tuple(part.reads) for part in parts),
         writes=tuple(tuple(part.writes) for part in parts),
@@ -117,6 +120,12 @@ def _kernel(part: _Part, l2: str) -> Op:
     }
     fields = first.attributes if len(part.operations) == 1 else _fused_fields(part)
     return parse_op({"kind": "vector", **common, **operands, **fields})
+
+
+def _within(operator: str, kernel: Op) -> Op:
+    """As a step of a stock operator, which neither AutoFuse's flags nor a bank reaches."""
+    changes = {"vector": {"autofuse": False}, "matmul": {"operator": operator}}
+    return kernel.model_copy(update=changes.get(kernel.kind))
 
 
 def _fused_fields(part: _Part) -> dict[str, Any]:

@@ -3,9 +3,9 @@
 import json
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 from typing_extensions import Self
 
 from tilefwk.autofuse import AutoFuseConfig
@@ -23,6 +23,8 @@ class Graph(Op):
     inputs: dict[Name, GraphInput] = {}  # noqa: RUF012 (pydantic copies it)
     nodes: tuple[Node, ...]
     outputs: tuple[Name, ...]
+    operator: Annotated[str, Field(max_length=100)] = ""
+    """The one stock operator that these steps stand for. AutoFuse then compiles none of them."""
 
     @model_validator(mode="before")
     @classmethod
@@ -57,7 +59,8 @@ class Graph(Op):
 
     def identity(self) -> dict[str, Any]:
         """Names and spellings are left out. The order of the nodes stays: fusion depends on it."""
-        return {"kind": self.kind, "l2": self.l2, **self._resolved.fields}
+        operator = {"operator": self.operator} if self.operator else {}
+        return {"kind": self.kind, "l2": self.l2, **self._resolved.fields, **operator}
 
     def summary(self) -> str:
         ops = [operation.attributes["op"] for operation in self.dataflow.operations]

@@ -1,24 +1,28 @@
 """The matmul behind a profiler row. Transposes are not recorded, so shapes must give them away."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, NamedTuple
 
 from tilefwk.base.errors import InputError
-from tilefwk.base.limits import MAX_EXPERTS
+from tilefwk.kinds.matmul.profile_experts import with_likely_tokens
 from tilefwk.kinds.matmul.record import MatmulOp
-from tilefwk.kinds.profiled import ProfiledKernel, Slot
+from tilefwk.kinds.profiled import ProfiledKernel, Slot, left_out
 
-# Op types in lower case, with the input slot of the bias. A Gemm adds a whole matrix instead.
+# Op types in lower case, with the slot of the bias in a row that lists omitted inputs too.
 _BIAS_SLOTS = {
-    **dict.fromkeys(("matmul", "matmulv2", "matmulv3"), 2),
-    **dict.fromkeys(("batchmatmul", "batchmatmulv2", "batchmatmulv3"), 2),
-    **dict.fromkeys(("gemm", "gemmv3"), 2),
+    **dict.fromkeys(("matmul", "batchmatmul", "transposebatchmatmul"), 2),
+    "gemm": 2,  # which adds a whole matrix instead
     "gemmv2": 4,
-    "quantbatchmatmulv3": 4,
-    "weightquantbatchmatmulv2": 6,
+    **dict.fromkeys(("quantbatchmatmul", "quantmatmul"), 4),
+    "quantbatchmatmulv4": 2,
+    "weightquantbatchmatmul": 6,
     "groupedmatmul": 2,
+    "groupedmatmulswigluquant": None,
 }
+_FRACTALS = ((16, 8), (16, 16), (16, 32), (16, 64))  # 16 rows of 32 bytes
+_INT4_PER_INT32 = 8
 
 
 @dataclass(frozen=True)
@@ -43,37 +47,33 @@ class _Matrix(NamedTuple):
 
 
 def from_profile(kernel: ProfiledKernel) -> MatmulOp | None:
-    op_type = kernel.op_type.lower()
+    spelling = kernel.op_type.lower().removeprefix("aclnn")
+    op_type = spelling if spelling in _BIAS_SLOTS else re.sub(r"(weightnz)?(v\d+)?$", "", spelling)
     if op_type not in _BIAS_SLOTS:
         return None
-    if len(kernel.inputs) < 2:
-        raise InputError("the row does not list both operands")
-    if not kernel.outputs or not kernel.outputs[0].shape:
-        raise InputError("the row has no output shape, so its transposes are unknown")
-    slots = (*kernel.inputs[:2], kernel.outputs[0])
-    if any(slot.dtype is None for slot in slots):
-        raise InputError("the row does not give the dtypes of its operands and output")
+    assumed: list[str] = []
+    slots, extras = _operands(kernel, op_type, assumed)
     a, b, output = map(_matrix, slots)
-    grouped = op_type == "groupedmatmul"
-    if grouped and (a.stack or output.stack or len(b.stack) != 1 or len(kernel.outputs) > 1):
+    grouped = op_type.startswith("grouped")
+    has_lists = op_type == "groupedmatmul" and len(kernel.outputs) > 1
+    if grouped and (a.stack or output.stack or len(b.stack) != 1 or has_lists):
         raise InputError(
             "only a grouped matmul over rows, with its weights in one tensor, can be tuned"
         )
-
-    assumed: list[str] = []
     fields = _sizes(a, b, output, slots, grouped, assumed)
-    if grouped:
-        fields["group_tokens"] = _even_tokens(fields["m"], b.stack[0], assumed)
-    else:
+    if not grouped:
         fields |= _batch(a.stack, b.stack, output.stack, assumed)
     fields["operator"] = kernel.op_type
     if "FRACTAL_NZ" in (slots[0].format, slots[2].format):
         fields["operator"] += " on FRACTAL_NZ activations"
         assumed.append("A and the output are timed as ND, with FRACTAL_NZ's padded sizes")
-    fields["bias"] = _has_bias(kernel, op_type, output.columns, assumed)
     fields |= {"dtype": [slots[0].dtype, slots[1].dtype], "out_dtype": slots[2].dtype}
-    op = MatmulOp.parse(fields | {"weight_format": slots[1].format, "assumed": assumed})
-    return as_in_a_model(op)
+    plain = MatmulOp.parse(fields | {"weight_format": slots[1].format})
+    bias = _has_bias(plain, op_type, extras, output.columns, assumed)
+    op = plain.model_copy(update={"bias": bias, "assumed": tuple(assumed)})
+    return (
+        with_likely_tokens(op, b.stack[0], kernel, as_in_a_model) if grouped else as_in_a_model(op)
+    )
 
 
 def as_in_a_model(op: MatmulOp) -> MatmulOp:
@@ -86,14 +86,52 @@ def as_in_a_model(op: MatmulOp) -> MatmulOp:
     return op.model_copy(update={"l2": "warm" if warm else "cold"})
 
 
+def _operands(
+    kernel: ProfiledKernel, op_type: str, assumed: list[str]
+) -> tuple[tuple[Slot, Slot, Slot], list[Slot]]:
+    """A, B and the output as a plain product has them; and the other inputs."""
+    inputs = list(kernel.inputs)
+    if len(inputs) < 2:
+        raise InputError("the row does not list both operands")
+    if not kernel.outputs or not kernel.outputs[0].shape:
+        raise InputError("the row has no output shape, so its transposes are unknown")
+    output, weights_at = kernel.outputs[0], 1
+    if op_type == "groupedmatmulswigluquant":  # the tokens' scales and the groups may come first
+        weights_at = max(range(1, len(inputs)), key=lambda at: inputs[at].elements)
+        output = replace(output, shape=(*output.shape[:-1], 2 * output.shape[-1]))
+        assumed.append("the gated unit and the quantisation after the product are free")
+    b, a = inputs.pop(weights_at), inputs.pop(0)
+    if None in (a.dtype, b.dtype, output.dtype):
+        raise InputError("the row does not give the dtypes of its operands and output")
+    if b.dtype == "int32" and b.shape:
+        b = replace(b, shape=(*b.shape[:-1], b.shape[-1] * _INT4_PER_INT32), dtype="int4")
+        assumed.append(f"each int32 of the weights holds {_INT4_PER_INT32} int4 values")
+    if op_type == "transposebatchmatmul":
+        a, output = _with_batch_first(a, b, output)
+        assumed.append("the transposes around the product are free")
+    return (a, b, output), inputs
+
+
+def _with_batch_first(a: Slot, b: Slot, output: Slot) -> tuple[Slot, Slot]:
+    """The output has the tokens first, and so may A. Only B always starts with the batch."""
+    stack = _matrix(b).stack
+    if len(a.shape) != 3 or len(stack) != 1 or not a.elements or stack[0] not in a.shape[:2]:
+        raise InputError(f"the shapes contradict each other: {a} and {b} share no batch")
+    (batch,), (first, second, k) = stack, a.shape
+    tokens = second if first == batch else first
+    columns = output.elements // (batch * tokens)
+    return replace(a, shape=(batch, tokens, k)), replace(output, shape=(batch, tokens, columns))
+
+
 def _matrix(slot: Slot) -> _Matrix:
     shape = slot.shape
-    if slot.format == "ND" and len(shape) >= 2:
+    is_fractal = slot.format == "FRACTAL_NZ" and len(shape) >= 4 and shape[-2:] in _FRACTALS
+    if slot.format in ("ND", "FRACTAL_NZ") and len(shape) >= 2 and not is_fractal:
         return _Matrix(shape[:-2], _Axis(shape[-2]), _Axis(shape[-1]))
-    if slot.format == "FRACTAL_NZ" and len(shape) >= 4:
+    if is_fractal:  # else the row shows the shape before the conversion
         across, down, height, width = shape[-4:]
         return _Matrix(shape[:-4], _Axis(down * height, height), _Axis(across * width, width))
-    raise InputError(f"{_shown(slot)} in format {slot.format} is not a matrix that can be tuned")
+    raise InputError(f"{slot} in format {slot.format} is not a matrix that can be tuned")
 
 
 def _sizes(
@@ -116,7 +154,7 @@ def _sizes(
         and right.columns.could_be(output.columns)
     ]
     if not readings:
-        shapes = "{} times {} cannot give {}".format(*map(_shown, slots))
+        shapes = "{} times {} cannot give {}".format(*slots)
         raise InputError(f"the shapes contradict each other: {shapes}")
     trans_a, trans_b, left, right = readings[0]
     for index, name in enumerate("AB"):
@@ -147,29 +185,55 @@ def _batch(
     return {"batch": batch, "shared": "b" if prod(b) == 1 else "a" if prod(a) == 1 else "none"}
 
 
-def _even_tokens(tokens: int, experts: int, assumed: list[str]) -> list[int]:
-    if not 1 <= experts <= MAX_EXPERTS:
-        raise InputError(f"the weights hold {experts} experts, not from 1 to {MAX_EXPERTS}")
-    if experts > 1:
-        assumed.append(f"tokens per expert are not recorded: {tokens} spread evenly over {experts}")
-    each, extra = divmod(tokens, experts)
-    return [each + (expert < extra) for expert in range(experts)]
-
-
-def _has_bias(kernel: ProfiledKernel, op_type: str, columns: _Axis, assumed: list[str]) -> bool:
+def _has_bias(
+    op: MatmulOp, op_type: str, extras: list[Slot], columns: _Axis, assumed: list[str]
+) -> bool:
+    """Scales, offsets and the list of groups are part of the op already, and have no field."""
+    given = [slot for slot in extras if slot.elements]
     position = _BIAS_SLOTS[op_type]
-    if position >= len(kernel.inputs):
-        return False
-    bias = kernel.inputs[position]
-    if not bias.shape or 0 in bias.shape:
-        return False
+    placed = extras[position - 2 : position - 1] if position else []
     if op_type.startswith("gemm"):
-        assumed.append("the matrix that Gemm adds is timed as a bias")
-    elif bias.format == "ND" and not columns.could_be(_Axis(bias.shape[-1])):
-        mismatch = f"a bias of {_shown(bias)} for {columns.length} columns"
-        raise InputError(f"the shapes contradict each other: {mismatch}")
+        addends = [slot for slot in given if slot.elements > 1 or slot in placed]
+        assumed += ["the matrix that Gemm adds is timed as a bias"] * bool(addends)
+        return bool(addends)
+    if op_type.startswith("grouped"):
+        given = [slot for slot in given if slot.dtype != "int64" or len(slot.shape) > 2]
+    by_column = [s for s in given if s.format != "ND" or columns.could_be(_Axis(s.shape[-1]))]
+    if op.dtype[1] not in ("fp8", "int8", "int4"):
+        if given and not by_column and given[0] in placed:
+            mismatch = f"a bias of {given[0]} for {columns.length} columns"
+            raise InputError(f"the shapes contradict each other: {mismatch}")
+        assumed += left_out([*by_column[1:], *(each for each in given if each not in by_column)])
+        return bool(by_column)
+    if any(slot.dtype == "uint8" for slot in given):
+        assumed.append("the scales of MXFP8's blocks are timed as one for each column")
+        return any(slot.dtype != "uint8" for slot in by_column)
+    per_token = [slot for slot in given if slot.dtype == "fp32" and slot.shape[-1] == op.m]
+    assumed += left_out(s for s in given if s not in (*by_column, *per_token) and s.elements > 1)
+    if position is None or any(slot.dtype == "int32" for slot in by_column):
+        return position is not None
+    if not all(slot.elements for slot in extras):
+        return any(slot in by_column for slot in placed)  # an empty slot shows that all are listed
+    return _is_more_than_scales(op, given, by_column, assumed)
+
+
+def _is_more_than_scales(
+    op: MatmulOp, given: list[Slot], by_column: list[Slot], assumed: list[str]
+) -> bool:
+    """Whether a quantised product has a bias of floats, in a row without empty slots."""
+    scale, last = given[:1], given[-1:]
+    others = by_column[1:] if scale == by_column[:1] else by_column
+    if not others:
+        return False
+    if last == others[-1:] and last[0].dtype == "fp32" and last[0].shape == (op.m,):
+        if len(others) == 1:
+            assumed.append("the last input is a scale for each token, and not a bias")
+        return len(others) > 1
+    # Weights that are widened have an offset like their scale, and so has an int8 output.
+    may_have_offset = (
+        others[:1] == scale if op.dtype[0] in ("fp16", "bf16") else op.out_dtype == "int8"
+    )
+    if may_have_offset and len(others) == 1:
+        assumed.append("the input after the scale is an offset, and not a bias")
+        return False
     return True
-
-
-def _shown(slot: Slot) -> str:
-    return "x".join(map(str, slot.shape)) or "a scalar"

@@ -1,4 +1,4 @@
-"""The default tiling: the vendor's solver where it has a case, else a rule of ours."""
+"""The default tiling: the vendor's solver for AutoFuse's kernels, else a rule of ours."""
 
 from bisect import bisect_right
 from collections.abc import Mapping
@@ -14,6 +14,7 @@ from tilefwk.kinds.vector.primitives import PRIMITIVES
 from tilefwk.space import Tiling
 
 _LONG_ROW_BLOCKS = 16  # 512 bytes, from where a row moves at nearly the full rate
+_STOCK_ELEMENTS_PER_CORE = 1024  # as the block counts of small kernels in real profiles show
 
 
 def ub_limit(chip: Chip) -> int:
@@ -63,10 +64,36 @@ def solved_tiling(solution: att.Solution) -> Tiling:
     return solution.block_dim, solution.tile_rows, solution.tile_cols, 2, spread
 
 
-def ruled_tiling(layout: Layout, chip: Chip, given: Mapping[str, int]) -> Tiling:
+def stock_cores(layout: Layout, chip: Chip) -> int:
+    """The cores that a stock operator starts. One that needs whole rows has a row for each."""
+    cores = min(ceil_div(layout.rows * layout.cols, _STOCK_ELEMENTS_PER_CORE), chip.vector_cores)
+    keeps_rows = layout.is_row_wise and layout.reduced == "cols"
+    return max(min(cores, layout.rows) if keeps_rows else cores, 1)
+
+
+def stock_tiling(layout: Layout, chip: Chip) -> Tiling:
+    """The stand-in for a stock operator, whose own rule is not published."""
+    use, cores, aligned = ub_use(layout), stock_cores(layout, chip), layout.aligned_cols
+    rows, cols = max(layout.rows, 1), max(layout.cols, 1)
+    tile_rows = 0
+    if any(stream.transposed for stream in layout.loads):  # its reads run along the rows
+        tile_rows = min(rows, _LONG_ROW_BLOCKS * aligned // 2)
+    elif layout.is_row_wise and layout.reduced == "rows":  # one pass beats two
+        tile_rows = rows
+    if not tile_rows or use(tile_rows, min(aligned, cols), 2) > ub_limit(chip):
+        return ruled_tiling(layout, chip, {}, cores)
+    across = max(cores // ceil_div(rows, tile_rows), 1)
+    widest = ruled_tiling(layout, chip, {"tile_rows": tile_rows}, 1)[2]
+    tile_cols = min(round_up(ceil_div(cols, across), aligned), widest)
+    return ruled_tiling(layout, chip, {"tile_rows": tile_rows, "tile_cols": tile_cols}, cores)
+
+
+def ruled_tiling(layout: Layout, chip: Chip, given: Mapping[str, int], cores: int = 0) -> Tiling:
     """Fill in what is not given: work for every core, long rows, even tiles as large as fit."""
     use, limit, aligned = ub_use(layout), ub_limit(chip), layout.aligned_cols
-    cores = max(given.get("block_dim", chip.vector_cores), 1)  # or more, which run in waves
+    cores = max(
+        given.get("block_dim", cores or chip.vector_cores), 1
+    )  # or more, which run in waves
     rows, cols = plane(layout, given.get("tile_rows", 1))
     wanted_rows, wanted_cols = ceil_div(rows, cores), cols
     if layout.reduced == "rows":

@@ -10,8 +10,8 @@ _FACTORS = {
     "gelu_factor": ("Gelu",),
     "mish_factor": ("Mish",),
     "gated_factor": ("SwiGlu", "GeGlu"),
-    "softmax_factor": ("Softmax", "LogSoftmax", "ScaledMaskedSoftmax"),
-    "norm_factor": ("RmsNorm", "AddRmsNorm", "LayerNorm", "AddLayerNorm"),
+    "softmax_factor": ("Softmax", "LogSoftmax", "ScaledMaskedSoftmax", "MoeGatingTopK"),
+    "norm_factor": ("RmsNorm", "AddRmsNorm", "LayerNorm", "AddLayerNorm", "KvRmsNormRopeCache"),
     "gradient_factor": (
         "RmsNormGrad",
         "LayerNormGrad",
@@ -19,8 +19,8 @@ _FACTORS = {
         "LogSoftmaxGrad",
         "SwiGluGrad",
     ),
-    "quant_factor": ("DynamicQuant",),
-    "norm_quant_factor": ("AddRmsNormDynamicQuant",),
+    "quant_factor": ("DynamicQuant", "DequantSwigluQuant"),
+    "norm_quant_factor": ("AddRmsNormDynamicQuant", "RmsNormDynamicQuant"),
 }
 FACTOR_OF = {op: factor for factor, ops in _FACTORS.items() for op in ops}
 """The empirical factor of each op whose stock kernel, or a like one, has published timings."""
@@ -31,19 +31,26 @@ _Range: TypeAlias = tuple[float, float, float]  # physical, low, high
 # name: on A2, on the 950, meaning
 _TABLE: dict[str, tuple[_Range, _Range, str]] = {
     "launch_us": ((1.3, 0.8, 2.5), (1.2, 0.6, 2.5), "starting a kernel"),
+    "static_launch_share": ((0.75, 0.5, 1), (0.75, 0.5, 1), "of that, with no tiling to fetch"),
     "core_launch_us": ((0.03, 0.009, 0.06), (0.02, 0.008, 0.05), "more for each core started"),
+    "doubling_launch_us": ((0.1, 0.01, 0.4), (0.01, 0.002, 0.2), "and for each doubling of them"),
     "wave_cycles": ((800, 200, 2000), (800, 200, 2000), "starting another block on a used core"),
     "row_op_setup_us": (
         (4, 0.2, 10),
         (1, 0.1, 4),
-        "empirical: the set-up of stock softmax, norm and gated kernels",
+        "empirical: the set-up of stock softmax, norm and gated kernels that fill the chip",
     ),
     "reduce_setup_us": ((2, 0.5, 5), (1, 0.1, 4), "empirical: the set-up of a stock reduction"),
     "latency_cycles": ((300, 120, 700), (400, 160, 900), "from a transfer to what waits for it"),
     "tile_cycles": ((30, 20, 300), (30, 20, 300), "loop and flags, for each tile"),
-    "port_share": ((0.7, 0.35, 1), (0.7, 0.3, 1), "the share of a core's port rate reached"),
+    "port_share": ((0.9, 0.7, 1), (0.7, 0.3, 1), "the share of a core's port rate reached"),
     "segment_cycles": ((4, 1, 10), (2, 0.5, 10), "each contiguous piece of a transfer"),
     "unaligned_cycles": ((40, 8, 100), (4, 0.5, 30), "more for a piece off the 32-byte grid"),
+    "repack_cycles": (
+        (14, 4, 40),
+        (2, 0.5, 20),
+        "empirical: a stock kernel's shift of a short row",
+    ),
     "instruction_cycles": ((22, 12, 45), (4, 1, 30), "starting a vector instruction"),
     "vector_factor": ((1, 0.8, 1.5), (0.6, 0.3, 1.5), "on the tabled cycles per element"),
     "reduce_factor": ((2.5, 1, 5.3), (1.5, 1, 4), "a reduction against an elementwise pass"),
@@ -79,7 +86,7 @@ def _declared(npu_arch: int) -> tuple[Constant, ...]:
 
 
 MODEL = CostModel(
-    version=2,
+    version=3,
     declared={npu_arch: _declared(npu_arch) for npu_arch in (ARCH_A2, ARCH_950)},
     fitted_file=Path(__file__).with_name("fitted.json"),
 )

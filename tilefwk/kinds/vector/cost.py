@@ -6,6 +6,7 @@ import numpy as np
 
 from tilefwk.base.arithmetic import Numbers
 from tilefwk.hardware import Chip
+from tilefwk.kinds.vector.baseline import stock_cores
 from tilefwk.kinds.vector.constants import ROW_BY_ROW_FACTORS
 from tilefwk.kinds.vector.layout import Layout
 from tilefwk.kinds.vector.record import VectorOp
@@ -21,6 +22,8 @@ from tilefwk.sim.memory import (
 )
 from tilefwk.sim.pipeline import Stage, fill_cycles, period_cycles, pipelined_cycles
 from tilefwk.sim.program import CoreWork, Phase, Program, Run
+
+_FULL_REDUCTION = 256  # elements; stock reductions of fewer start about as fast as an add
 
 
 class Costs(NamedTuple):
@@ -43,6 +46,7 @@ def stage_costs(
         Stage("store", "MTE3", work.buffers),
     )
     vector_cycles = constants["tile_cycles"] * work.passes
+    vector_cycles = vector_cycles + constants["repack_cycles"] * work.loads.repacked_rows
     for factor, arithmetic in work.arithmetic.items():
         vector_cycles = vector_cycles + _vector_cycles(factor, arithmetic, constants)
     cycles = (
@@ -51,11 +55,14 @@ def stage_costs(
         _transfer_cycles(work.stores, chip.ub_to_gm_bytes_per_cycle, constants),
     )
     drain_cycles = fill_cycles(stages, cycles) - period_cycles(stages, cycles)
-    launch_us = launch_cost_us(chip, work.blocks, constants)
+    launch_us = launch_cost_us(op, chip, work.blocks, constants)
+    # The set-up goes by the op's size: no timing shows that a tiling could save any of it.
+    elements = layout.rows * layout.cols
     if layout.kernel.is_library_row_op:
-        launch_us = launch_us + constants["row_op_setup_us"]
+        busy_share = stock_cores(layout, chip) / chip.vector_cores
+        launch_us = launch_us + constants["row_op_setup_us"] * busy_share**2
     elif layout.reduced and not op.autofuse:
-        launch_us = launch_us + constants["reduce_setup_us"]
+        launch_us = launch_us + constants["reduce_setup_us"] * min(elements / _FULL_REDUCTION, 1)
     return Costs(
         launch_us,
         stages,
@@ -67,9 +74,11 @@ def stage_costs(
     )
 
 
-def launch_cost_us(chip: Chip, blocks: Numbers, constants: Constants) -> Numbers:
+def launch_cost_us(op: VectorOp, chip: Chip, blocks: Numbers, constants: Constants) -> Numbers:
     cores = np.minimum(blocks, chip.vector_cores)
-    return constants["launch_us"] + cores * constants["core_launch_us"]
+    share = constants["static_launch_share"] if op.static else 1.0
+    spreading_us = np.log2(np.maximum(cores, 1)) * constants["doubling_launch_us"]
+    return constants["launch_us"] * share + spreading_us + cores * constants["core_launch_us"]
 
 
 def closed_form_us(chip: Chip, work: Work, costs: Costs) -> Numbers:

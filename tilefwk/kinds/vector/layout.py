@@ -43,6 +43,7 @@ class Stream:
     pitch: int | None  # elements from one run to the next; None if there is no gap
     transposed: bool  # its runs lie along the rows
     passes: int  # how often it is moved where the reduced axis takes several tiles
+    sources: int  # the tensors that a tile of whole rows comes from, in a piece each; else 0
 
     @property
     def element_bytes(self) -> float:
@@ -123,6 +124,7 @@ def lay_out(kernel: Kernel) -> Layout:
             None if transposed else pitch,
             transposed,
             passes,
+            len(access.tensors) * (not start or len(access.tensors) > 1),
         )
 
     return Layout(

@@ -7,7 +7,8 @@ from tilefwk.kinds.vector.table import FUSED, OPS
 
 _OTHER_NAMES = {
     "Add": ("BiasAdd",),
-    "AddRmsNorm": ("InplaceAddRmsNorm",),
+    "AddRmsNorm": ("InplaceAddRmsNorm", "AddRmsNormBias"),
+    "AddLayerNorm": ("InplaceAddLayerNorm",),
     "BroadcastTo": ("Broadcast", "Expand"),
     "ClipByValue": ("Clamp", "Clip", "Hardtanh"),
     "Concat": ("Cat",),
@@ -35,6 +36,7 @@ _OTHER_NAMES = {
     "Round": ("Rint",),
     "Select": ("Where",),
     "SiluGrad": ("SwishGrad",),
+    "Slice": ("StridedSlice",),
     "Split": ("SplitV", "Chunk"),
     "Swish": ("Silu",),
     "TensorMove": ("Identity", "Copy", "Contiguous"),

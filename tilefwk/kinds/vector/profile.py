@@ -1,25 +1,29 @@
 """A vector op from a profiler row. Attributes are never recorded, so shapes must give them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import combinations
 from math import prod
+from operator import eq, le
 from typing import Any
 
 from tilefwk.base.errors import InputError
 from tilefwk.base.limits import MAX_RANK
-from tilefwk.kinds.profiled import ProfiledKernel, Slot
+from tilefwk.kinds.profiled import ProfiledKernel, Slot, left_out
 from tilefwk.kinds.vector.names import find_op
 from tilefwk.kinds.vector.record import VectorOp
+from tilefwk.kinds.vector.serving_ops import INDEX_DTYPES, serving_fields
 from tilefwk.kinds.vector.shapes import Shape, resized
 from tilefwk.kinds.vector.table import FUSED, OPS
 
 _AUTOFUSE_TYPES = ("ascbackend", "fusedascbackend", "autofuse")
 _BY_VALUES = "what it reads depends on tensor values, which a profile does not record"
+_FUSED_BY_GRAPH_MODE = "graph mode fused several ops into it, and the profile does not say which"
 _REASONS = {
     "MemSet": "the profile does not say how many bytes it clears",
     "TransData": "it converts to or from a padded format, which has no template",
     "AsStrided": "the profile does not record its strides",
-    "StridedSlice": "the profile does not record its strides",
+    "AutomaticBufferFusionOp": _FUSED_BY_GRAPH_MODE,
     **dict.fromkeys(("Gather", "Index", "NonZero", "EmbeddingDenseGrad", "NLLLoss"), _BY_VALUES),
 }
 _FOREACH = {"ForeachAddList": ("Axpy", 2), "ForeachMulScalar": ("Muls", 1)}
@@ -41,19 +45,22 @@ def from_profile(kernel: ProfiledKernel) -> VectorOp | None:
         raise InputError(problem, "describe them as a graph in a workload file")
     if kernel.op_type in _FOREACH:
         return _over_lists(kernel, *_FOREACH[kernel.op_type])
+    if serving := serving_fields(kernel):
+        return VectorOp.parse(serving | {"autofuse": False, "static": kernel.is_static})
     name = find_op(kernel.op_type)
     if name is None or name == FUSED:
         if reason := _REASONS.get(kernel.op_type.removesuffix("D").removesuffix("V2")):
             raise InputError(reason)
         return None
-    slots = _data_slots(name, kernel)
     assumed: list[str] = []
+    slots = _data_slots(name, kernel, assumed)
     fields: dict[str, Any] = {
         "op": name,
         "dtype": [slot.dtype for slot in slots] or _first_output(kernel).dtype,
         "inputs": [slot.shape for slot in slots],
         "out_dtype": kernel.outputs[0].dtype if kernel.outputs else None,
         "autofuse": False,
+        "static": kernel.is_static,
         # Flat tensors are an optimiser's, whose kernels stream through far more than L2 holds.
         "write_back": max((len(slot.shape) for slot in slots), default=0) == 1,
         **_attributes(name, [slot.shape for slot in slots], kernel, assumed),
@@ -63,7 +70,7 @@ def from_profile(kernel: ProfiledKernel) -> VectorOp | None:
     return op
 
 
-def _data_slots(name: str, kernel: ProfiledKernel) -> list[Slot]:
+def _data_slots(name: str, kernel: ProfiledKernel, assumed: list[str]) -> list[Slot]:
     definition, slots = OPS[name], list(kernel.inputs)
     padded = {slot.format for slot in (*slots, *kernel.outputs) if slot.shape} - {"ND"}
     is_flat = definition.form == "map" and len({slot.shape for slot in slots if slot.shape}) <= 1
@@ -74,17 +81,33 @@ def _data_slots(name: str, kernel: ProfiledKernel) -> list[Slot]:
     if name in _SLOTS and len(slots) > _SLOTS[name][-1]:
         slots = [slots[index] for index in _SLOTS[name]]
     elif definition.form in _ONLY_DATA_FORMS:
+        assumed += left_out(each for each in slots[1:] if each.elements > MAX_RANK)
         slots = slots[:1]
     elif name == "Split":  # the axis or the sizes may come first
         slots = sorted(slots, key=lambda slot: prod(slot.shape))[-1:]
     elif name == "Concat":  # an axis given as a tensor has one element and a lower rank
         slots = [slot for slot in slots if len(slot.shape) == len(_first_output(kernel).shape)]
     required = sum(default is None for default in definition.parameters.values())
-    while len(slots) > required and not slots[-1].shape and not definition.is_variadic:
-        slots.pop()  # omitted, or a scalar that changes no tiling
+    if not definition.is_variadic:
+        slots[required:] = _optional_slots(name, slots, required, assumed)
     if not slots or any(slot.dtype is None for slot in slots):
         raise InputError("the profile gives no type for one of its inputs")
     return slots
+
+
+def _optional_slots(name: str, slots: list[Slot], required: int, assumed: list[str]) -> list[Slot]:
+    """Those that are given move up: a scale, an offset and a bias cost the same."""
+    definition = OPS[name]
+    given = [slot for slot in slots[required:] if slot.elements]
+    room = len(definition.parameters) - required
+    if len(given) > room and definition.lowers:  # such a kernel is typed as its first op
+        raise InputError(_FUSED_BY_GRAPH_MODE)
+    groups = [slot for slot in given if slot.dtype in INDEX_DTYPES and name == "DynamicQuant"]
+    if groups:  # the smoothing scales have a row for each expert
+        given = [replace(slot, shape=slot.shape[-1:]) for slot in given if slot not in groups]
+        assumed.append("all rows hold tokens, which share one expert's scales")
+    assumed += left_out(given[room:])
+    return given[:room]
 
 
 def _attributes(
@@ -99,8 +122,9 @@ def _attributes(
     if form == "expand":
         return {"shape": output}
     if form == "slice":
-        assumed.append("the slice starts at the origin")
-        return {"shape": output}
+        is_strided = "strided" in kernel.op_type.lower()
+        assumed.append("the slice starts at the origin" + ", with strides of 1" * is_strided)
+        return {"shape": _with_dropped_axes(shapes[0], output)}
     if form == "reduce":
         return _reduction(shapes[0], output, assumed)
     if form == "transpose":
@@ -120,6 +144,17 @@ def _attributes(
             else "it runs along the last axis"
         )
     return {}
+
+
+def _with_dropped_axes(whole: Shape, part: Shape) -> Shape:
+    """The part at the rank of the whole, with as many axes as possible uncut."""
+    if len(part) >= len(whole) or len(whole) > MAX_RANK:
+        return part
+    shapes = [
+        tuple(part[kept.index(axis)] if axis in kept else 1 for axis in range(len(whole)))
+        for kept in combinations(range(len(whole)), len(part))
+    ]
+    return max(shapes, key=lambda shape: (all(map(le, shape, whole)), sum(map(eq, shape, whole))))
 
 
 def _changed_axis(shape: Shape, output: Shape) -> int:
@@ -194,5 +229,6 @@ def _check_outputs(op: VectorOp, kernel: ProfiledKernel) -> None:
     """Every recorded output must be one that the formula gives. Versions differ in their order."""
     sizes = [tensor.elements for tensor in op.kernel().outputs]
     for index, slot in enumerate(kernel.outputs):
-        if (slot.shape or not index) and prod(slot.shape) not in (sizes if index else sizes[:1]):
+        is_unused = index and slot.elements <= 1  # written as empty, or as [1]
+        if not is_unused and prod(slot.shape) not in (sizes if index else sizes[:1]):
             raise InputError(f"output {index} is {list(slot.shape)}, which its inputs do not give")

@@ -78,6 +78,7 @@ class Node(Attributes):
 class VectorOp(Op, Attributes):
     kind: ClassVar[str] = "vector"
     size_fields: ClassVar[frozenset[str]] = frozenset({"inputs", "shape", "offsets"})
+    unmeasured_fields: ClassVar[frozenset[str]] = frozenset({"static"})
 
     dtype: Annotated[tuple[Dtype, ...], BeforeValidator(_listed)]  # one for each input
     inputs: Annotated[tuple[Sizes, ...], Field(max_length=MAX_VECTOR_INPUTS)] = ()
@@ -85,6 +86,7 @@ class VectorOp(Op, Attributes):
     outputs: Annotated[tuple[str, ...], Field(max_length=MAX_FUSED_NODES)] = ()
     autofuse: StrictBool | None = None  # whether AutoFuse compiles it; by default, if it can
     write_back: StrictBool = False  # L2 is full of earlier results, so every write reaches HBM
+    static: StrictBool = False  # compiled for this one shape, as in graph mode, so it starts sooner
 
     @model_validator(mode="after")
     def _normalise(self) -> Self:

@@ -61,7 +61,8 @@ class Call:
         """Of the space. That of a channel norm is (batch, groups, channels in one, the rest)."""
         if self.definition.form == "channels":
             return (0, 2, 3) if self.op == "BatchNorm" else (2, 3)
-        return (self.axis or ()) if self.definition.form in REDUCING_FORMS else ()
+        gives_scales = any(each.extent == "reduced" for each in self.definition.results)
+        return (self.axis or ()) if self.definition.form in REDUCING_FORMS or gives_scales else ()
 
 
 @dataclass(frozen=True)
@@ -202,16 +203,21 @@ def _channels(call: Call, shapes: Sequence[Shape]) -> tuple[Call, Shape]:
 def _halves(call: Call, shapes: Sequence[Shape]) -> tuple[Call, Shape]:
     rank = max(map(len, shapes))
     axis = _one_axis(call, rank)
-    parts = []
-    for name, given in zip(call.definition.parameters, shapes, strict=True):
+    parts, halves = [], set()
+    for name, given in zip(call.definition.parameters, shapes, strict=False):
         shape = (1,) * (rank - len(given)) + given
-        if re.search(rf"\b{name}\[", call.definition.formula):
+        is_optional_scalar = not given and call.definition.parameters[name] is not None
+        if re.search(rf"\b{name}\[", call.definition.formula) and not is_optional_scalar:
             if shape[axis] % 2:
                 problem = f"{call.op} cannot halve axis {axis} of {list(given)}"
                 raise InputError(problem, "give it an even size", "inputs")
             shape = resized(shape, [axis], shape[axis] // 2)
+            halves.add(shape[axis])
         parts.append(shape)
-    return replace(call, axis=(axis,)), broadcast(parts)
+    if halves - {(space := broadcast(parts))[axis]}:
+        fix = "give the halved inputs one size there, and the others half of it, or 1"
+        raise InputError(f"the inputs of {call.op} disagree on axis {axis}", fix, "inputs")
+    return replace(call, axis=(axis,)), space
 
 
 def _dropout(call: Call, shapes: Sequence[Shape]) -> tuple[Call, Shape]:

@@ -231,15 +231,15 @@ OPS: dict[str, Definition] = {
         "norm", "x, gamma -> y:x, rstd:fp32:stat", f"gamma = gamma + 1; {_RMS_NORM}"
     ),
     "AddRmsNorm": Definition(
-        "norm", "a, b, gamma -> y:a, rstd:fp32:stat, x:a", f"x = a + b; {_RMS_NORM}"
+        "norm", "a, b, gamma, beta=0 -> y:a, rstd:fp32:stat, x:a", f"x = a + b; {_RMS_NORM} + beta"
     ),
     "LayerNorm": Definition(
         "norm", "x, gamma, beta=0 -> y:x, mu:fp32:stat, rstd:fp32:stat", _LAYER_NORM
     ),
     "AddLayerNorm": Definition(
         "norm",
-        "a, b, gamma, beta -> y:a, mu:fp32:stat, rstd:fp32:stat, x:a",
-        f"x = a + b; {_LAYER_NORM}",
+        "a, b, gamma, beta, bias=0 -> y:a, mu:fp32:stat, rstd:fp32:stat, x:a",
+        f"x = a + b + bias; {_LAYER_NORM}",
     ),
     "RmsNormGrad": Definition(
         "norm",
@@ -271,13 +271,29 @@ OPS: dict[str, Definition] = {
     ),
     "AddRmsNormDynamicQuant": Definition(
         "norm",
-        "a, b, gamma, smooth=1 -> q:int8, x:a, scale:fp32:reduced",
-        f"x = a + b; {_RMS_NORM} * smooth; {_QUANTISE}",
+        "a, b, gamma, smooth=1, beta=0 -> q:int8, x:a, scale:fp32:reduced",
+        f"x = a + b; {_RMS_NORM} * smooth + beta; {_QUANTISE}",
+    ),
+    "RmsNormQuant": Definition(
+        "norm",
+        "x, gamma, beta=0, scale=2, offset=0 -> q:int8",
+        f"{_RMS_NORM} + beta; q = round(y * scale + offset)",
+    ),
+    "RmsNormDynamicQuant": Definition(
+        "norm",
+        "x, gamma, smooth=1, beta=0 -> q:int8, scale:fp32:reduced",
+        f"{_RMS_NORM} * smooth + beta; {_QUANTISE}",
     ),
     # Gated units and rotary embeddings
     "SwiGlu": Definition("halves", "x -> y", "y = x[0] * sigmoid(x[0]) * x[1]"),
     "Glu": Definition("halves", "x -> y", "y = x[0] * sigmoid(x[1])"),
     "GeGlu": Definition("halves", "z -> y", f"x = z[1]; y = z[0] * x * {_GELU_GATE}"),
+    "DequantSwigluQuant": Definition(
+        "halves",
+        "x, weight_scale=1, token_scale=1, smooth=1 -> q:int8, scale:fp32:reduced",
+        "a = x[0] * weight_scale[0] * token_scale; b = x[1] * weight_scale[1] * token_scale;"
+        f"y = a * sigmoid(a) * b * smooth; {_QUANTISE}",
+    ),
     "SwiGluGrad": Definition(
         "halves",
         "dy, x -> dx",
@@ -289,6 +305,14 @@ OPS: dict[str, Definition] = {
     "RotaryPositionEmbeddingGrad": Definition(
         "halves", "d, c, s -> y:d", "y = (d[0] * c[0] + d[1] * s[1], d[1] * c[1] - d[0] * s[0])"
     ),
+    # Routing and cache writes. Indices only choose where rows go, so the formulas leave them out.
+    "MoeGatingTopK": Definition(
+        "softmax", "x, bias=0 -> y:fp32, best:fp32:reduced", f"{_SOFTMAX}; best = max(y + bias)"
+    ),
+    "MoeInitRouting": replace(_move("expand"), lowers=False),
+    "MoeFinalizeRouting": Definition("reduce", "x, weight=1 -> y:x:reduced", "y = sum(x * weight)"),
+    "CacheWrite": replace(_exact("x", "x"), lowers=False),
+    "KvRmsNormRopeCache": Definition("norm", "x, gamma -> y:x", _RMS_NORM),
     # Optimiser steps
     "ApplyGradientDescent": Definition("map", "w, grad -> w:w", "w = w - 0.001 * grad"),
     "ApplyMomentum": Definition(

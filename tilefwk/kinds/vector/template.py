@@ -17,7 +17,13 @@ from tilefwk.kinds.record import Tensor
 from tilefwk.kinds.target import Target
 from tilefwk.kinds.template import Apply, Baseline
 from tilefwk.kinds.vector import att, cost, execution, grid, languages
-from tilefwk.kinds.vector.baseline import ruled_tiling, solved_tiling, ub_limit, vendor_problem
+from tilefwk.kinds.vector.baseline import (
+    ruled_tiling,
+    solved_tiling,
+    stock_tiling,
+    ub_limit,
+    vendor_problem,
+)
 from tilefwk.kinds.vector.buffers import ub_use
 from tilefwk.kinds.vector.layout import Layout, lay_out
 from tilefwk.kinds.vector.plan import STRUCT, Plan, deal, partial_bytes, plane, strips
@@ -37,6 +43,7 @@ from tilefwk.space import (
     as_tiling,
 )
 
+_MOVING_PASSES = frozenset({"concat", "slice", "split", "transpose"})  # named as their forms
 _LARGEST_SIDE = 2**24  # of a tile: far past any UB, and its bytes still fit in int64
 
 
@@ -63,7 +70,7 @@ class VectorTemplate(
 
     @property
     def baseline(self) -> Baseline:
-        return "vendor" if self._problem else "stand-in"
+        return "vendor" if self.op.autofuse and self._problem else "stand-in"
 
     @property
     def apply(self) -> Apply:
@@ -73,11 +80,23 @@ class VectorTemplate(
     def follows_thresholds(self) -> bool:
         return self.config.autofuse_att_algorithm == "AxesReorder" and self._problem is not None
 
+    @property
+    def fusion_passes(self) -> frozenset[str]:
+        definitions = [node.call().definition for node in self.op.nodes or [self.op]]
+        forms = {each.form for each in definitions if each.lowers or self.op.autofuse}
+        reduces = bool(forms and self.layout.reduced)
+        return _MOVING_PASSES.intersection(forms).union(["reduce"] * reduces)
+
+    def compiled_op(self) -> VectorOp:
+        return self.op.model_copy(update={"autofuse": True})
+
     def default_tiling(self) -> Tiling:
         return self._default
 
     @cached_property
     def _default(self) -> Tiling:
+        if not self.op.autofuse and not self._forced_cases:
+            return stock_tiling(self.layout, self.chip)
         if self._problem is None:
             return ruled_tiling(self.layout, self.chip, {})
         return solved_tiling(att.solve(self._problem, self.chip, self.config, self.op.name))
@@ -238,26 +257,32 @@ class VectorTemplate(
 
     def batch_time_us(self, candidates: Candidates, constants: Constants) -> Floats:
         if self.layout.is_empty:
-            return np.asarray(cost.launch_cost_us(self.chip, candidates[:, 0], constants))
+            return np.asarray(cost.launch_cost_us(self.op, self.chip, candidates[:, 0], constants))
         if len(candidates) == 1:
-            work = _work_of_one(self.layout, self.chip, as_tiling(candidates[0]))
+            work = _work_of_one(self.layout, self.chip, as_tiling(candidates[0]), self._repacks)
         else:
             plan = deal(self.layout, *candidates.T)
-            work = count_work(self.layout, self.chip, plan, candidates[:, 0])
+            work = count_work(self.layout, self.chip, plan, candidates[:, 0], self._repacks)
         return np.atleast_1d(cost.closed_form_us(self.chip, work, self._costs(work, constants)))
 
     def program(self, launch: LaunchRecord, constants: Constants) -> Program:
         if self.layout.is_empty:
-            launch_us = cost.launch_cost_us(self.chip, launch.block_dim, constants)
+            launch_us = cost.launch_cost_us(self.op, self.chip, launch.block_dim, constants)
             return Program(self.chip.clock_mhz, float(launch_us), ())
         plan = _decode(launch)
-        work = count_work(self.layout, self.chip, plan, launch.block_dim)
+        work = count_work(self.layout, self.chip, plan, launch.block_dim, self._repacks)
         count, length = strips(self.layout, plan)
         costs = self._costs(work, constants)
         return cost.as_program(self.chip, work, costs, plan.tiles_per_block, count * length)
 
     def bound_us(self) -> float:
         return cost.roofline_us(self.layout, self.chip, self.op.l2 == "warm")
+
+    @cached_property
+    def _repacks(self) -> bool:
+        """Stock broadcasts and concats move short rows in one piece, and rearrange them in UB."""
+        is_plain = self.layout.reduced is None and not self.layout.kernel.is_library_row_op
+        return is_plain and not self.op.autofuse
 
     def _costs(self, work: Work, constants: Constants) -> cost.Costs:
         return cost.stage_costs(self.op, self.layout, self.chip, work, constants)
@@ -275,8 +300,8 @@ class VectorTemplate(
 
 
 @lru_cache(maxsize=4096)  # a fit times the same tilings under many sets of constants
-def _work_of_one(layout: Layout, chip: Chip, tiling: Tiling) -> Work:
-    return count_work(layout, chip, deal(layout, *tiling), tiling[0])
+def _work_of_one(layout: Layout, chip: Chip, tiling: Tiling, repacks: bool) -> Work:
+    return count_work(layout, chip, deal(layout, *tiling), tiling[0], repacks)
 
 
 def _decode(launch: LaunchRecord) -> Plan:

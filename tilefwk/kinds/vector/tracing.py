@@ -149,7 +149,8 @@ class _Tracer:
 
     def _load_half(self, whole: int, side: int, inferred: Inferred) -> int:
         access, axes = self.builder.steps[whole].access, inferred.call.axis or ()
-        assert access, "only an input can be halved"
+        if access is None or access.shape[axes[0]] == 1:  # an omitted input, or a scalar
+            return whole
         shape = resized(access.shape, axes, access.shape[axes[0]] // 2)
         return self._load(access.tensors, shape, _piece(inferred, side))
 

@@ -34,6 +34,7 @@ class Transfers:
     size_bytes: Numbers = 0.0
     segments: Numbers = 0.0
     unaligned_segments: Numbers = 0.0
+    repacked_rows: Numbers = 0.0  # that move in one piece, and are taken apart in UB
     first_bytes: float = 0.0  # each byte once
     repeated_bytes: Numbers = 0.0
     bursts: Numbers = 0.0  # contiguous pieces
@@ -74,7 +75,7 @@ class _Tile(NamedTuple):
     frequency: dict[Extent, Numbers]  # the share of tiles in which a value of each extent is new
 
 
-def count_work(layout: Layout, chip: Chip, plan: Plan, block_dim: Numbers) -> Work:
+def count_work(layout: Layout, chip: Chip, plan: Plan, block_dim: Numbers, repacks: bool) -> Work:
     count, length = strips(layout, plan)
     total = count * length
     per_block = np.minimum(plan.tiles_per_block, total)
@@ -92,8 +93,8 @@ def count_work(layout: Layout, chip: Chip, plan: Plan, block_dim: Numbers) -> Wo
         tiles,
         1 + repeats * (len(layout.kernel.passes) - 1),
         plan.buffers,
-        _transfers(layout.loads, chip, plan, tile, tile_count, repeats),
-        _transfers(layout.stores, chip, plan, tile, tile_count, repeats),
+        _transfers(layout.loads, chip, plan, tile, tile_count, repeats, repacks),
+        _transfers(layout.stores, chip, plan, tile, tile_count, repeats, repacks),
         _arithmetic(layout, chip, tile, repeats),
         partial_bytes(layout, plan, busy),
     )
@@ -128,6 +129,7 @@ def _transfers(
     tile: _Tile,
     tile_count: Numbers,
     repeats: Numbers,
+    repacks: bool,
 ) -> Transfers:
     total = Transfers()
     for stream in streams:
@@ -143,6 +145,12 @@ def _transfers(
             total.segments += times
             continue
         segments, unaligned, burst_bytes, straddles = _pieces(stream, chip, plan, tile)
+        if repacks and stream.sources:
+            packed = (plan.tile_cols >= plan.cols) & (plan.tile_rows > 1) & (unaligned != 0)
+            is_stretched = stream.size_bytes < plan.rows * plan.cols * stream.element_bytes
+            total.repacked_rows += packed * segments * (is_stretched | (stream.sources > 1))
+            segments = np.where(packed, stream.sources, segments)
+            burst_bytes = np.where(packed, size_bytes / stream.sources, burst_bytes)
         total.segments += times * segments
         total.unaligned_segments += times * segments * unaligned
         total.bursts += stream.size_bytes / burst_bytes

@@ -1,1 +1,1 @@
-"""Profiler CSVs: kernel_details, op_summary and the msmodeling database."""
+"""Profiles: kernel_details, op_summary, the profiler's SQLite file and msmodeling's tables."""

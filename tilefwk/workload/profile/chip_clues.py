@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from tilefwk.hardware import Chip
+from tilefwk.hardware import ARCH_950, Chip
 from tilefwk.hardware.chip import known_chips
 from tilefwk.workload.profile.table import Group
 
 _CLOCK_STEP_MHZ = 50
 _FEWEST_CORES = 20  # smaller block counts are small kernels far more often than small chips
 _USUAL_SHARE = 0.3  # of the AI cores' time, for a block count to be taken as the chip's
+_STRAY_SHARE = 0.1  # of the time, in rows whose counters may be another task's
 _FIRST_GENERATION_MHZ = 1200  # the 910A parts run at or below it
 
 
@@ -28,8 +29,13 @@ class ChipClues:
         return self.cube_cores in (None, chip.cube_cores)
 
     def fits(self, chip: Chip) -> bool:
-        off_mhz = abs((self.clock_mhz or chip.clock_mhz) - chip.clock_mhz)
-        return self.fits_cores(chip) and off_mhz < _CLOCK_STEP_MHZ
+        return self.fits_cores(chip) and abs(self.clock_on(chip) - chip.clock_mhz) < _CLOCK_STEP_MHZ
+
+    def clock_on(self, chip: Chip) -> float:
+        """The 950's counters show less than its clock, the more so under an uneven load."""
+        if chip.npu_arch == ARCH_950:
+            return max(self.clock_mhz or 0, chip.clock_mhz)
+        return self.clock_mhz or chip.clock_mhz
 
     def advice(self, chosen: Chip | None = None) -> str:
         """The `--soc` values that agree with the profile."""
@@ -62,7 +68,16 @@ def clues_in(groups: Collection[Group]) -> ChipClues:
                 group.total_us
             )
     enough_us = _USUAL_SHARE * sum(group.total_us for group in on_cores)
-    return ChipClues(_usual(time_by_cores, enough_us), _usual(time_by_clock, enough_us))
+    usual_cores, clock_mhz = _usual(time_by_cores, enough_us), _usual(time_by_clock, enough_us)
+    # No row counts more cycles than the clock gives, so faster rows refute the usual figure.
+    faster_us = sum(us for mhz, us in time_by_clock.items() if mhz > (clock_mhz or 0))
+    architectures = {c.npu_arch for c in known_chips().values() if c.cube_cores == usual_cores}
+    is_first_generation = (clock_mhz or 0) <= _FIRST_GENERATION_MHZ and all(
+        group.unit in ("", "AI_CORE") for group in on_cores
+    )
+    is_950 = architectures == {ARCH_950} and not is_first_generation
+    is_refuted = is_950 or faster_us > _STRAY_SHARE * sum(time_by_clock.values())
+    return ChipClues(usual_cores, None if is_refuted else clock_mhz)
 
 
 def _usual(time_us: dict[int, float], enough_us: float) -> int | None:

@@ -51,6 +51,12 @@ _TITLES: dict[str, tuple[str, ...]] = {
     **{name: (_plain(name),) for name in TENSOR_COLUMNS},
     **{pipe: _measured(f"{pipe} time us") for pipe in PIPES},
 }
+_LABELS = {  # words too common to mark a line as the header
+    "name": ("name", "opname"),
+    "step": ("stepid", "step"),
+    "stream": ("streamid",),
+    "device": ("deviceid",),
+}
 _ATTRIBUTES = {
     prefix + _plain(name): name
     for prefix in ("", "runtime")
@@ -63,6 +69,7 @@ _ATTRIBUTES = {
         "num_key_value_heads",
         "sparse_mode",
         "block_size",
+        "op_state",
     )
 }
 
@@ -76,7 +83,7 @@ class Header:
 
 @dataclass(frozen=True)
 class Columns:
-    """Where each column is, by the names of `_TITLES`."""
+    """Where each column is, by the names of `_TITLES` and `_LABELS`."""
 
     index: Mapping[str, int]
     durations: tuple[int, ...]  # msmodeling has up to three, and a row may fill any of them
@@ -98,6 +105,10 @@ def find_header(head: str) -> Header | None:
     return None
 
 
+def no_shapes(cause: str, place: str = "") -> InputError:
+    return InputError(f"{cause}, so nothing in it can be tuned", PROFILE_AGAIN, place)
+
+
 def columns_of(header: Header) -> Columns:
     place = f"line {header.line}"
     plain = [_plain(title) for title in header.titles]
@@ -114,7 +125,7 @@ def columns_of(header: Header) -> Columns:
         fix = "use the profiler's own kernel_details.csv or op_summary.csv, in microseconds"
         raise InputError("there is no column `Duration(us)` or `Task Duration(us)`", fix, place)
     if "input_shapes" not in index or "input_data_types" not in index:
-        problem = "the profile records no shapes and dtypes, so nothing in it can be tuned"
-        raise InputError(problem, PROFILE_AGAIN, place)
+        raise no_shapes("the profile records no shapes and dtypes", place)
+    index |= {n: plain.index(title) for n in _LABELS for title in _LABELS[n] if title in plain}
     attributes = {_ATTRIBUTES[title]: at for at, title in enumerate(plain) if title in _ATTRIBUTES}
     return Columns(index, tuple(found["duration"]), attributes)

@@ -1,8 +1,8 @@
 """One pass over a profile's rows, which keeps a total for each distinct kernel."""
 
-import csv
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -11,7 +11,7 @@ from operator import itemgetter
 from tilefwk.base.errors import InputError
 from tilefwk.base.limits import MAX_OPS
 from tilefwk.workload.fields import too_many_ops
-from tilefwk.workload.profile.columns import PIPES, TENSOR_COLUMNS, Header, columns_of
+from tilefwk.workload.profile.columns import PIPES, TENSOR_COLUMNS, columns_of
 from tilefwk.workload.profile.numbers import (
     has_ambiguous_comma,
     is_missing,
@@ -19,28 +19,30 @@ from tilefwk.workload.profile.numbers import (
     read_number,
     read_start_ns,
 )
+from tilefwk.workload.profile.sheet import Row, Sheet
 from tilefwk.workload.profile.timeline import Timeline
-from tilefwk.workload.text import TextFile
 
 _ROWS_FOR_DECIMAL_MARK = 1000
 _ROWS_FOR_COUNTERS = 32  # of each kernel: reading every row's would triple the time
-# A causal mask nearly halves the cube's time and leaves no other trace, so rows whose cube times
-# differ by this factor are inferred apart.
+# A causal mask nearly halves the cube's time and leaves no other trace, so rows of attention
+# whose cube times differ by this factor are inferred apart.
 _MAC_STEP = math.log(1.25)
+_ATTENTION = re.compile(r"(?i)attention")
 _COUNTER_SLACK = 1.05  # counters and durations come from different clocks
-_COMMUNICATION = re.compile(r"(?i)hcom|hccl|communication|MoeDistribute")
+_COMMUNICATION = re.compile(r"(?i)hcom|hccl|communication|MoeDistribute|AivKernel")
+_SECOND_LISTING = "AivKernel"  # the name of the task that runs a collective on the vector cores
 _AI_CORE_UNITS = ("AI_CORE", "AI_VECTOR_CORE", "MIX_AIC", "MIX_AIV")
 _DTYPES = re.compile(r"DT_|FLOAT|U?INT|BOOL|DOUBLE|UNDEFINED")
 _SHORT, _LONG = "fewer fields than the header", "more fields than the header"
-
-Row = tuple[int, list[str]]  # the line, and the cells
 
 
 @dataclass(slots=True)
 class Group:
     """The rows that describe the same kernel."""
 
+    index: int
     line: int
+    name: str
     op_type: str
     unit: str  # empty where the profile does not say
     tensors: tuple[str, ...]  # the cells of TENSOR_COLUMNS
@@ -55,27 +57,40 @@ class Group:
     pipe_rows_us: float = 0.0
 
     @property
+    def mac_us(self) -> float | None:
+        mac_sum_us = self.pipe_sums_us.get("aic_mac") or self.pipe_sums_us.get("mac")
+        return mac_sum_us / self.pipe_rows if mac_sum_us else None
+
+    @property
     def on_ai_core(self) -> bool:
         return self.unit in ("", *_AI_CORE_UNITS) and not self.communicates
 
 
 class Table:
-    """`groups` are in the order first seen. `damaged` lists lines by what is wrong with them."""
+    """`groups` are in the order first seen. `damaged` lists lines by what is wrong with them.
 
-    def __init__(self, file: TextFile, header: Header) -> None:
+    Only the first device is read; `other_devices` counts the rows of the rest.
+    """
+
+    def __init__(self, sheet: Sheet) -> None:
+        header = sheet.header
         self.groups: dict[tuple[object, ...], Group] = {}
         self.damaged: dict[str, list[int]] = {}
-        self.timeline = Timeline()
+        self.timeline = Timeline(may_be_rounded=sheet.is_text)
+        self.device = ""
+        self.other_devices: Counter[str] = Counter()
+        self._listed_once: set[tuple[int, float, bool]] = set()  # of collectives
+        self._traits: dict[object, tuple[bool, bool]] = {}
         self._header = header
         self._columns = columns = columns_of(header)
         self._index = columns.index
         self._pipes = {pipe: columns.index[pipe] for pipe in PIPES if pipe in columns.index}
-        names = ("op_type", "unit", *TENSOR_COLUMNS)
+        names = ("op_type", "unit", "block_dim", *TENSOR_COLUMNS)
         described = [columns.index[name] for name in names if name in columns.index]
         self._description = itemgetter(*described, *columns.attributes.values())
-        self._file_op_type = _op_type_in(file.path.stem)
+        self._file_op_type = sheet.op_type
 
-        rows = self._whole_rows(_rows(file, header))
+        rows = self._whole_rows(sheet.rows)
         first_rows = list(islice(rows, _ROWS_FOR_DECIMAL_MARK))
         self.decimal_mark = self._decimal_mark(first_rows)
         for line, cells in chain(first_rows, rows):
@@ -121,20 +136,60 @@ class Table:
                 break
         else:
             return self._note("no duration that can be read", line)
-        mac_us = self._number(cells, "aic_mac")
-        key = (self._description(cells), mac_us and round(math.log(mac_us) / _MAC_STEP))
+        device = self._cell(cells, "device")
+        if device != self.device and self._is_another(device.strip()):
+            return None
+        start_ns = read_start_ns(self._cell(cells, "start"), mark)
+        description = self._description(cells)
+        if (traits := self._traits.get(description)) is None:
+            traits = self._traits[description] = self._traits_of(cells)
+        communicates, is_attention = traits
+        if communicates and self._was_listed(cells, start_ns, duration_us):
+            return None
+        mac_us = is_attention and self._number(cells, "aic_mac")
+        key = (description, mac_us and round(math.log(mac_us) / _MAC_STEP))
         if (group := self.groups.get(key)) is None:
             if fault := self._fault(cells):
                 return self._note(fault, line)
             if len(self.groups) == MAX_OPS:
                 raise too_many_ops()
-            group = self.groups[key] = self._group(line, cells)
+            group = self.groups[key] = self._group(line, cells, communicates)
         group.count += 1
         group.total_us += duration_us
         if group.count <= _ROWS_FOR_COUNTERS:
             self._add_counters(group, cells, duration_us)
-        start_ns = read_start_ns(self._cell(cells, "start"), mark)
-        return self.timeline.add(start_ns, duration_us, group.communicates)
+        context = self._cell(cells, "step"), self._cell(cells, "stream")
+        return self.timeline.add(start_ns, duration_us, group.index, context)
+
+    def _is_another(self, device: str) -> bool:
+        if is_missing(device):
+            return False
+        self.device = self.device or device
+        if device != self.device:
+            self.other_devices[device] += 1
+        return device != self.device
+
+    def _op_type(self, cells: list[str]) -> str:
+        has_type = "op_type" in self._index
+        return (self._cell(cells, "op_type").strip() if has_type else self._file_op_type) or "N/A"
+
+    def _traits_of(self, cells: list[str]) -> tuple[bool, bool]:
+        """Whether the row communicates, and whether it is attention."""
+        op_type = self._op_type(cells)
+        labels = (op_type, self._cell(cells, "unit").strip(), self._cell(cells, "name").strip())
+        communicates = any(map(_COMMUNICATION.match, labels[:2])) or labels[2] == _SECOND_LISTING
+        return communicates, bool(_ATTENTION.search(op_type))
+
+    def _was_listed(self, cells: list[str], start_ns: int | None, duration_us: float) -> bool:
+        """A collective may be listed again as the task that runs it, with the same times."""
+        if start_ns is None:
+            return False
+        is_task = self._cell(cells, "name").strip().startswith(_SECOND_LISTING)
+        if (other := (start_ns, duration_us, not is_task)) in self._listed_once:
+            self._listed_once.remove(other)
+            return True
+        self._listed_once.add((start_ns, duration_us, is_task))
+        return False
 
     def _fault(self, cells: list[str]) -> str:
         """Why a row's duration is not a kernel's; empty if it is."""
@@ -156,15 +211,15 @@ class Table:
             for pipe, time_us in times_us.items():
                 group.pipe_sums_us[pipe] = group.pipe_sums_us.get(pipe, 0.0) + time_us
 
-    def _group(self, line: int, cells: list[str]) -> Group:
-        has_type = "op_type" in self._index
-        op_type = self._cell(cells, "op_type").strip() if has_type else self._file_op_type
+    def _group(self, line: int, cells: list[str], communicates: bool) -> Group:
         unit = self._cell(cells, "unit").strip().upper()
         block_dim = int(self._number(cells, "block_dim") or 0)
         attributes = self._columns.attributes.items()
         return Group(
+            index=len(self.groups),
             line=line,
-            op_type=op_type or "N/A",
+            name=self._cell(cells, "name").strip(),
+            op_type=self._op_type(cells),
             unit="" if is_missing(unit) else unit,
             tensors=tuple(self._cell(cells, name) for name in TENSOR_COLUMNS),
             attributes={
@@ -174,7 +229,7 @@ class Table:
             },
             block_dim=block_dim,
             clock_mhz=self._clock_mhz(cells, block_dim),
-            communicates=bool(_COMMUNICATION.match(unit) or _COMMUNICATION.match(op_type)),
+            communicates=communicates,
         )
 
     def _clock_mhz(self, cells: list[str], block_dim: int) -> float | None:
@@ -193,30 +248,3 @@ class Table:
         if name not in self._index:
             return None
         return read_number(cells[self._index[name]], self.decimal_mark)
-
-
-def _rows(file: TextFile, header: Header) -> Iterator[Row]:
-    lines = islice(file.lines(), header.line, None)
-    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True)
-    line = header.line + 1
-    try:
-        for cells in reader:
-            last_line = header.line + reader.line_num
-            if last_line > line and _has_eaten_rows(cells, header):
-                raise csv.Error
-            yield line, cells
-            line = last_line + 1
-    except csv.Error:
-        problem = "a quote is never closed, or a cell is too long"
-        raise InputError(problem, "mend or delete the line", f"line {line}") from None
-
-
-def _has_eaten_rows(cells: list[str], header: Header) -> bool:
-    """A note may span lines, but it leaves the row whole and holds no row's worth of fields."""
-    most_fields = max(cell.count(header.delimiter) for cell in cells if "\n" in cell)
-    return len(cells) != len(header.titles) or most_fields >= len(header.titles) // 2
-
-
-def _op_type_in(stem: str) -> str:
-    """msmodeling names each file after its op type; people add prefixes and suffixes."""
-    return max(re.findall(r"[A-Z][A-Za-z0-9]+", stem), key=len, default=stem)

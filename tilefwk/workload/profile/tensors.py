@@ -17,6 +17,10 @@ _PERHAPS_REWRITTEN = {
     ".": re.compile(r"\d{4,}|\d{1,3}(,\d{3})+"),
     ",": re.compile(r"\d+,\d+"),
 }
+_NUMBERED_DTYPES = {  # aclDataType's values, which the rows of Triton kernels may hold
+    **{"0": "fp32", "1": "fp16", "2": "int8", "3": "int32", "4": "uint8", "6": "int16"},
+    **{"9": "int64", "10": "uint64", "11": "fp64", "12": "bool", "27": "bf16", "29": "int4"},
+}
 _LONGEST_NUMBER = 40
 _USE_ORIGINAL = "use the profiler's original file, or import the shape columns as text"
 
@@ -49,7 +53,7 @@ def _split(cell: str) -> list[str]:
 def _slot(shape: str, dtype: str, layout: str) -> Slot:
     if shape and not _SHAPE.fullmatch(shape):
         raise InputError(f"the shape {shape[:40]!r} is not a list of known sizes")
-    layout = layout.removeprefix("FORMAT_")
+    layout = re.sub(r"^FORMAT_|(?<=_NZ)_C0_\d+$", "", layout)
     undefined = is_missing(dtype) or dtype.endswith("UNDEFINED")
     return Slot(
         shape=tuple(map(int, shape.split(","))) if shape else (),
@@ -59,7 +63,9 @@ def _slot(shape: str, dtype: str, layout: str) -> Slot:
 
 
 def _dtype(spelling: str) -> str:
+    if spelling.endswith("E8M0"):  # the exponent byte that scales a block of MXFP8
+        return "uint8"
     try:
-        return parse_dtype(spelling)
+        return parse_dtype(_NUMBERED_DTYPES.get(spelling, spelling))
     except InputError:
         raise InputError(f"tilefwk does not model the dtype {spelling[:40]!r}") from None

@@ -1,0 +1,64 @@
+"""Every row of a profile, for what the merged ops cannot tell: order, steps, cores and pipes."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tilefwk.kinds.profiled import Slot
+
+
+@dataclass(frozen=True)
+class RowGroup:
+    """The rows with one type, core type, block count and set of tensors."""
+
+    name: str  # of the first
+    op_type: str
+    unit: str  # AI_CORE, AI_VECTOR_CORE, MIX_AIC, MIX_AIV, AI_CPU, ...; empty if not recorded
+    on_ai_core: bool
+    communicates: bool
+    block_dim: int
+    inputs: tuple[Slot, ...]  # none where they were not recorded, or cannot be read
+    outputs: tuple[Slot, ...]
+    count: int
+    total_us: float
+    pipe_shares: Mapping[str, float]  # each pipe's busy time over the duration, in the first rows
+    op_index: int | None  # among the workload's ops; None if the rows are skipped
+    skip_reason: str
+
+
+class Launch(NamedTuple):
+    group: RowGroup
+    start_us: float | None  # since the first row of the file
+    duration_us: float
+    step: str  # empty where the profile does not say; so is the stream
+    stream: str
+
+
+@dataclass(frozen=True)
+class Launches:
+    """Iterates in the order of the starts, else of the file. Columns keep a million rows small."""
+
+    groups: tuple[RowGroup, ...] = ()
+    group_indices: Sequence[int] = ()
+    starts_us: Sequence[float] = ()  # infinite where there is none
+    durations_us: Sequence[float] = ()
+    contexts: tuple[tuple[str, str], ...] = ()  # each distinct step and stream
+    context_indices: Sequence[int] = ()
+
+    @property
+    def steps(self) -> tuple[str, ...]:
+        """Those that the profile names."""
+        return tuple(dict.fromkeys(step for step, _ in self.contexts if step))
+
+    def __len__(self) -> int:
+        return len(self.durations_us)
+
+    def __iter__(self) -> Iterator[Launch]:
+        for row in sorted(range(len(self)), key=self.starts_us.__getitem__):
+            yield Launch(
+                self.groups[self.group_indices[row]],
+                self.starts_us[row] if math.isfinite(self.starts_us[row]) else None,
+                self.durations_us[row],
+                *self.contexts[self.context_indices[row]],
+            )
