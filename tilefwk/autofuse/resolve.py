@@ -31,7 +31,8 @@ def resolve_config(overrides: Mapping[str, object], environ: Mapping[str, str]) 
 
 def _unmodelled(given: Mapping[str, Value]) -> Iterator[str]:
     for key, value in given.items():
-        if key not in MODELLED_DEFAULTS and (key, value) != ("enable_autofuse", True):
+        is_assumed = key == "autofuse_enable_pass" or (key, value) == ("enable_autofuse", True)
+        if key not in MODELLED_DEFAULTS and not is_assumed:
             yield f"{key} has no effect: CANN reads it, but tilefwk does not model it"
 
 

@@ -83,9 +83,8 @@ def export(
             print(write_bank(kernels, target.chip, output), end="")
             return
         if form == "flags":
-            content = flags_file(
-                _stored_study(workload, target, database), target.chip.name
-            ).encode()
+            study = _stored_study(workload, target, database)
+            content = flags_file(study, workload.ops, target).encode()
             what = "the flags; their times are simulated"
         else:
             content = _content(form, kernels, target.chip.name, layout)
