@@ -125,7 +125,7 @@ FACTOR = tl.constexpr(2)
 def scaled(x, out, cols, BLOCK: tl.constexpr):
     at = tl.program_id(0) * cols + tl.arange(0, BLOCK)
     inside = tl.arange(0, BLOCK) < cols
-    tl.store(out + at, FACTOR * helpers.shifted(tl.load(x + at, mask=inside)), mask=inside)
+    tl.store(out + at, helpers.shifted(tl.load(x + at, mask=inside)) * FACTOR, mask=inside)
 """
 HELPERS = """import triton
 import triton.language as tl
@@ -145,7 +145,7 @@ def test_an_edit_tunes_again_and_a_move_does_not(tmp_path, monkeypatch):
         return bool(tuner.timer.timed)
 
     assert [tunes(), tunes(padding="\n# A remark.\n\n")] == [True, False]
-    assert all(tunes(*edit) for edit in [("+ 1", "+ 2"), ("(2)", "(3)"), ("FACTOR *", "FACTOR +")])
+    assert all(tunes(*edit) for edit in [("+ 1", "+ 2"), ("(2)", "(3)"), ("* FACTOR", "+ FACTOR")])
 
 
 @pytest.mark.parametrize("stale", [False, True])

@@ -15,6 +15,7 @@ from support.template_contract import (
 from tilefwk.cache.args_binding import bind_launch
 from tilefwk.hardware import find_chip
 from tilefwk.kinds import protocols
+from tilefwk.kinds.listed import ListedSpace
 from tilefwk.kinds.pinning import pinned_tiling
 from tilefwk.kinds.registry import composition_of, kind_names, parse_op, template_for
 from tilefwk.kinds.target import Target
@@ -36,6 +37,8 @@ SAMPLES = {
         "parameters": {"block": [16, 32], "mode": ["a", "b"]},
     },
     "graph": GRAPH,
+    "triton": {"kind": "triton", "op": "k", "source": "0", "triton": "3.2.0", "device": "npu"}
+    | {"configs": [{"BLOCK": 16}, {"BLOCK": 32, "multibuffer": False}]},
 }
 
 
@@ -59,6 +62,11 @@ def _user_space(template, tiling):
     assert all(holds(template.describe(tiling)) for holds in template.constraints.values())
 
 
+def _listed_space(template, tiling):
+    assert template.listed()[0] == (template.describe(template.default_tiling()), None)
+    assert (template.describe(tiling), None) in template.listed()
+
+
 def _code(setting):
     assert setting.note if setting.code is None else ast.parse(setting.code, mode="eval")
 
@@ -77,6 +85,7 @@ PROMISES = {
     protocols.TilingBytes: _tiling_bytes,
     TilingSpace: _tiling_space,
     protocols.UserSpace: _user_space,
+    ListedSpace: _listed_space,
     protocols.PyptoForm: lambda template, tiling: _code(template.pypto_setting(tiling)),
     protocols.TritonForm: lambda template, tiling: _code(template.triton_setting(tiling)),
     protocols.RequestOrder: _request_order,

@@ -132,7 +132,7 @@ def test_python_settings_run_and_say_which_kind_has_none(command, tuned, monkeyp
     assert [each["name"] for each in pypto[:3]] == [each.name for each in report.kernels[:3]]
     assert [sizes[0] for sizes in pypto[1]["set_tiles"]()] == [tiling[f"base_{a}"] for a in "mkn"]
     triton = kernels_of(command("export", path, "--format", "triton"), monkeypatch)
-    assert triton[1]["config"]["BLOCK_N"] == tiling["base_n"]
+    assert 1 / 2 < triton[1]["config"]["BLOCK_N"] / tiling["base_n"] < 2  # the nearest power of two
     assert triton[0]["config"]["multibuffer"] is (report.kernels[0].tiling["buffers"] == 2)
     assert (pypto[2]["set_tiles"], triton[2]["config"]) == (None, None)
     assert "no PyPTO form" in pypto[2]["note"]
@@ -141,7 +141,7 @@ def test_python_settings_run_and_say_which_kind_has_none(command, tuned, monkeyp
 
 def pypto_sizes(**fields):
     plan = untuned_plan(tilefwk.make_op(**fields), Target(CHIP))
-    return eval(pypto_setting(plan).code, {"pypto": PYPTO})()
+    return eval(pypto_setting(plan).code, {"pypto": PYPTO})
 
 
 @given(
@@ -152,13 +152,13 @@ def pypto_sizes(**fields):
 def test_cube_tiles_obey_pypto(dtype, m, n, k, trans_b):
     name, size = dtype
     sizes = pypto_sizes(kind="matmul", dtype=name, m=m, n=n, k=k, trans_b=trans_b)
-    for l0, l1 in sizes:
-        assert l1 % l0 == l0 % 16 == l0 * size % 32 == 0
-    (m0, m1), (k0, k1), (n0, n1) = sizes
+    for l0, *in_l1 in sizes:
+        assert {l1 % l0 for l1 in in_l1} == {l0 % 16} == {l0 * size % 32} == {0}
+    (m0, m1), (k0, *depths), (n0, n1) = sizes
     assert m0 * k0 * size <= CHIP.l0a_bytes
     assert n0 * k0 * size <= CHIP.l0b_bytes
     assert m0 * n0 * 4 <= CHIP.l0c_bytes
-    assert (m1 + n1) * k1 * size <= CHIP.l1_bytes
+    assert (m1 * depths[0] + n1 * depths[-1]) * size <= CHIP.l1_bytes
 
 
 @given(
@@ -166,7 +166,7 @@ def test_cube_tiles_obey_pypto(dtype, m, n, k, trans_b):
 )
 def test_vector_tiles_obey_pypto(op, shape):
     sizes = pypto_sizes(kind="vector", op=op, dtype="fp16", inputs=[shape])
-    assert 1 <= len(sizes) <= 4
+    assert len(sizes) == len(shape)
     assert min(sizes) > 0
     assert sizes[-1] * 2 % 32 == 0
 

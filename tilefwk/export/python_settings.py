@@ -17,7 +17,10 @@ def pypto_module(kernels: Sequence[Exported], soc: str) -> str:
 
 
 def triton_module(kernels: Sequence[Exported], soc: str) -> str:
-    usage = "Put a kernel's \"config\" in triton.autotune's list, under your own block names."
+    usage = (
+        'Put a kernel\'s "config" in the list of tilefwk.autotune or triton.autotune, under your '
+        'own block names. Read its "note" first.'
+    )
     return _module("triton", usage, "config", triton_setting, kernels, soc)
 
 
@@ -52,9 +55,16 @@ def _module(
         *STATUS_NOTES,
     )
     lines = [f"# {line}" for note in notes for line in textwrap.wrap(note, 98)]
-    lines += ["", f"import {package}", "", f"SOC = {soc!a}", "KERNELS = ["]
-    for kernel in kernels:
-        facts, setting = kernel.facts(), setting_of(kernel.plan)
+    lines += ["", f"import {package}", "", f"SOC = {soc!a}", ""]
+    settings = [setting_of(kernel.plan) for kernel in kernels]
+    for number, setting in enumerate(settings):
+        # PyPTO parses the source of what a jitted function calls, and cannot parse a lambda's.
+        if package == "pypto" and setting.code:
+            lines += ["", f"def {key}_{number}():", f"    return {setting.code}", ""]
+            settings[number] = setting._replace(code=f"{key}_{number}")
+    lines += ["", "KERNELS = ["]
+    for kernel, setting in zip(kernels, settings, strict=True):
+        facts = kernel.facts()
         fields = {name: facts[name] for name in _FACTS} | dict(setting.details)
         fields |= {"note": setting.note} if setting.note else {}
         lines += ["    {", *(f"        {name!a}: {value!a}," for name, value in fields.items())]

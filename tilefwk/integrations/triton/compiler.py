@@ -164,7 +164,9 @@ def _compile(request: dict[str, Any], compiler: str, timeout: float) -> Verdict:
     overflow = last_overflow(output) if process.returncode > 0 else None
     if overflow:
         return Verdict("overflow", compiler, *overflow, message=str(overflow))
-    return Verdict("error", compiler, message=first_error(output))
+    return Verdict(
+        "error", compiler, message=first_error(output) or f"exit code {process.returncode}"
+    )
 
 
 def _absolute(path: str) -> str:

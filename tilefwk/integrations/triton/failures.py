@@ -28,9 +28,9 @@ def last_overflow(output: str) -> Overflow | None:
 
 
 def first_error(output: str) -> str:
-    """Of a compiler's output: its first complaint, else its last line."""
+    """Of a compiler's output: its first complaint, else its start."""
     found = re.search(r"error: (?!Failed to run BiSheng)(.+)", output)
-    line = found[1] if found else output.strip().rpartition("\n")[2]
+    line = found[1] if found else re.sub("///-.*", "", output)  # triton-ascend's frame
     return "".join(filter(str.isprintable, " ".join(line.split())))[:_LONGEST_REASON]
 
 

@@ -30,7 +30,7 @@ class CustomTemplate(UserSpace[CustomOp], TritonForm[CustomOp]):
 
     def triton_setting(self, tiling: Tiling) -> TileSetting:
         """The user's parameters are their kernel's block sizes."""
-        return triton_config(dict(sorted(self.describe(tiling).items())))
+        return triton_config(dict(sorted(self.describe(tiling).items())), {})
 
     # The baseline
 

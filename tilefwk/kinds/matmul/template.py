@@ -208,7 +208,7 @@ class DenseTemplate(
         return languages.for_pypto(self.problem, self.chip, Tiles.leading(tiling))
 
     def triton_setting(self, tiling: Tiling) -> TileSetting:
-        return languages.for_triton(Tiles.leading(tiling), self.block_dim(tiling))
+        return languages.for_triton(self.problem, self.chip, Tiles.leading(tiling))
 
     # Time
 

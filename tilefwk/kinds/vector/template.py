@@ -251,7 +251,7 @@ class VectorTemplate(
         return languages.for_pypto(self.layout, self.chip, tiling)
 
     def triton_setting(self, tiling: Tiling) -> TileSetting:
-        return languages.for_triton(self.layout, tiling)
+        return languages.for_triton(self.layout, self.chip, tiling)
 
     # Time
 
