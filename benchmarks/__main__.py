@@ -17,6 +17,7 @@ PARTS = {
     "split": "splitter:run",
     "ragged": "lookups:ragged",
     "custom": "lookups:custom",
+    "autotune": "autotuning:run",
     "writer": "long_running:beside_a_writer",
     "memory": "long_running:memory",
     "neighbors": "drifting_stream:run",
