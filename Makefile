@@ -1,8 +1,10 @@
 PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
+VLLM_RELEASES := 0.27.1 0.35.0
+VLLM_PYTHON := .venv/vllm/bin/python
 
-.PHONY: refit accuracy demo test soak check constraints bench golden wheels
+.PHONY: test-vllm refit accuracy demo test soak check constraints bench golden wheels
 
 demo: .venv/.user
 	$(BIN)/tilefwk demo
@@ -13,6 +15,14 @@ test: .venv/.dev .venv/.python3.10 .venv/.torch .venv/.upstream-triton
 soak: .venv/.dev .venv/.torch
 	TILEFWK_SOAK=1 $(BIN)/pytest --numprocesses 2 tests/faults/test_kills.py tests/faults/test_races.py \
 		tests/autotune/test_compiler.py
+# Once for each release of vLLM that the plugin knows, with the runtime distribution.
+test-vllm: .venv/vllm/.imports $(VLLM_RELEASES:%=.venv/vllm/%)
+	$(BIN)/uv pip install --quiet --python $(VLLM_PYTHON) --reinstall-package tilefwk-runtime ./runtime
+	for release in $(VLLM_RELEASES); do PYTHONPATH=.venv/vllm/$$release $(VLLM_PYTHON) -P -m pytest \
+		--noconftest -s tests/integrations/against_vllm.py || exit 1; done
+
+soak: .venv/.dev
+	TILEFWK_SOAK=1 $(BIN)/pytest --numprocesses 2 tests/faults/test_kills.py tests/faults/test_races.py
 
 check: .venv/.dev
 	$(BIN)/python tools/check.py
@@ -60,6 +70,15 @@ $(BIN)/uv:
 	$(BIN)/uv python find 3.10 >/dev/null 2>&1 || ! command -v micromamba >/dev/null || \
 		micromamba create --quiet --yes --prefix $(CURDIR)/.venv/python3.10 --channel conda-forge python=3.10
 	@touch $@
+
+.venv/vllm/.imports: tests/integrations/vllm-imports.txt | $(BIN)/uv
+	$(PYTHON) -m venv .venv/vllm
+	$(VLLM_PYTHON) -m pip install --quiet --no-compile torch==2.13.0
+	$(BIN)/uv pip install --quiet --no-compile --python $(VLLM_PYTHON) --requirement $<
+	@touch $@
+
+.venv/vllm/0.%: | .venv/vllm/.imports
+	$(BIN)/uv pip install --quiet --no-compile --python $(VLLM_PYTHON) --no-deps --target $@ vllm==0.$*
 
 .venv/.%: pyproject.toml constraints.txt | $(BIN)/uv
 	$(INSTALL) --editable '.[$*]'

@@ -36,11 +36,14 @@ _TABLE: tuple[tuple[str, str, _Range, _Range], ...] = (
     ("gradient_cycles", "a score's gradient", (0.2, 0.1, 0.5), (0.1, 0.05, 0.3)),
     ("atomic_factor", "an atomic add over a store", (2, 1, 4), (2, 1, 4)),
 )
-# Of the stock kernel for TND, which only A2 and A3 have. Decodes on few cores show both.
+# Of the stock kernel for TND, which only A2 and A3 have. Decodes that leave some cores with a row
+# more than the others show one core's rate.
 _STOCK = (
-    Constant("core_read_bytes_per_cycle", 70, 50, 85, "keys from HBM, by one core"),
-    Constant("strided_read_bytes_per_cycle", 38, 35, 43, "the same where KV heads interleave"),
-    Constant("strided_start_us", 40, 10, 60, "empirical: reading an L2's worth of those first"),
+    Constant("core_read_bytes_per_cycle", 62, 45, 85, "keys from HBM, by one core"),
+    Constant("strided_read_bytes_per_cycle", 36, 30, 44, "the same where KV heads interleave"),
+    Constant("strided_start_us", 40, 10, 80, "empirical: reading the first L2's worth of those"),
+    Constant("stock_softmax_cycles", 0.15, 0.07, 0.25, "a score"),
+    Constant("stock_mask_cycles", 0.2, 0.05, 0.5, "empirical: a score of a row's last block"),
 )
 
 MODEL = CostModel(

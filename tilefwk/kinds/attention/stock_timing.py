@@ -95,18 +95,20 @@ class DealtBatch:
         again_us = timing.memory_us(shape, loaded, touched, self.used_cores, constants) - first_us
         key_bytes = 4 * op.head_dim * op.kv_heads * touched
         cold = timing.miss_share(shape.chip, key_bytes, constants) if op.l2 == "warm" else 1.0
-        if op.kv_heads > 1 and op.group > 1:
+        if is_strided := op.kv_heads > 1 and op.group > 1:
             first_us += (
                 cold * min(key_bytes / shape.chip.l2_bytes, 1) * constants["strided_start_us"]
             )
         key_us = first * first_us / max(touched, 1)
         key_us += (1 - first) * again_us / max(loaded - touched, 1)
         # One core waits longer for a key from HBM than for one that is in L2.
-        hbm_cycles = (
-            1 / constants[f"{'strided' if op.kv_heads > 1 else 'core'}_read_bytes_per_cycle"]
+        rate = "strided_read_bytes_per_cycle" if is_strided else "core_read_bytes_per_cycle"
+        slower = first * cold * max(1 / constants[rate] - rates.load_cycles, 0.0)
+        rates = rates._replace(
+            load_cycles=rates.load_cycles + slower,
+            score_cycles=constants["stock_softmax_cycles"],
+            mask_cycles=constants["stock_mask_cycles"],
         )
-        slower = first * cold * max(hbm_cycles - rates.load_cycles, 0.0)
-        rates = rates._replace(load_cycles=rates.load_cycles + slower)
         whole = np.maximum(self._blocks - 1, 0)
         widths = np.array([0 * keys + COLUMN_KEYS, keys - whole * COLUMN_KEYS])
         closes = np.array([[0], [1]])
