@@ -15,14 +15,12 @@ test: .venv/.dev .venv/.python3.10 .venv/.torch .venv/.upstream-triton
 soak: .venv/.dev .venv/.torch
 	TILEFWK_SOAK=1 $(BIN)/pytest --numprocesses 2 tests/faults/test_kills.py tests/faults/test_races.py \
 		tests/autotune/test_compiler.py
+
 # Once for each release of vLLM that the plugin knows, with the runtime distribution.
 test-vllm: .venv/vllm/.imports $(VLLM_RELEASES:%=.venv/vllm/%)
 	$(BIN)/uv pip install --quiet --python $(VLLM_PYTHON) --reinstall-package tilefwk-runtime ./runtime
 	for release in $(VLLM_RELEASES); do PYTHONPATH=.venv/vllm/$$release $(VLLM_PYTHON) -P -m pytest \
 		--noconftest -s tests/integrations/against_vllm.py || exit 1; done
-
-soak: .venv/.dev
-	TILEFWK_SOAK=1 $(BIN)/pytest --numprocesses 2 tests/faults/test_kills.py tests/faults/test_races.py
 
 check: .venv/.dev
 	$(BIN)/python tools/check.py

@@ -1,25 +1,22 @@
 """`order_requests`: what it gains under the published time model, and what a call costs."""
 
-import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from itertools import product
-from typing import Any
 
 import numpy as np
-from sqlalchemy import bindparam, create_engine, select
 
 import tilefwk
-from benchmarks.comparing import Row, cpu_seconds, in_turn, ratio
+from benchmarks.comparing import Row, in_turn, ratio
+from benchmarks.lookups import median_seconds, point_queries
 from benchmarks.order_reference import GROUP, HEAD_DIM, Batch, lengths
-from benchmarks.stores import tuned_store
+from benchmarks.stores import large_store, tuned_store
 from tilefwk.base.arithmetic import Floats, Integers
-from tilefwk.storage.tables import entries
 
 BATCHES_PER_CELL = {16: 40, 32: 40, 64: 20, 128: 8, 256: 4}  # by the count of decodes
 KV_HEADS = (1, 2, 4, 8)
 STREAM_STEPS, OUTPUT_TOKENS = 3000, 300
-CALLS = 500
+CALLS = 200
 _ROUNDING_US = 1e-6
 
 
@@ -118,33 +115,16 @@ def misses() -> Iterator[Row]:
         )
 
 
-def seconds_per_call(call: Callable[[Any], object], arguments: list[Any]) -> float:
-    return cpu_seconds(lambda: list(map(call, arguments))) / len(arguments)
-
-
 def speed() -> Iterator[Row]:
-    """Of the slowest count of KV heads, on batches in which a swap is found and made."""
-    kernels = [{"kind": "matmul", "dtype": "bf16", "m": m, "n": 256, "k": 256} for m in (16, 32)]
-    with tuned_store(kernels) as (url, report):
-        engine = create_engine(url)
-        statement = select(entries).where(entries.c.hash == bindparam("hash"))
-        hashes = random.Random(0).choices([kernel.hash for kernel in report.kernels], k=CALLS)
-
-        def query(wanted: str) -> object:
-            with engine.connect() as connection:
-                return connection.execute(statement, {"hash": wanted}).one()
-
+    """Of the slowest count of KV heads, on new batches, in most of which a swap is made."""
+    with large_store([]) as (url, _), point_queries(url) as (query, _):
         for decodes in (32, 128, 256):
             draw, rows = np.random.default_rng(0), []
             batches = [lengths(draw, decodes).tolist() for _ in range(CALLS)]
             for kv_heads in KV_HEADS:
                 heads = {"q_heads": GROUP * kv_heads, "kv_heads": kv_heads}
                 call = partial(tilefwk.order_requests, **heads, soc="910B2", max_swaps=1)
-                ways = (
-                    partial(seconds_per_call, call, batches),
-                    partial(seconds_per_call, query, hashes),
-                )
+                ways = (partial(median_seconds, each, batches) for each in (call, query))
                 what = f"`order_requests` of {decodes} with `max_swaps=1` / a prepared query"
-                rows.append(ratio(what, *in_turn(*ways, rounds=5), at_most=2))
+                rows.append(ratio(what, *in_turn(*ways, rounds=7), at_most=2))
             yield max(rows, key=lambda row: row.figure)
-        engine.dispose()

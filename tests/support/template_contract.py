@@ -9,6 +9,7 @@ from tilefwk.cache.launch import LaunchRecord
 from tilefwk.hardware import find_chip
 from tilefwk.kinds.pinning import pinned_tiling
 from tilefwk.kinds.protocols import Modelled
+from tilefwk.kinds.protocols import RequestOrder
 from tilefwk.kinds.registry import parse_op, template_for
 from tilefwk.kinds.target import Target
 from tilefwk.kinds.template import Apply, Baseline
@@ -23,6 +24,8 @@ def legal_tilings(template, count=4, seed=0):
     """The default and up to `count` random legal points of the grid."""
     random = np.random.default_rng(seed)
     points = np.stack([random.choice(each.values, 2000) for each in template.parameters], axis=1)
+    if isinstance(template, RequestOrder):
+        points = random.random(points.shape).argsort(axis=1)
     legal = map(as_tiling, points[template.legal(points)][: 3 * count])
     found = [tiling for tiling in legal if not template.violations(tiling)]
     return [template.default_tiling(), *found[:count]]
