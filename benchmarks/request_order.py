@@ -117,7 +117,7 @@ def misses() -> Iterator[Row]:
 
 def speed() -> Iterator[Row]:
     """Of the slowest count of KV heads, on new batches, in most of which a swap is made."""
-    with large_store([]) as (url, _), point_queries(url) as (query, _):
+    with large_store() as (url, _), point_queries(url) as (query, _):
         for decodes in (32, 128, 256):
             draw, rows = np.random.default_rng(0), []
             batches = [lengths(draw, decodes).tolist() for _ in range(CALLS)]

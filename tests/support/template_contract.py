@@ -8,8 +8,7 @@ import numpy as np
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.hardware import find_chip
 from tilefwk.kinds.pinning import pinned_tiling
-from tilefwk.kinds.protocols import Modelled
-from tilefwk.kinds.protocols import RequestOrder
+from tilefwk.kinds.protocols import Modelled, RequestOrder
 from tilefwk.kinds.registry import parse_op, template_for
 from tilefwk.kinds.target import Target
 from tilefwk.kinds.template import Apply, Baseline
