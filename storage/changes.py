@@ -10,6 +10,7 @@ from tilefwk.storage.database import Database
 from tilefwk.storage.one_text import as_one_text, text_rows
 from tilefwk.storage.tables import changes, revision
 
+WRONG_TILINGS = "wrong"  # logged in place of a hash when a tiling is found wrong, or cleared
 _KEPT_US = 600_000_000  # an open cache reads the log every second
 _REVISION = select(revision.c.number)
 _SINCE = as_one_text(select(changes).where(changes.c.number > bindparam("number")))
@@ -28,8 +29,8 @@ def read_revision(database: Database) -> int:
     return max((int(row.number) for row in database.rows(_REVISION)), default=0)
 
 
-def raise_revision(connection: Connection, changed: Iterable[tuple[str, str]] | None) -> None:
-    """Log the (hash, family hash) of each entry that is changing; None if any may.
+def raise_revision(connection: Connection, changed: Iterable[tuple[str, str]]) -> None:
+    """Log the (hash, family hash) of each entry that is changing.
 
     The number rises to the clock, so that a store put in another's place never has the same one.
     """
@@ -39,8 +40,6 @@ def raise_revision(connection: Connection, changed: Iterable[tuple[str, str]] | 
     connection.execute(insert(revision), {"number": number})
     is_useless = (changes.c.number < number - _KEPT_US) | (changes.c.number > previous)
     connection.execute(delete(changes).where(is_useless))
-    if changed is None:
-        return
     words = " ".join(word for pair in changed for word in pair)
     connection.execute(insert(changes), {"number": number, "previous": previous, "hashes": words})
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlalchemy import Connection, select
 
-from tilefwk.storage.changes import raise_revision
+from tilefwk.storage.changes import WRONG_TILINGS, raise_revision
 from tilefwk.storage.database import Database, upsert
 from tilefwk.storage.tables import measurements
 
@@ -70,7 +70,7 @@ def save_measurement(connection: Connection, kernel_hash: str, measurement: Meas
     keys = ["hash", "candidate_hash"]
     connection.execute(insert.on_conflict_do_update(index_elements=keys, set_=row))
     if measurement.is_wrong != bool(stored and stored.is_wrong):
-        raise_revision(connection, None)  # any plan that an open cache holds may have this tiling
+        raise_revision(connection, [(WRONG_TILINGS, WRONG_TILINGS)])
 
 
 def merge_measurement(connection: Connection, kernel_hash: str, measurement: Measurement) -> None:

@@ -59,6 +59,17 @@ def test_a_write_drops_only_the_plans_that_it_changes(database_url):
         assert cache.lookup(measured, SOC).timing == "measured"
 
 
+def test_a_tiling_that_is_found_wrong_drops_no_other_plan():
+    tune(kept := matmul(16))
+    measure(op := tilefwk.make_op(**KERNEL))
+    with tilefwk.open_cache() as cache:
+        plan = cache.lookup(kept, SOC)
+        assert cache.lookup(op, SOC).tiling == {"block": 2}
+        measure(op, check=lambda run: run["is_default"])
+        wait_until(lambda: cache.lookup(op, SOC).tiling == {"block": 1})
+        assert cache.lookup(kept, SOC) is plan
+
+
 def test_an_open_cache_serves_what_a_new_one_would(monkeypatch):
     monkeypatch.setattr("tilefwk.serving.index._PAGE_ROWS", 2)
     draw, ops, hashes = random.Random(0), [matmul(16 * n) for n in range(1, 9)], {}

@@ -53,6 +53,10 @@ class HeldPlans:
                 self.by_id.pop(id(served.op), None)
                 served.op, self.by_id[id(op)] = op, served
 
+    def all_hits(self) -> list[Served]:
+        with self.lock:
+            return list(self.hits.values())
+
     def drop_changed(self, changed: Changed) -> None:
         hashes, families = changed.hashes, changed.family_hashes
         self.drop(

@@ -24,7 +24,7 @@ class Index:
     def __init__(self, database: Database) -> None:
         self.is_offline = False  # then it answers from memory alone
         self.damaged: set[str] = set()  # the entries that were warned of
-        self.wrong = WrongTilings(database)  # when they change, its owner makes a new index
+        self.wrong = WrongTilings(database)  # its owner replaces them when they change
         self._database = database
         self._families: OrderedDict[str, Family] = OrderedDict()
         self._outdated: set[str] = set()

@@ -153,7 +153,7 @@ class TilingCache:
     def _refresh(self, *, wait: bool) -> None:
         try:
             if not self._mirror.index.is_offline:
-                self._mirror.refresh(wait=wait)
+                self._mirror.refresh(wait=wait, in_lookup=not wait)
         except StoreError as error:
             self._go_offline(error)
 

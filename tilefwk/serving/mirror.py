@@ -4,9 +4,11 @@ import threading
 import time
 
 from tilefwk.base.errors import StoreError
+from tilefwk.plans.kernel import KernelPlan
 from tilefwk.serving.held import HeldPlans
 from tilefwk.serving.index import Index
-from tilefwk.storage.changes import read_changes, read_revision
+from tilefwk.serving.wrong_tilings import WrongTilings
+from tilefwk.storage.changes import WRONG_TILINGS, read_changes, read_revision
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_hashes
 
@@ -27,11 +29,11 @@ class Mirror:
         """Without a query. None for a server, which cannot tell so."""
         return None if self._stamp is None else self._stamp != self._database.stamp()
 
-    def refresh(self, *, wait: bool) -> None:
+    def refresh(self, *, wait: bool, in_lookup: bool = False) -> None:
         """Without `wait`, it leaves the work to a thread that is already at it."""
         if self._refreshing.acquire(blocking=wait):
             try:
-                self._refresh()
+                self._refresh(in_lookup)
             finally:
                 self._refreshing.release()
 
@@ -52,16 +54,32 @@ class Mirror:
         self._refreshing, self.index.lock = threading.Lock(), threading.Lock()
         self.plans.begin_in_child()
 
-    def _refresh(self) -> None:
+    def _refresh(self, in_lookup: bool) -> None:
         database = self._database
         stamp, revision = database.stamp(), read_revision(database)
         if revision != self._revision:
             if not database.exists():
                 raise StoreError(f"the store {database.name} is gone; restore it, or tune again")
             if changed := read_changes(database, self._revision, revision):
+                if WRONG_TILINGS in changed.hashes:
+                    if in_lookup:  # every held plan must be checked, which is the background's job
+                        return
+                    self._drop_wrong_plans()
                 self.index.note(changed)
                 self.plans.drop_changed(changed)
             else:
                 self.index = Index(database)
                 self.plans.drop(lambda served: True)
         self._stamp, self._revision = stamp, revision
+
+    def _drop_wrong_plans(self) -> None:
+        """A tiling that is cleared may take the place of any plan."""
+        before, wrong = self.index.wrong, WrongTilings(self._database)
+        self.index.wrong = wrong
+        sound = {
+            served
+            for served in (self.plans.all_hits() if wrong.includes(before) else ())
+            if isinstance(served.plan, KernelPlan)
+            and not wrong.of_plan(served.plan, served.tally.target)
+        }
+        self.plans.drop(lambda served: served not in sound)

@@ -42,6 +42,11 @@ class WrongTilings:
     def __bool__(self) -> bool:
         return bool(self._reasons)
 
+    def includes(self, other: "WrongTilings") -> bool:
+        """Whether all that was wrong there still is."""
+        pairs = other._reasons.items()
+        return all(kernels.keys() <= self._reasons.get(name, {}).keys() for name, kernels in pairs)
+
     def of_plan(self, plan: KernelPlan, target: Target) -> str | None:
         """How its tiling failed, if it did."""
         return self.reason(plan.op, target, plan.tiling, plan.launch, plan.timing)

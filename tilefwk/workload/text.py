@@ -53,7 +53,9 @@ def text_file(path: Path) -> TextFile:
         _require_at_most(status.st_size, MAX_PROFILE_BYTES)
         return TextFile(path, _encoding(path), status.st_size)
     except OSError as error:
-        raise InputError(f"cannot be read ({error.strerror})", "check the path") from None
+        is_example = path.parts[:1] == ("examples",) and not Path("examples").exists()
+        fix = "`tilefwk examples` writes the manual's files" if is_example else "check the path"
+        raise InputError(f"cannot be read ({error.strerror})", fix) from None
 
 
 def _require_at_most(size_bytes: int, limit_bytes: int) -> None:
