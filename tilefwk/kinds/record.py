@@ -19,7 +19,7 @@ Dtype = Annotated[str, BeforeValidator(parse_dtype)]
 Size = Annotated[StrictInt, Field(ge=0, le=MAX_ELEMENTS)]
 PositiveSize = Annotated[StrictInt, Field(ge=1, le=MAX_ELEMENTS)]
 
-BOOKKEEPING = frozenset({"name", "count", "measured_us", "assumed"})
+BOOKKEEPING = frozenset({"name", "step", "count", "measured_us", "assumed"})
 """The fields that say where an op came from. Every other field is part of its hash."""
 
 _FOREIGN_KEYS = {
@@ -53,6 +53,7 @@ class Op(BaseModel):
     """False for a kind that only the program which defines it can run."""
 
     name: Annotated[str, Field(max_length=1000, coerce_numbers_to_str=True)] = ""
+    step: Annotated[str, Field(max_length=1000, coerce_numbers_to_str=True)] = ""  # a forward pass
     count: Annotated[StrictInt, Field(ge=1, le=MAX_COUNT)] = 1
     l2: Literal["cold", "warm"] = "cold"
     tiling: dict[str, StrictInt | str] | None = None

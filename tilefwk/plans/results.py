@@ -57,6 +57,7 @@ class KernelResult:
     order: tuple[int, ...] | None = None  # of the requests, under the route `order`
     knowledge: dict[str, int] | None = None  # the tiling in the fields of MatMulV3's bank
     is_refuted: bool = False  # the profiled kernel is clearly faster, so `apply` is none
+    step: str = ""  # the forward pass that it belongs to
 
     @property
     def is_miss(self) -> bool:
@@ -88,6 +89,18 @@ class UntimedKernel:
     timing = UNTIMED
     default_us = time_us = gain = gain_range = None
     is_tie = is_worth_measuring = False
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """The count-weighted times of the kernels of one forward pass."""
+
+    name: str
+    timing: str
+    default_us: float
+    time_us: float
+    gain: float
+    is_tie: bool
 
 
 @dataclass(frozen=True)
@@ -156,6 +169,21 @@ class Report:
         }
 
     @property
+    def by_step(self) -> dict[str, "Report"]:
+        """The kernels of each named step as a report of their own, in the input's order."""
+        steps: dict[str, list[KernelResult]] = {}
+        for kernel in self.kernels:
+            steps.setdefault(kernel.step, []).append(kernel)
+        return {name: Report(self.soc, tuple(own), ()) for name, own in steps.items() if name}
+
+    @property
+    def steps(self) -> tuple[StepResult, ...]:
+        return tuple(
+            StepResult(name, part.timing, part.default_us, part.time_us, part.gain, part.is_tie)
+            for name, part in self.by_step.items()
+        )
+
+    @property
     def totals(self) -> dict[str, dict[str, float]]:
         """The count-weighted times of the measured kernels, and of the simulated ones."""
         return {
@@ -195,7 +223,8 @@ class Report:
 
     def to_json(self) -> dict[str, Any]:
         derived = {name: getattr(self, name) for name in _DERIVED_FIELDS}
-        return {"soc": self.soc} | derived | asdict(self)
+        steps = [asdict(step) for step in self.steps]
+        return {"soc": self.soc} | derived | {"steps": steps} | asdict(self)
 
 
 def result_of(
@@ -233,6 +262,7 @@ def result_of(
         apply_note=plan.apply_note,
         order=plan.order,
         knowledge=plan.knowledge,
+        step=op.step,
     )
     return held_to_profile(result)
 

@@ -32,6 +32,7 @@ from tilefwk.workload import ProfileSummary
 
 _MOST_NOTES = 4
 _MOST_SAVERS = 3
+_MOST_STEPS = 12
 _MOST_PRODUCTS = 12
 _DOUBTFUL_GAIN = 1.5  # published gains of tuning on real chips are near 1.2x
 
@@ -59,6 +60,7 @@ def summary(
             headers |= {column.header for column in table.columns}
             shown += savers
         yield ""
+        yield from map(wrapped, _first(list(_steps(report)), _MOST_STEPS if top else None))
         yield from map(wrapped, _totals(report))
         yield from map(wrapped, _legend(shown, headers))
         yield from map(wrapped, _banks(report, _MOST_PRODUCTS if top else None))
@@ -123,14 +125,23 @@ def _worth_applying(kernel: KernelResult) -> str:
     return "" if kernel.children else kernel.route
 
 
-def _totals(report: Report) -> Iterator[str]:
+def _steps(report: Report) -> Iterator[str]:
+    for name, part in report.by_step.items():
+        yield from _sums(f"Step {name[:60]}", part)
+
+
+def _sums(heading: str, report: Report) -> Iterator[str]:
     """Measured and simulated times are never added up."""
     for timing, part in report.by_timing.items():
-        total = f"Total, {timing}: {time_text(part.default_us)} us by default"
+        total = f"{heading}, {timing}: {time_text(part.default_us)} us by default"
         if sources := {kernel.source for kernel in part.kernels} - {"default"}:
             how = "pinned" if sources == {"pinned"} else "tuned"
             total += f", {time_text(part.time_us)} us {how} ({_total_gain(part)})"
         yield total + "."
+
+
+def _totals(report: Report) -> Iterator[str]:
+    yield from _sums("Total", report)
     for kernel in by_weight(report):
         if kernel.references_us:
             others = ", ".join(f"{n} {time_text(us)}" for n, us in kernel.references_us.items())

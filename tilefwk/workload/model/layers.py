@@ -16,16 +16,17 @@ _PREFILL_CHUNK_TOKENS = 8192  # servers feed a longer prompt in chunks
 
 
 def model_fields(model: Architecture, serving: ServingShape) -> Iterator[Fields]:
-    """A prefill step for each context length, then a decode step for each batch size."""
+    """For each context length, a prefill step and a decode step of each batch size."""
     contexts = tuple(dict.fromkeys(serving.context_lengths))
     steps = [
         _Step(model, serving, f"prefill {length}", 1, min(length, _PREFILL_CHUNK_TOKENS), (length,))
         for length in contexts
     ]
     for batch in dict.fromkeys(serving.batch_sizes):
-        steps.append(_Step(model, serving, f"decode b{batch}", batch, 1, contexts))
+        steps += [_Step(model, serving, f"decode b{batch}", batch, 1, (kv,)) for kv in contexts]
     for step in steps:
-        yield from (fields for fields in step.kernels() if fields["count"])
+        name = step.name + f" kv{step.contexts[0]}" * (step.q_len == 1 and len(contexts) > 1)
+        yield from (fields | {"step": name} for fields in step.kernels() if fields["count"])
 
 
 def _share(total: int, chips: int, what: str, parallelism: str = "tensor") -> int:
