@@ -161,6 +161,8 @@ def test_a_schedule_measures_from_the_folder_where_it_was_added(tmp_path):
 def test_a_prefect_flow_measures_as_a_direct_run_does(tmp_path):
     path = write_ops(tmp_path, [TINY, MATMUL])
     command = script(tmp_path, f'grep -q \'"kind": "matmul"\' "$1" && echo 7 && exit\n{QUICK}')
-    report = run_json("tune", path, "--measure", command, "--trials", 2, "--measure-repeats", 1)
+    options = ("--trials", 2, "--measure-repeats", 1, "--device", "0,1")
+    report = run_json("tune", path, "--measure", command, *options)
+    assert all(report["device"]["runs_by_device"].values())
     times = [(each["timing"], each["default_us"], each["time_us"]) for each in report["kernels"]]
     assert times == [("measured", 400, 100), ("measured", 7, 7)]

@@ -1,6 +1,7 @@
 """A measured search starts from the same kernel at other shapes."""
 
 import math
+from collections import Counter
 from statistics import mean
 
 from support.cli import MATMUL
@@ -50,12 +51,10 @@ def test_a_last_winner_that_is_only_a_local_best_does_not_end_the_search():
 
 def test_what_has_failed_at_two_shapes_is_not_run_again():
     device = FakeDevice(lambda run: run["tiling"]["tile"] <= 64 and bowl_us(run["tiling"], 128))
-    failed = [
-        {str(each.tiling) for each in tune(shaped(n), measure=device).device.failures}
-        for n in SIZES[:3]
-    ]
-    assert failed[0] & failed[1]
-    assert not failed[0] & failed[1] & failed[2]
+    failures = Counter(
+        str(each.tiling) for n in SIZES for each in tune(shaped(n), measure=device).device.failures
+    )
+    assert max(failures.values()) == 2
 
 
 def test_a_borrowed_winner_is_checked_like_any_other():
@@ -80,5 +79,5 @@ def test_a_modelled_kernel_runs_the_winner_of_its_neighbour():
 
     (first,) = tune(MATMUL, measure=time_us, trials=0).kernels
     wider = MATMUL | {"k": 2 * MATMUL["k"]}
-    (second,) = tune(wider, measure=time_us, trials=0, measure_candidates=2).kernels
-    assert (first.time_us, second.time_us) == (50, 50)
+    second = tune(wider, measure=time_us, trials=0, measure_candidates=2)
+    assert (first.time_us, second.time_us, second.device.runs) == (50, 50, 3 + 10)

@@ -17,7 +17,7 @@ from tilefwk.search.kernel import SearchResult
 from tilefwk.space import Tiling, as_tiling
 from tilefwk.tuning.kernel import search_kernel
 from tilefwk.tuning.measure_plan import MeasureJob
-from tilefwk.tuning.other_shapes import OtherShape
+from tilefwk.tuning.other_shapes import OtherShape, screenings_needed
 
 _BORROWED = 2  # winners of the nearest shapes
 _POOL = 4000  # of the model's fastest tilings
@@ -64,7 +64,7 @@ def modelled_finalists(
     others = _far_apart(found, [template.default_tiling(), *first])
     offers = chain(first, (each for each in others if not _did_badly(each, shapes)))
     tilings = list(islice(filter(is_new_and_sound, offers), job.candidates))
-    return Finalists(tilings, found.rejections, job.measuring.repeats)
+    return Finalists(tilings, found.rejections, screenings_needed(shapes, job.measuring.repeats))
 
 
 def _did_badly(tiling: Tiling, shapes: Sequence[OtherShape]) -> bool:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
-from statistics import median
 from typing import Any
 
 from tilefwk.kinds.pinning import tiling_of
@@ -16,14 +15,12 @@ from tilefwk.search.discrete import search_space
 from tilefwk.space import Tiling
 from tilefwk.tuning.finalists import Finalists
 from tilefwk.tuning.measure_plan import CUSTOM_FINALISTS, MeasureJob
-from tilefwk.tuning.other_shapes import OtherShape, always_fails
+from tilefwk.tuning.other_shapes import OtherShape, always_fails, noise_reach, screenings_needed
 from tilefwk.tuning.warm_start import WarmStart
 
 _SMALL_SPACE = 12  # tilings; a warm start would run as many
 _USUAL_TILINGS = 14  # with the baseline; past that, only a step that has just paid leads to more
 _LAST_STEPS = 5  # runs that a misled search keeps for steps from its best
-_DEVIATIONS = 4  # of one run's noise: a tiling further behind the leader is really slower
-_NEAR_ENOUGH = 0.025  # if that reaches no further, which of the near ones wins matters little
 
 
 def searched_finalists(
@@ -38,6 +35,7 @@ def searched_finalists(
     search = _Search(job, template, runner, baseline)
     is_warm = bool(shapes) and math.prod(len(p.values) for p in template.parameters) > _SMALL_SPACE
     with suppress(OutOfRunsError):
+        search.retry()
         if is_warm:
             search.from_other_shapes(shapes, may_stop_early)
         else:
@@ -47,14 +45,12 @@ def searched_finalists(
     # Free, unless a point was measured before there was a check: that runs now.
     right = (tiling for tiling in working if runner.run_once(tiling) is not None)
     tilings = list(islice(right, min(job.candidates, CUSTOM_FINALISTS)))
-    if not is_warm or not tilings:
-        return Finalists(tilings, search.rejections, job.measuring.repeats)
-    reach = _DEVIATIONS * median(shape.noise for shape in shapes)
-    first_us = [search.times_us[each] or math.inf for each in tilings]
-    near = sum(each <= first_us[0] * (1 + reach) for each in first_us)
-    if near == 1 or reach < _NEAR_ENOUGH:
-        return Finalists(tilings, search.rejections, screenings=1)
-    return Finalists(tilings[:near], search.rejections, job.measuring.repeats)
+    screenings = screenings_needed(shapes if is_warm else (), job.measuring.repeats)
+    if is_warm and tilings and screenings > 1:
+        first_us = [search.times_us[each] or math.inf for each in tilings]
+        near = sum(each <= first_us[0] * (1 + noise_reach(shapes)) for each in first_us)
+        tilings, screenings = (tilings, 1) if near == 1 else (tilings[:near], screenings)
+    return Finalists(tilings, search.rejections, screenings)
 
 
 class _Search:
@@ -68,23 +64,18 @@ class _Search:
         self.times_us = {t: runner.first_run_us(t) for t in stored if t not in self._to_retry}
         spent = sum(runner.is_ours(each) for each in self.times_us if each != baseline)
         self.runs_left = job.candidates - spent
-        self._baseline, self._candidates, self._extra_runs = (
-            baseline,
-            job.candidates,
-            job.extra_candidates,
-        )
+        self._job, self._baseline = job, baseline
         self.rejections: dict[str, int] = {}
 
     def from_other_shapes(self, shapes: Sequence[OtherShape], may_stop_early: bool) -> None:
         """The sampler gets the whole budget only where they mislead, or the user asks for it."""
         warm = WarmStart(self._template, shapes, self._run, self.times_us)
         warm.search()
-        self._retry()
         while True:
             leader = warm.best
             if warm.is_misled or not may_stop_early:
-                if self._extra_runs:
-                    self.runs_left += self._extra_runs
+                if self._job.extra_candidates:
+                    self.runs_left += self._job.extra_candidates
                     self._as_if_cold(shapes)
                 self.by_sampler(self.runs_left - _LAST_STEPS, shapes)
                 warm.start_afresh()
@@ -99,7 +90,6 @@ class _Search:
             warm.start_afresh()
 
     def by_sampler(self, runs: int, shapes: Sequence[OtherShape] = ()) -> None:
-        self._retry()
         if runs > 0 and self.runs_left > 0:
             self.rejections = search_space(
                 self._template,
@@ -111,17 +101,18 @@ class _Search:
                 hints=[each for shape in shapes for each in shape.slowdowns.items()],
             ).rejections
 
-    def _retry(self) -> None:
+    def retry(self) -> None:
         """Pardoned failures, and tilings whose runs were another device's."""
-        for tiling in self._to_retry:
-            self._run(tiling)
+        for tiling in self._to_retry[: self._job.candidates]:
+            self.runs_left -= 1
+            self.times_us[tiling] = self._runner.run_once(tiling)
 
     def _as_if_cold(self, shapes: Sequence[OtherShape]) -> None:
         """The very search that a first shape gets, so that a misled one ends no worse."""
         search_space(
             self._template,
             partial(self._run_unless_hopeless, shapes),
-            evaluations=self._candidates,
+            evaluations=self._job.candidates,
             seed=self._settings.seed,
             known=[(self._baseline, self.times_us[self._baseline])],
             sampler=self._settings.new_sampler(),
@@ -132,9 +123,8 @@ class _Search:
 
     def _run(self, tiling: Tiling) -> float | None:
         if tiling not in self.times_us:
-            if self.runs_left <= 0 or (
-                self.times_us.keys() - {tiling} and time.monotonic() > self._deadline
-            ):
+            is_late = len(self.times_us) > 1 and time.monotonic() > self._deadline
+            if self.runs_left <= 0 or is_late:
                 raise OutOfRunsError
             self.runs_left -= 1
             self.times_us[tiling] = self._runner.run_once(tiling)

@@ -21,6 +21,8 @@ from tilefwk.storage.measurements import Measurement, read_measurements
 from tilefwk.tuning.measure_plan import MeasureJob
 
 _MOST_SHAPES = 4
+_DEVIATIONS = 4  # of one run's noise: a tiling further behind the leader is really slower
+_NEAR_ENOUGH = 0.025  # if that reaches no further, which of the near ones wins matters little
 _FAILURES_TO_AVOID = 2  # shapes; a limit that stopped one shape may have moved for the next
 _MOST_ENTRIES = 1000  # the newest, among which those are sought
 
@@ -32,7 +34,7 @@ class OtherShape:
     offset: tuple[float, ...]  # its sizes over those of this shape, in octaves
     winner: Tiling | None
     slowdowns: dict[Tiling, float | None]  # a time over that shape's best; None if it failed
-    noise: float  # of one run, as a share of its time
+    noise: float | None = None  # of one run, as a share of its time
 
 
 def other_shapes(job: MeasureJob, template: Template[Any], database: Database) -> list[OtherShape]:
@@ -56,6 +58,17 @@ def always_fails(tiling: Tiling, shapes: Sequence[OtherShape]) -> bool:
     return len(results) >= _FAILURES_TO_AVOID and not any(results)
 
 
+def noise_reach(shapes: Sequence[OtherShape]) -> float:
+    """By what share one run can make a tiling seem slower than an equal one."""
+    known = [each.noise for each in shapes if each.noise is not None]
+    return _DEVIATIONS * median(known) if known else math.inf
+
+
+def screenings_needed(shapes: Sequence[OtherShape], repeats: int) -> int:
+    """On a quiet device, one run of each finalist finds the leader."""
+    return 1 if noise_reach(shapes) < _NEAR_ENOUGH else repeats
+
+
 def _shape(template: Template[Any], entry: Entry, stored: Sequence[Measurement]) -> OtherShape:
     times_us = [
         (m.tiling, None if m.failure else median(m.samples_us)) for m in stored if m.has_run
@@ -70,7 +83,7 @@ def _shape(template: Template[Any], entry: Entry, stored: Sequence[Measurement])
     series += [m.samples_us for m in stored if m.samples_us[2:]]
     winner = _adapted(template, entry.tiling)
     return OtherShape(
-        _offset(entry, template.op), winner, slowdowns, noise_of(*series) if series else 0.0
+        _offset(entry, template.op), winner, slowdowns, noise_of(*series) if series else None
     )
 
 

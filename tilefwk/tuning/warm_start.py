@@ -83,7 +83,7 @@ class WarmStart:
         """Whether this shape belies the nearest other one, or that one the next."""
         best_us = self._time_us(self.best)
         slowdowns = {each: us and us / best_us for each, us in self._times_us.items()}
-        here = OtherShape((0.0,) * len(self._shapes[0].offset), self.best, slowdowns, 0.0)
+        here = OtherShape((0.0,) * len(self._shapes[0].offset), self.best, slowdowns)
         pairs = zip([here, self._shapes[0]], self._shapes, strict=False)
         is_rugged = any(map(self._is_rugged, [here, *self._shapes]))
         return not self._winners or any(self._belies(*pair, is_rugged) for pair in pairs)
