@@ -29,7 +29,7 @@ def test_lookup_serves_the_first_that_compiles_then_the_winner(mode):
     assert server.timer.launched == [4096, 512, 512, 512]
     assert out.equal(2 * x)
     (miss,) = wait_until(lambda: [each for each in queued() if each.count == 3])
-    assert (miss.kind, miss.name) == ("triton", "double cols=300 float32")
+    assert (miss.kind, miss.name) == ("triton", "double cols=300 float32 interpreted")
     by_rows(server, 200)
     assert best(server) == 1024
 
@@ -47,7 +47,7 @@ def test_lookup_and_strict_serve_a_buckets_winner(mode):
         mode(name)
         by_rows(server := tuned(kernels.double, 512, 1024, **options), 150)
         assert server.timer.launched == [1024]
-    with pytest.raises(tilefwk.MissError, match="double cols=512 float32 was never tuned"):
+    with pytest.raises(tilefwk.MissError, match=r"double cols=512 .* was never tuned"):
         by_rows(server, 300)
     assert server.timer.launched == [1024]
 

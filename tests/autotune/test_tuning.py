@@ -220,6 +220,16 @@ def test_a_bucket_shares_one_winner_but_not_with_the_plain_key():
     assert stored_count() == 2
 
 
+def test_an_empty_batch_proves_nothing_and_stores_no_winner():
+    tuner, empty = tuned(kernels.double, 256, 128, timer=Timer(float)), torch.zeros(0, 200)
+    for _ in range(2):
+        tuner[(0,)](empty, empty, 200)
+    assert (tuner.timer.launched, stored_count()) == ([256, 128, 256, 256], 0)
+    x, out = by_rows(tuner)
+    assert (best(tuner), out.equal(2 * x), stored_count()) == (256, True, 1)
+    assert list(tuner.cache.values()) == [tuner.best_config]
+
+
 def test_one_config_is_never_timed():
     by_rows(tuner := tuned(kernels.double, 256))
     assert (tuner.timer.timed, best(tuner), stored_count()) == ([], 256, 0)

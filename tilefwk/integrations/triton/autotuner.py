@@ -63,7 +63,7 @@ class Autotuner(tritons.Autotuner):  # type: ignore[misc]
         passed |= {"do_bench": options.get("do_bench") or default_timer(fn)}  # type: ignore[dict-item]
         keys = list(key.values() if isinstance(key, dict) else key)
         super().__init__(fn, fn.arg_names, configs, keys, **passed)
-        if is_interpreted(fn) and not options.get("do_bench"):
+        if is_interpreted(fn):
             self.do_bench = passed["do_bench"]  # `warmup` and `rep` would ask for a device
         with located(place="soc"):
             self.chip = find_chip(options["soc"]) if options.get("soc") is not None else None
@@ -135,7 +135,7 @@ class Autotuner(tritons.Autotuner):  # type: ignore[misc]
                 f"{seconds:.2f}s; best config selected: {config};"
             )
         if getattr(self, "auto_profile_dir", None) and not is_interpreted(self.fn):
-            from tilefwk.integrations.triton.tuning import kept_buffers
+            from tilefwk.integrations.triton.judging import kept_buffers
 
             self.nargs = dict(zip(self.arg_names, launch.args, strict=False))
             with kept_buffers(launch):
@@ -154,6 +154,7 @@ class Autotuner(tritons.Autotuner):  # type: ignore[misc]
         if max(len(choices), len(self._choices)) >= _MOST_KEYS:
             choices.clear()
             self._choices.clear()
+            self.cache.clear()
         problem = self.problem(launch)
         name = digest(canonical_json(problem.op.identity()))
         choices[key] = choice = self._choices.get(name) or Choice(problem)

@@ -15,8 +15,8 @@ import triton
 from tilefwk.base.errors import InputError
 from tilefwk.hardware import Chip, find_chip
 from tilefwk.integrations.triton.source import is_triton, layers
+from tilefwk.kinds.triton import INTERPRETER
 
-INTERPRETER = "interpreter"
 _VISIBLE_DEVICES = {"npu": "ASCEND_RT_VISIBLE_DEVICES", "cuda": "CUDA_VISIBLE_DEVICES"}
 
 
@@ -24,7 +24,6 @@ _VISIBLE_DEVICES = {"npu": "ASCEND_RT_VISIBLE_DEVICES", "cuda": "CUDA_VISIBLE_DE
 class Backend:
     device: str  # it is in the key beside the chip, which the user may have named wrongly
     chip: Chip
-    is_ascend: bool
     version: str
 
 
@@ -43,7 +42,7 @@ def backend_of(kernel: Any, chip: Chip | None) -> Backend:
             chip = find_chip(name)
     version = f"{triton.__version__}{_fork_version()}"
     # Of a chip that is not ours only the name is used, but every entry has a whole one.
-    return Backend(device, chip or replace(find_chip("A2"), name=name), bool(chip), version)
+    return Backend(device, chip or replace(find_chip("A2"), name=name), version)
 
 
 def device_name(kernel: Any) -> str:

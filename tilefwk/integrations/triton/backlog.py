@@ -75,16 +75,18 @@ def _tune(op: TritonOp, target: Target, scopes: list[dict[str, Any]]) -> tuple[s
         if tuner.source != op.source:
             why_not = "its source here is not the server's"
             continue
-        tuner.chip = tuner.chip or target.chip  # the server may have named it in patch_triton
         launch = rebuilt_launch(tuner, op.arguments, functions)
         problem = tuner.problem(launch)
         ours, theirs = problem.op.identity(), op.identity()
-        if differing := [name for name in ours if ours[name] != theirs[name]]:
+        differing = [name for name in ours if ours[name] != theirs[name]]
+        differing += ["toolchain"] * (problem.target.toolchain not in ("", target.toolchain))
+        if differing:
             why_not = f"it differs from the server's in: {', '.join(differing)}"
             continue
         grids = dict(zip(map(id, problem.configs), op.arguments["grids"], strict=True))
+        # The device is the server's, which may have named its chip in `patch_triton`.
         launch, problem = replace(launch, grids=grids), replace(problem, target=target)
-        tuned_winner(problem, launch, needs_output=True)
+        tuned_winner(problem, launch)
         return TUNED, ""
     return NEEDS_MODULE, why_not
 

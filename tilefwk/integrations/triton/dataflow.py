@@ -18,6 +18,11 @@ def write_only_arguments(kernel: Any) -> list[str]:
     return [name for name in kernel.arg_names if _uses(kernel, name, 0) == {"store"}]
 
 
+def has_output(kernel: Any) -> bool:
+    uses = (use for name in kernel.arg_names for use in _uses(kernel, name, 0))
+    return any(use.startswith(("store", "atomic_")) for use in uses)
+
+
 def _uses(kernel: Any, argument: str, depth: int) -> set[str]:
     """`store`, and whatever else is done with pointers that derive from the argument."""
     tree, outer = syntax_tree(kernel), outer_values(kernel)

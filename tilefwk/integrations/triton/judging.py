@@ -1,7 +1,7 @@
 """Which configs compile and give the right output. Nothing here is timed."""
 
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from tilefwk.base.errors import InputError, TilefwkError
 from tilefwk.cache.key import canonical_json, digest
 from tilefwk.integrations.triton.buffers import Buffers, Changes
-from tilefwk.integrations.triton.dataflow import write_only_arguments
+from tilefwk.integrations.triton.dataflow import has_output, write_only_arguments
 from tilefwk.integrations.triton.failures import is_compile_failure, reason_of
 from tilefwk.integrations.triton.launch import Launch
 from tilefwk.integrations.triton.problem import Problem
@@ -35,6 +35,28 @@ class Judgement:
 class _OutError(Exception):
     def __init__(self, judgement: Judgement) -> None:
         self.judgement = judgement
+
+
+class NoOutputError(InputError):
+    """The launch wrote nothing, as with an empty batch, so no config was shown to be right."""
+
+    position = 0  # of the first config that is not out
+
+
+def check_failure(problem: Problem, launch: Launch, position: int) -> str | None:
+    """The reason, if this config fails the user's check as it is now."""
+    with kept_buffers(launch) as buffers:
+        judge = Judge(problem, launch, buffers)
+        return None if judge.passes_check(position) else judge.judgements[position].failure
+
+
+@contextmanager
+def kept_buffers(launch: Launch) -> Iterator[Buffers]:
+    buffers = Buffers(launch.arguments)
+    try:
+        yield buffers
+    finally:
+        buffers.restore()
 
 
 def run_with_hooks(
@@ -62,7 +84,7 @@ class Judge:
         self._check = problem.tuner.check
         self._has_marked = False
         self.judgements: dict[int, Judgement] = {}
-        self.has_output = False
+        self._wrote: set[bool] = set()
 
     def judge_all(self, known: Mapping[int, Judgement]) -> None:
         """Launches only those of which `known` says too little. Raises if none may win."""
@@ -77,6 +99,11 @@ class Judge:
         reasons = {at: each.failure for at, each in self.judgements.items() if each.failure}
         if len(reasons) == len(everything):
             raise self._problem.all_out_error(reasons)
+        if self._wrote == {False} and has_output(self._launch.kernel):
+            problem = f"{self._problem.op.label} changed no tensor, so no config can be checked"
+            error = NoOutputError(problem, "launch it on real data, or give the decorator `inputs`")
+            error.position, self.judgements = min(self.judgements.keys() - reasons), {}
+            raise error
 
     def passes_check(self, position: int) -> bool:
         """As the check is now, which no digest can tell: it may read anything."""
@@ -174,7 +201,7 @@ class Judge:
         except _OutError as out:
             self.judgements[position] = out.judgement
             raise
-        self.has_output |= bool(changes)
+        self._wrote.add(bool(changes))
         return changes
 
     def _launch_once(self, position: int) -> tuple[Changes, str | None]:

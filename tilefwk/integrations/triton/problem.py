@@ -8,12 +8,12 @@ from typing import Any
 
 from tilefwk.base.errors import InputError, TilefwkError, suggest
 from tilefwk.cache.key import canonical_json, digest
-from tilefwk.integrations.triton.backend import INTERPRETER, backend_of
+from tilefwk.integrations.triton.backend import backend_of
 from tilefwk.integrations.triton.compiler import check_triton, compiler_version
 from tilefwk.integrations.triton.launch import Launch, config_fields
 from tilefwk.integrations.triton.source import code_text, layers, plain_value, value_digest
 from tilefwk.kinds.target import Target
-from tilefwk.kinds.triton import TritonOp, TritonTemplate
+from tilefwk.kinds.triton import INTERPRETER, TritonOp, TritonTemplate
 from tilefwk.report.text import tiling_text
 
 
@@ -23,7 +23,6 @@ class Problem:
     op: TritonOp
     target: Target
     configs: Sequence[Any]  # Triton's, one for each of the op's; others name them by position
-    asks_compiler: bool  # the interpreter has no buffers, so the compiler says what overflows
 
     @cached_property
     def template(self) -> TritonTemplate:
@@ -36,7 +35,9 @@ class Problem:
         return f"config {position + 1} ({tiling_text(self.op.configs[position])})"
 
     def overflow_of(self, position: int, launch: Launch) -> str | None:
-        if not self.asks_compiler:
+        """The interpreter has no buffers, so for a named chip the compiler says what overflows."""
+        is_rehearsal = self.op.device == INTERPRETER != self.target.chip.name
+        if not (is_rehearsal and compiler_version()):
             return None
         verdict = check_triton(soc=self.target.chip, **launch.specialised(self.configs[position]))
         return verdict.message if verdict.verdict == "overflow" else None
@@ -75,8 +76,7 @@ def problem_of(tuner: Any, launch: Launch, listed: Sequence[Any], kept: Sequence
         check=tuner.check_digest,
     )
     target = Target(backend.chip, toolchain=os.environ.get("TILEFWK_TOOLCHAIN", ""))
-    asks_compiler = backend.device == INTERPRETER and backend.is_ascend and compiler_version()
-    return Problem(tuner, op, target, list(configs.values()), bool(asks_compiler))
+    return Problem(tuner, op, target, list(configs.values()))
 
 
 def source_digest(kernel: Any) -> str:

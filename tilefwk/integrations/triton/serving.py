@@ -82,6 +82,7 @@ class Choice:
         self._winner: int | None = None
         self._has_stand_in = False
         self._uncompiled: dict[int, str] = {}  # a failure takes the compiler a second each time
+        self._idle_sizes: set[str] = set()
         self.is_settled = False  # then `update` is not needed any more
         self._take(0)
 
@@ -124,27 +125,34 @@ class Choice:
     def _take(self, position: int) -> None:
         self._position, self.config = position, self._problem.configs[position]
         self.keywords = config_keywords(self._problem.tuner.fn, self.config)
+        # Libraries read the choices from Triton's own table.
+        self._problem.tuner.cache[(*self._op.key.values(), *self._op.dtypes.values())] = self.config
 
     def _settle(self, launch: Launch, mode: str) -> None:
+        # These need torch, which a process that only checks its kernels may lack.
+        from tilefwk.integrations.triton.judging import NoOutputError, check_failure
+        from tilefwk.integrations.triton.recorded import sizes_digest
+
         problem, position = self._problem, 0
         is_alone = len(problem.configs) == 1  # there is nothing to choose, and so nothing to store
         with problem.tuner.lock:
-            if self.is_settled:
+            if self.is_settled or (self._idle_sizes and sizes_digest(launch) in self._idle_sizes):
                 return
             stored = None if is_alone else self._store.read(self._stored_plan)
             failure = None
             if stored:
                 position = problem.position_of(stored.tiling)
             if (stored or is_alone) and problem.tuner.check and mode == TUNE:
-                from tilefwk.integrations.triton.tuning import check_failure
-
                 failure = check_failure(problem, launch, position)
             if is_alone and failure:
                 raise problem.all_out_error({0: failure})
-            if not is_alone and (failure or not stored):
-                position = self._tune(launch)
-            self._take(position)
-            self.is_settled = True
+            try:
+                self._take(position if is_alone or (stored and not failure) else self._tune(launch))
+                self.is_settled = True
+            except NoOutputError as idle:  # a launch of other sizes tunes it
+                log.warning("%s", idle)
+                self._idle_sizes.add(sizes_digest(launch))
+                self._take(idle.position)
 
     def _stored_plan(self, database: Database) -> KernelPlan | None:
         target, entries = self._problem.target, EntryReader(database, index=self._store.index)

@@ -112,12 +112,10 @@ def layers(kernel: Any) -> Iterator[Any]:
 
 def python_function(kernel: Any) -> FunctionType | None:
     """What a jitted function wraps, under the compiler or the interpreter; else None."""
-    with suppress(AttributeError):
-        wrappers = list(layers(kernel))
-        if wrappers and _is_tritons(type(wrappers[-1]).__module__):
-            function: FunctionType = wrappers[-1].fn
-            return function
-    return None
+    if not any(_is_tritons(each.__module__) for each in type(kernel).__mro__):
+        return None
+    inner = vars(kernel).get("fn") if hasattr(kernel, "__dict__") else None
+    return inner if isinstance(inner, FunctionType) else python_function(inner)
 
 
 def source_text(kernel: Any) -> str:

@@ -2,18 +2,24 @@
 
 import logging
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
-from tilefwk.base.errors import InputError, StoreError, TilefwkError
+import numpy as np
+
+from tilefwk.base.errors import StoreError, TilefwkError
 from tilefwk.base.home import database_url
 from tilefwk.base.limits import MAX_DEVICE_RUNS
 from tilefwk.cache.key import canonical_json, digest
 from tilefwk.integrations.triton.backend import device_name
 from tilefwk.integrations.triton.buffers import Buffers
-from tilefwk.integrations.triton.judging import COMPILER, Judge, Judgement, run_with_hooks
+from tilefwk.integrations.triton.judging import (
+    COMPILER,
+    Judge,
+    Judgement,
+    check_failure,
+    kept_buffers,
+    run_with_hooks,
+)
 from tilefwk.integrations.triton.launch import Launch
 from tilefwk.integrations.triton.problem import Problem
 from tilefwk.integrations.triton.recorded import sizes_digest
@@ -41,17 +47,14 @@ _LEAST_US = 1e-3  # a timer may round down to 0
 log = logging.getLogger(__name__)
 
 
-def tuned_winner(problem: Problem, launch: Launch, *, needs_output: bool = False) -> int:
-    """The position of the winner, which is stored. The launch's tensors are left as they were.
-
-    With `needs_output`, it refuses arguments on which the kernel writes nothing to compare.
-    """
+def tuned_winner(problem: Problem, launch: Launch) -> int:
+    """The position of the winner, which is stored. The launch's tensors are left as they were."""
     key = function_key(problem.op, problem.target)
     with Database() as database:
         if database.read_only:
             raise StoreError(f"the store {database.name} is read-only")
         with taking_turns(database_url(), key.hash, _WAIT_SECONDS):
-            return _Tuning(problem, launch, database).winner(needs_output)
+            return _Tuning(problem, launch, database).winner()
 
 
 def unstored_winner(problem: Problem, launch: Launch) -> int:
@@ -60,23 +63,7 @@ def unstored_winner(problem: Problem, launch: Launch) -> int:
         tempfile.TemporaryDirectory(prefix="tilefwk-store-") as folder,
         Database(f"sqlite:///{folder}/tilefwk.db") as database,
     ):
-        return _Tuning(problem, launch, database).winner(needs_output=False)
-
-
-def check_failure(problem: Problem, launch: Launch, position: int) -> str | None:
-    """The reason, if this config fails the user's check as it is now."""
-    with kept_buffers(launch) as buffers:
-        judge = Judge(problem, launch, buffers)
-        return None if judge.passes_check(position) else judge.judgements[position].failure
-
-
-@contextmanager
-def kept_buffers(launch: Launch) -> Iterator[Buffers]:
-    buffers = Buffers(launch.arguments)
-    try:
-        yield buffers
-    finally:
-        buffers.restore()
+        return _Tuning(problem, launch, database).winner()
 
 
 class _Timer:
@@ -94,8 +81,7 @@ class _Timer:
         times_ms = tuner.do_bench(
             lambda: run_with_hooks(tuner, launch, config), quantiles=_QUANTILES
         )
-        median_ms: Any = times_ms[0] if hasattr(times_ms, "__len__") else times_ms
-        return 1e3 * float(median_ms) or _LEAST_US
+        return 1e3 * float(np.ravel(times_ms)[0]) or _LEAST_US
 
 
 class _Tuning:
@@ -105,6 +91,7 @@ class _Tuning:
         self._tilings = problem.template.tilings
         self._timer = _Timer(problem, launch)
         self._device = Device(MeasureSettings(self._timer, device=device_name(launch.kernel)))
+        self._device.warned.add("alarm")  # Triton has no timeout in any thread
         self._sizes = sizes_digest(launch)
         self._runner = KernelRunner(
             problem.template,
@@ -116,7 +103,7 @@ class _Tuning:
             seed=0,
         )
 
-    def winner(self, needs_output: bool) -> int:
+    def winner(self) -> int:
         problem, database = self._problem, self._database
         known = self._known_judgements()
         if plan := self._stored():  # another rank was first, or the check has rejected it
@@ -131,7 +118,7 @@ class _Tuning:
         with recorded_run(database, "autotune", op.label, soc, {"device": op.device}, 1) as run_id:
             with kept_buffers(self._launch) as buffers:
                 self._timer.buffers = buffers
-                position = self._time(self._judge(known, buffers, needs_output))
+                position = self._time(self._judge(known, buffers))
                 arguments = self._launch.hook_arguments(problem.configs[position])
                 problem.tuner.pre_hook(arguments, reset_only=True)
             plan = self._stored()
@@ -161,9 +148,7 @@ class _Tuning:
         known = self._runner.measurement(self._tilings[position])
         return not known.failure or known.checked_by == COMPILER
 
-    def _judge(
-        self, known: dict[int, Judgement], buffers: Buffers, needs_output: bool
-    ) -> list[int]:
+    def _judge(self, known: dict[int, Judgement], buffers: Buffers) -> list[int]:
         """Gives the configs that may win. The reasons are stored even if there is none."""
         judge = Judge(self._problem, self._launch, buffers)
         try:
@@ -171,9 +156,6 @@ class _Tuning:
         except TilefwkError:
             self._record(judge.judgements, known)
             raise
-        if needs_output and not judge.has_output:
-            problem = "on the rebuilt arguments it writes nothing that could be compared"
-            raise InputError(problem, "give the decorator `inputs`")
         self._record(judge.judgements, known)
         return sorted(at for at, each in judge.judgements.items() if not each.failure)
 

@@ -7,6 +7,7 @@ from pydantic import Field, StrictBool, StrictFloat, StrictInt, StrictStr
 from tilefwk.kinds.record import Op
 
 Fields: TypeAlias = dict[str, StrictBool | StrictInt | StrictFloat | StrictStr]
+INTERPRETER = "interpreter"
 
 
 class TritonOp(Op):
@@ -35,7 +36,9 @@ class TritonOp(Op):
 
     def summary(self) -> str:
         values = (f"{name}={value}" for name, value in sorted(self.key.items()))
-        return " ".join([self.op, *values, "/".join(sorted(set(self.dtypes.values())))]).strip()
+        dtypes = "/".join(sorted(set(self.dtypes.values())))
+        words = [self.op, *values, dtypes, "interpreted" * (self.device == INTERPRETER)]
+        return " ".join(filter(None, words))
 
     def sizes(self) -> tuple[float, ...]:
         """None, since no key may lend its winner: a block for 200 columns is wrong for 300."""

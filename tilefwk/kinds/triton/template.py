@@ -8,7 +8,7 @@ import numpy as np
 
 from tilefwk.kinds.listed import ListedSpace
 from tilefwk.kinds.template import Apply, Baseline
-from tilefwk.kinds.triton.record import TritonOp
+from tilefwk.kinds.triton.record import INTERPRETER, TritonOp
 from tilefwk.space import Candidates, Check, Parameter, Tiling, TilingFields
 
 _UNSET = None  # the first label of each parameter, since a config need not set them all
@@ -52,6 +52,11 @@ class TritonTemplate(ListedSpace[TritonOp]):
     @property
     def apply(self) -> Apply:
         return "autotune"
+
+    @property
+    def apply_note(self) -> str:
+        note = "These times are the interpreter's: they say nothing of a device, which tunes anew."
+        return note if self.op.device == INTERPRETER else ""
 
     def default_tiling(self) -> Tiling:
         return self.tilings[0]
