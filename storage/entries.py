@@ -55,7 +55,7 @@ def read_same_problems(database: Database, problem_hashes: Sequence[str]) -> lis
     return [entry for entry in found if isinstance(entry, Entry)]
 
 
-def read_time_sources(database: Database, problem_hashes: Sequence[str]) -> set[str]:
+def read_sources_of(database: Database, problem_hashes: Sequence[str]) -> set[str]:
     """Under which cost models and toolchain tags these problems have entries."""
     query = select(entries.c.timer).distinct()
     found = (query.where(entries.c.problem_hash.in_(some)) for some in in_batches(problem_hashes))

@@ -107,7 +107,7 @@ class UsageWriter:
             count = self._add_up(tally)
             if tally.unmeasured:
                 tally.unmeasured = False
-                self._toolchains.add(tally.op, tally.target, tally.key)
+                self._toolchains.add(tally.key, tally.target)
             if tally.source in MISSES and not self._database.read_only:
                 missed = self._missed_like(tally)
                 missed.count += count

@@ -1,5 +1,6 @@
 """Splits one op under any settings, and times the plans in closed form."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from tilefwk.kinds.attention.stages import Rates, rates_for
 from tilefwk.kinds.attention.tiling_data import NO_TASKS, Plan
 from tilefwk.sim.constants import Constants
 from tilefwk.sim.memory import contended_us
+from tilefwk.space import Tiling
 from tilefwk.split import POLICIES, BlockTimes, loops, split_words, unpack
 
 _KEPT_ROWS = 2**18  # in all cached grids together
@@ -32,19 +34,23 @@ class Planner:
 
     def __init__(self, shape: Shape, constants: Constants) -> None:
         self.shape, self.constants = shape, constants
-        self.rates = rates_for(shape.op, shape.chip, constants)
         self._words: dict[Settings, Integers] = {}
-        self._last: tuple[Settings, Plan] | None = None
+        self._last: tuple[Tiling, Plan] | None = None
         self._grids: dict[tuple[int, int], _Weighed] = {}
         self._grid_rows = 0
 
-    def plan(self, settings: Settings) -> Plan:
+    @cached_property
+    def rates(self) -> Rates:
+        return rates_for(self.shape.op, self.shape.chip, self.constants)
+
+    def plan(self, tiling: Tiling) -> Plan:
         last = self._last
-        if last is None or last[0] != settings:
+        if last is None or last[0] != tiling:
+            settings = Settings(*tiling)
             words = tuple(self._split(settings).tolist())
             result = unpack(words, settings.cores, self.shape.vectors)
             tasks = result.fd_res if self.shape.kernel.merges else NO_TASKS
-            last = self._last = settings, Plan(*settings[:2], settings.fd_slice, result.ends, tasks)
+            last = self._last = tiling, Plan(*settings[:2], settings.fd_slice, result.ends, tasks)
         return last[1]
 
     def time_us(self, settings: Settings, constants: Constants) -> float:

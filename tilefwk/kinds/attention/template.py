@@ -201,7 +201,7 @@ class AttentionTemplate(Modelled[AttentionOp], Executable[AttentionOp], TilingSp
         return (Tensor((shape.s1, shape.s1), "int8"),) * (self.op.sparse_mode == SparseMode.TREE)
 
     def _plan(self, tiling: Tiling) -> Plan:
-        return self.planner.plan(Settings(*tiling))
+        return self.planner.plan(tuple(tiling))
 
     def tiling_data(self, tiling: Tiling) -> bytes:
         return tiling_data.encode(self.shape, self._plan(tiling))
