@@ -14,10 +14,12 @@ from typing import NamedTuple
 import numpy as np
 import timings
 from matplotlib.figure import Figure
+from timings.matmul import RANKED
 
 import tilefwk
 from tilefwk.calibrate.fitting import Observation, held_out_times_us
 from tilefwk.kinds.registry import kind_named
+from tilefwk.plans.gains import TIE_RATIO
 from tilefwk.plans.results import KernelResult
 
 ROOT = Path(__file__).parents[1]
@@ -81,6 +83,50 @@ def regret(sweep: Sequence[Prediction], field: str | None) -> float:
     """The measured time of the tiling that `field` ranks first, or of any, over the best one's."""
     picks = [min(sweep, key=lambda each: getattr(each, field))] if field else sweep
     return mean(p.row.measured_us for p in picks) / min(p.row.measured_us for p in sweep)
+
+
+def record_table(groups: Groups) -> Iterator[list[object]]:
+    """As `score_matmul.py` judges: the pick is the default unless the model claims a win."""
+    shapes = defaultdict(list)
+    for each in groups[RANKED]:
+        shapes[each.row.sweep].append(each)
+    columns = []
+    for field in ("shipped_us", "held_out_us"):
+        regrets, untuned, claims, ratios = [], [], [], []
+        for stock, *records in shapes.values():
+            offers = [
+                (
+                    getattr(each, field) / getattr(stock, field),
+                    each.row.measured_us / stock.row.measured_us,
+                )
+                for each in records
+            ]
+            wins = [offer for offer in offers if offer[0] * TIE_RATIO < 1]
+            _, picked = min(wins, key=lambda offer: (offer[0], -offer[1]), default=(1, 1))
+            best = min(1, *(measured for _, measured in offers))
+            regrets.append(picked / best)
+            untuned.append(1 / best)
+            claims += [picked] * bool(wins)
+            ratios += offers
+        near = [offer for offer in ratios if offer[1] < LARGE_GAIN]
+        columns.append(
+            [
+                f"{geometric_mean(regrets):.3f}",
+                f"{sum(each > TIE_RATIO for each in claims)} of {len(claims)}",
+                "{:.1f}% ({:.0f}%)".format(
+                    *np.percentile(errors(*zip(*near, strict=True)), [50, 90])
+                ),
+                error_cell(groups["matmul 910B3"], field),
+            ]
+        )
+    figures = (
+        f"Pick / best, on {len(shapes)} shapes; {geometric_mean(untuned):.3f} untuned",
+        "Claimed wins that are losses on the chip",
+        f"Error of a record's time over the default's, on the {len(near)} within {LARGE_GAIN}x of it",
+        f"Error of the default's time, on {len(groups['matmul 910B3'])} shapes",
+    )
+    yield ["Figure", "Shipped", "Cross-validated", "Target"]
+    yield from map(list, zip(figures, *columns, ("1.02", "none", "", ""), strict=True))
 
 
 def profile_table(groups: Groups, reference: Path) -> Iterator[list[object]]:
@@ -177,6 +223,7 @@ def main() -> None:
     if arguments.only != "gains":
         groups = predictions(reference)
         write_table("groups", scorer_table(groups, reference))
+        write_table("records", record_table(groups))
         write_table("profiles", profile_table(groups, reference))
         plot(groups, PAGE.with_suffix(".png"))
     if arguments.only != "errors":

@@ -62,7 +62,7 @@ def _shapes(reference: Path) -> Iterator[Observation]:
             fields["l2"] = as_in_a_model(MatmulOp.parse(fields)).l2
             soc, group, weight = PROFILE_CHIPS[source], f"matmul {source}", 2.0
         elif source == "aic":
-            soc, group, weight = "910B2", "matmul 910B", 1.5
+            soc, group, weight = "910B2", "matmul 910B", 3.0
             chip = chip_named(soc)
             if row["dtype"] == "int8":
                 moved_bytes = m * k * _QUANTISE_BYTES_PER_ELEMENT
@@ -94,7 +94,7 @@ def _tilings(reference: Path) -> Iterator[Observation]:
         fields |= {"kind": "matmul", "l2": "warm", "operator": "MatMulV3"}
         stock_us = median(float(row["default_us"]) for row in rows)
         stock = observe(fields, rows[0]["soc"], stock_us, group="matmul 910B3", unit=shape)
-        yield stock
+        yield replace(stock, weight=0.5)
         if ratios := list(_safe_records(stock.template, rows)):
             ranked = replace(stock, group=RANKED, sweep=shape)
             yield replace(ranked, weight=_RANKING_WEIGHT)

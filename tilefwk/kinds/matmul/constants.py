@@ -13,7 +13,7 @@ _A2 = (
     Constant("merge_us", 2.0, 1.0, 5.0, "waking the vector cores to add slices of K"),
     Constant("cube_factor", 1.02, 1.0, 1.15, "cube time over that at peak rate"),
     Constant("cube_step_cycles", 23, 2, 62, "starting the cube on a base block"),
-    Constant("scalar_step_cycles", 200, 100, 250, "scalar work for a base block"),
+    Constant("scalar_step_cycles", 200, 100, 320, "scalar work for a base block"),
     Constant("load_factor", 1.1, 1.0, 1.8, "time of a line into L1 over that at port rate"),
     Constant("load_wait_cycles", 190, 60, 600, "latency of a load into L1"),
     Constant("miss_wait_cycles", 300, 100, 500, "more latency from HBM"),
@@ -27,7 +27,8 @@ _A2 = (
     Constant("l2_usable", 0.8, 0.5, 1.0, "share of L2 that holds data for rereads"),
     Constant("l2_for_output", 0.5, 0.05, 0.8, "share of L2 in which output may stay"),
     Constant("odd_pitch_factor", 1.91, 1.3, 2.2, "memory time of rows not aligned to 32 bytes"),
-    Constant("aliased_pitch_factor", 1.3, 1.0, 2.0, "port time of rows 32 KiB apart"),
+    Constant("aliased_pitch_factor", 1.3, 1.0, 3.0, "port time of a row's first line, 32 KiB on"),
+    Constant("ragged_factor", 1.2, 1.0, 2.0, "port time of pieces that straddle lines"),
     Constant("overlap", 3.0, 1.5, 8.0, "exponent that joins core time and memory time"),
 )
 _STOCK_V3 = (
@@ -50,6 +51,8 @@ _DIFFERENT_ON_950: dict[str, dict[str, Any]] = {
     "l2_efficiency": {"physical": 0.95, "high": 1.0},
     "odd_pitch_factor": {"physical": 1.08, "low": 1.05},
     "aliased_pitch_factor": {"physical": 1.0},
+    "ragged_factor": {"physical": 1.0},
+    "scalar_step_cycles": {"high": 250},
     "overlap": {"physical": 6.0, "high": 12.0},
 }
 _950 = tuple(replace(each, **_DIFFERENT_ON_950.get(each.name, {})) for each in _A2)

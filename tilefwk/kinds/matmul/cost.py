@@ -28,6 +28,7 @@ from tilefwk.sim.program import CoreWork, Phase, Program, Run
 _L0_MOVE_CYCLES = 47
 _LOAD_SCALAR_CYCLES = 125
 _ALIASED_PITCH_BYTES = 32 * 1024  # empirical: rows this far apart seem to share a memory bank
+_SHORTEST_ROW_BYTES = 128  # no timing shows that shorter rows move any faster
 _MERGE_STAGES = (Stage("add slices", "vector"),)
 
 
@@ -207,32 +208,36 @@ def _load_cycles(
     """A step's share of the loads of A and of B into L1."""
     op, width = problem.op, problem.element_bytes
 
-    def row_bytes(loads: Numbers, step: Numbers) -> Numbers:
-        return loads * _line_bytes(chip, task.k / loads, step * tiles.base_k, problem.k, width)
+    def pieces(count: Numbers, elements: Numbers, stride: Numbers, pitch: int) -> Numbers:
+        """As the bytes that would keep the port as busy."""
+        line, moved = chip.gm_align_bytes, _line_bytes(chip, elements, stride, pitch, width)
+        stride_bytes = stride * int(8 * width) // 8
+        is_ragged = (stride < pitch) & (
+            stride_bytes & -stride_bytes < np.minimum(stride_bytes, line)
+        )
+        moved = moved * (1 + is_ragged * (constants["ragged_factor"] - 1))
+        if pitch * width % _ALIASED_PITCH_BYTES == 0:
+            moved = moved + line * (constants["aliased_pitch_factor"] - 1)
+        return count * moved
 
-    def cycles(moved_bytes: Numbers, pitch_bytes: float, miss_share: Numbers) -> Numbers:
-        per_byte = load_cycles_per_byte(chip, miss_share, constants)
-        if pitch_bytes % _ALIASED_PITCH_BYTES == 0:
-            per_byte = per_byte * constants["aliased_pitch_factor"]
-        return moved_bytes * per_byte / task.steps
+    def along_k(rows: Numbers, loads: Numbers, step: Numbers) -> Numbers:
+        return pieces(rows * loads, task.k / loads, step * tiles.base_k, problem.k)
 
     if problem.converted[0]:
         a_bytes = task.cube_rows * task.cube_k * task.steps * width
     elif op.trans_a:
-        a_bytes = task.k * _line_bytes(chip, task.rows, tiles.base_m, problem.rows, width)
+        a_bytes = pieces(task.k, task.rows, tiles.base_m, problem.rows)
     else:
-        a_bytes = task.rows * row_bytes(task.a_loads, tiles.step_ka)
+        a_bytes = along_k(task.rows, task.a_loads, tiles.step_ka)
     if problem.has_fractal_b or problem.widens_weights:
         b_bytes = task.cube_columns * task.cube_k * task.steps * width
     elif op.trans_b:
-        b_bytes = task.columns * row_bytes(task.b_loads, tiles.step_kb)
+        b_bytes = along_k(task.columns, task.b_loads, tiles.step_kb)
     else:
-        b_bytes = task.k * _line_bytes(chip, task.columns, tiles.base_n, problem.n, width)
-    a_pitch, b_pitch = problem.pitch_bytes
-    return (
-        0.0 if problem.resident[0] else cycles(a_bytes, a_pitch, traffic.a_miss_share),
-        0.0 if problem.resident[1] else cycles(b_bytes, b_pitch, traffic.b_miss_share),
-    )
+        b_bytes = pieces(task.k, task.columns, tiles.base_n, problem.n)
+    a_cycles = a_bytes * load_cycles_per_byte(chip, traffic.a_miss_share, constants) / task.steps
+    b_cycles = b_bytes * load_cycles_per_byte(chip, traffic.b_miss_share, constants) / task.steps
+    return 0.0 if problem.resident[0] else a_cycles, 0.0 if problem.resident[1] else b_cycles
 
 
 def load_cycles_per_byte(chip: Chip, miss_share: Numbers, constants: Constants) -> Numbers:
@@ -256,11 +261,12 @@ def _line_bytes(
     """The bytes of the memory lines that a piece of a row touches, on average.
 
     Pieces start at multiples of `stride` in rows of `pitch` elements. A port moves whole lines,
-    which is why short or unaligned pieces are slow.
+    which is why short or unaligned pieces are slow. Whole rows follow each other, and share lines.
     """
     starts = np.minimum(stride, pitch) | pitch
     aligned_to = np.minimum((starts & -starts) * width, chip.gm_align_bytes)
-    return chip.gm_align_bytes + np.maximum(elements * width - aligned_to, 0)
+    touched = chip.gm_align_bytes + np.maximum(elements * width - aligned_to, 0)
+    return np.where(stride >= pitch, np.maximum(pitch * width, _SHORTEST_ROW_BYTES), touched)
 
 
 def macs_per_cycle(problem: Problem, chip: Chip) -> float:

@@ -76,7 +76,7 @@ def _base_checks(shape: Shape, record: Knowledge) -> Iterator[Check]:
         ("M", shape.m, record.baseM, record.l2MTileCnt, record.l2MTileBlock),
         ("N", shape.n, record.baseN, record.l2NTileCnt, record.l2NTileBlock),
     ):
-        overruns = (count - 1) * block * base >= size
+        overruns = (count - 1) * block >= ceil_div(size, base)
         yield Check("l2_tiles", overruns, 0, f"the last L2 tile starts past the end of {axis}")
 
 
