@@ -64,6 +64,8 @@ def _why_no_record(kernel: Exported) -> str:
         return "it was never tuned"
     if result.is_refuted:
         return "the profiled kernel is clearly faster than its tiling"
+    if result.is_refuted:
+        return result.apply_note.removesuffix(".")
     if result.route != "bank":
         how = "ties with" if result.is_tie else "is slower than"
         return f"its {kernel.status} tiling {how} the default ({result.gain:.2f}x, {result.timing})"
