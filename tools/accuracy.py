@@ -122,7 +122,7 @@ def record_table(groups: Groups) -> Iterator[list[object]]:
     figures = (
         f"Pick / best, on {len(shapes)} shapes; {geometric_mean(untuned):.3f} untuned",
         "Claimed wins that are losses on the chip",
-        f"Error of a record's time over the default's, on the {len(near)} within {LARGE_GAIN}x of it",
+        f"Error of a time over the default's, on the {len(near)} records under {LARGE_GAIN}x",
         f"Error of the default's time, on {len(groups['matmul 910B3'])} shapes",
     )
     yield ["Figure", "Shipped", "Cross-validated", "Target"]
