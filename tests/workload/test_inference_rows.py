@@ -172,11 +172,13 @@ def test_no_grouped_matmul_has_a_roofline_over_its_duration(duration_us, mac_us)
 
 
 @pytest.mark.parametrize("weights", ["bf16", "int8"])
-def test_the_prologue_of_mla_is_a_graph_that_no_flag_or_bank_reaches(weights):
+def test_the_prologue_of_mla_is_a_graph_that_no_route_reaches(weights):
     inputs = (
         f"4,3072;3072,1536;1536,1536 {weights};8,128,512;3072,576;1536;512;4,64;4,64;9,128,1,512"
     )
-    (graph,) = tilefwk.estimate(tilefwk.make_workload([read("MlaPrologV3", inputs)], "A3")).kernels
+    workload = tilefwk.make_workload([read("MlaPrologV3", inputs)], "A3")
+    (graph,) = tilefwk.tune(workload, direct=True).kernels
+    assert (graph.gain, graph.route, tilefwk.replay(workload).missed) == (1, "none", [])
     assert sum(child.kind == "matmul" for child in graph.children) == 4
     assert {child.baseline for child in graph.children} == {"stand-in"}
     with pytest.raises(InputError, match="contradict"):

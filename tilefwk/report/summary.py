@@ -265,6 +265,7 @@ def _flags(study: FlagStudy) -> Iterator[str]:
     yield printable(f"  AUTOFUSE_DFX_FLAGS='{study.flags}'")
     if not study.autofuse_kernels:
         yield wrapped("  No kernel here is compiled by AutoFuse, so the flags change nothing.")
+    yield wrapped("  `export --format flags` writes them with the switches that turn AutoFuse on.")
 
 
 def _first(lines: list[str], most: int | None, more: str = "  ... and {} more") -> list[str]:

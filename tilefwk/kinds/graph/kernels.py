@@ -10,7 +10,7 @@ from tilefwk.kinds.graph.fusion import fuse_loops
 from tilefwk.kinds.graph.lowering import lower, vectorize_matmuls
 from tilefwk.kinds.graph.record import Graph
 from tilefwk.kinds.record import Op
-from tilefwk.kinds.registry import parse_op
+from tilefwk.kinds.registry import parse_op, template_for
 from tilefwk.kinds.target import Target
 
 _NAMES_SHOWN = 4  # of the nodes in a fused kernel
@@ -73,8 +73,10 @@ def _kernel_graph(graph: Graph, parts: Sequence[_Part], target: Target) -> Kerne
     parts = [parts[task] for task in run_order(reversed_edges(_dependencies(parts)))]
     states = _l2_states(flow, parts, graph.l2, target.chip.l2_bytes)
     kernels = tuple(map(_kernel, parts, states))
+    if graph.operator:
+        kernels = tuple(_within(graph.operator, kernel, target) for kernel in kernels)
     return KernelGraph(
-        kernels=tuple(_within(graph.operator, k) for k in kernels) if graph.operator else kernels,
+        kernels=kernels,
         dependencies=_dependencies(parts),
         reads=tuple(tuple(part.reads) for part in parts),
         writes=tuple(tuple(part.writes) for part in parts),
@@ -122,10 +124,12 @@ def _kernel(part: _Part, l2: str) -> Op:
     return parse_op({"kind": "vector", **common, **operands, **fields})
 
 
-def _within(operator: str, kernel: Op) -> Op:
-    """As a step of a stock operator, which neither AutoFuse's flags nor a bank reaches."""
-    changes = {"vector": {"autofuse": False}, "matmul": {"operator": operator}}
-    return kernel.model_copy(update=changes.get(kernel.kind))
+def _within(operator: str, kernel: Op, target: Target) -> Op:
+    """As a step of a stock operator. No route changes its tiling, so that is pinned."""
+    changes: dict[str, Any] = {"vector": {"autofuse": False}, "matmul": {"operator": operator}}
+    step = kernel.model_copy(update=changes.get(kernel.kind))
+    template = template_for(step, target)
+    return step.model_copy(update={"tiling": template.describe(template.default_tiling())})
 
 
 def _fused_fields(part: _Part) -> dict[str, Any]:
