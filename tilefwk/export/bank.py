@@ -32,14 +32,14 @@ def write_bank(kernels: Sequence[Exported], chip: Chip, folder: Path) -> str:
         chosen = max((each for each in group if not verdicts[each]), key=_merit, default=None)
         for each in group:
             if chosen is None:
-                verdicts[each] += "; the file's earlier record for it stays" * (key in earlier)
+                verdicts[each] += " The file's earlier record for it stays." * (key in earlier)
             elif each is not chosen:
                 name = chosen.result.name[:60]
-                verdicts[each] = f"it shares its key with {name}, whose record serves both"
+                verdicts[each] = f"It shares its key with {name}, whose record serves both."
         if chosen and (record := _record(chosen)):
             records.append(record)
 
-    notes = [f"{each.result.name[:60]}: {_outcome(each, verdicts[each])}." for each in products]
+    notes = [f"{each.result.name[:60]}: {_outcome(each, verdicts[each])}" for each in products]
     if not records:
         return _comments([*notes, f"No record was written{_no_products(products)}."])
     kept = merge_into_bank(path, records)
@@ -61,16 +61,16 @@ def _why_no_record(kernel: Exported) -> str:
     if template.apply != "bank" or not (isinstance(template, BankForm) and record):
         return template.apply_note
     if kernel.status == UNTUNED or not isinstance(result, KernelResult):
-        return "it was never tuned"
+        return "It was never tuned."
     if result.is_refuted:
         return "the profiled kernel is clearly faster than its tiling"
     if result.is_refuted:
-        return result.apply_note.removesuffix(".")
+        return result.apply_note
     if result.route != "bank":
         how = "ties with" if result.is_tie else "is slower than"
-        return f"its {kernel.status} tiling {how} the default ({result.gain:.2f}x, {result.timing})"
+        return f"Its {kernel.status} tiling {how} the default: {result.gain:.2f}x, {result.timing}."
     faults = template.record_faults(record)
-    return f"its record would not be safe ({faults[0]})" if faults else ""
+    return f"Its record would not be safe ({faults[0]})." if faults else ""
 
 
 def _merit(kernel: Exported) -> tuple[bool, float]:
@@ -81,13 +81,13 @@ def _merit(kernel: Exported) -> tuple[bool, float]:
 
 def _outcome(kernel: Exported, refusal: str) -> str:
     if refusal:
-        return f"no record; {refusal}"
+        return f"no record. {refusal}"
     result, plan = kernel.result, kernel.plan
     words = [f"a record, {result.gain:.2f}x"]
     words.append("measured" if result.timing == MEASURED else "only simulated")
     words += ["against a stand-in for the default"] * (plan.baseline == "stand-in")
     words += ["and uncertain, so worth measuring"] * result.is_worth_measuring
-    return f"{', '.join(words)}; {plan.apply_note}"
+    return f"{', '.join(words)}. {plan.apply_note}"
 
 
 def _no_products(products: Sequence[Exported]) -> str:

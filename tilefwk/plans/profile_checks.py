@@ -32,7 +32,7 @@ def _refuted(result: "KernelResult", note: str) -> "KernelResult":
     return replace(
         result,
         apply="none",
-        apply_note=note,
+        apply_note=f"{note} {result.apply_note}".strip(),
         is_refuted=True,
         is_worth_measuring=False,
         order=None,

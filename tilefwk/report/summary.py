@@ -202,7 +202,7 @@ def _banks(report: Report, most: int | None) -> Iterator[str]:
         yield "Matmuls and the stock operator's knowledge bank:"
     for note, products in names.items():
         yield f"  {', '.join(_first(products, most, '{} more'))}"
-        yield f"    {note}."
+        yield f"    {note}"
 
 
 def _refutations(report: Report, most: int | None) -> Iterator[str]:

@@ -90,7 +90,7 @@ def test_the_report_of_a_training_step_says_which_products_a_bank_reaches():
     )
     products = [each for each in tilefwk.estimate(workload).kernels if each.kind == "matmul"]
     notes = Counter((each.baseline, each.apply_note.partition(":")[0]) for each in products)
-    assert notes == {("vendor", "a bank reaches it"): 10, ("stand-in", "no bank reaches it"): 1}
+    assert notes == {("vendor", "A bank reaches it"): 10, ("stand-in", "No bank reaches it"): 1}
 
 
 def test_the_operator_is_in_the_key_only_where_it_changes_the_space():
@@ -109,7 +109,7 @@ def test_a_pin_in_the_names_of_an_own_kernel_reaches_a_bank_where_one_can_hold_i
         assert pin.items() <= own.tiling.items()
         assert (own.apply, own.baseline, own.knowledge) == ("own-kernel", "vendor", None)
         assert own.default_us == held.default_us
-        assert "no bank can hold" in own.apply_note
+        assert "No bank can hold" in own.apply_note
 
 
 @pytest.mark.parametrize(

@@ -107,8 +107,8 @@ class DenseTemplate(
         if has_known_rule(self.chip):
             return reach_of(self.op).note
         if self.chip.npu_arch == ARCH_950:
-            return "no bank reaches it: MatMulV3 reads none on a 950"
-        return "no bank reaches it: MatMulV3's rule is known only for the cores of A2 and A3"
+            return "No bank reaches it: MatMulV3 reads none on a 950."
+        return "No bank reaches it: MatMulV3's rule is known only for the cores of A2 and A3."
 
     def default_tiling(self) -> Tiling:
         return self._default

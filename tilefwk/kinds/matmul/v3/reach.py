@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from tilefwk.kinds.matmul.record import MatmulOp
 
 V3 = "MatMulV3"
-_ASSUMED = "that is assumed from its shape, and only a profile can tell"
+_ASSUMED = "That is assumed from its shape; only a profile can tell."
 
 
 class Reach(NamedTuple):
@@ -36,18 +36,17 @@ def is_incremental(op: "MatmulOp") -> bool:
 def reach_of(op: "MatmulOp") -> Reach:
     """On a chip whose MatMulV3 reads a bank."""
     if op.operator not in ("", V3):
-        return Reach(False, f"no bank reaches it: it runs as {op.operator}, not as plain {V3}")
+        return Reach(False, f"No bank reaches it: it runs as {op.operator}.")
     if not op.suits_v3:
         problem = "only a single fp16, bf16 or fp32 product with that output type has a key"
-        return Reach(False, f"no bank reaches it: {problem}")
+        return Reach(False, f"No bank reaches it: {problem}.")
     if not (op.operator or _is_likely_v3(op)):
-        return Reach(False, f"no bank reaches it, as it runs as MatMulV2; {_ASSUMED}")
+        return Reach(False, f"No bank reaches it: it runs as MatMulV2. {_ASSUMED}")
     if op.k % k_unit(op):
         problem = f"k is no multiple of {k_unit(op)}, so a record would also capture other lengths"
-        return Reach(False, f"no bank can safely reach it: {problem} and sum them wrongly")
-    if op.operator:
-        return Reach(True, f"a bank reaches it: it runs as {V3}")
-    return Reach(True, f"a bank reaches it, as it runs as {V3}; {_ASSUMED}")
+        return Reach(False, f"No bank can safely reach it: {problem} and sum them wrongly.")
+    note = f"A bank reaches it: it runs as {V3}."
+    return Reach(True, note if op.operator else f"{note} {_ASSUMED}")
 
 
 def k_unit(op: "MatmulOp") -> int:

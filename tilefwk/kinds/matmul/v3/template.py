@@ -181,7 +181,7 @@ class BankTemplate(DenseTemplate, BankForm[MatmulOp]):
         if record.key != self.bank_record(self.default_tiling()).key:
             return ["its key is not that of this product"]
         if not record.info["k_align_flag"]:
-            return [reach_of(self.op).note]
+            return ["k is unaligned, so it would also capture other lengths and sum them wrongly"]
         fields = Knowledge(**record.knowledge)
         choice = choice_of(self.shape, fields)
         if choice != within_range(choice) or one_knowledge(self.shape, choice) != fields:
@@ -292,8 +292,8 @@ class OwnKernelTemplate(DenseTemplate):
         if not (self._stock and self._stock.apply == "bank"):
             return super().apply_note
         if self.op.tiling:
-            return "no bank can hold the pinned tiling; without the pin, a bank reaches it"
-        return "it was measured on a kernel of your own; for a bank, give a new --toolchain tag"
+            return "No bank can hold the pinned tiling, so it needs a kernel of your own."
+        return "It was measured on a kernel of your own. For a bank, tune under a new --toolchain."
 
 
 def _has_bank_names(fields: Mapping[str, int | str]) -> bool:
