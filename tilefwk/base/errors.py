@@ -51,6 +51,12 @@ class MissError(TilefwkError):
     exit_code = 3
 
 
+class RegressionError(TilefwkError):
+    """A comparison's total grew past the user's limit."""
+
+    exit_code = 4
+
+
 @contextmanager
 def located(*, file: str = "", place: str = "") -> Iterator[None]:
     """Add the file and an enclosing place to any InputError raised inside."""

@@ -20,6 +20,7 @@ COMMANDS = {
     "replay": ("serving", "replay"),
     "estimate": ("serving", "estimate"),
     "explain": ("explain", "explain"),
+    "compare": ("compare", "compare"),
     "export": ("export", "export"),
     "import": ("inputs", "import_workload"),
     "check-triton": ("triton", "check_triton"),

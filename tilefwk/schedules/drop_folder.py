@@ -9,17 +9,21 @@ from typing import Any
 
 from tilefwk.base.errors import InputError, StoreError
 from tilefwk.cache.key import MEASURED, canonical_json, digest
+from tilefwk.kinds.target import Target
 from tilefwk.plans.results import Report
+from tilefwk.report.spending import spending_by_row
 from tilefwk.schedules.definitions import TuneJob
+from tilefwk.schedules.regressions import regressions_among
 from tilefwk.schedules.summary import JobSummary
 from tilefwk.serving.targets import Setup
 from tilefwk.storage.database import Database
 from tilefwk.tuning.pending import find_pending_work
 from tilefwk.tuning.run import run_tune
 from tilefwk.tuning.workers import Runner
-from tilefwk.workload import load
+from tilefwk.workload import Workload, load
 
 _SUFFIXES = (".csv", ".db", ".json", ".jsonl", ".ndjson", ".log", ".yaml", ".yml")
+_PROFILE = " measured "
 _CHANGES = ("new", "changed", "unchanged", "gone", "failed")
 
 log = logging.getLogger(__name__)
@@ -38,20 +42,33 @@ class FileResult:
     problem: str = ""
     contents: str = ""  # a digest of its kernels, their counts and the baseline's settings
 
+    @property
+    def profile(self) -> str:
+        """Tells one recording from another, whatever the cost model makes of it."""
+        return self.contents.partition(_PROFILE)[2]
+
 
 def tune_inputs(
     job: TuneJob,
     setup: Setup,
     database: Database,
     runner: Runner,
-    last_rows: Sequence[Mapping[str, Any]],
+    last_summary: Mapping[str, Any],
 ) -> JobSummary:
-    """`last_rows` are the last run's. The job fails only if none of its inputs can be tuned."""
+    """The job fails only if none of its inputs can be tuned."""
+    last_rows = last_summary.get("rows", [])
     before = {row["file"]: FileResult(**row) for row in last_rows if row.get("contents")}
-    results = []
+    results, profiles = [], []
     for path in _inputs(Path(job.path)):
         try:
-            results.append(_tune_file(path, job, setup, database, runner, before.get(path.name)))
+            # Even an untouched file is read again, since the store or the model may have changed.
+            workload, last = load(path, job.soc, kv_lens=job.kv_lens), before.get(path.name)
+            target = setup.target(workload.chip)
+            result = _tune_file(path, workload, target, job, database, runner, last)
+            if workload.profile and (not last or last.profile != result.profile):
+                spending = replace(spending_by_row(workload, target), path=str(path))
+                profiles.append((path.stat().st_mtime, spending))
+            results.append(result)
         except StoreError:
             raise
         except Exception as error:  # noqa: BLE001 (no one file may stop the rest)
@@ -61,7 +78,15 @@ def tune_inputs(
     gone = sorted(before.keys() - {result.file for result in results})
     results += [FileResult(name, "gone", previous_us=before[name].time_us) for name in gone]
     results.sort(key=lambda result: result.change == "unchanged")
-    return JobSummary(_headline(results), [asdict(result) for result in results], all_failed)
+    arrived = [spending for _, spending in sorted(profiles, key=lambda each: each[0])]
+    regressions = regressions_among(arrived, last_summary)
+    return JobSummary(
+        " ".join([_headline(results), *(each["text"] for each in regressions)]),
+        [asdict(result) for result in results],
+        all_failed,
+        regressions,
+        asdict(arrived[-1]) if arrived else last_summary.get("newest_profile"),
+    )
 
 
 def _inputs(path: Path) -> list[Path]:
@@ -77,19 +102,19 @@ def _inputs(path: Path) -> list[Path]:
 
 def _tune_file(
     path: Path,
+    workload: Workload,
+    target: Target,
     job: TuneJob,
-    setup: Setup,
     database: Database,
     runner: Runner,
     last: FileResult | None,
 ) -> FileResult:
-    """Even an untouched file is read again, since the store or the model may have changed."""
-    workload = load(path, job.soc, kv_lens=job.kv_lens)
-    target = setup.target(workload.chip)
     search = job.search(target.config)
     pending = find_pending_work(workload, target, search, database, job.measuring())
     ops = [(op.identity(), op.tiling, op.count) for op in workload.ops]
     contents = digest(canonical_json([pending.hashes, ops, target.changed_settings()]))
+    if profile := workload.profile:
+        contents += f"{_PROFILE}{profile.total_us}"
     if last and last.contents == contents and pending.is_cached:
         return replace(last, change="unchanged", searched=0, previous_us=last.time_us)
     report = run_tune(pending, database, runner)

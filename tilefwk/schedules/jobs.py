@@ -44,8 +44,8 @@ def run_schedule(
     ):
         match job:
             case TuneJob():
-                last_rows = last_summary(database, schedule.name, input_name).get("rows", [])
-                summary = tune_inputs(job, setup_of(job), database, runner, last_rows)
+                last = last_summary(database, schedule.name, input_name)
+                summary = tune_inputs(job, setup_of(job), database, runner, last)
             case MissesJob():
                 summary = tune_backlog(job, setup_of(job), database, runner, run_id)
             case VerifyJob():
