@@ -189,12 +189,13 @@ OWN_FLOW = """
 import json, os, sys
 from prefect import flow
 from prefect.settings import get_current_settings
+from pydantic import SecretStr
 import tilefwk
 before = dict(os.environ), get_current_settings()
 from tilefwk.flows import tune_flow
 @flow(name="own")
 def own(path, other):
-    report = tune_flow(path, trials=0, url=os.environ["TILEFWK_DB"])
+    report = tune_flow(path, trials=0, url=SecretStr(os.environ["TILEFWK_DB"]))
     return [report, tilefwk.tune(tilefwk.load(other), trials=0).to_json()]
 reports = own(*sys.argv[1:])
 assert before == (dict(os.environ), get_current_settings())

@@ -151,6 +151,6 @@ def _unnamed_steps(kernels: list[KernelChange]) -> Iterator[str]:
         least = max(_LEAST_KERNELS_FOR_A_PATTERN, _PATTERN_SHARE * ratios.total())
         if ratio != 1 and count >= least:
             yield (
-                f"Most kernels run {ratio:.3g} times as often. If the inputs hold different numbers "
-                "of steps, give them as --steps OLD,NEW."
+                f"Most kernels run {ratio:.3g} times as often. If the inputs hold different "
+                "numbers of steps, give them as --steps OLD,NEW."
             )
