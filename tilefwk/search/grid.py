@@ -116,7 +116,9 @@ def product(axes: Sequence[Integers]) -> Integers:
 
 def spread(length: int, count: int) -> Integers:
     """At most `count` evenly spaced indices below `length`, both ends among them."""
-    return np.linspace(0, length - 1, min(length, count)).round().astype(np.int64)
+    if length <= count:
+        return np.arange(length)
+    return np.linspace(0, length - 1, count).round().astype(np.int64)
 
 
 def thin(rows: Integers, count: int) -> Integers:

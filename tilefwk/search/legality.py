@@ -18,13 +18,16 @@ class PointSet:
     """Points by a 64-bit hash. A collision would skip a point; it cannot mix up results."""
 
     def __init__(self, points: Candidates | None = None) -> None:
-        self._keys: Keys = np.empty(0, np.uint64) if points is None else np.sort(_keys(points))
+        self._keys: Keys = np.empty(0, np.uint64)  # sorted
+        self._added = [] if points is None else [points]  # hashed only once they are asked for
 
     def add(self, points: Candidates) -> None:
-        both = np.concatenate([self._keys, np.sort(_keys(points))])
-        self._keys = np.sort(both, kind="stable")  # merges two sorted runs in linear time
+        self._added.append(points)
 
     def lacks(self, keys: Keys) -> Mask:
+        while self._added:
+            both = np.concatenate([self._keys, np.sort(_keys(self._added.pop()))])
+            self._keys = np.sort(both, kind="stable")  # merges two sorted runs in linear time
         if not len(self._keys):
             return np.ones(len(keys), np.bool_)
         return np.asarray(self._keys.take(self._keys.searchsorted(keys), mode="clip") != keys)

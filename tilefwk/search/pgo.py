@@ -1,5 +1,6 @@
 """The candidates of AutoFuse's two PGO algorithms, `core_select` and `pruning`."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +11,7 @@ from tilefwk.search.settings import DEFAULT_STEP_MAX
 from tilefwk.space import Candidates, TileAxis, TilingSpace
 
 OVERSAMPLING = 4  # combinations listed for each evaluation, as many do not fit
+USUAL_TILINGS = 16  # for a row of tile sizes, at most; where the budget allows that, none is probed
 PROBE_ROWS = 64  # rows of tile sizes completed to learn how many legal tilings each gives
 
 
@@ -23,13 +25,17 @@ def pruning(space: TilingSpace, step_max: int, budget: int) -> Candidates:
     if not space.tile_axes:
         return core_select(space)
     limit = OVERSAMPLING * budget
-    axes = [_without_overflow(space, column) for column in range(len(space.tile_axes))]
-    lengths = [len(tile_sizes(axis, step_max, limit)) for axis in axes]
-    counts = share_out(lengths, limit)
-    tiles = product([tile_sizes(axis, step_max, n) for axis, n in zip(axes, counts, strict=True)])
+    axes = _without_overflow(space)
+    sizes = [tile_sizes(axis, step_max, limit) for axis in axes]
+    if math.prod(map(len, sizes)) > limit:
+        counts = share_out([len(each) for each in sizes], limit)
+        sizes = [tile_sizes(axis, step_max, n) for axis, n in zip(axes, counts, strict=True)]
+    tiles = product(sizes)
     tiles = tiles[space.tiles_fit(tiles)]
     if not len(tiles):
         return np.empty((0, len(space.parameters)), np.int64)
+    if len(tiles) * USUAL_TILINGS <= budget:
+        return space.tilings_for_tiles(tiles)
     probe = thin(tiles, PROBE_ROWS)
     legal = np.count_nonzero(space.legal(space.tilings_for_tiles(probe)))
     return space.tilings_for_tiles(thin(tiles, ceil_div(budget * len(probe), max(int(legal), 1))))
@@ -53,11 +59,13 @@ def _doublings(start: int, stop: int) -> Integers:
     return start << np.arange((ceil_div(stop, start) - 1).bit_length())
 
 
-def _without_overflow(space: TilingSpace, column: int) -> TileAxis:
-    """An axis, cut short at a size that overflows even beside the smallest other tiles."""
-    axis = space.tile_axes[column]
-    sizes = _doublings(axis.alignment, max(axis.length, 2 * axis.alignment))
-    tiles = np.tile([each.alignment for each in space.tile_axes], (len(sizes), 1))
-    tiles[:, column] = sizes
-    overflowing = sizes[~space.tiles_fit(tiles)]
-    return replace(axis, length=int(overflowing[0])) if len(overflowing) else axis
+def _without_overflow(space: TilingSpace) -> list[TileAxis]:
+    """Each axis, cut short at a size that overflows even beside the smallest other tiles."""
+    axes = list(space.tile_axes)
+    sizes = [_doublings(axis.alignment, max(axis.length, 2 * axis.alignment)) for axis in axes]
+    columns = np.repeat(np.arange(len(axes)), [len(each) for each in sizes])
+    tiles = np.tile([axis.alignment for axis in axes], (len(columns), 1))
+    tiles[np.arange(len(columns)), columns] = np.concatenate(sizes)
+    for row in np.flatnonzero(~space.tiles_fit(tiles))[::-1]:  # the smallest size comes last
+        axes[columns[row]] = replace(axes[columns[row]], length=int(tiles[row, columns[row]]))
+    return axes

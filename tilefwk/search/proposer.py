@@ -14,6 +14,8 @@ from tilefwk.space import Candidates
 
 TRIALS_PER_DRAW = 8  # random points are checked in bulk, as each call of the checks is slow
 RANK_POWERS = (0.5, 1.0)  # taken in turn: a bold trial, then a careful one
+IDLE_TRIALS = 10
+FAR_SHARE = 0.65
 PARENTS = 5  # best trials whose neighbours are candidates
 MOST_TRAINING_POINTS = 170  # the fit's time grows with the cube of this
 
@@ -55,6 +57,10 @@ class Proposer:
         power = RANK_POWERS[self._proposals % len(RANK_POWERS)]
         self._surrogate.fit(self._grid.indices(points[rows]), costs[rows], power)
         best = points[rank(points, costs, PARENTS)]
+        if len(best) and self._is_time_to_leave(costs):
+            far = self._far_from(best[0], self._far_candidates(points, costs, best[0], taken))
+            if len(far):
+                return np.asarray(far[_by_gain(self._gains(far))[0]])
         if len(best):
             near = np.concatenate([self._neighbours(best), self._runners_up])
             near = self._legality.select(near, taken)
@@ -69,6 +75,25 @@ class Proposer:
             gains = np.concatenate([gains, self._gains(further)])
         self._runners_up = candidates[_by_gain(gains)[: 1 + self._breadth // 16]]
         return np.asarray(self._runners_up[0])
+
+    def _is_time_to_leave(self, costs: Floats) -> bool:
+        """The longer the best has stood, the likelier it is a local optimum."""
+        idle = len(costs) - int(costs.argmin())
+        period = 2 if idle > 2 * IDLE_TRIALS else 3
+        return bool(self._followed) and idle > IDLE_TRIALS and self._proposals % period == 0
+
+    def _far_candidates(
+        self, points: Candidates, costs: Floats, best: Integers, taken: PointSet
+    ) -> Candidates:
+        """Random points, and neighbours of the best trials that lie far from the best of all."""
+        others = self._far_from(best, points[np.argsort(costs, kind="stable")])[:PARENTS]
+        near = self._legality.select(self._neighbours(others), taken) if len(others) else others
+        return np.concatenate([near, self._random.permutation(self._pool)[: self._breadth // 2]])
+
+    def _far_from(self, point: Integers, rows: Candidates) -> Candidates:
+        """Those that differ in nearly as many parameters as a random point would."""
+        usual = (1 - 1 / self._grid.lengths).sum()
+        return np.asarray(rows[(rows != point).sum(axis=1) > FAR_SHARE * usual])
 
     def _gains(self, candidates: Candidates) -> Floats:
         return self._surrogate.expected_gains(self._grid.indices(candidates))

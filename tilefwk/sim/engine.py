@@ -90,20 +90,29 @@ def _run_core(stages: Sequence[Stage], work: CoreWork) -> _CoreEvents:
     ends = [[0.0] * count for _ in stages]
     pipe_free = dict.fromkeys((stage.pipe for stage in stages), float(work.setup_cycles))
     rules = [
-        (index, stage, int(stage.buffers), ends[min(index + int(stage.held_for), last)])
+        (
+            index,
+            stage.pipe,
+            stage.lag,
+            stage.handoff_cycles,
+            int(stage.buffers),
+            ends[index],
+            ends[index - 1],
+            ends[min(index + int(stage.held_for), last)],
+        )
         for index, stage in enumerate(stages)
     ]
     for turn in range(count + max(stage.lag for stage in stages)):
-        for index, stage, buffers, slot_freed in rules:
-            step = turn - stage.lag
+        for index, pipe, lag, handoff_cycles, buffers, own_ends, input_ends, slot_freed in rules:
+            step = turn - lag
             if not 0 <= step < count:
                 continue
-            start = pipe_free[stage.pipe]
-            if index:
-                start = max(start, ends[index - 1][step] + stage.handoff_cycles)
-            if step >= buffers:
-                start = max(start, slot_freed[step - buffers])
-            pipe_free[stage.pipe] = ends[index][step] = start + steps[step][index]
+            start = pipe_free[pipe]  # comparisons are several times quicker than `max` here
+            if index and (ready := input_ends[step] + handoff_cycles) > start:
+                start = ready
+            if step >= buffers and (ready := slot_freed[step - buffers]) > start:
+                start = ready
+            pipe_free[pipe] = own_ends[step] = start + steps[step][index]
     total_cycles = max(pipe_free.values()) + sum(cycles for _, cycles in folds.values())
     return _CoreEvents(steps, ends, folds, total_cycles)
 

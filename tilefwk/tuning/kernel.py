@@ -63,11 +63,15 @@ def tune_kernel(job: KernelJob) -> Outcome:
     best = found.best(job.target.config.autofuse_pgo_topn or _MOST_FINALISTS)
     tilings = dict.fromkeys([*best, *template.reference_tilings().values()])
     finalists = [plan_of(template, job.key, tiling, "tuned") for tiling in tilings]
-    winner = min([default, *finalists], key=_merit)
+    # Different tilings often give the same launch, which is simulated once.
+    alike = {plan.launch: plan for plan in reversed([default, *finalists])}
+    winner = min([default, *finalists], key=lambda plan: _merit(plan, alike[plan.launch].time_us))
     check_launch(template, winner.launch)
     summary = {
         "rejections": found.rejections,
-        "finalists": [{"tiling": each.tiling, "time_us": each.time_us} for each in finalists],
+        "finalists": [
+            {"tiling": each.tiling, "time_us": alike[each.launch].time_us} for each in finalists
+        ],
     }
     trials = [dict(trial) for trial in found.trials]
     return Outcome(
@@ -90,6 +94,6 @@ def search_kernel(job: KernelJob, template: Modelled[Any]) -> SearchResult:
     )
 
 
-def _merit(plan: KernelPlan) -> tuple[float, bool, bytes]:
+def _merit(plan: KernelPlan, time_us: float) -> tuple[float, bool, bytes]:
     """The baseline wins ties, then the smaller bytes, as in the store."""
-    return plan.time_us, not plan.is_default, plan.launch.to_bytes()
+    return time_us, not plan.is_default, plan.launch.to_bytes()

@@ -20,7 +20,7 @@ from tilefwk.kinds.matmul.tiles import (
     tile_checks,
 )
 from tilefwk.sim.memory import contended_us, least_memory_us
-from tilefwk.space import Tiling, as_tiling
+from tilefwk.space import Candidates, Tiling, as_tiling
 
 _BLOCK_SIZES = (16, 32, 48, 64, 96, 128, 192, 256)
 _SLICE_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24)
@@ -51,6 +51,15 @@ def slice_counts(problem: Problem, chip: Chip) -> tuple[int, ...]:
 
 def choose(problem: Problem, chip: Chip, given: Mapping[str, int]) -> Tiling:
     """The rule's tiling among those with the given parameters; a legal one if it finds any."""
+    cores = min(max(given.get("cores", chip.cube_cores), 1), LARGEST_FIELD)
+    (chosen,) = choose_for_cores(problem, chip, given, np.array([cores]))
+    return tuple(Tiles(*as_tiling(chosen))._replace(**given))
+
+
+def choose_for_cores(
+    problem: Problem, chip: Chip, given: Mapping[str, int], cores: Integers
+) -> Candidates:
+    """`choose` under each limit on cores, in one pass."""
     unit_m, unit_n, _ = problem.alignments
     ladders = {
         "base_m": block_sizes(_ladder(problem.rows, chip), problem.rows, unit_m),
@@ -61,12 +70,15 @@ def choose(problem: Problem, chip: Chip, given: Mapping[str, int]) -> Tiling:
     grids = np.meshgrid(*([kept[name]] if name in kept else ladders[name] for name in ladders))
     blocks = {name: grid.ravel() for name, grid in zip(ladders, grids, strict=True)}
     tiles = fill_buffers(problem, chip, kept | blocks)
-    legal = all_hold(tile_checks(problem, chip, tiles))
-    cycles = np.where(legal, _rough_cycles(problem, chip, tiles), np.inf)
-    close = cycles <= cycles.min() * (1 + _WORTH_LEAVING)
+    limited = tiles._replace(cores=cores[:, None])
+    legal = all_hold(tile_checks(problem, chip, limited))
+    cycles = np.where(legal, _rough_cycles(problem, chip, limited), np.inf)
+    close = cycles <= cycles.min(axis=1, keepdims=True) * (1 + _WORTH_LEAVING)
     area, edges = tiles.base_m * tiles.base_n, tiles.base_m + tiles.base_n
-    best = np.lexsort((-tiles.base_n, edges, -area, tiles.split_k, ~close))[0]
-    return tuple(Tiles(*as_tiling(tiles.as_candidates()[best]))._replace(**given))
+    preferred = np.lexsort((-tiles.base_n, edges, -area, tiles.split_k))
+    chosen = tiles.as_candidates()[preferred[close[:, preferred].argmax(axis=1)]]
+    chosen[:, Tiles._fields.index("cores")] = cores
+    return np.asarray(chosen)
 
 
 def fill_buffers(problem: Problem, chip: Chip, given: Mapping[str, Numbers]) -> Tiles:

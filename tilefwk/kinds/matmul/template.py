@@ -11,7 +11,7 @@ from tilefwk.cache.launch import LaunchRecord
 from tilefwk.hardware import ARCH_950
 from tilefwk.kinds.languages import TileSetting
 from tilefwk.kinds.matmul import cost, languages
-from tilefwk.kinds.matmul.default import choose, fill_buffers, slice_counts
+from tilefwk.kinds.matmul.default import choose, choose_for_cores, fill_buffers, slice_counts
 from tilefwk.kinds.matmul.execution import tiled_product, whole_product
 from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES, Problem
 from tilefwk.kinds.matmul.record import MatmulOp
@@ -27,7 +27,7 @@ from tilefwk.kinds.target import Target
 from tilefwk.kinds.template import Apply, Baseline
 from tilefwk.sim.constants import Constants
 from tilefwk.sim.program import Program
-from tilefwk.space import Candidates, Check, Parameter, TileAxis, Tiling, TilingSpace, as_candidates
+from tilefwk.space import Candidates, Check, Parameter, TileAxis, Tiling, TilingSpace
 
 _CACHED_CANDIDATES = 8192  # timed at once: the arrays of so many stay in the CPU's cache
 
@@ -66,7 +66,7 @@ class DenseTemplate(
         return self.chip.cube_cores
 
     def tilings_for_cores(self, core_limits: Integers) -> Candidates:
-        return as_candidates(self.complete({"cores": limit}) for limit in core_limits.tolist())
+        return choose_for_cores(self.problem, self.chip, {}, core_limits)
 
     @property
     def tile_axes(self) -> tuple[TileAxis, ...]:
@@ -85,12 +85,10 @@ class DenseTemplate(
         return np.asarray(all_hold(buffer_checks(self.problem, self.chip, filled)))
 
     def tilings_for_tiles(self, tiles: Integers) -> Candidates:
-        blocks = {"base_m": tiles[:, 0], "base_n": tiles[:, 1]}
-        filled = (
-            fill_buffers(self.problem, self.chip, blocks | {"split_k": count})
-            for count in slice_counts(self.problem, self.chip)
-        )
-        return np.concatenate([each.as_candidates() for each in filled])
+        counts = slice_counts(self.problem, self.chip)
+        base_m, base_n = np.tile(tiles.T, len(counts))
+        blocks = {"base_m": base_m, "base_n": base_n, "split_k": np.repeat(counts, len(tiles))}
+        return fill_buffers(self.problem, self.chip, blocks).as_candidates()
 
     # The baseline
 
