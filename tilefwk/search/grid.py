@@ -20,7 +20,10 @@ class Grid:
         self._parameters = space.parameters
         self.axes = [np.array(parameter.values, np.int64) for parameter in space.parameters]
         if including is not None:
-            self.axes = list(map(np.union1d, self.axes, including.T))
+            self.axes = [
+                np.array(sorted({*each.values, *extra}), np.int64)
+                for each, extra in zip(space.parameters, including.T.tolist(), strict=True)
+            ]
         self.lengths = np.array([len(axis) for axis in self.axes])
         self.size = math.prod(len(axis) for axis in self.axes)
         self.free = [column for column, axis in enumerate(self.axes) if len(axis) > 1]
@@ -40,14 +43,18 @@ class Grid:
         return product(self.axes)
 
     def sample(self, count: int, random: np.random.Generator) -> Candidates:
-        return self._at((random.random((count, len(self.axes))) * self.lengths).astype(np.int64))
+        shares = random.random((count, len(self.free)))
+        rows = np.repeat(self._values[None, self.offsets], count, axis=0)
+        places = (shares * self.lengths[self.free]).astype(np.int64) + self.offsets[self.free]
+        rows[:, self.free] = self._values[places]
+        return rows
 
     def indices(self, points: Candidates) -> Integers:
         """Where each value stands on its axis; one that lies off the grid counts as the next."""
-        found = np.array(
-            [axis.searchsorted(each) for axis, each in zip(self.axes, points.T, strict=True)]
-        )
-        return np.asarray(np.minimum(found.T, self.lengths - 1))
+        found = np.zeros(points.shape, np.int64)
+        for column in self.free:
+            found[:, column] = self.axes[column][:-1].searchsorted(points[:, column])
+        return found
 
     def mutate(self, points: Candidates, random: np.random.Generator) -> Candidates:
         """Move one parameter of each row, or sometimes more, by a short step or anywhere."""
@@ -94,13 +101,10 @@ class Grid:
         pairs[np.arange(len(pairs)), columns[second]] = moves[rows, columns][second]
         return pairs
 
-    def _at(self, indices: Integers) -> Candidates:
-        return np.asarray(self._values[self.offsets + indices])
-
 
 def cross(first: Candidates, second: Candidates, random: np.random.Generator) -> Candidates:
     """Each value from either parent. Parameters that a rule ties together can move together so."""
-    return np.where(random.random(first.shape) < 0.5, first, second)
+    return np.where(random.integers(2, size=first.shape, dtype=np.bool_), first, second)
 
 
 def product(axes: Sequence[Integers]) -> Integers:

@@ -60,7 +60,7 @@ def search_tilings(
     """
     budget = settings.evaluations or space.evaluation_budget
     trials = _trial_count(settings, budget)
-    evaluator, grid = Evaluator(space, cost, budget, settings.seconds), Grid(space)
+    evaluator = Evaluator(space, cost, budget, settings.seconds)
     random = np.random.default_rng(settings.seed)
     if starts:
         evaluator.evaluate(evaluator.untimed(as_candidates(starts)), "start", keep_all=True)
@@ -77,10 +77,10 @@ def search_tilings(
         )
     if evaluator.best_cost == math.inf:
         count = min(evaluator.remaining, BATCH_ROWS)
-        found = random_legal(evaluator.legality, grid, evaluator.timed, count, random)
+        found = random_legal(evaluator.legality, Grid(space), evaluator.timed, count, random)
         evaluator.evaluate(found, "refine")
     if settings.refines:
-        refine(evaluator, grid, random)
+        refine(evaluator, Grid(space), random)
     evaluator.require_result()
     records = [
         TrialRecord(

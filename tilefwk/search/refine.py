@@ -54,9 +54,10 @@ def _offspring(
     )
     rows = np.flatnonzero(costs <= limit)
     points = evaluator.points[rows[np.argsort(costs[rows], kind="stable")[:PARENTS_AMONG]]]
-    places = (grid.indices(points) + grid.offsets).ravel()
-    best_rows = np.full(grid.lengths.sum(), len(points))
-    np.minimum.at(best_rows, places, np.arange(len(points)).repeat(len(grid.axes)))
-    best_rows = np.unique(best_rows[best_rows < len(points)])[: min(MOST_PARENTS, count // 4)]
+    places = (grid.indices(points) + grid.offsets)[:, grid.free].ravel()
+    first_rows = np.full(grid.lengths.sum(), len(points))
+    np.minimum.at(first_rows, places, np.arange(len(points)).repeat(len(grid.free)))
+    is_parent = np.bincount(np.append(first_rows, [0, len(points)]))[:-1]
+    best_rows = np.flatnonzero(is_parent)[: min(MOST_PARENTS, count // 4)]
     first, second = points[best_rows[random.integers(len(best_rows), size=(2, count // 2))]]
     return np.concatenate([cross(first, second, random), grid.mutate(first, random)])
