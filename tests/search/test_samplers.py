@@ -19,6 +19,7 @@ RULES = [lambda point: point["x"] % 3 != 1]
 MATMUL = {"kind": "matmul", "dtype": "bf16", "m": 256, "n": 512, "k": 1024}
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
+pytestmark = pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
 
 
 def cost(point):
@@ -113,14 +114,14 @@ def test_any_sampler_times_only_new_legal_points(sampler):
 @pytest.mark.parametrize(
     ("sampler", "evaluations"),
     [
-        (RandomSampler(0), 8),
-        (GridSampler({"x": [1, 2, 3]}), 2),
-        (PartialFixedSampler({"x": 5}, RandomSampler(0)), 1),
-        (PartialFixedSampler({"x": 4}, RandomSampler(0)), 1),  # illegal, so any legal point
+        (lambda: RandomSampler(0), 8),
+        (lambda: GridSampler({"x": [1, 2, 3]}), 2),
+        (lambda: PartialFixedSampler({"x": 5}, RandomSampler(0)), 1),
+        (lambda: PartialFixedSampler({"x": 4}, RandomSampler(0)), 1),  # illegal, so any legal point
     ],
 )
 def test_a_sampler_that_finds_nothing_new_ends(sampler, evaluations):
-    found = minimize({"x": range(12)}, lambda p: p["x"], constraints=RULES, sampler=sampler)
+    found = minimize({"x": range(12)}, lambda p: p["x"], constraints=RULES, sampler=sampler())
     assert found.evaluations == evaluations
 
 
