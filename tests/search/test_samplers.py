@@ -166,7 +166,9 @@ def test_a_sampler_is_recorded_by_its_state():
 def test_optuna_and_refinement_are_switched_apart(options, origins):
     space = ToySpace()
     found = search_tilings(space, space.time_us, SearchSettings(**options), [space.start])
-    assert {trial["origin"] for trial in found.trials} - {"start", "pgo"} == origins
+    trials = sum(trial["origin"] == "optuna" for trial in found.trials)
+    counts = {"optuna": trials, "refine": found.evaluations - trials - 1 - space.core_count}
+    assert {origin for origin, count in counts.items() if count} == origins
 
 
 @pytest.mark.parametrize(("hinted_best", "evaluations"), [(30, 4), (3, 25)])

@@ -14,7 +14,7 @@ from tilefwk.space import Candidates
 
 TRIALS_PER_DRAW = 8  # random points are checked in bulk, as each call of the checks is slow
 RANK_POWERS = (0.5, 1.0)  # taken in turn: a bold trial, then a careful one
-IDLE_TRIALS = 10
+IDLE_TRIALS = 10  # without a new best; then some trials look only far from it
 FAR_SHARE = 0.65
 PARENTS = 5  # best trials whose neighbours are candidates
 MOST_TRAINING_POINTS = 170  # the fit's time grows with the cube of this
@@ -31,6 +31,7 @@ class Proposer:
         self._pool = grid.sample(0, random)  # random legal points, kept since they may be rare
         self._runners_up = self._pool  # the last trial's best candidates
         self._proposals = self._hinted = 0
+        # How many candidates get second moves. A narrow search makes none, and never leaves.
         self._followed = min(breadth // 256, 1 + breadth // int(grid.lengths.sum()))
 
     def take_hints(self, points: Candidates, slowdowns: Floats) -> None:
@@ -39,42 +40,56 @@ class Proposer:
 
     def propose(self, points: Candidates, costs: Floats, random_trials: int) -> Integers | None:
         """A legal point that is none of `points`, if one is left. A NaN cost is not known yet."""
-        taken, random = PointSet(points), self._random
+        taken = PointSet(points)
         points, costs = points[~np.isnan(costs)], costs[~np.isnan(costs)]
-        if self._proposals % TRIALS_PER_DRAW == 0:
-            drawn = self._grid.sample(TRIALS_PER_DRAW * self._breadth // 3, random)
-            self._pool = np.concatenate([self._legality.select(drawn, taken), self._pool])
+        self._top_up_pool(taken)
         self._proposals += 1
-        self._pool = distinct(self._pool[: 4 * self._breadth], taken)
-        if not len(self._pool):
-            self._pool = random_legal(self._legality, self._grid, taken, self._breadth, random)
-        candidates = random.permutation(self._pool)[: self._breadth // 6]
         is_hinted = self._surrogate.trusts_hints
         self._hinted += is_hinted  # such points lie close together, so they replace no random one
-        if not is_hinted and len(costs) - self._hinted < random_trials and len(candidates):
-            return np.asarray(candidates[0])
+        if not is_hinted and len(costs) - self._hinted < random_trials:
+            return next(iter(self._random_points(taken)), None)
         rows = training_rows(costs, MOST_TRAINING_POINTS)
         power = RANK_POWERS[self._proposals % len(RANK_POWERS)]
         self._surrogate.fit(self._grid.indices(points[rows]), costs[rows], power)
         best = points[rank(points, costs, PARENTS)]
+        candidates = best[:0]
         if len(best) and self._is_time_to_leave(costs):
-            far = self._far_from(best[0], self._far_candidates(points, costs, best[0], taken))
-            if len(far):
-                return np.asarray(far[_by_gain(self._gains(far))[0]])
-        if len(best):
-            near = np.concatenate([self._neighbours(best), self._runners_up])
-            near = self._legality.select(near, taken)
-            candidates = np.concatenate([near, candidates])
+            candidates = self._far_from(
+                best[0], self._far_candidates(points, costs, best[0], taken)
+            )
+        if len(best) and not len(candidates):
+            candidates = self._near_candidates(best, taken)
         if not len(candidates):
-            return None
-        gains = self._gains(candidates)
-        if len(best) and self._followed:
-            further = self._legality.select(self._second_moves(best, candidates, gains), taken)
-            further = distinct(further, PointSet(candidates))
-            candidates = np.concatenate([candidates, further])
-            gains = np.concatenate([gains, self._gains(further)])
-        self._runners_up = candidates[_by_gain(gains)[: 1 + self._breadth // 16]]
-        return np.asarray(self._runners_up[0])
+            candidates = self._random_points(taken)
+        return next(iter(self._by_gain(candidates)), None)
+
+    def _top_up_pool(self, taken: PointSet) -> None:
+        if self._proposals % TRIALS_PER_DRAW == 0:
+            drawn = self._grid.sample(TRIALS_PER_DRAW * self._breadth // 3, self._random)
+            self._pool = np.concatenate([self._legality.select(drawn, taken), self._pool])
+        self._pool = distinct(self._pool[: 4 * self._breadth], taken)
+
+    def _random_points(self, taken: PointSet) -> Candidates:
+        """Empty only if the space seems to hold no more."""
+        if not len(self._pool):
+            self._pool = random_legal(
+                self._legality, self._grid, taken, self._breadth, self._random
+            )
+        return self._from_pool(self._breadth // 2)
+
+    def _from_pool(self, count: int) -> Candidates:
+        return self._pool[self._random.permutation(len(self._pool))[:count]]
+
+    def _near_candidates(self, best: Candidates, taken: PointSet) -> Candidates:
+        """The most promising of the best trials' neighbours, the last trial's and random ones."""
+        near = [self._neighbours(best), self._runners_up, self._from_pool(self._breadth // 6)]
+        kept = 1 + self._breadth // 16
+        found = self._by_gain(self._legality.select(np.concatenate(near), taken))[:kept]
+        if self._followed:
+            further = np.concatenate([found, self._second_moves(best[0], found)])
+            found = self._by_gain(self._legality.select(further, taken))[:kept]
+        self._runners_up = found
+        return found
 
     def _is_time_to_leave(self, costs: Floats) -> bool:
         """The longer the best has stood, the likelier it is a local optimum."""
@@ -88,30 +103,29 @@ class Proposer:
         """Random points, and neighbours of the best trials that lie far from the best of all."""
         others = self._far_from(best, points[np.argsort(costs, kind="stable")])[:PARENTS]
         near = self._legality.select(self._neighbours(others), taken) if len(others) else others
-        return np.concatenate([near, self._random.permutation(self._pool)[: self._breadth // 2]])
+        return np.concatenate([near, self._from_pool(self._breadth // 2)])
 
     def _far_from(self, point: Integers, rows: Candidates) -> Candidates:
         """Those that differ in nearly as many parameters as a random point would."""
         usual = (1 - 1 / self._grid.lengths).sum()
         return np.asarray(rows[(rows != point).sum(axis=1) > FAR_SHARE * usual])
 
-    def _gains(self, candidates: Candidates) -> Floats:
-        return self._surrogate.expected_gains(self._grid.indices(candidates))
+    def _by_gain(self, candidates: Candidates) -> Candidates:
+        """Near ties keep their order, so that the rounding of a BLAS decides nothing."""
+        gains = self._surrogate.expected_gains(self._grid.indices(candidates))
+        shares = gains / np.abs(gains).max(initial=math.ulp(0))
+        return candidates[np.argsort(-shares.round(6), kind="stable")]
 
-    def _second_moves(self, best: Candidates, candidates: Candidates, gains: Floats) -> Candidates:
+    def _second_moves(self, best: Integers, promising: Candidates) -> Candidates:
         """Sweeps around the most promising candidates, and around promising illegal moves.
 
         The latter find the change of a second parameter that a rule ties to the first.
         """
-        moves = self._grid.sweeps(best[:1], self._breadth)
+        moves, count = self._grid.sweeps(best[None], self._breadth), self._followed
         illegal = self._random.permutation(moves[~self._legality.space.legal(moves)])
-        illegal = illegal[: 8 * self._followed]
-        chosen = [
-            candidates[_by_gain(gains)[: self._followed]],
-            illegal[_by_gain(self._gains(illegal))[: self._followed]],
-        ]
+        chosen = np.concatenate([promising[:count], self._by_gain(illegal[: 8 * count])[:count]])
         return np.concatenate(
-            [self._grid.sweeps(row[None], self._breadth) for row in np.vstack(chosen)]
+            [moves, *(self._grid.sweeps(row[None], self._breadth) for row in chosen)]
         )
 
     def _neighbours(self, best: Candidates) -> Candidates:
@@ -136,9 +150,3 @@ def training_rows(costs: Floats, count: int) -> Integers:
     """At most `count` rows to learn from: the best, and an even spread of the others."""
     order = np.argsort(costs, kind="stable")
     return np.concatenate([order[: count // 2], thin(order[count // 2 :], count // 2)])
-
-
-def _by_gain(gains: Floats) -> Integers:
-    """Near ties keep their order, so that the rounding of one BLAS or another decides nothing."""
-    largest = np.abs(gains).max(initial=math.ulp(0))
-    return np.argsort(-np.round(gains / largest, 6), kind="stable")
