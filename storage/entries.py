@@ -86,7 +86,7 @@ def read_hashes(database: Database, after: str, most: int) -> tuple[list[str], s
     query = select(entries.c.hash).where(entries.c.hash > after).order_by(entries.c.hash)
     page = query.limit(most).subquery().c.hash
     rows = database.rows(select(func.aggregate_strings(page, " "), func.max(page)))
-    return next(((text.split(" "), last) for text, last in rows if text), ([], after))
+    return next(((row[0].split(" "), row[-1]) for row in rows if row[0]), ([], after))
 
 
 def read_parents(database: Database, child_hashes: Sequence[str]) -> list[str]:

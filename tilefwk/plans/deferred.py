@@ -34,7 +34,7 @@ class DeferredPlan(KernelPlan):
         return chosen
 
     @property
-    def launch(self) -> LaunchRecord:  # type: ignore[override]
+    def launch(self) -> LaunchRecord:
         own = vars(self)
         if "_launch" not in own:
             own["_launch"] = own["_context"].copy().run(self.template.launch, self.values)

@@ -44,6 +44,9 @@ class TilingCache:
     after it was opened, it warns once, and serves what it holds, else defaults, until it is back.
     """
 
+    _background: "tuple[threading.Thread, threading.Event, Finalize[Any]] | None"
+    _starting: "threading.RLock"
+
     def __init__(self, url: str, read_only: bool, setup: Setup, token: bytes = b"") -> None:
         self._opened_with = url, read_only, setup, token or os.urandom(16)
         self._database = ImpatientDatabase(url, read_only=read_only)
@@ -165,7 +168,7 @@ class TilingCache:
     def _begin_in_this_process(self) -> None:
         """A forked child has no background thread, and must not write its parent's counts."""
         self._usage = UsageWriter(self._database)
-        self._background: tuple[threading.Thread, threading.Event, Finalize[Any]] | None = None
+        self._background = None
         self._starting = threading.RLock()
         self._mirror.begin_in_child()
 
