@@ -51,5 +51,5 @@ class TilingGrid:
 def _places(parameter: Parameter) -> Floats:
     values = parameter.labels or parameter.values
     if all(not isinstance(each, str) and each > 0 for each in values):
-        return np.log2(np.array(values, float))
+        return np.asarray(np.log2(np.array(values, float)))
     return np.linspace(0, min(len(values) - 1, _LONGEST_AXIS), len(values))
