@@ -113,7 +113,8 @@ def show_command(
     if as_json:
         print_json(fields | ({"configs": list(map(asdict, listed[1]))} if listed else {}))
     else:
-        show([*entry_lines(fields), *(["", configs_table(listed[1])] if listed else [])])
+        show(entry_lines(fields))
+        show(("", configs_table(listed[1])) if listed else ())
 
 
 @app.command()

@@ -111,7 +111,7 @@ class Autotuner(tritons.Autotuner):  # type: ignore[misc]
         with self.lock:  # Triton's pruning reads the arguments and the configs from the tuner
             if self._generates:
                 self.configs = self._generated_configs(launch)
-            self.nargs = dict(zip(self.arg_names, launch.args, strict=False))
+            self.nargs: Any = dict(zip(self.arg_names, launch.args, strict=False))
             try:
                 kept = self.prune_configs(launch.kwargs) if self.configs[1:] else self.configs
             finally:

@@ -62,7 +62,7 @@ def check_script(
         tuner.best_config = problem.configs[0]
         launch.serve(tuner.best_config)
 
-    Autotuner.run = note  # type: ignore[assignment]
+    Autotuner.run = note  # type: ignore[method-assign]
     driver.set_active(StandInDriver(chip))
     if not run:
         interpreter.GridExecutor.__call__ = lambda *args, **kwargs: None

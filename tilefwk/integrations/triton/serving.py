@@ -93,7 +93,7 @@ class Choice:
             self._settle(Launch(self._problem.tuner.fn, args, kwargs), mode)
             return
         cache = self._store.cache or self._store.open_cache()
-        plan = cache and cache.lookup(self._op, self._chip)
+        plan = cache.lookup(self._op, self._chip) if cache else None
         if plan is not self._plan:
             self._follow(plan)
         if self._winner is None:

@@ -135,7 +135,7 @@ def outer_values(kernel: Any) -> dict[str, Any]:
     """By the names that the source uses, such as `EPSILON` or `helpers.row_mean`."""
     function, tree = python_function(kernel), syntax_tree(kernel)
     assert function is not None
-    scope = function.__globals__ | inspect.getclosurevars(function).nonlocals
+    scope = {**function.__globals__, **inspect.getclosurevars(function).nonlocals}
     local = {*function.__code__.co_varnames, *function.__code__.co_cellvars}
     chains = [each for each in _dotted_names(tree) if each[0] not in local]
     chains += [each for default in tree.args.defaults for each in _dotted_names(default)]
