@@ -41,10 +41,11 @@ def explain(
 
     Example: tilefwk explain kernel_details.csv --soc 910B4 --kernel 3 --trace trace.json
     """
+    from tilefwk.report.advice_view import advice_view
     from tilefwk.report.configs import config_results
     from tilefwk.report.explanation_view import pin_view
     from tilefwk.report.listing import find_kernel, list_kernels
-    from tilefwk.report.overview import overview_of
+    from tilefwk.report.overview import advice_on, overview_of
     from tilefwk.report.overview_view import overview_view
     from tilefwk.report.pins import with_legal_pins
     from tilefwk.report.trace import chrome_trace
@@ -60,7 +61,7 @@ def explain(
             target = request.target_for(workload)
         workload, illegal = with_legal_pins(workload, target)
         listed = list_kernels(workload, target, database)
-        if kernel is None and len(listed) == 1 and not workload.profile:
+        if is_alone := kernel is None and len(listed) == 1 and not workload.profile:
             kernel = listed[0].index
         chosen = None if kernel is None else find_kernel(listed, kernel)
         configs = config_results(database, chosen.op, target, chosen.plan.tiling) if chosen else ()
@@ -75,16 +76,23 @@ def explain(
         place = {"soc": workload.chip.name, "index": chosen.index, "count": chosen.count}
         fields = fields | place | {"illegal_pin": pin and asdict(pin)}
         parts = [*pin_view(pin), "", *parts] if pin else parts
+        if is_alone:
+            advice = advice_on(workload, target, listed)
+            fields["advice"] = [asdict(each) for each in advice]
+            parts = [*advice_view(advice, show_all=not top), *[""] * bool(advice), *parts]
         slowest = sorted(chosen.children, key=lambda child: -child.plan.time_us)
         following = [each.index for each in slowest[:1]]
     else:
-        overview = overview_of(workload, listed, illegal)
+        overview = overview_of(workload, target, listed, illegal)
         fields, parts = overview.to_json(), overview_view(overview, top)
         following = [each.index for each in overview.kernels[:1]]
     if as_json:
         print_json(fields)
         return
     show(parts)
+    if not chosen and any(each.plan.source == "default" for each in listed):
+        show(["", "Next, to find gains that are ready to apply:", f"  {request.command('tune')}"])
+        return
     for index in following:
         show(["", "Next:", f"  {request.command('explain', kernel=index)}"])
 

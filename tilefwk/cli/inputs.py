@@ -8,9 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
+from tilefwk.base.commands import command_line
 from tilefwk.base.errors import InputError
 from tilefwk.cli import options
-from tilefwk.cli.output import command_line, print_json, show
+from tilefwk.cli.output import print_json, show
 
 Numbers = Annotated[str | None, typer.Option(metavar="N[,N...]", help="For a model's config.")]
 

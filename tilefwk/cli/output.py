@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -46,15 +45,6 @@ def write_file(path: Path, content: bytes, *, source: Path) -> None:
 
 def moment_text(epoch_seconds: float | None) -> str:
     return f"{datetime.fromtimestamp(epoch_seconds):%Y-%m-%d %H:%M:%S}" if epoch_seconds else "-"
-
-
-def command_line(command: str, path: Path, *flags: str, **options: str | list[str] | None) -> str:
-    """A command that the user can paste, with the options that were given."""
-    words = ["tilefwk", command, str(path)]
-    for name, given in options.items():
-        for value in [given] if isinstance(given, str) else given or ():
-            words += [f"--{name.replace('_', '-')}", value]
-    return shlex.join([*words, *flags])
 
 
 @contextmanager

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tilefwk.base.commands import command_line
 from tilefwk.cli.options import settings_from
-from tilefwk.cli.output import command_line
 
 if TYPE_CHECKING:
     from tilefwk.kinds.target import Target

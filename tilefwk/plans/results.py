@@ -7,6 +7,7 @@ from typing import Any
 
 from tilefwk.cache.key import MEASURED, SIMULATED, UNTIMED
 from tilefwk.kinds.record import Op, Skipped
+from tilefwk.plans.advice import Advice
 from tilefwk.plans.composite import Plan
 from tilefwk.plans.gains import GainRange, gain_of, is_tie, is_worth_measuring, pooled_range
 from tilefwk.plans.kernel import MISSES, Source
@@ -147,6 +148,7 @@ class Report:
     untimed: tuple[UntimedKernel, ...] = ()
     device: DeviceUse | None = None
     warnings: tuple[str, ...] = ()  # each a sentence that names its kernel
+    advice: tuple[Advice, ...] = ()  # from `tune`
 
     @property
     def missed(self) -> list[str]:

@@ -4,6 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from tilefwk.advice.ranking import advice_for
+from tilefwk.kinds.target import Target
+from tilefwk.plans.advice import Advice
 from tilefwk.plans.kernel import KernelPlan
 from tilefwk.plans.results import KernelResult, UntimedKernel, result_json
 from tilefwk.report.listing import Listed
@@ -31,6 +34,7 @@ class RankedKernel:
 @dataclass(frozen=True)
 class Overview:
     soc: str
+    advice: tuple[Advice, ...]
     wall_clock: WallClock | None
     wall_clock_note: str  # why a profile has none
     kernels: tuple[RankedKernel, ...]  # the most headroom first
@@ -41,7 +45,7 @@ class Overview:
 
 
 def overview_of(
-    workload: Workload, listed: Sequence[Listed], illegal: Mapping[str, IllegalPin]
+    workload: Workload, target: Target, listed: Sequence[Listed], illegal: Mapping[str, IllegalPin]
 ) -> Overview:
     profile = workload.profile
     pipes = profile.busiest_pipes if profile else [None] * len(listed)
@@ -53,11 +57,21 @@ def overview_of(
     kernels.sort(key=lambda kernel: (kernel.measured_us is None, -(kernel.headroom_us or 0.0)))
     return Overview(
         soc=workload.chip.name,
+        advice=advice_on(workload, target, listed),
         wall_clock=profile.wall_clock if profile else None,
         wall_clock_note=profile.wall_clock_note if profile else "",
         kernels=tuple(kernels),
         skipped=workload.skipped,
     )
+
+
+def advice_on(workload: Workload, target: Target, listed: Sequence[Listed]) -> tuple[Advice, ...]:
+    served = {
+        index: (each.plan, each.result)
+        for index, each in enumerate(listed)
+        if isinstance(each.result, KernelResult)
+    }
+    return advice_for(workload, target, served)
 
 
 def ranked(

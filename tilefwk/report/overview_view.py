@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from rich.console import RenderableType
 
 from tilefwk.cache.key import MEASURED
+from tilefwk.report.advice_view import advice_view
 from tilefwk.report.explanation_view import pin_view
 from tilefwk.report.overview import Overview, RankedKernel
 from tilefwk.report.text import (
@@ -26,6 +27,10 @@ _MOST_SKIPPED = 3
 def overview_view(overview: Overview, top: int) -> Iterator[RenderableType]:
     """`top` 0 shows every kernel."""
     yield f"{printable(overview.soc)}: {counted(len(overview.kernels), 'kernel')}"
+    if overview.advice:
+        yield ""
+        yield "What to do first, by the time that it could save:"
+        yield from advice_view(overview.advice, show_all=not top)
     if overview.wall_clock:
         yield ""
         yield from _wall_clock(overview.wall_clock)

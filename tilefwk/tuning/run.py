@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
+from tilefwk.advice.ranking import advice_for
 from tilefwk.plans.results import DeviceUse, FlagStudy, Report, result_of
 from tilefwk.serving.replay import report_of, served_plans
 from tilefwk.storage.database import Database
@@ -62,10 +63,12 @@ def _report(
         tuned |= set(device.searched)
         evaluations += device.runs
     is_unchanged = pending.is_cached and not pending.measuring
-    plans = served_plans(
-        workload, pending.target, database, pending.entries if is_unchanged else None
-    )
+    entries = pending.entries if is_unchanged else None
+    plans = list(served_plans(workload, pending.target, database, entries))
     report = report_of(workload, plans, partial(result_of, tuned=tuned))
+    timed = {index: plan for index, (_, plan) in enumerate(plans) if plan.is_timed}
+    served = dict(zip(timed, zip(timed.values(), report.kernels, strict=True), strict=True))
+    report = replace(report, advice=advice_for(workload, pending.target, served))
     study = None
     if job := pending.thresholds:
         records = {each.search_key: each for each in read_searches(database, job.hash)}

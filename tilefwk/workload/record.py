@@ -35,6 +35,7 @@ class ProfileSummary:
     wall_clock_note: str  # why there is none
     busiest_pipes: tuple[BusiestPipe | None, ...]  # one for each op
     launches: Launches = field(default_factory=Launches)
+    kv_lens: str | None = None  # as the user gave them
 
 
 @dataclass(frozen=True)

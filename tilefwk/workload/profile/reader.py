@@ -74,6 +74,7 @@ def read_profile(sheet: Sheet, soc: str | None, kv_lens: Sequence[int] | str | N
             wall_clock_note=note,
             busiest_pipes=tuple(_busiest_pipe(entry.groups) for entry in inferred),
             launches=table.timeline.launches(rows),
+            kv_lens=options.get("kv_lens"),
         ),
         soc_text=soc_text,
     )

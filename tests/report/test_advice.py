@@ -1,0 +1,108 @@
+"""The ranked actions of `explain`."""
+
+import shlex
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tilefwk
+from support.cli import ATTENTION, GRAPH, MATMUL, run, run_json, write_ops
+from support.profiles import csv_text, row, step
+from support.reference import shared
+from tilefwk.kinds.target import Target
+from tilefwk.report.listing import list_kernels
+from tilefwk.report.overview import advice_on
+from tilefwk.storage.database import Database
+
+SKINNY = {"kind": "matmul", "dtype": "fp16", "m": 3072, "n": 40, "k": 16384, "l2": "warm"}
+RAGGED = {"kind": "attention", "q_heads": 28, "kv_heads": 4, "head_dim": 128, "page_size": 128}
+RAGGED |= {"q_lens": 1, "kv_lens": [24000, *[1500] * 5] * 6, "sparse_mode": 3}
+
+
+def advice_of(path, soc="910B2"):
+    workload = tilefwk.load(path, soc)
+    target = Target(workload.chip)
+    with Database(read_only=True) as database:
+        return advice_on(workload, target, list_kernels(workload, target, database))
+
+
+def in_a_row(tmp_path, *launches):
+    """Each is (type, inputs, outputs, duration, unit, cells), and starts when the last has ended."""
+    rows, start_us = [], 0.125
+    for op_type, inputs, outputs, duration_us, unit, cells in launches:
+        rows.append(row(op_type, inputs, outputs, start_us, float(duration_us), unit, **cells))
+        start_us += duration_us
+    (tmp_path / "profile.csv").write_text(csv_text(rows))
+    return tmp_path / "profile.csv"
+
+
+VECTOR, SHAPE = "AI_VECTOR_CORE", "4096,1024"
+CASES = {
+    "ai-cpu": [("Cumsum", SHAPE, SHAPE, 900, "AI_CPU", {})],
+    "conversions": [("Transpose", f"{SHAPE};2", "1024,4096", 900, VECTOR, {})],
+    "fusion": [(name, SHAPE, SHAPE, 12, VECTOR, {}) for name in ("Exp", "Sigmoid", "Sqrt")],
+    "idle-cores": [("Sigmoid", SHAPE, SHAPE, 900, VECTOR, {"Block Dim": "2"})],
+    "alignment": [("MatMulV2", "4096,1001;1001,512", "4096,512", 900, "AI_CORE", {})],
+    "roofline": [("MatMulV2", "4096,1024;1024,512", "4096,512", 900, "AI_CORE", {})],
+}
+
+
+@pytest.mark.parametrize("topic", CASES)
+def test_each_cause_is_named_with_its_kernels_as_a_bound(tmp_path, topic):
+    first, *_ = advice_of(in_a_row(tmp_path, *CASES[topic]))
+    assert (first.topic, first.basis) == (topic, "bound")
+    assert first.kernels
+    assert first.saves_us > 0.6 * sum(each[3] for each in CASES[topic])
+
+
+def test_waiting_is_what_the_timeline_shows(tmp_path):
+    hidden = row("Cumsum", SHAPE, SHAPE, 100.125, 500.0, "AI_CPU")  # beside the matmul
+    (tmp_path / "profile.csv").write_text(csv_text([*step(), hidden]))
+    saved = {each.topic: each.saves_us for each in advice_of(tmp_path / "profile.csv")}
+    assert (saved["communication"], saved["idle"]) == pytest.approx((100, 100))
+    assert "ai-cpu" not in saved
+
+
+@settings(max_examples=15)
+@given(st.lists(st.sampled_from([each for case in CASES.values() for each in case]), min_size=1))
+def test_no_time_is_counted_twice(tmp_path, launches):
+    advice = advice_of(in_a_row(tmp_path, *launches))
+    savings = [each.saves_us for each in advice]
+    assert savings == sorted(savings, reverse=True)
+    assert sum(savings) <= sum(each[3] for each in launches) + 1e-6
+
+
+def test_a_real_training_step_starts_with_its_communication():
+    p01 = shared("data/profiles/p01_llm_train_cann83_kernel_details.csv")
+    explained = run_json("explain", p01, "--soc", "910B4")
+    first, *others = explained["advice"]
+    assert "communication" in first["action"]
+    assert first["saves_us"] == explained["wall_clock"]["exposed_communication_us"]
+    assert len(others) >= 3
+    assert sum(each["share"] for each in explained["advice"]) < 1
+
+
+def test_our_own_gains_come_with_commands_that_run(tmp_path):
+    path = write_ops(tmp_path, [SKINNY, RAGGED, GRAPH], "910B3", name="two words.json")
+    tuned = run_json("tune", path, "--direct")
+    by_topic = {each["topic"]: each for each in tuned["advice"]}
+    assert tuned["advice"] == run_json("explain", path)["advice"]
+    for route, kernel in zip(("bank", "order"), tuned["kernels"], strict=False):
+        assert by_topic[route]["basis"] == "simulated"
+        assert by_topic[route]["saves_us"] == pytest.approx(
+            kernel["default_us"] - kernel["time_us"]
+        )
+    run(*shlex.split(by_topic["bank"]["command"])[1:], cwd=tmp_path)
+    assert list((tmp_path / "bank").rglob("*.json"))
+    shown = run("explain", path.name, cwd=tmp_path).stdout
+    assert "tilefwk export 'two words.json'" in shown
+    assert all("at most" in line for line in shown.splitlines() if "a bound" in line)
+
+
+def test_a_measured_gain_is_kept_apart_from_simulated_ones(tmp_path):
+    workload = tilefwk.load(write_ops(tmp_path, [MATMUL | {"count": 3}, ATTENTION]))
+    reply = lambda run: 1000 if run["is_default"] else 500  # noqa: E731
+    report = tilefwk.tune(workload, direct=True, trials=0, measure=reply)
+    measured = [each for each in report.advice if each.basis == "measured"]
+    assert sum(each.saves_us for each in measured) == 4 * 500

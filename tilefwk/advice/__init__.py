@@ -1,0 +1,1 @@
+"""What to do first: actions ranked by the time that each could save."""

@@ -1,0 +1,107 @@
+"""Each kernel's time, as an account that the actions draw on, so that none is counted twice."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from tilefwk.hardware import Chip
+from tilefwk.kinds.protocols import TilingBytes
+from tilefwk.kinds.record import Tensor
+from tilefwk.plans.advice import AdvisedKernel
+from tilefwk.plans.composite import Plan
+from tilefwk.plans.kernel import KernelPlan
+from tilefwk.plans.results import KernelResult
+from tilefwk.workload import Workload
+from tilefwk.workload.profile.launches import RowGroup
+
+Served: TypeAlias = Mapping[int, tuple[Plan, KernelResult]]
+"""The ops that have a time, by their index in the workload."""
+
+
+@dataclass(eq=False)
+class Cost:
+    """All launches of one kernel. Times are the profile's where there is one."""
+
+    name: str
+    op_type: str
+    count: int
+    total_us: float
+    index: str | None = None
+    result: KernelResult | None = None
+    rows: RowGroup | None = None
+    operands: Sequence[Tensor] = ()  # in plain layouts
+    busiest: str = ""
+    cores_used: int = 0  # 0 where it is unknown
+    cores: int = 0
+    left_us: float = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.left_us = self.total_us
+
+    @property
+    def floor_us(self) -> float:
+        """The roofline of all its launches; 0 where it has none."""
+        return self.count * self.result.bound_us if self.result else 0.0
+
+    def draw(self, wanted_us: float, *, past_roofline: bool = False) -> AdvisedKernel:
+        """Only removing work gets past the roofline."""
+        most_us = self.left_us - (0.0 if past_roofline else self.floor_us)
+        drawn_us = max(min(wanted_us, most_us), 0.0)
+        self.left_us -= drawn_us
+        return self.advised(drawn_us)
+
+    def advised(self, saves_us: float | None) -> AdvisedKernel:
+        function_hash = self.result.hash if self.result else None
+        return AdvisedKernel(
+            self.name, self.count, self.total_us, saves_us, self.index, function_hash
+        )
+
+
+def costs_of(workload: Workload, served: Served) -> list[Cost]:
+    if workload.profile:
+        return [_profiled(rows, served, workload.chip) for rows in workload.profile.launches.groups]
+    return [
+        cost
+        for index, (plan, result) in served.items()
+        for cost in _planned(str(index), plan.reported, result, result.count, workload.chip)
+    ]
+
+
+def _profiled(rows: RowGroup, served: Served, chip: Chip) -> Cost:
+    _, result = served.get(-1 if rows.op_index is None else rows.op_index, (None, None))
+    shapes = ", ".join("x".join(map(str, slot.shape)) for slot in rows.inputs[:2] if slot.shape)
+    pipe, share = max(rows.pipe_shares.items(), key=lambda item: item[1], default=("", 0.0))
+    return Cost(
+        result.name if result else f"{rows.op_type} {shapes}".strip(),
+        rows.op_type,
+        rows.count,
+        rows.total_us,
+        str(rows.op_index) if result else None,
+        result,
+        rows,
+        [Tensor(s.shape, s.dtype) for s in rows.inputs if s.dtype and s.format == "ND"],
+        pipe and f"{pipe}, busy {share:.0%} of the time",
+        rows.block_dim if rows.on_ai_core else 0,
+        chip.vector_cores if rows.unit in ("AI_VECTOR_CORE", "MIX_AIV") else chip.cube_cores,
+    )
+
+
+def _planned(
+    index: str, plan: Plan, result: KernelResult, count: int, chip: Chip
+) -> Iterator[Cost]:
+    if not isinstance(plan, KernelPlan):
+        children = dict.fromkeys(plan.children)  # as in the result, equal kernels stand once
+        for child, own in zip(children, result.children, strict=True):
+            place = f"{index}.{plan.children.index(child)}"
+            yield from _planned(place, child.reported, own, count * own.count, chip)
+        return
+    time_us = result.default_us if result.measured_us is None else result.measured_us
+    cost = Cost(result.name, plan.op.summary().split()[0], count, count * time_us, index, result)
+    if isinstance(plan.template, TilingBytes):
+        cost.operands = plan.template.inputs
+    if plan.has_simulation and (phases := plan.simulation.phases):
+        longest = max(phases, key=lambda phase: phase.time_us)
+        cost.busiest = f"{plan.simulation.bottleneck}, as simulated"
+        cost.cores_used = len(longest.core_us)
+        cost.cores = chip.vector_cores if longest.core_type == "AIV" else chip.cube_cores
+    yield cost

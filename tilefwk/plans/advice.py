@@ -1,0 +1,27 @@
+"""An action for the user, with what it could save."""
+
+from dataclasses import dataclass
+
+BOUND = "bound"
+
+
+@dataclass(frozen=True)
+class AdvisedKernel:
+    name: str
+    count: int
+    total_us: float  # what all its launches take now
+    saves_us: float | None  # its part of the action's; None where that cannot be shared out
+    index: str | None  # for `explain --kernel`; None for a row that became no kernel
+    hash: str | None
+
+
+@dataclass(frozen=True)
+class Advice:
+    topic: str  # a route, or a word of docs/explaining.md
+    action: str
+    saves_us: float  # over the whole input
+    share: float  # of the wall clock, else of the sum of all times
+    basis: str  # `measured` or `simulated` for a gain; `bound` for the most that could be saved
+    evidence: str
+    command: str | None
+    kernels: tuple[AdvisedKernel, ...] = ()
