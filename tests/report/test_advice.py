@@ -28,7 +28,7 @@ def advice_of(path, soc="910B2"):
 
 
 def in_a_row(tmp_path, *launches):
-    """Each is (type, inputs, outputs, duration, unit, cells), and starts when the last has ended."""
+    """Each is (type, inputs, outputs, duration, unit, cells), and starts as the last ends."""
     rows, start_us = [], 0.125
     for op_type, inputs, outputs, duration_us, unit, cells in launches:
         rows.append(row(op_type, inputs, outputs, start_us, float(duration_us), unit, **cells))
