@@ -105,6 +105,9 @@ SAVED_AGAIN = {
     "semicolons": csv_text(step(), ";"),
     "tabs": csv_text(step(), "\t"),
     "decimal commas": csv_text(decimal_commas(step()), ";"),
+    "commas in some columns": csv_text(
+        changed(step(), lambda cell: cell.replace(".", ","), ["Duration(us)", "Wait Time(us)"]), ";"
+    ).replace("1200,250", "1 200,250"),
     "quoted decimal commas": csv_text(decimal_commas(step())),
     "thousands": csv_text(step()).replace("1200.250", '"1,200.250"'),
     "title": "sep=,\nStep 13: 性能数据,,\n\n" + csv_text(step()),

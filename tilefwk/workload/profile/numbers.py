@@ -8,7 +8,9 @@ from decimal import Decimal
 _LARGEST = 1e18  # above any duration or counter; keeps their sums finite
 _GROUP_MARKS = "' \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
 _GROUPED = {
-    mark: re.compile(rf"[1-9]\d{{0,2}}([{other}{_GROUP_MARKS}]\d{{3}})+([{mark}]\d*)?", re.ASCII)
+    mark: re.compile(
+        rf"[1-9]\d{{0,2}}([{other}{_GROUP_MARKS}])\d{{3}}(\1\d{{3}})*([{mark}]\d*)?", re.ASCII
+    )
     for mark, other in (".,", ",.")
 }
 _EITHER = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")  # 1,234 is 1234 or 1.234

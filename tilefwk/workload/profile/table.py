@@ -93,6 +93,11 @@ class Table:
         rows = self._whole_rows(sheet.rows)
         first_rows = list(islice(rows, _ROWS_FOR_DECIMAL_MARK))
         self.decimal_mark = self._decimal_mark(first_rows)
+        # The counters' columns hold N/A too, so a program may have saved them as text.
+        sample = first_rows[:_ROWS_FOR_COUNTERS]
+        counters = [cells[at] for _, cells in sample for at in self._pipes.values()]
+        has_points = any("." in cell for cell in counters)
+        self._counter_mark = proven_mark(counters) or ("." if has_points else self.decimal_mark)
         for line, cells in chain(first_rows, rows):
             self._add(line, cells)
 
@@ -117,7 +122,9 @@ class Table:
         others = [at for at, title in titles if re.search(r"(?i)time|ratio", title)]
         others = [at for at in others if at != self._index.get("start")]
         mark = proven_mark(cell for _, cell in durations)
-        mark = mark or proven_mark(cells[at] for _, cells in rows for at in others)
+        if mark is None:  # a column of text keeps its points in a file of decimal commas
+            marks = {proven_mark(cells[at] for _, cells in rows) for at in others}
+            mark = next((each for each in ",." if each in marks), None)
         has_commas = any("," in cell for _, cell in durations)
         for line, cell in durations:
             if mark is None and has_ambiguous_comma(cell):
@@ -247,4 +254,4 @@ class Table:
     def _number(self, cells: list[str], name: str) -> float | None:
         if name not in self._index:
             return None
-        return read_number(cells[self._index[name]], self.decimal_mark)
+        return read_number(cells[self._index[name]], self._counter_mark)
