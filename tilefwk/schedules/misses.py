@@ -28,7 +28,7 @@ from tilefwk.storage.inventory import Selection, list_entries
 from tilefwk.storage.usage import MAX_QUEUED_BUCKETS, Miss, costliest_misses, remove_misses
 from tilefwk.tuning.kernel import KernelJob
 from tilefwk.tuning.pending import find_pending_work
-from tilefwk.tuning.run import search_and_store
+from tilefwk.tuning.searching import search_and_store
 from tilefwk.tuning.workers import Runner
 from tilefwk.upkeep.states import STALE, EntryStates
 from tilefwk.workload import Workload

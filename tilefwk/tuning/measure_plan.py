@@ -182,7 +182,7 @@ def _covers(made: SearchRecord, wanted: dict[str, Any]) -> bool:
     """By what the user chose, so that no release with another model or default costs a run."""
     had = {"calibration": wanted.get("calibration")} | made.settings  # format 1 did not record it
     most_runs = had.get("most_runs", 0)
-    return (
+    return bool(
         all(had.get(name) == wanted.get(name) for name in _CHOSEN)
         and had.get("candidates", 0) >= wanted["candidates"]
         and (most_runs >= wanted["most_runs"] or made.evaluations < most_runs)
