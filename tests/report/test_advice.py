@@ -17,7 +17,7 @@ from tilefwk.storage.database import Database
 
 SKINNY = {"kind": "matmul", "dtype": "fp16", "m": 3072, "n": 40, "k": 16384, "l2": "warm"}
 RAGGED = {"kind": "attention", "q_heads": 28, "kv_heads": 4, "head_dim": 128, "page_size": 128}
-RAGGED |= {"q_lens": 1, "kv_lens": [24000, *[1500] * 5] * 6, "sparse_mode": 3}
+RAGGED |= {"q_lens": 1, "kv_lens": [24000, *[1500] * 5] * 6, "sparse_mode": 3, "layout": "TND"}
 
 
 def advice_of(path, soc="910B2"):
