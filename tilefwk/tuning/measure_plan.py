@@ -180,8 +180,9 @@ def _is_done(job: MeasureJob, database: Database, entries: EntryReader) -> bool:
 
 def _covers(made: SearchRecord, wanted: dict[str, Any]) -> bool:
     """By what the user chose, so that no release with another model or default costs a run."""
-    had = {"calibration": wanted.get("calibration")} | made.settings  # format 1 did not record it
-    most_runs = had.get("most_runs", 0)
+    # Format 1 did not record the calibration.
+    had: dict[str, Any] = {"calibration": wanted.get("calibration")} | made.settings
+    most_runs = made.settings.get("most_runs", 0)
     return bool(
         all(had.get(name) == wanted.get(name) for name in _CHOSEN)
         and had.get("candidates", 0) >= wanted["candidates"]
