@@ -112,7 +112,7 @@ def test_load_uses_the_defaults_and_the_result_can_be_written(ops, tmp_path):
         (QWEN, {"batch_sizes": (0,)}, "batch size cannot be 0"),
         (DEEPSEEK, {"expert_parallel": 3}, "256 experts"),
         (DEEPSEEK, {"expert_parallel": 4, "tensor_parallel": 6}, "multiple"),
-        (QWEN | {"model_type": "qwen3_next"}, {}, "does not know the layers"),
+        (QWEN | {"model_type": "jamba"}, {}, "does not know the layers"),
         (QWEN | {"hidden_size": None}, {}, "`hidden_size` is missing"),
         (QWEN | {"num_attention_heads": 0}, {}, "line 1, num_attention_heads"),
         ({"soc": "910B2", "ops": []}, {}, "not a model's config"),

@@ -1,6 +1,7 @@
 """Commands that only read and convert: `import`, `flags` and `split`."""
 
 import json
+import logging
 import os
 import shlex
 from pathlib import Path
@@ -58,6 +59,8 @@ def import_workload(
     else:
         workload = load(path, soc, kv_lens=kv_lens)
     write_workload(workload, output)
+    for warning in workload.memory.warnings if workload.memory else ():
+        logging.getLogger(__name__).warning("%s", warning)
     skipped = counted(sum(each.count for each in workload.skipped), "skipped row")
     ops = counted(len(workload.ops), "op") + (f" and {skipped}" if workload.skipped else "")
     print(f"Wrote {ops} for {workload.chip.name}.\nNext:\n  {command_line('tune', output)}")

@@ -41,9 +41,11 @@ class Chip:
     l1_to_l0b_bytes_per_cycle: float
     gm_align_bytes: int
     given: tuple[str, ...] = field(default=(), compare=False)  # the figures that the user set
+    memory_bytes: int = field(default=64 * KIB**3, compare=False)  # changes no time, so no key
 
     def figures(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "given"}
+        others = ("given", "memory_bytes")
+        return {name: value for name, value in vars(self).items() if name not in others}
 
     @property
     def vector_cores_per_cube(self) -> int:
@@ -95,6 +97,7 @@ def _chip(row: dict[str, str]) -> Chip:
         vector_cores=int(row["vector_cores"]),
         clock_mhz=float(row["clock_mhz"]),
         l2_bytes=int(row["l2_mib"]) * KIB * KIB,
+        memory_bytes=int(row["memory_gib"]) * KIB**3,
         hbm_tbps=float(row["hbm_tbps"]),
         l2_tbps=float(row["l2_tbps"]),
         **core,

@@ -40,6 +40,9 @@ def read_platform_file(path: Path, chip_named: Callable[[str], Chip]) -> Chip:
         rates = _closest_known(entries, name, chip_named)
         figures: dict[str, Any] = {field: _figure(entries, *at) for field, at in _FIGURES.items()}
         figures["clock_mhz"] = float(figures["clock_mhz"])
+        if ("socinfo", "memory_size") in entries:
+            size = _figure(entries, "SoCInfo", "memory_size", 0, 2**50)
+            rates = replace(rates, memory_bytes=size or rates.memory_bytes)
         return replace(rates, name=name, given=tuple(figures), **figures)
 
 

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from tilefwk.cache.key import MEASURED, SIMULATED, UNTIMED
+from tilefwk.hardware.memory import Memory
 from tilefwk.kinds.record import Op, Skipped
 from tilefwk.plans.advice import Advice
 from tilefwk.plans.composite import Plan
@@ -149,6 +150,7 @@ class Report:
     device: DeviceUse | None = None
     warnings: tuple[str, ...] = ()  # each a sentence that names its kernel
     advice: tuple[Advice, ...] = ()  # from `tune`
+    memory: Memory | None = None  # of a model
 
     @property
     def missed(self) -> list[str]:
@@ -225,8 +227,9 @@ class Report:
 
     def to_json(self) -> dict[str, Any]:
         derived = {name: getattr(self, name) for name in _DERIVED_FIELDS}
+        memory = self.memory.to_json() if self.memory else None
         steps = [asdict(step) for step in self.steps]
-        return {"soc": self.soc} | derived | {"steps": steps} | asdict(self)
+        return {"soc": self.soc} | derived | {"steps": steps} | asdict(self) | {"memory": memory}
 
 
 def result_of(

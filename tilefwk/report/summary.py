@@ -62,6 +62,8 @@ def summary(
         yield ""
         yield from map(wrapped, _first(list(_steps(report)), _MOST_STEPS if top else None))
         yield from map(wrapped, _totals(report))
+        if report.memory:
+            yield wrapped(f"Memory in the largest step: {report.memory.text}.")
         yield from map(wrapped, _legend(shown, headers))
         yield from map(wrapped, _banks(report, _MOST_PRODUCTS if top else None))
         yield from map(wrapped, _refutations(report, most_notes))

@@ -57,12 +57,15 @@ def report_of(
         untimed.append(untimed_result(op, plan))
         reason = _PINNED if op.tiling else _UNMEASURED
         skipped.append(Skipped(op.label, op.count, op.count * (op.measured_us or 0.0), reason))
+    warnings = [*(workload.memory.warnings if workload.memory else ())]
+    warnings += [*roofline_warnings(kernels), *far_under_warnings(kernels)]
     return Report(
         workload.chip.name,
         tuple(kernels),
         tuple(skipped),
         untimed=tuple(untimed),
-        warnings=tuple(dict.fromkeys([*roofline_warnings(kernels), *far_under_warnings(kernels)])),
+        warnings=tuple(dict.fromkeys(warnings)),
+        memory=workload.memory,
     )
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from tilefwk.hardware import Chip
 from tilefwk.hardware.chip import known_chips
+from tilefwk.hardware.memory import Memory
 from tilefwk.kinds.record import Op, Skipped
 from tilefwk.workload.profile.launches import Launches
 
@@ -47,6 +48,7 @@ class Workload:
     places: tuple[str, ...] = ()  # one for each op, such as `line 12, ops[3]`
     profile: ProfileSummary | None = None
     soc_text: str = ""  # names the chip again from any folder, with its overrides
+    memory: Memory | None = None  # of a model
 
     @property
     def soc(self) -> str:

@@ -7,7 +7,7 @@ from tilefwk.base.limits import MAX_LINE_CHARACTERS, MAX_OPS, MAX_WORKLOAD_BYTES
 from tilefwk.workload.batch_log import is_batch_log, read_batch_log
 from tilefwk.workload.document import Section, parse_document
 from tilefwk.workload.fields import too_many_ops
-from tilefwk.workload.model.architecture import is_model_config
+from tilefwk.workload.model.config import is_model_config
 from tilefwk.workload.model.reader import read_model
 from tilefwk.workload.model.serving_shape import ServingShape
 from tilefwk.workload.profile.columns import find_header

@@ -7,12 +7,14 @@ from typing import Any
 
 from tilefwk.base.errors import InputError, suggest
 from tilefwk.hardware import Chip
+from tilefwk.hardware.memory import Memory
 from tilefwk.kinds.record import Op, Skipped
 from tilefwk.workload.document import Section
 from tilefwk.workload.fields import checked, choose_chip, op_from_fields
 from tilefwk.workload.record import Workload
 
-_KEYS = ("soc", "ops", "skipped", "anchors")  # `anchors` only holds values for aliases to name
+_KEYS = ("soc", "ops", "skipped", "memory", "anchors")  # `anchors` holds values for aliases
+_MEMORY_KEYS = ("weights_bytes", "kv_bytes", "capacity_bytes", "bytes_by_parallel_size")
 _SKIPPED_KEYS = ("op", "count", "measured_us", "reason")
 
 
@@ -30,7 +32,23 @@ def read_workload_file(document: Section, path: Path, soc: str | None) -> Worklo
         path=str(path),
         places=tuple(f"line {entry.line}, ops[{index}]" for index, entry in enumerate(entries)),
         soc_text=soc_text,
+        memory=None if document.get("memory") is None else _memory(document, chip),
     )
+
+
+def _memory(document: Section, chip: Chip) -> Memory:
+    stated = document["memory"]
+    if isinstance(stated, Section):
+        _require_known_keys(stated, _MEMORY_KEYS)
+        sizes: list[Any] = [stated.get("weights_bytes"), stated.get("kv_bytes", 0)]
+        sizes.append(stated.get("capacity_bytes", chip.memory_bytes))
+        larger = stated.get("bytes_by_parallel_size") or {}
+        if isinstance(larger, dict) and all(
+            type(size) is int and size >= 0 for size in (*sizes, *larger.values())
+        ):
+            return Memory(sizes[0], sizes[1], sizes[2], dict(larger))
+    fix = "give `weights_bytes` and the other sizes as whole numbers from 0 up, or remove it"
+    raise InputError("this is not valid", fix, f"line {document.lines['memory']}, memory")
 
 
 def _require_known_keys(section: Section, known: Collection[str]) -> None:

@@ -16,10 +16,11 @@ def write_workload(workload: Workload, path: str | os.PathLike[str]) -> None:
     from tilefwk.workload.yaml_text import yaml_text
 
     path = Path(path)
-    document: dict[str, Any] = {
-        "soc": workload.soc,
-        "ops": [_fields(op) for op in workload.ops],
-    }
+    document: dict[str, Any] = {"soc": workload.soc}
+    if workload.memory:  # the capacity is that of whichever chip the file is read for
+        document["memory"] = asdict(workload.memory)
+        del document["memory"]["capacity_bytes"]
+    document["ops"] = [_fields(op) for op in workload.ops]
     if workload.skipped:
         document["skipped"] = [asdict(entry) for entry in workload.skipped]
     text = json.dumps(document, indent=1) if path.suffix.lower() == ".json" else yaml_text(document)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tilefwk.base.errors import InputError
 from tilefwk.base.limits import MAX_BATCH, MAX_SEQUENCE_TOKENS
 
-_MAX_CHIPS = 4096
+MAX_CHIPS = 4096
 _MAX_CHOICES = 64  # of batch sizes, and of context lengths
 
 
@@ -19,8 +19,8 @@ class ServingShape:
 
     def __post_init__(self) -> None:
         for name, values, largest in (
-            ("tensor-parallel size", (self.tensor_parallel,), _MAX_CHIPS),
-            ("expert-parallel size", (self.expert_parallel,), _MAX_CHIPS),
+            ("tensor-parallel size", (self.tensor_parallel,), MAX_CHIPS),
+            ("expert-parallel size", (self.expert_parallel,), MAX_CHIPS),
             ("batch size", self.batch_sizes, MAX_BATCH),
             ("context length", self.context_lengths, MAX_SEQUENCE_TOKENS),
         ):
