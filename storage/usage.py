@@ -44,7 +44,7 @@ def add_counters(connection: Connection, amounts: Mapping[str, float]) -> None:
 def read_counters(database: Database) -> dict[str, float]:
     """The totals that serving processes keep by name. Whole ones are integers."""
     rows = database.rows(select(counters).order_by(counters.c.name))
-    return {name: int(total) if total % 1 == 0 else total for name, total in rows}
+    return {row.name: int(row.total) if row.total % 1 == 0 else row.total for row in rows}
 
 
 def queue_misses(connection: Connection, new: Sequence[Miss]) -> None:

@@ -1,9 +1,12 @@
 """An open cache beside a store that changes, fails and comes back."""
 
+import os
 import random
+import signal
 import time
 
 import pytest
+from sqlalchemy import text
 
 import tilefwk
 from support.cli import MATMUL, only_line, run, run_json
@@ -128,6 +131,21 @@ def test_a_table_that_is_locked_against_readers_fails_no_lookup(postgres_url, ca
             assert cache.lookup(matmul(16), SOC).source == "default"
         wait_until(lambda: cache.lookup(matmul(16), SOC).source == "cache")
     assert "lock timeout" in only_line(caplog.text)
+
+
+def test_a_server_that_stops_answering_holds_no_lookup_for_ever(postgres_url, caplog):
+    tune(matmul(16), trials=0, url=postgres_url)
+    with tilefwk.open_cache(postgres_url, read_only=True) as cache:
+        ids = cache._database.rows(text("SELECT pg_backend_pid()"))
+        try:
+            for (process_id,) in ids:
+                os.kill(process_id, signal.SIGSTOP)
+            assert cache.lookup(matmul(16), SOC).source == "default"
+        finally:
+            for (process_id,) in ids:
+                os.kill(process_id, signal.SIGCONT)
+        wait_until(lambda: cache.lookup(matmul(16), SOC).source == "cache")
+    assert "stopped answering" in only_line(caplog.text)
 
 
 def test_a_full_store_warns_once_and_goes_on_serving(database_url, caplog):
