@@ -20,7 +20,7 @@ soak: .venv/.dev .venv/.torch
 test-vllm: .venv/vllm/.imports $(VLLM_RELEASES:%=.venv/vllm/%)
 	$(BIN)/uv pip install --quiet --python $(VLLM_PYTHON) --reinstall-package tilefwk-runtime ./runtime
 	for release in $(VLLM_RELEASES); do PYTHONPATH=.venv/vllm/$$release $(VLLM_PYTHON) -P -m pytest \
-		--noconftest -s tests/integrations/against_vllm.py || exit 1; done
+		--noconftest --tb=short -s tests/integrations/against_vllm.py || exit 1; done
 
 check: .venv/.dev
 	$(BIN)/python tools/check.py
@@ -73,6 +73,7 @@ $(BIN)/uv:
 	$(PYTHON) -m venv .venv/vllm
 	$(VLLM_PYTHON) -m pip install --quiet --no-compile torch==2.13.0
 	$(BIN)/uv pip install --quiet --no-compile --python $(VLLM_PYTHON) --requirement $<
+	$(BIN)/uv pip install --quiet --no-compile --python $(VLLM_PYTHON) --no-deps xgrammar apache-tvm-ffi==0.1.11
 	@touch $@
 
 .venv/vllm/0.%: | .venv/vllm/.imports

@@ -4,7 +4,7 @@ vLLM loads the plugin through its entry point. The device, model and scheduler a
 """
 
 import inspect
-import os
+import sys
 from dataclasses import replace
 from importlib.metadata import version
 from types import SimpleNamespace
@@ -24,6 +24,7 @@ from support.vllm_traffic import (
 )
 
 STEPS, MOST_REQUESTS, CPU = 3000, 40, torch.device("cpu")
+torch.set_num_threads(1)  # the tensors are tiny
 IS_OLDER_RELEASE = version("vllm").startswith("0.27")
 
 
@@ -35,16 +36,21 @@ def plugin(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
         quiet = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
-        own = {"TILEFWK_ORDER": "1", "TILEFWK_HOME": str(folder), "VLLM_PLUGINS": "tilefwk_order"}
-        clean = {name: value for name, value in os.environ.items() if "TILEFWK" not in name}
-        patch.setattr(os, "environ", clean | quiet | own)
+        own = {"TILEFWK_ORDER": "1", "VLLM_PLUGINS": "tilefwk_order"}
+        patch.delenv("TILEFWK_DB", raising=False)
+        for name, value in (quiet | own).items():
+            patch.setenv(name, value)
         from vllm.platforms import current_platform
         from vllm.plugins import load_general_plugins
 
         patch.setattr(type(current_platform), "get_device_name", lambda *_: "Ascend910B2")
-        patch.setattr(type(current_platform), "is_pin_memory_available", lambda *_: False)
         load_general_plugins()
         yield
+
+
+@pytest.fixture(autouse=True)
+def own_store(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEFWK_HOME", str(tmp_path))
 
 
 def engine_config():
@@ -96,8 +102,18 @@ def scheduler_output(traffic, finished, new, tokens):
         num_scheduled_tokens=dict(tokens),
         total_num_scheduled_tokens=sum(tokens.values()),
         scheduled_new_reqs=[
-            NewRequestData(r.name, r.tokens[:], [], sampling_of(r), None, (r.pages[:],), 0, None)
-            for r in new
+            NewRequestData(
+                req_id=each.name,
+                prompt_token_ids=each.tokens[:],
+                prefill_token_ids=each.tokens[:],
+                mm_features=[],
+                sampling_params=sampling_of(each),
+                pooling_params=None,
+                block_ids=(each.pages[:],),
+                num_computed_tokens=0,
+                lora_request=None,
+            )
+            for each in new
         ],
         scheduled_cached_reqs=replace(
             CachedRequestData.make_empty(),
@@ -113,11 +129,13 @@ def assert_counted(runner, steps):
     from tilefwk.storage.database import Database
     from tilefwk.storage.usage import read_counters
 
-    before = read_counters(Database())
-    runner._tilefwk_order._engine._counters.cache.close()
+    counting = runner._tilefwk_order._engine._counters
+    counting.opening.join()
+    counting.add()
+    counting.cache.close()
     counters = read_counters(Database())
     print(f"\nvLLM {version('vllm')}: {counters}")
-    assert counters["order_steps"] >= max(steps, before.get("order_steps", 0))
+    assert counters["order_steps"] == steps
     assert 0 < counters["order_swaps"] < 0.3 * counters["order_steps"]
     assert counters["order_saved_us"] > 0
 
@@ -191,6 +209,9 @@ def test_the_older_runner(monkeypatch):
     from vllm.v1.worker import gpu_model_runner
 
     monkeypatch.setattr(gpu_model_runner, "get_pp_group", lambda: MagicMock(is_last_rank=True))
+    for name, module in list(sys.modules.items()):
+        if name.startswith("vllm.") and "PIN_MEMORY" in vars(module):
+            monkeypatch.setattr(module, "PIN_MEMORY", False)
     ours, stock, traffic = older_runner(), older_runner(), Traffic(1, MOST_REQUESTS)
     stock._tilefwk_order, busiest, batch = None, np.zeros(2), ours.input_batch
     swap_as_vllm = gpu_model_runner.reorder_batch_to_split_decodes_and_prefills
