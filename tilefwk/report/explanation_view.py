@@ -34,7 +34,8 @@ _TITLES = {"cache": "tuned", "tuned": "tuned", "neighbor": "borrowed"}
 def kernel_view(explanation: Explanation) -> Iterator[RenderableType]:
     sides = {"default": explanation.default}
     if explanation.chosen.tiling != explanation.default.tiling:
-        sides[_TITLES.get(explanation.source, explanation.source)] = explanation.chosen
+        title = _TITLES.get(explanation.source, explanation.source)
+        sides["ordered" if explanation.order else title] = explanation.chosen
     yield printable(f"{explanation.name} ({explanation.kind}, hash {explanation.hash})")
     yield ""
     yield from map(wrapped, explanation.reasons)

@@ -78,7 +78,8 @@ class Dealer(NamedTuple):
         first_token = ROW_QUERIES * (np.arange(len(request)) - (counts.cumsum() - counts)[request])
         q = q_lens[request]
         rows = self.kv_heads * ceil_div(self.group, self.row_heads(q))
-        return Runs(request, first_token, np.minimum(q - first_token, ROW_QUERIES), rows)
+        tokens = np.minimum(q - first_token, ROW_QUERIES)
+        return Runs(request, first_token, tokens, np.asarray(rows))
 
     def key_span(self, first_token: Numbers, q: Numbers, k: Numbers) -> tuple[Numbers, Numbers]:
         """The first key that a row reads, and how many."""

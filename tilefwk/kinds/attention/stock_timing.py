@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tilefwk.base.arithmetic import Floats, Integers, ceil_div
+from tilefwk.base.arithmetic import Floats, Integers, Numbers, ceil_div
 from tilefwk.kinds.attention import timing
 from tilefwk.kinds.attention.dealing import COLUMN_KEYS, Dealer, Path, Runs
 from tilefwk.kinds.attention.space import Shape
@@ -57,7 +57,7 @@ class DealtBatch:
         if self.path != "cut":
             return self.dealer.rows_per_core(self.runs, self.path)
         used = min(int(self._blocks @ self.runs.rows), self.dealer.cores)
-        return np.outer(self.runs.rows / used, np.arange(self.dealer.cores) < used)
+        return np.asarray(np.outer(self.runs.rows / used, np.arange(self.dealer.cores) < used))
 
     @cached_property
     def keys(self) -> Integers:
@@ -103,7 +103,7 @@ class DealtBatch:
         key_us += (1 - first) * again_us / max(loaded - touched, 1)
         # One core waits longer for a key from HBM than for one that is in L2.
         rate = "strided_read_bytes_per_cycle" if is_strided else "core_read_bytes_per_cycle"
-        slower = first * cold * max(1 / constants[rate] - rates.load_cycles, 0.0)
+        slower: Numbers = first * cold * max(1 / constants[rate] - rates.load_cycles, 0.0)
         rates = rates._replace(
             load_cycles=rates.load_cycles + slower,
             score_cycles=constants["stock_softmax_cycles"],
@@ -117,11 +117,11 @@ class DealtBatch:
         blocks = np.array([whole, keys > 0]) * np.concatenate([cycles[:1] * 0 + 1, cycles])
         waits_for_cube = cycles[0] + cycles[2] > cycles[1] + cycles[3]
         sums = (blocks * waits_for_cube).sum(axis=1), (blocks * ~waits_for_cube).sum(axis=1)
-        return np.concatenate([[keys * key_us / op.kv_heads], *sums]).T
+        return np.asarray(np.vstack([keys * key_us / op.kv_heads, *sums]).T)
 
     def totals(self, constants: Constants) -> Floats:
         """What `closed_form_us` needs of one row of each run."""
-        return self.figures(constants) @ _TOTALS
+        return np.asarray(self.figures(constants) @ _TOTALS)
 
     def closed_form_us(self, totals: Floats, constants: Constants) -> Floats:
         """From the sums of `totals` over each core; the axes ahead of those are kept."""
