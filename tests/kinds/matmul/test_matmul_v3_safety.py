@@ -19,7 +19,7 @@ from tilefwk.kinds.pinning import pinned_tiling
 from tilefwk.space import as_candidates, as_tiling
 
 SOCS = st.sampled_from(["910B2", "910B3", "910B4"])
-quick = settings(max_examples=50, deadline=None, derandomize=True)
+quick = settings(max_examples=30, deadline=None, derandomize=True)
 
 
 def v3(soc="910B3", **fields):

@@ -212,9 +212,8 @@ def _load_cycles(
         """As the bytes that would keep the port as busy."""
         line, moved = chip.gm_align_bytes, _line_bytes(chip, elements, stride, pitch, width)
         stride_bytes = stride * int(8 * width) // 8
-        is_ragged = (stride < pitch) & (
-            stride_bytes & -stride_bytes < np.minimum(stride_bytes, line)
-        )
+        aligned_to = stride_bytes & -stride_bytes
+        is_ragged = (stride < pitch) & (aligned_to < np.minimum(stride_bytes, line))
         moved = moved * (1 + is_ragged * (constants["ragged_factor"] - 1))
         if pitch * width % _ALIASED_PITCH_BYTES == 0:
             moved = moved + line * (constants["aliased_pitch_factor"] - 1)

@@ -1,6 +1,7 @@
 """The parameters that a search varies and a pin names, and the 23 fields that follow from them."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -104,7 +105,7 @@ def knowledge_of(shape: Shape, choice: Choice) -> Knowledge:
         )
         rows = np.where(holds_a, HELD_SIDE, long_side(shape, HOLDS_B))
         columns = np.where(holds_a, long_side(shape, HOLDS_A), HELD_SIDE)
-        split_task = rows, columns, slice_k(shape)
+        split_task: tuple[Numbers, ...] = rows, columns, slice_k(shape)
         task = tuple(np.where(splits, *pair) for pair in zip(split_task, task, strict=True))
     step_m, step_n = 1 + 2 * holds_a, 1 + 2 * holds_b
     has_tiles = (choice.tiling_enable < NARROW_OUTPUT) | splits
@@ -141,6 +142,7 @@ def knowledge_of(shape: Shape, choice: Choice) -> Knowledge:
     )
 
 
+@lru_cache(maxsize=64)  # a launch asks for it several times
 def one_knowledge(shape: Shape, choice: Choice) -> Knowledge:
     return Knowledge(*map(int, knowledge_of(shape, choice)))
 

@@ -11,13 +11,14 @@ from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES, FRACTAL
 from tilefwk.kinds.matmul.v3.default_split import (
     HOLDS_A,
     HOLDS_B,
+    Layout,
     in_shared_layout,
     slice_k,
 )
 from tilefwk.kinds.matmul.v3.knowledge import BASE, CORES_SPLIT_K, Knowledge, Shape
 from tilefwk.space import Check
 
-_BIAS_BYTES = 1024  # of the bias table, and of the room that it takes in L1
+BIAS_BYTES = 1024  # of the bias table, and of the room that it takes in L1
 _NEEDS = "needs {used} bytes of {limit}"
 
 
@@ -41,22 +42,23 @@ def safety_checks(shape: Shape, chip: Chip, record: Knowledge) -> Iterator[Check
 
 
 def _only_where(applies: Numbers, checks: Iterator[Check]) -> Iterator[Check]:
-    for check in checks:
-        yield Check(check.name, check.used * applies, check.limit, check.message)
+    if np.all(applies):
+        return checks
+    return (Check(each.name, each.used * applies, each.limit, each.message) for each in checks)
 
 
 def _buffer_checks(shape: Shape, chip: Chip, record: Knowledge) -> Iterator[Check]:
     row_bytes = record.baseK * shape.width
     a_bytes, b_bytes = record.baseM * row_bytes, record.baseN * row_bytes
     sum_bytes = record.baseM * record.baseN * ACCUMULATOR_BYTES
-    l1_bytes = record.depthA1 * a_bytes + record.depthB1 * b_bytes + shape.bias * _BIAS_BYTES
+    l1_bytes = record.depthA1 * a_bytes + record.depthB1 * b_bytes + shape.bias * BIAS_BYTES
     yield Check("L0A", a_bytes * record.dbL0A, chip.l0a_bytes, _NEEDS, is_buffer=True)
     yield Check("L0B", b_bytes * record.dbL0B, chip.l0b_bytes, _NEEDS, is_buffer=True)
     yield Check("L0C", sum_bytes * record.dbL0C, chip.l0c_bytes, _NEEDS, is_buffer=True)
     yield Check("L1", l1_bytes, chip.l1_bytes, _NEEDS, is_buffer=True)
     if shape.bias:
         table_bytes = record.baseN * ACCUMULATOR_BYTES
-        yield Check("bias_table", table_bytes, _BIAS_BYTES, _NEEDS, is_buffer=True)
+        yield Check("bias_table", table_bytes, BIAS_BYTES, _NEEDS, is_buffer=True)
 
 
 def _base_checks(shape: Shape, record: Knowledge) -> Iterator[Check]:
@@ -93,7 +95,7 @@ def _split_checks(shape: Shape, record: Knowledge) -> Iterator[Check]:
     yield Check("split_m", holds_b * (shape.m % FRACTAL), 0, message)
 
 
-def _has_layout(shape: Shape, record: Knowledge, layout: Numbers) -> Numbers:
+def _has_layout(shape: Shape, record: Knowledge, layout: Layout) -> Numbers:
     """The long side may also be the whole axis, as in every run on record."""
     wanted = in_shared_layout(shape, record, layout)._replace(dbL0A=2, dbL0B=2, dbL0C=record.dbL0C)
     long, whole = ("singleCoreN", shape.n) if layout == HOLDS_A else ("singleCoreM", shape.m)

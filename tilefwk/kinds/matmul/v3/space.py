@@ -13,8 +13,9 @@ from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES, FRACTAL, Problem
 from tilefwk.kinds.matmul.space import BLOCK_LADDERS, MOST_POINTS, grid_values
 from tilefwk.kinds.matmul.tiles import Tiles
 from tilefwk.kinds.matmul.v3.choice import Choice
-from tilefwk.kinds.matmul.v3.default_split import HOLDS_A, SPLIT_BLOCK
+from tilefwk.kinds.matmul.v3.default_split import HOLDS_A, SPLIT_BLOCK, slice_k
 from tilefwk.kinds.matmul.v3.knowledge import BASE, CORES_SPLIT_K, Shape, splits_k_over_cores
+from tilefwk.kinds.matmul.v3.safety import BIAS_BYTES
 from tilefwk.space import Candidates, Parameter
 
 _L2_SHARES = (0.4, 0.2)  # of L2, for one operand's part of a tile
@@ -82,7 +83,7 @@ def completed(problem: Problem, chip: Chip, shape: Shape, given: Mapping[str, in
     """The given parameters, and for the others what suits them."""
     held = [order for order, name in enumerate(("step_n", "step_m")) if given.get(name, 1) > 1]
     if splits_k_over_cores(given.get("tiling_enable", BASE)):
-        cores = min(shape.cores, ceil_div(shape.k * shape.width, 768))
+        cores = min(shape.cores, ceil_div(shape.k, slice_k(shape)))
         start = _split_choice(shape, cores)._replace(iterate_order=held[0] if held else 1)
         return with_given(shape, start, given)
     steps = {
@@ -95,7 +96,7 @@ def completed(problem: Problem, chip: Chip, shape: Shape, given: Mapping[str, in
     own = {name: value for name, value in given.items() if name in Tiles._fields}
     tiles = choose(problem, _beside_bias(problem, chip), steps | blocks | own | {"split_k": 1})
     along_n = _tile_counts(problem, chip, problem.b_bytes)[1:] or (1,)
-    return with_given(shape, Choice(*tiles, l2_n_passes=along_n[0]), given)
+    return with_given(shape, Choice(*tiles)._replace(l2_n_passes=along_n[0]), given)
 
 
 def with_given(shape: Shape, start: Choice, given: Mapping[str, int]) -> Choice:
@@ -126,4 +127,4 @@ def _tile_counts(problem: Problem, chip: Chip, operand_bytes: float) -> tuple[in
 
 def _beside_bias(problem: Problem, chip: Chip) -> Chip:
     """A record leaves 1 KiB of L1 to a bias, however narrow its block."""
-    return replace(chip, l1_bytes=chip.l1_bytes - 1024) if problem.op.bias else chip
+    return replace(chip, l1_bytes=chip.l1_bytes - BIAS_BYTES) if problem.op.bias else chip

@@ -49,8 +49,6 @@ from tilefwk.sim.constants import Constants
 from tilefwk.sim.program import Program
 from tilefwk.space import Candidates, Check, Parameter, Tiling, as_candidates
 
-_LEAST, _MOST = (np.array(each)[:, None] for each in (LEAST, MOST))
-
 
 class BankTemplate(DenseTemplate, BankForm[MatmulOp]):
     """The default is legal as it stands, whatever its kernel; no bank is ever given it."""
@@ -92,20 +90,22 @@ class BankTemplate(DenseTemplate, BankForm[MatmulOp]):
         return dict.fromkeys(OPTIONAL, 0) | named
 
     def checks(self, candidates: Candidates) -> Iterator[Check]:
-        given = np.ascontiguousarray(candidates.T)
-        columns = np.minimum(np.maximum(given, _LEAST), _MOST)
-        message = "sizes and counts must be at least 1, and none beyond any buffer"
-        yield Check("range", (columns != given).any(axis=0), 0, message)
-        choice, is_free = Choice(*columns), ~self._is_default(candidates)
+        columns, outside = np.ascontiguousarray(candidates.T), np.False_
+        least, most = columns.min(axis=1, initial=1), columns.max(axis=1, initial=0)
+        if (least < LEAST).any() or (most > MOST).any():
+            given, columns = columns, np.clip(columns.T, LEAST, MOST).T
+            outside = (columns != given).any(axis=0)
+        yield Check("range", outside, 0, "sizes and counts must be from 1 to what a buffer holds")
+        choice, is_default = Choice(*columns), self._is_default(candidates)
         slices = np.where(splits_k_over_cores(choice.tiling_enable), choice.cores, 1)
         message = "K is split only by tiling_enable 3, and then over all of `cores`"
         yield Check("split_k", choice.split_k != slices, 0, message)
         checks = safety_checks(self.shape, self.chip, knowledge_of(self.shape, choice))
-        if is_free.all():
+        if not is_default.any() or self._default_is_safe:
             yield from checks
             return
         for check in checks:
-            used = np.where(is_free, check.used, np.minimum(check.used, check.limit))
+            used = np.where(is_default, np.minimum(check.used, check.limit), check.used)
             yield Check(check.name, used, check.limit, check.message, check.is_buffer)
 
     def tilings_for_cores(self, core_limits: Integers) -> Candidates:
@@ -198,7 +198,7 @@ class BankTemplate(DenseTemplate, BankForm[MatmulOp]):
         default = self._default
         block = {"base_m": min(default.base_m, 128), "base_n": min(default.base_n, 128)}
         plain = Choice(*self.complete(block | {"tiling_enable": BASE}))
-        base_safe = self._is_safe(default) and default.tiling_enable == BASE
+        base_safe = self._default_is_safe and default.tiling_enable == BASE
         start = default if base_safe else plain
         tasks = ceil_div(self.op.m, start.base_m) * ceil_div(self.op.n, start.base_n)
         if tasks >= 4:
@@ -206,8 +206,9 @@ class BankTemplate(DenseTemplate, BankForm[MatmulOp]):
         smallest = dict.fromkeys(("base_m", "base_n", "base_k"), 16)
         return self.complete(smallest | {"cores": 1, "tiling_enable": BASE})
 
-    def _is_safe(self, choice: Choice) -> bool:
-        return bool(all_hold(safety_checks(self.shape, self.chip, self._knowledge(choice))))
+    @cached_property
+    def _default_is_safe(self) -> bool:
+        return bool(all_hold(safety_checks(self.shape, self.chip, self._vendor)))
 
     def _knowledge(self, tiling: Tiling) -> Knowledge:
         is_default = tiling == self._default
