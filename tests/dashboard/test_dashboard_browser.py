@@ -6,7 +6,10 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+import tilefwk
+from support.cli import GRAPH, run, write_ops
 from support.dashboard import FORMULA_NAME, MARKUP_NAME, served
+from support.profiles import csv_text, step
 from support.stores import made_up_entry, store
 from tilefwk.dashboard.guard import Access
 from tilefwk.storage.database import Database
@@ -104,3 +107,27 @@ def test_the_token_is_typed_once(browser):
         assert "sesame" not in page.url
         page.get_by_role("link", name="Entries").click()
         expect(page.locator("h1")).to_have_text("Entries")
+
+
+def test_the_report_is_one_file_that_opens_offline_and_keeps_names_as_text(browser, tmp_path):
+    name = '<img src=x onerror="alert(1)">'
+    skinny = {"kind": "matmul", "dtype": "fp16", "m": 3072, "n": 40, "k": 16384, "l2": "warm"}
+    custom = {"kind": "custom", "name": "own", "parameters": {"block": [1, 2]}}
+    path = write_ops(tmp_path, [skinny | {"name": name}, GRAPH, custom], "910B3")
+    tilefwk.tune(tilefwk.load(path), direct=True)
+    (tmp_path / "profile.csv").write_text(csv_text(step()))
+    run("report", path, "-o", tmp_path / "tuned.html")
+    run("report", tmp_path / "profile.csv", "--soc", "910B2", "-o", tmp_path / "profile.html")
+    requests, errors = [], []
+    with browser.new_page() as page:
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("console", lambda message: errors.append(message.text))
+        page.goto((tmp_path / "tuned.html").as_uri())
+        assert page.inner_text("#kernel-0 .name") == name
+        assert "--format bank" in page.inner_text("#route-bank")
+        assert page.locator("#roofline circle").count() == 2
+        assert page.locator("img, script").count() == 0
+        page.goto((tmp_path / "profile.html").as_uri())
+        assert "Exposed communication" in page.inner_text("#split")
+        assert "at most" in page.inner_text("#advice li >> nth=0")
+    assert (len(requests), errors) == (2, [])

@@ -1,7 +1,7 @@
 """The commands that act on a workload's results, from any folder."""
 
+import os
 from dataclasses import dataclass
-from pathlib import Path
 
 from tilefwk.base.commands import command_line
 from tilefwk.kinds.target import Target
@@ -33,7 +33,7 @@ class Commands:
             "calibration": target.calibration.name if target.calibration else None,
             "toolchain": target.toolchain or None,
         }
-        return cls(workload.path and str(Path(workload.path).absolute()), options)
+        return cls(workload.path and os.path.abspath(workload.path), options)  # noqa: PTH100
 
     def line(self, command: str, *flags: str) -> str | None:
         return command_line(command, self.path, *flags, **self.options) if self.path else None

@@ -33,7 +33,7 @@ def waiting_findings(
         f"Nothing computes during {clock.exposed_communication_us:,.0f} us of the collectives, "
         f"whose {launches_text(collectives)}. Switch on your framework's overlap options, or "
         "change the parallel layout. Their time includes waiting for the slowest rank, so profile "
-        "that one too. No tiling changes this.",
+        "that one too. No tiling changes this; the command checks a profile taken afterwards.",
         commands.comparing(),
         [cost.advised(None) for cost in collectives],
         unshared_us=clock.exposed_communication_us,

@@ -21,6 +21,7 @@ COMMANDS = {
     "estimate": ("serving", "estimate"),
     "explain": ("explain", "explain"),
     "compare": ("compare", "compare"),
+    "report": ("report", "report"),
     "export": ("export", "export"),
     "import": ("inputs", "import_workload"),
     "check-triton": ("triton", "check_triton"),

@@ -13,6 +13,7 @@ from urllib.parse import urlencode
 from fastapi import Request
 from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 
 from tilefwk.report import text
 
@@ -27,7 +28,8 @@ def render(request: Request, template: str, status: int = 200, **values: Any) ->
         fields = {**request.query_params, **changes}
         return "?" + urlencode({name: v for name, v in fields.items() if v not in (None, "")})
 
-    page = _environment.get_template(template).render(
+    page = render_text(
+        template,
         path=request.url.path,
         store_name=request.app.state.store_name,
         status=status,
@@ -35,6 +37,15 @@ def render(request: Request, template: str, status: int = 200, **values: Any) ->
         **values,
     )
     return HTMLResponse(page, status)
+
+
+def render_text(template: str, **values: Any) -> str:
+    return _environment.get_template(template).render(**values)
+
+
+def _style_sheet() -> Markup:
+    """Our own file, so it needs no escaping."""
+    return Markup((files("tilefwk.dashboard") / "static" / "style.css").read_text("utf-8"))
 
 
 @cache
@@ -81,6 +92,8 @@ _environment.globals |= {
     "stored_gain_text": text.stored_gain_text,
     "range_text": text.range_text,
     "ratio_text": text.ratio_text,
+    "gain_text": text.gain_text,
+    "style_sheet": _style_sheet,
     "map_style_ids": _map_style_ids,
     "apply_meanings": text.APPLY_MEANINGS,
 }

@@ -1,0 +1,50 @@
+"""The roofline plot's geometry. It is plain SVG, so that a file needs no script."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tilefwk.report.roofline import RooflinePoint
+
+_LEFT, _RIGHT, _TOP, _BOTTOM = 64, 880, 14, 330
+_INTENSITIES = (1 / 256, 64)
+_SHARES = (1 / 4096, 2)
+_MOST_POINTS = 300
+_RADII = (3, 18)
+
+
+def roofline_plot(points: Sequence[RooflinePoint]) -> dict[str, Any]:
+    heaviest = sorted(points, key=lambda point: -point.total_us)[:_MOST_POINTS]
+    least, most = _INTENSITIES
+    return {
+        "frame": {"left": _LEFT, "right": _RIGHT, "top": _TOP, "bottom": _BOTTOM},
+        "roof": " ".join(f"{_x(at)},{_y(min(at, 1))}" for at in (least, 1, most)),
+        "x_ticks": [(_x(4.0**at), f"{4**at}" if at >= 0 else f"1/{4**-at}") for at in range(-4, 4)],
+        "y_ticks": [(_y(10.0**at), f"{100 * 10.0**at:g}%") for at in range(-3, 1)],
+        "dots": [_dot(point, heaviest[0].total_us) for point in heaviest],
+    }
+
+
+def _dot(point: RooflinePoint, most_us: float) -> dict[str, Any]:
+    intensity = max(point.intensity, _INTENSITIES[0])
+    smallest, largest = _RADII
+    return {
+        "point": point,
+        "x": _x(intensity),
+        "y": _y(min(intensity, 1) * point.efficiency),
+        "radius": round(max(largest * math.sqrt(point.total_us / most_us), smallest), 1),
+    }
+
+
+def _x(intensity: float) -> float:
+    return _scaled(intensity, _INTENSITIES, _LEFT, _RIGHT)
+
+
+def _y(share: float) -> float:
+    return _scaled(share, _SHARES, _BOTTOM, _TOP)
+
+
+def _scaled(value: float, span: tuple[float, float], start: int, end: int) -> float:
+    least, most = span
+    place = math.log(min(max(value, least), most) / least, most / least)
+    return round(start + place * (end - start), 1)

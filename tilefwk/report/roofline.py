@@ -1,0 +1,47 @@
+"""Each kernel's place under the roofline, in units of its own peak, so that one roof fits all."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from tilefwk.kinds.registry import kernels_of, model_for
+from tilefwk.kinds.target import Target
+from tilefwk.plans.results import KernelResult
+from tilefwk.report.listing import Listed
+
+_UNBOUNDED = 1e12
+
+
+@dataclass(frozen=True)
+class RooflinePoint:
+    index: str
+    name: str
+    intensity: float  # its arithmetic at peak over its traffic at peak: 1 is the ridge
+    efficiency: float  # the roofline's time over its own
+    total_us: float
+    is_measured: bool
+
+
+def roofline_points(listed: Sequence[Listed], target: Target) -> Iterator[RooflinePoint]:
+    """A chip with endless memory rates has the arithmetic's roofline alone, and the reverse."""
+    only_compute = replace(
+        target, chip=replace(target.chip, hbm_tbps=_UNBOUNDED, l2_tbps=_UNBOUNDED)
+    )
+    only_memory = replace(target, chip=replace(target.chip, clock_mhz=_UNBOUNDED))
+    for each in listed:
+        result = each.result
+        if not (isinstance(result, KernelResult) and result.bound_us and result.time_us):
+            continue
+        kernels = [op.model_copy(update={"tiling": None}) for op in kernels_of(each.op, target)]
+        compute_us, memory_us = (
+            sum(model_for(op, limit).bound_us() for op in kernels)
+            for limit in (only_compute, only_memory)
+        )
+        time_us = result.measured_us or result.time_us
+        yield RooflinePoint(
+            each.index,
+            result.name,
+            compute_us / memory_us if memory_us else _UNBOUNDED,
+            result.bound_us / time_us,
+            each.count * time_us,
+            bool(result.measured_us) or result.timing == "measured",
+        )
