@@ -108,4 +108,4 @@ def rank(points: Candidates, costs: Floats, count: int) -> Integers:
     rows = np.flatnonzero(np.isfinite(costs))
     if 0 < count < len(rows):
         rows = rows[costs[rows] <= np.partition(costs[rows], count - 1)[count - 1]]
-    return rows[np.lexsort((*points[rows].T[::-1], costs[rows]))][:count]
+    return np.asarray(rows[np.lexsort((*points[rows].T[::-1], costs[rows]))][:count])

@@ -50,10 +50,10 @@ class Features:
             scale_weights.append(ORDER_WEIGHT)
             is_power = np.isin(np.frexp(numbers)[0], (0, 0.5))
             if is_power.any() and not is_power.all() and (numbers == numbers.round()).all():
-                self._scales.append((column, is_power * 1.0))
+                self._scales.append((column, is_power.astype(np.float64)))
                 steps.append(1)
                 scale_weights.append(POWER_WEIGHT)
-            if numbers.min() > 0 and np.isfinite(numbers).all():
+            if 0 < numbers.min() < numbers.max() < np.inf:
                 sizes.append((column, np.log(numbers / numbers.min())))
         self._sizes = sorted(sizes, key=lambda size: -size[1].max())[:MOST_PAIRED]
         self._pairing, self._pair_offsets = _pairing([logs.max() for _, logs in self._sizes])

@@ -84,7 +84,7 @@ class SurrogateSampler(BaseSampler):
         param_distribution: BaseDistribution,
     ) -> Any:
         values = values_of(param_distribution)
-        return values[self._generator().integers(len(values))]
+        return values[int(self._generator().integers(len(values)))]
 
     def _generator(self) -> np.random.Generator:
         self._random = self._random or np.random.default_rng(self._seed)

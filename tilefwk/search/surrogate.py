@@ -63,7 +63,7 @@ class Surrogate:
             known = self._features.of(points)
             covariance = self._similarity(known, known, np.exp(self._prior))
             covariance += HINT_NOISE * np.eye(len(scores))
-            self._hints = known, np.linalg.solve(covariance, scores)
+            self._hints = known, np.asarray(np.linalg.solve(covariance, scores), np.float64)
 
     def fit(self, points: Integers, costs: Floats, power: float) -> None:
         """Ranks are raised to `power`. Below 1 the best stand out, and the search is bolder."""
