@@ -98,13 +98,9 @@ def print_report(
     if as_json:
         print_json(report.to_json())
     else:
-        from tilefwk.plans.advice import BOUND
-        from tilefwk.report.advice_view import advice_view
         from tilefwk.report.summary import summary
 
         show(summary(report, workload.profile, top=top, show_source=show_source))
-        if gains := [each for each in report.advice if each.basis != BOUND]:
-            show(["", "What to apply:", *advice_view(gains, show_all=True)])
         if report.kernels or report.untimed:
             show(["", "Next:", *(f"  {command}" for command in following)])
     for stage in take_profile():

@@ -10,7 +10,7 @@ from tilefwk.cli.output import progress_bar
 from tilefwk.cli.request import Request
 from tilefwk.cli.serving import print_report
 
-_EXAMPLE = Path(__file__).parents[1] / "examples" / "qwen3-8b.yaml"
+_EXAMPLE = Path(__file__).parents[1] / "examples" / "qwen3-32b-served.yaml"
 
 
 def tune(
@@ -99,7 +99,7 @@ def tune(
 
 
 def demo(soc: options.Soc = None, direct: options.Direct = False) -> None:
-    """Tune the shipped example: the decode and prefill shapes of Qwen3-8B.
+    """Tune the shipped example: three steps of Qwen3-32B, served on four chips.
 
     Example: tilefwk demo --soc 910B4
     """

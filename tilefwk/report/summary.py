@@ -8,8 +8,10 @@ from rich.console import RenderableType
 from rich.table import Table
 
 from tilefwk.cache.key import MEASURED
+from tilefwk.plans.advice import BOUND
 from tilefwk.plans.gains import gain_of
 from tilefwk.plans.results import FlagStudy, KernelResult, Report
+from tilefwk.report.advice_view import advice_view
 from tilefwk.report.device_use import custom_lines, device_lines
 from tilefwk.report.rows import by_weight
 from tilefwk.report.text import (
@@ -60,7 +62,6 @@ def summary(
             headers |= {column.header for column in table.columns}
             shown += savers
         yield ""
-        yield from map(wrapped, _first(list(_steps(report)), _MOST_STEPS if top else None))
         yield from map(wrapped, _totals(report))
         if report.memory:
             yield wrapped(f"Memory in the largest step: {report.memory.text}.")
@@ -76,6 +77,12 @@ def summary(
     if report.flag_study:
         yield ""
         yield from _flags(report.flag_study)
+    if gains := [each for each in report.advice if each.basis != BOUND]:
+        yield from ("", "What to apply:")
+        yield from advice_view(gains, show_all=True)
+    if steps := list(_steps(report)):
+        yield ""
+        yield from map(wrapped, _first(steps, _MOST_STEPS if top else None))
 
 
 def _with_children(kernels: Sequence[KernelResult]) -> list[KernelResult]:

@@ -129,7 +129,8 @@ class _Loader(yaml.CSafeLoader):
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         if kind is yaml.ScalarNode and implicit[0]:
             return _TAG + "merge" if value == "<<" else _PLAIN
-        return yaml.resolver.BaseResolver.resolve(self, kind, value, implicit)
+        collections = {yaml.MappingNode: "map", yaml.SequenceNode: "seq"}
+        return _TAG + collections.get(kind, "str")
 
     def descend_resolver(self, current_node: Any, current_index: Any) -> None:
         """Called for each node while it is parsed, which recurses on the C stack."""
