@@ -90,9 +90,10 @@ def require_compiler() -> str:
 def compiler_version() -> str | None:
     """None unless the compiler is installed, and `triton` is the vendor's."""
     try:
+        versions = ", ".join(f"{name} {metadata.version(name)}" for name in _PACKAGES)
         import triton.backends.ascend  # noqa: F401
 
-        return ", ".join(f"{name} {metadata.version(name)}" for name in _PACKAGES)
+        return versions
     except ImportError:
         return None
 
