@@ -39,7 +39,7 @@ def test_the_size_that_is_named_is_the_least_that_fits(tmp_path):
         sizes = {"tensor_parallel": tensor, "expert_parallel": expert}
         return read_config(tmp_path, CONFIGS["deepseek_v32"], w8a8=True, **sizes).memory
 
-    assert "`tilefwk import --tp 16`" in memory(1).warnings[0]
+    assert "`--tp 16`" in memory(1).warnings[0]
     assert memory(16).fits and not memory(8).fits and not memory(8, 8).fits
     huge = read_config(tmp_path, LLAMA_70B, batch_sizes=(512,), context_lengths=(65536,))
     assert "No parallel size is enough" in huge.memory.warnings[0]

@@ -80,6 +80,16 @@ def test_modules_that_are_left_out_stay_16_bit(tmp_path, stated):
     assert dtypes(workload, "gate_up_proj") == {"bf16/int4": 80}
 
 
+def test_the_vendors_description_beside_the_config_is_read(tmp_path):
+    path = tmp_path / "quant_model_description.json"
+    tensors = {f"model.layers.{i}.self_attn.o_proj.weight": "W8A8" for i in range(1, 80)}
+    path.write_text(json.dumps(tensors | {"model.layers.0.self_attn.o_proj.weight": "FLOAT"}))
+    assert dtypes(read_config(tmp_path, LLAMA_70B), "o_proj") == {"int8/int8": 79, "bf16/bf16": 1}
+    path.write_text("[")
+    with pytest.raises(InputError, match=r"description\.json.*not a JSON object"):
+        read_config(tmp_path, LLAMA_70B)
+
+
 def test_gpt_oss_has_4_bit_experts_only(tmp_path):
     stated = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}
     workload = read_config(tmp_path, CONFIGS["gpt_oss"] | {"quantization_config": stated})

@@ -30,7 +30,8 @@ class Memory:
         if self.fits:
             return ()
         fixes = (
-            f"The least parallel size that fits is `tilefwk import {options}` ({_gigabytes(size)})"
+            f"The least parallel size that fits is `{options}`, with {_gigabytes(size)} a chip: "
+            "give that to `tilefwk import`"
             for options, size in self.bytes_by_parallel_size.items()
             if size <= self.capacity_bytes
         )

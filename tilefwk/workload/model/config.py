@@ -108,7 +108,7 @@ def language_model(document: Section) -> Config:
     named = next((each for each in nesting if each.get("model_type")), None)
     if named is None:
         if any(key in document for key in _DIFFUSION_KEYS):
-            problem = "this is a diffusion model's config, and tilefwk knows only language models'"
+            problem = "this is a diffusion model's config, whose layers tilefwk does not know"
             raise InputError(problem, _USE_A_PROFILE)
         raise InputError("the key `model_type` is missing", "use the model's own config.json")
     name = str(named["model_type"]).strip().lower()

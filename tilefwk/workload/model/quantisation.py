@@ -1,14 +1,17 @@
 """The dtypes of a model's linear layers, from `quantization_config` and `quantize`."""
 
 import fnmatch
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from tilefwk.base.errors import InputError
-from tilefwk.workload.document import Section
+from tilefwk.base.errors import InputError, located
+from tilefwk.base.limits import MAX_WORKLOAD_BYTES
 from tilefwk.workload.model.config import Config
+from tilefwk.workload.text import text_file
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ _MXFP4 = Scheme("int4", "", 8 / 32, _FP4_NOTE)
 _NVFP4 = Scheme("int4", "", 8 / 16, _FP4_NOTE)
 _GROUP_SIZE = 128  # the default of GPTQ and AWQ
 _MOST_PATTERNS = 1000
+_DESCRIPTION = "quant_model_description.json"  # where msModelSlim lists each tensor's scheme
 
 _ATTENTION = ("self_attn", "attention", "self_attention")
 _MLP = ("mlp", "feed_forward", "block_sparse_moe")
@@ -119,9 +123,11 @@ def _pattern(text: str) -> re.Pattern[str]:
     raise InputError(f"the pattern {text[:60]!r} cannot be used", fix)
 
 
-def read_quantisation(config: Config) -> Quantisation:
+def read_quantisation(config: Config, folder: Path) -> Quantisation:
     given = config.anywhere("quantization_config", "compression_config")
-    stated = given if isinstance(given, Section) else {"quant_method": given}
+    stated = given if isinstance(given, dict) else {"quant_method": given}
+    if stated.get("quant_method") in (None, "ascend") and (folder / _DESCRIPTION).is_file():
+        stated = _description(folder / _DESCRIPTION) | stated
     result = Quantisation(_usual(stated, config.anywhere("quantize")))
     for key in _IGNORE_KEYS:
         for module in _entries(stated.get(key)):
@@ -131,7 +137,7 @@ def read_quantisation(config: Config) -> Quantisation:
         for group in groups:
             for target in _entries(group.get("targets")) or [_ALL_LINEAR_LAYERS]:
                 result.add(target, _of_group(group))
-    if isinstance(rules := stated.get("dynamic"), Section):  # GPTQ's exceptions
+    if isinstance(rules := stated.get("dynamic"), dict):  # GPTQ's exceptions
         for rule, own in rules.items():
             scheme = None if rule.startswith("-:") else _integers({**stated, **_mapping(own)})
             result.add("re:" + re.sub("^[-+]:", "", rule), scheme or Scheme())
@@ -142,6 +148,17 @@ def read_quantisation(config: Config) -> Quantisation:
     if any(map(stated.get, keys)):
         result.cache_note = "the KV cache is 16-bit, as tilefwk does not model a quantised one"
     return result
+
+
+def _description(path: Path) -> dict[str, Any]:
+    """Not by `parse_document`: a model with experts has more tensors than that allows keys."""
+    with located(file=str(path)):
+        (file := text_file(path)).require_at_most(MAX_WORKLOAD_BYTES)
+        text = file.read()
+        try:
+            return dict(json.loads(text))
+        except (ValueError, TypeError, RecursionError):
+            raise InputError("this is not a JSON object", "mend it, or move it away") from None
 
 
 def _usual(stated: dict[str, Any], quantize: object) -> Scheme:
@@ -176,7 +193,7 @@ def _integers(stated: dict[str, Any]) -> Scheme:
     return _of_bits(stated.get("bits", stated.get("w_bit", 4)), 16, group_size)
 
 
-def _of_group(group: Section) -> Scheme:
+def _of_group(group: dict[str, Any]) -> Scheme:
     weights, inputs = _mapping(group.get("weights")), _mapping(group.get("input_activations"))
     bits, input_bits = weights.get("num_bits", 16), inputs.get("num_bits", 16)
     if weights.get("type") == "float" and bits == 4:
@@ -204,11 +221,11 @@ def _unknown(word: object) -> Scheme:
 
 
 def _mapping(value: object) -> dict[str, Any]:
-    return value if isinstance(value, Section) else {}
+    return value if isinstance(value, dict) else {}
 
 
-def _sections(value: object) -> list[Section]:
-    return [each for each in _mapping(value).values() if isinstance(each, Section)]
+def _sections(value: object) -> list[dict[str, Any]]:
+    return [each for each in _mapping(value).values() if isinstance(each, dict)]
 
 
 def _entries(value: object) -> list[Any]:

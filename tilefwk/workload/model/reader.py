@@ -32,7 +32,7 @@ def read_model(document: Section, path: Path, soc: str | None, serving: ServingS
     chip, soc_text = choose_chip(soc, None, path, "")
     if serving.expert_parallel > 1 and model.experts is None:
         raise InputError("the model has no experts", "leave the expert-parallel size at 1")
-    quantisation = _quantisation(config, serving)
+    quantisation = _quantisation(config, path, serving)
     layers = _layer_counts(model, quantisation, chip)
     steps = list(model_steps(model, layers, serving))
     ops = [op for step in steps for op in _ops(step, chip, quantisation.cache_note)]
@@ -49,11 +49,11 @@ def read_model(document: Section, path: Path, soc: str | None, serving: ServingS
     )
 
 
-def _quantisation(config: Config, serving: ServingShape) -> Quantisation:
+def _quantisation(config: Config, path: Path, serving: ServingShape) -> Quantisation:
     if serving.w8a8:
         return Quantisation(W8A8)
     with located(place="quantization_config"):
-        return read_quantisation(config)
+        return read_quantisation(config, path.parent)
 
 
 def _layer_counts(model: Architecture, quantisation: Quantisation, chip: Chip) -> LayerCounts:
