@@ -50,7 +50,8 @@ def split_work(
     holds_b = record.stepN > 1
     held, streamed = np.where(holds_b, columns, rows), np.where(holds_b, rows, columns)
     groups = ceil_div(held, SPLIT_BLOCK * np.maximum(record.stepM, record.stepN))
-    pieces = ceil_div(streamed, np.where(holds_b, task_rows, task_columns))
+    task_side: Numbers = np.where(holds_b, task_rows, task_columns)
+    pieces = ceil_div(streamed, task_side)
     steps = ceil_div(rows, SPLIT_BLOCK) * ceil_div(columns, SPLIT_BLOCK)
     line_bytes = depth * problem.element_bytes
     held_bytes, streamed_bytes = pieces * held * line_bytes, groups * streamed * line_bytes
