@@ -52,7 +52,8 @@ class Config:
             return default
         value, smallest = self.get(key), 0 if default == 0 else 1
         if type(value) is not int or not smallest <= value <= largest:
-            raise self.invalid(key, f"give a whole number from {smallest} to {largest}")
+            quotes = ", without quotes" * isinstance(value, str)
+            raise self.invalid(key, f"give a whole number from {smallest} to {largest}{quotes}")
         return value
 
     def flag(self, *keys: str) -> bool:
