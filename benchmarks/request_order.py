@@ -80,7 +80,7 @@ def stream(batch: Batch) -> tuple[float, float]:
         if step % 10 == 0:
             times_us += [batch.time_us(each) for each in (keys, batch.greedy(keys), keys[seats])]
     given_us, greedy_us, our_us = times_us
-    return (given_us / our_us - 1) / (given_us / greedy_us - 1), swaps / STREAM_STEPS
+    return float((given_us / our_us - 1) / (given_us / greedy_us - 1)), swaps / STREAM_STEPS
 
 
 def streams() -> Iterator[Row]:
