@@ -29,7 +29,8 @@ def search_orders(
         TrialRecord(number=number, tiling=template.describe(start), time_us=us, origin="start")
         for number, (start, us) in enumerate(timed.items(), 1)
     ]
-    for order in sorted(starts, key=timed.__getitem__) if template.interchangeable else ():
+    swaps = settings.refines and template.interchangeable
+    for order in sorted(starts, key=timed.__getitem__) if swaps else ():
         time_us, best_us = timed[order], min(timed.values())
         while evaluations < budget and time.monotonic() < deadline:
             pairs = _pairs(template.interchangeable, random)[: budget - evaluations]
