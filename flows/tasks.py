@@ -16,7 +16,7 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.filters import FlowRunFilter, TaskRunFilter
 from prefect.context import FlowRunContext
-from prefect.futures import as_completed
+from prefect.futures import PrefectFuture, as_completed
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from tilefwk.base.errors import TilefwkError
@@ -61,7 +61,7 @@ def task_runner(pool: Pool | None = None) -> Iterator[Runner]:
 
     def in_pool(pieces: Sequence[tuple[str, Work]], pool: Pool) -> Iterator[Sealed]:
         waiting = [(name, partial(_on_worker, pool, work, abandoned)) for name, work in pieces]
-        futures = [
+        futures: list[PrefectFuture[Any]] = [
             threads.submit(search_task, {"name": name, "work": Sealed(work)})
             for name, work in waiting
         ]

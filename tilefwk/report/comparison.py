@@ -67,7 +67,7 @@ def compare_workloads(
     old: Workload, new: Workload, setup: Setup, steps: tuple[int, int] | None = None
 ) -> Comparison:
     """Measured times if both sides have them, else simulated ones on both sides."""
-    notes = []
+    notes: list[str] = []
     if old.profile and new.profile:
         spending = spending_by_row
     elif is_measured(old) and is_measured(new):
