@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Connection, Engine, Executable, Row, Table, inspect, text
+from sqlalchemy import Connection, Engine, Executable, Table, inspect, text
 from sqlalchemy.exc import DBAPIError
 from typing_extensions import Self
 
@@ -61,7 +61,7 @@ class Database:
                 with delaying_forks():  # another process's connections are left to it
                     engine.dispose(close=self._opened_by == os.getpid())
 
-    def rows(self, query: Executable, parameters: dict[str, Any] | None = None) -> list[Row[Any]]:
+    def rows(self, query: Executable, parameters: dict[str, Any] | None = None) -> list[Any]:
         with self._one_line_errors():
             if not (engine := self._reader if self._find_schema() else self._upgraded_copy()):
                 return []
