@@ -78,7 +78,14 @@ def stream(batch: Batch) -> tuple[float, float]:
         before, seats = seats, seats[ordered(batch, keys[seats], max_swaps=1)]
         swaps += bool((before != seats).any())
         if step % 10 == 0:
-            times_us += [batch.time_us(each) for each in (keys, batch.greedy(keys), keys[seats])]
+            given_us, greedy_us, our_us = map(
+                batch.time_us, (keys, batch.greedy(keys), keys[seats])
+            )
+            times_us += (
+                given_us,
+                min(greedy_us, given_us),
+                our_us,
+            )  # a greedy that loses is not used
     given_us, greedy_us, our_us = times_us
     return float((given_us / our_us - 1) / (given_us / greedy_us - 1)), swaps / STREAM_STEPS
 
