@@ -28,7 +28,7 @@ def test_the_json_object_has_the_documented_fields(tmp_path):
     assert report.keys() >= {"soc", "timing", "evaluations", "skipped", "autofuse_dfx_flags"}
     matmul, graph = report["kernels"]
     assert matmul.keys() >= {"name", "kind", "hash", "bound_us", "measured_us", "tiling", "apply"}
-    assert (matmul["source"], matmul["baseline"]) == ("default", "stand-in")
+    assert (matmul["source"], matmul["baseline"]) == ("default", "vendor")
     assert report["time_us"] == pytest.approx(3 * matmul["time_us"] + graph["time_us"])
     assert [child["kind"] for child in graph["children"]] == ["matmul", "vector"]
 

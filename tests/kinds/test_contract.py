@@ -57,9 +57,9 @@ def _tiling_space(template, _tiling):
     assert template.faults(template.launch(legal[0])) == []
 
 
-def _user_space(template, tiling):
+def _user_space(template, _tiling):
     assert template.baselines[0] == template.default_tiling()
-    assert all(holds(template.describe(tiling)) for holds in template.constraints.values())
+    assert all(template.violations(each) == [] for each in template.baselines)
 
 
 def _listed_space(template, tiling):
