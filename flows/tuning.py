@@ -41,6 +41,7 @@ def tune_flow(
     settings: dict[str, Any] | None = None,
     calibration: str | None = None,
     toolchain: str | None = None,
+    on_device: bool = False,
     measure: Any = None,
     check: Any = None,
     measure_budget: int | None = None,

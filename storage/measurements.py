@@ -11,6 +11,7 @@ from tilefwk.storage.database import Database, upsert
 from tilefwk.storage.tables import measurements
 
 WRONG_RESULT = "wrong result"  # how the failure of a tiling that computes the wrong thing begins
+UNREAD_BANK = "the bank is not read for this shape"  # and that of a canary which changed nothing
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,10 @@ class Measurement:
         return (self.failure or "").startswith(WRONG_RESULT)
 
     @property
+    def is_unread(self) -> bool:
+        return (self.failure or "").startswith(UNREAD_BANK)
+
+    @property
     def has_run(self) -> bool:
         return bool(self.samples_us or self.failure)
 
@@ -51,10 +56,11 @@ def read_measurements(database: Database, kernel_hash: str) -> list[Measurement]
 
 
 def read_wrong_measurements(database: Database) -> list[tuple[str, Measurement]]:
-    """Of every kernel, each with its kernel's hash."""
+    """With the canaries that were not read. Of every kernel, each with its kernel's hash."""
     failure = measurements.c.failure
     query = _MEASUREMENTS.add_columns(measurements.c.hash)
-    rows = database.rows(query.where(failure.is_not(None), failure.startswith(WRONG_RESULT)))
+    bars_serving = failure.startswith(WRONG_RESULT) | failure.startswith(UNREAD_BANK)
+    rows = database.rows(query.where(failure.is_not(None), bars_serving))
     return [(row.hash, Measurement(*row[:-1])) for row in rows]
 
 
@@ -69,7 +75,8 @@ def save_measurement(connection: Connection, kernel_hash: str, measurement: Meas
     )
     keys = ["hash", "candidate_hash"]
     connection.execute(insert.on_conflict_do_update(index_elements=keys, set_=row))
-    if measurement.is_wrong != bool(stored and stored.is_wrong):
+    before = (stored.is_wrong, stored.is_unread) if stored else (False, False)
+    if (measurement.is_wrong, measurement.is_unread) != before:
         raise_revision(connection, [(WRONG_TILINGS, WRONG_TILINGS)])
 
 

@@ -103,6 +103,7 @@ def tune(
     calibration: str | None = None,
     toolchain: str | None = None,
     progress: Callable[[int, int], None] | None = None,
+    on_device: bool = False,
     measure: "Program | None" = None,
     check: "Program | None" = None,
     measure_budget: int | None = None,
@@ -118,6 +119,7 @@ def tune(
     by flag name; they outrank AUTOFUSE_FLAGS and AUTOFUSE_DFX_FLAGS. `dask` is the address of a
     Dask scheduler, whose workers then search. `measure` and `check` are commands or callables that
     time a tiling on the device and judge its result; docs/measuring.md has them and their options.
+    `on_device` measures stock operators through torch_npu in their place.
     """
     from tilefwk.storage.database import Database
     from tilefwk.tuning.options import TuneOptions

@@ -49,6 +49,7 @@ class Entry:
     gain_range: list[float] = field(default_factory=list)  # least and most; empty if measured
     stand_in: dict[str, int | str] = field(default_factory=dict)
     """The tiling that `default_us` was measured at, where the default one failed to run."""
+    note: str = ""  # what a reader must know of how it was measured
 
     def __post_init__(self) -> None:
         if not all(map(_is_amount, (self.time_us, self.default_us, self.bound_us, *self.sizes))):
@@ -73,6 +74,8 @@ class Entry:
         }
         if self.stand_in:
             manifest["stand_in"] = self.stand_in
+        if self.note:
+            manifest["note"] = self.note
         value = self.value
         parts = (
             canonical_json(manifest).encode(),
@@ -118,6 +121,7 @@ def _read_manifest(text: bytes) -> tuple[FunctionKey, dict[str, Any]]:
         key = FunctionKey(*(manifest["key"][name] for name in _KEY))
         fields = {name: manifest[name] for name in _MANIFEST}
         fields["stand_in"] = dict(manifest.get("stand_in", {}))
+        fields["note"] = str(manifest.get("note", ""))
         is_typed = _is_key(key) and _are_typed(fields)
     except (ValueError, KeyError, TypeError, RecursionError):
         raise DamagedEntryError("the manifest cannot be read") from None

@@ -12,15 +12,16 @@ from tilefwk.cache.key import MEASURED
 from tilefwk.calibrate.calibration import CalibrationReport, earlier_calibration, improve
 from tilefwk.calibrate.fitting import Observation, observe
 from tilefwk.kinds.record import Op
-from tilefwk.kinds.registry import kind_named
+from tilefwk.kinds.registry import kind_named, torch_call_of
 from tilefwk.kinds.target import Target
+from tilefwk.measure.settings import HARNESS_DIGEST
 from tilefwk.plans.keys import measurements_hash, problem_of
 from tilefwk.serving.replay import at_op
 from tilefwk.serving.targets import Setup
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_entries
 from tilefwk.storage.inventory import Selection, list_entries
-from tilefwk.storage.measurements import read_measurements
+from tilefwk.storage.measurements import Measurement, read_measurements
 from tilefwk.workload import Workload
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,10 @@ def calibrate(
     rows = [row for each in workloads for row in _in_workload(each, setup.target(each.chip))]
     rows += [row for chip in chips for row in _in_store(database, setup.target(chip))]
     if not rows:
-        fix = "give a profile with shapes or ops with measured_us, or run `tilefwk tune --measure`"
+        fix = (
+            "give a profile with shapes or ops with measured_us, or the --toolchain tag "
+            "of a `tilefwk tune --measure` or `--on-device`"
+        )
         raise InputError(f"there is no measured kernel for {chips[0].name}", fix)
     return improve(earlier, rows)
 
@@ -79,9 +83,15 @@ def _in_store(database: Database, target: Target) -> Iterator[Observation]:
         for run in read_measurements(database, kernel_hash):
             samples_us = run.all_samples_us
             if samples_us and not run.failure:
-                pinned = op.model_copy(update={"tiling": run.tiling})
                 with suppress(InputError):  # a forcing flag may rule the tiling out by now
-                    yield observe(pinned, target, median(samples_us))
+                    yield observe(_as_run(op, run), target, median(samples_us))
+
+
+def _as_run(op: Op, run: Measurement) -> Op:
+    """The shipped harness times the stock operator, also of an op that AutoFuse could compile."""
+    if run.program == HARNESS_DIGEST and (stock := torch_call_of(op).op) != op:
+        return stock
+    return op.model_copy(update={"tiling": run.tiling})
 
 
 def _is_fitted(op: Op) -> bool:

@@ -23,6 +23,7 @@ COMMANDS = {
     "compare": ("compare", "compare"),
     "report": ("report", "report"),
     "export": ("export", "export"),
+    "prove-bank": ("prove", "prove_bank"),
     "import": ("inputs", "import_workload"),
     "check-triton": ("triton", "check_triton"),
     "calibrate": ("calibrate", "calibrate"),

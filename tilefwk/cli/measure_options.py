@@ -6,6 +6,9 @@ import typer
 
 from tilefwk.cli.options import described
 
+OnDevice = Annotated[
+    bool, typer.Option("--on-device", help="Time stock operators on the NPU, through torch_npu.")
+]
 Measure = Annotated[
     str | None,
     described("COMMAND", "Time the finalists with it. It gets a JSON file's path, last or for {}."),

@@ -47,6 +47,7 @@ _JOB_OPTIONS = {
         "--refine",
         "--calibration",
         "--toolchain",
+        "--on-device",
         "--measure",
         *_MEASURE_OPTIONS,
     ),
@@ -59,6 +60,7 @@ _JOB_OPTIONS = {
         "--calibration",
         "--soc",
         "--toolchain",
+        "--on-device",
         "--measure",
         *_MEASURE_OPTIONS,
     ),
@@ -91,6 +93,7 @@ def add(
     refine: search_options.Refine = None,
     calibration: options.Calibration = None,
     toolchain: options.Toolchain = None,
+    on_device: measure_options.OnDevice = False,
     measure: measure_options.Measure = None,
     check: measure_options.Check = None,
     measure_budget: measure_options.Budget = None,
@@ -99,7 +102,7 @@ def add(
     measure_timeout: measure_options.Timeout = None,
     device: measure_options.Device = None,
     budget: Annotated[
-        str | None, described("DURATION", "For misses: a run's time (10m; with --measure, 12h).")
+        str | None, described("DURATION", "For misses: a run's time (10m; if it measures, 12h).")
     ] = None,
     module: Annotated[
         list[str] | None,
@@ -128,6 +131,7 @@ def add(
         "--refine": refine,
         "--calibration": calibration,
         "--toolchain": toolchain,
+        "--on-device": on_device or None,
         "--measure": measure,
         "--check": check,
         "--measure-budget": measure_budget,
@@ -220,6 +224,7 @@ def run(name: Name, direct: options.Direct = False, as_json: options.Json = Fals
 
 
 def _job(kind: str, given: dict[str, Any]) -> "Job":
+    from tilefwk.measure.settings import ADD_MEASURING
     from tilefwk.schedules.definitions import MissesJob, RetentionJob, TuneJob, VerifyJob
     from tilefwk.schedules.jobs import setup_of
     from tilefwk.schedules.kernel_modules import checked_module
@@ -243,15 +248,17 @@ def _job(kind: str, given: dict[str, Any]) -> "Job":
         "refine": given["--refine"],
         "calibration": given["--calibration"],
         "toolchain": given["--toolchain"],
+        "on_device": bool(given["--on-device"]),
         "measure": given["--measure"],
         "measure_options": _measure_options(given),
     }
     job: TuneJob | MissesJob
     if kind == "misses":
+        measures = given["--measure"] or given["--on-device"]
         for option in ("--soc", "--toolchain"):
-            if given[option] is not None and not given["--measure"]:
-                raise InputError("it acts only on measurements", "add --measure COMMAND", option)
-        budget = given["--budget"] or ("12h" if given["--measure"] else "10m")
+            if given[option] is not None and not measures:
+                raise InputError("it acts only on measurements", ADD_MEASURING, option)
+        budget = given["--budget"] or ("12h" if measures else "10m")
         if given["--module"]:
             modules = tuple(map(checked_module, given["--module"]))
             search |= {"modules": modules, "folder": str(Path.cwd())}
@@ -263,7 +270,7 @@ def _job(kind: str, given: dict[str, Any]) -> "Job":
             settings=options.settings_from(given["--set"]),
             **search,
         )
-    if measuring := job.measuring():  # a command that does not exist fails now
+    if measuring := job.measuring():  # a missing command or device fails now
         require_budget(measuring)
     setup_of(job)
     return job

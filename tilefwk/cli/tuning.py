@@ -1,5 +1,6 @@
 """`tune`, and `demo`, which tunes the example that ships in the package."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -40,6 +41,7 @@ def tune(
         str | None, typer.Option(metavar="ADDRESS", help="Search on this Dask cluster's workers.")
     ] = None,
     direct: options.Direct = False,
+    on_device: measure_options.OnDevice = False,
     measure: measure_options.Measure = None,
     check: measure_options.Check = None,
     measure_budget: measure_options.Budget = None,
@@ -83,6 +85,7 @@ def tune(
             calibration=calibration,
             toolchain=toolchain,
             progress=progress,
+            on_device=on_device,
             measure=measure,
             check=check,
             measure_budget=measure_budget,
@@ -92,6 +95,8 @@ def tune(
             device=device,
             retry_failed=retry_failed,
         )
+    if on_device and report.device:  # the tag may be the one that the harness found
+        request = replace(request, toolchain=report.device.toolchain or toolchain)
     following = [request.command("replay", "--strict"), request.command("explain")]
     if report.untimed:  # a strict replay would miss them
         following = [request.command("tune", measure=measure or "COMMAND")]

@@ -13,7 +13,7 @@ from tilefwk.kinds.protocols import BankForm
 from tilefwk.plans.results import KernelResult
 from tilefwk.report.text import counted, printable
 
-_UNPROVEN = "No bank of tilefwk's has run on an NPU yet: check the numbers and the gain on yours."
+_UNPROVEN = "No bank of tilefwk's has run on an NPU yet. Check the numbers and the gain on yours:"
 
 
 def write_bank(kernels: Sequence[Exported], chip: Chip, folder: Path) -> str:
@@ -45,7 +45,8 @@ def write_bank(kernels: Sequence[Exported], chip: Chip, folder: Path) -> str:
     kept = merge_into_bank(path, records)
     notes.append(f"Wrote {counted(len(records), 'record')} to {path}, and kept {kept} that it had.")
     line = f"export {BANK_VARIABLE}={shlex.quote(str(folder.absolute()))}\n"
-    return _comments([*notes, _UNPROVEN, "Set this before the program starts:"]) + line
+    proof = f"  tilefwk prove-bank {shlex.quote(str(folder.absolute()))}"
+    return _comments([*notes, _UNPROVEN, proof, "Set this before the program starts:"]) + line
 
 
 def _record(kernel: Exported) -> BankRecord | None:
@@ -60,6 +61,8 @@ def _why_no_record(kernel: Exported) -> str:
     template, result, record = kernel.plan.template, kernel.result, _record(kernel)
     if template.apply != "bank" or not (isinstance(template, BankForm) and record):
         return template.apply_note
+    if kernel.plan.lost_route:
+        return kernel.plan.lost_route
     if kernel.status == UNTUNED or not isinstance(result, KernelResult):
         return "It was never tuned."
     if result.is_refuted:

@@ -16,6 +16,7 @@ from tilefwk.kinds.protocols import Modelled
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.target import Target
 from tilefwk.kinds.template import Template
+from tilefwk.kinds.torch_call import TorchCall
 from tilefwk.sim.constants import Constants, CostModel
 
 ENTRY_POINT_GROUP = "tilefwk.kinds"
@@ -47,6 +48,8 @@ class OpKind:
     """For a kind whose ops have children in place of a template."""
     child_kinds: tuple[str, ...] = ()  # whose cost models time those children
     from_bank_record: Callable[[BankRecord], Op] | None = None
+    torch_call: Callable[[Any], TorchCall] | None = None
+    """Raises InputError, with the reason, for an op that torch does not run as one kernel."""
 
     def constants(self, target: Target) -> Constants:
         """The shipped constants for this chip, under the user's calibration if it fits."""
@@ -117,6 +120,13 @@ def op_from_bank_record(record: BankRecord) -> Op:
     """An op that looks this record up, with its fields as the pin. Raises InputError if none."""
     readers = (kind_named(name).from_bank_record for name in kind_names())
     return next(filter(None, readers))(record)
+
+
+def torch_call_of(op: Op) -> TorchCall:
+    """The InputError says why there is none."""
+    if (torch_call := kind_named(op.kind).torch_call) is None:
+        raise InputError(f"the harness knows no stock operator for a {op.kind} kernel")
+    return torch_call(op)
 
 
 def template_for(op: Op, target: Target) -> Template[Any]:

@@ -37,7 +37,7 @@ def read_reply(reply: object, folder: Path) -> Reading:
     msprof's table comes first: it holds the device's own time, where a program prints the host's.
     """
     if owns_up(reply):
-        raise RunFailedError(WRONG_RESULT)
+        raise RunFailedError(WRONG_RESULT + _stated_reason(reply))
     if tables := sorted(folder.rglob("OpBasicInfo*.csv")):
         return _read_tables(tables)
     said = _timed_fields(reply) if isinstance(reply, str) else reply
@@ -54,6 +54,12 @@ def owns_up(reply: object) -> bool:
         objects = (_json_object(each) for each in (text, *text.splitlines()) if "correct" in each)
         return bool(_DENIAL.search(text)) or any(map(owns_up, objects))
     return isinstance(reply, Mapping) and not is_affirmed(reply.get("correct", True))
+
+
+def _stated_reason(reply: object) -> str:
+    objects = map(_json_object, reply.splitlines()) if isinstance(reply, str) else [reply]
+    said = (each.get("reason") for each in objects if isinstance(each, Mapping) and owns_up(each))
+    return next((f" ({reason!s:.200})" for reason in said if reason), "")
 
 
 def is_affirmed(verdict: object) -> bool:

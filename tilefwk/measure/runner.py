@@ -3,16 +3,15 @@
 import random
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from tilefwk.cache.key import canonical_json, digest
-from tilefwk.kinds.protocols import RequestOrder
 from tilefwk.kinds.template import Template
 from tilefwk.measure.command import RunFailedError
 from tilefwk.measure.device import Device
 from tilefwk.measure.replies import WRONG_RESULT
-from tilefwk.measure.settings import Request, program_digest
+from tilefwk.measure.requests import harness_request, request_for
 from tilefwk.space import Tiling
 from tilefwk.storage.database import Database
 from tilefwk.storage.measurements import Measurement, read_measurements, save_measurement
@@ -55,13 +54,14 @@ class KernelRunner:
         self.template, self._device, self._database = template, device, database
         self._stored_under, self._asked_by, self._seed = stored_under, asked_by, seed
         self._last_run = device.runs + most_runs
-        self._program = program_digest(device.settings.measure)
+        self._program = device.settings.measure_digest
+        self._request = harness_request if device.settings.installation else request_for
         self._check = device.settings.check_digest
         self._checked_now: set[Tiling] = set()
         self.overturned = 0  # tilings that had run well, and have now given a wrong result
         self._candidate_hashes: dict[Tiling, str] = {}
         self._baseline: Tiling | None = None
-        self._has_worked = False
+        self.has_worked = False  # in this tune
         self._suspects: list[Tiling] = []  # failed since the last run that worked
         stored = read_measurements(database, stored_under)
         self._wrong = {each.candidate_hash: each for each in stored if _is_wrong(each)}
@@ -184,14 +184,14 @@ class KernelRunner:
     def _place_blame(self, tiling: Tiling) -> None:
         """If the baseline fails too, the fault lies with the device or the command."""
         if not self.has_failed(tiling):
-            self._has_worked, self._suspects = True, []
+            self.has_worked, self._suspects = True, []
         elif tiling == self._baseline:
             for suspect in self._suspects:
                 self.acquit(suspect)
             raise NoBaselineError(self.measurement(tiling).failure)
         elif self._baseline:
             self._suspects.append(tiling)
-            if not self._has_worked or len(self._suspects) >= _SUSPICIOUS_FAILURES:
+            if not self.has_worked or len(self._suspects) >= _SUSPICIOUS_FAILURES:
                 self._run(self._baseline, _AFTER_FAILURES)
                 self._place_blame(self._baseline)
 
@@ -212,7 +212,8 @@ class KernelRunner:
                 self.save(replace(judged, failure=_DIED if is_sure else _DIED_AMONG_OTHERS))
 
         try:
-            time_us = self._device.run(self._request(tiling), check, blame_in_advance)
+            request = self._request(self.template, tiling)
+            time_us = self._device.run(request, check, blame_in_advance)
             self._checked_now.add(tiling)
             self._wrong.pop(before.candidate_hash, None)
             samples_us = [*self.samples_us(tiling, series), time_us]
@@ -255,19 +256,6 @@ class KernelRunner:
         if _is_wrong(stored) and stored.checked_by not in ("", self._check):
             return bool(self._check)
         return self._device.settings.retry_failed or stored.program != self._program
-
-    def _request(self, tiling: Tiling) -> Request:
-        template, op = self.template, self.template.op
-        launch = template.launch(tiling)
-        return {
-            "name": op.label,
-            "op": op.identity(),
-            "chip": asdict(template.chip),
-            "tiling": template.describe(tiling),
-            "order": list(template.order(tiling)) if isinstance(template, RequestOrder) else None,
-            "is_default": tiling == template.default_tiling(),
-            "launch": asdict(launch) | {"tiling_data": launch.tiling_data.hex()},
-        }
 
 
 def device_of(stored: Sequence[Measurement]) -> str | None:

@@ -1,9 +1,9 @@
-"""What `tune --measure` is told."""
+"""What `tune --measure` or `tune --on-device` is told."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -12,6 +12,7 @@ from tilefwk.base.errors import InputError
 from tilefwk.base.limits import MAX_DEVICE_RUNS
 from tilefwk.cache.key import digest
 from tilefwk.measure.command import command_words
+from tilefwk.measure.installation import HARNESS, Installation, find_installation
 from tilefwk.search.settings import require_integer
 
 Request: TypeAlias = dict[str, Any]
@@ -19,6 +20,8 @@ Request: TypeAlias = dict[str, Any]
 Program: TypeAlias = str | Sequence[str] | Callable[[Request], Any]
 """A command line, its words, or a callable."""
 
+ADD_MEASURING = "add --measure COMMAND or --on-device"
+HARNESS_DIGEST = digest("on-device")  # the same under any Python's path
 _MOST_REPEATS = 1000
 _MOST_DEVICES = 64
 _LARGEST_SCRIPT_BYTES = 2**20
@@ -40,6 +43,7 @@ class MeasureSettings:
     device: str = "0"  # or several, with commas between them
     retry_failed: bool = False
     folder: str | None = None  # where commands run, if not in the current one
+    installation: Installation | None = None  # where `measure` is the shipped harness
 
     def __post_init__(self) -> None:
         require_integer("measure_budget", self.budget, 1, MAX_DEVICE_RUNS)
@@ -63,6 +67,10 @@ class MeasureSettings:
     @property
     def devices(self) -> list[str]:
         return [each.strip() for each in self.device.split(",")]
+
+    @property
+    def measure_digest(self) -> str:
+        return HARNESS_DIGEST if self.installation else program_digest(self.measure)
 
     @cached_property
     def check_digest(self) -> str:
@@ -97,16 +105,24 @@ def program_digest(program: Program | None) -> str:
 
 
 def measure_settings(
-    measure: Program | None, search_budget: int | None = None, **options: Any
+    measure: Program | None,
+    search_budget: int | None = None,
+    on_device: bool = False,
+    **options: Any,
 ) -> MeasureSettings | None:
-    """From `tune`'s options, of which those left out are None. Without `measure`, there are none.
+    """From `tune`'s options, of which those left out are None. None if nothing measures.
 
     `search_budget` is the search's own, which a custom kernel can only spend on the device.
     """
     given = {name: value for name, value in options.items() if value is not None}
+    if on_device:
+        if measure is not None or "check" in given:
+            problem = "--on-device times and checks by itself"
+            raise InputError(problem, "leave one of them out", "measure" if measure else "check")
+        measure = HARNESS
     if measure is None:
         if given:
-            raise InputError("it acts only on measurements", "add --measure COMMAND", min(given))
+            raise InputError("it acts only on measurements", ADD_MEASURING, min(given))
         return None
     fields = {name.removeprefix("measure_"): value for name, value in given.items()}
     if candidates := fields.get("candidates", search_budget):
@@ -114,4 +130,7 @@ def measure_settings(
     if "device" in fields:
         is_one = isinstance(devices := fields["device"], str) or not isinstance(devices, Iterable)
         fields["device"] = ",".join(map(str, [devices] if is_one else devices))
-    return MeasureSettings(measure, **fields)
+    settings = MeasureSettings(measure, **fields)
+    if on_device:
+        return replace(settings, installation=find_installation(settings.devices))
+    return settings

@@ -42,6 +42,7 @@ class KernelPlan:
     is_default: bool
     entry: Entry | None = None  # set only where its `default_us` holds for the current settings
     saved_us: float = 0.0  # over the default, as far as that is known without simulating
+    lost_route: str = ""  # what a device has shown against its template's route
 
     children = ()
     composition = None
@@ -86,11 +87,12 @@ class KernelPlan:
 
     @property
     def apply(self) -> Apply:
-        return "none" if self.is_default else self.template.apply
+        return "none" if self.is_default or self.lost_route else self.template.apply
 
     @property
     def apply_note(self) -> str:
-        return self.template.apply_note
+        notes = self.lost_route or self.template.apply_note, self.entry.note if self.entry else ""
+        return " ".join(filter(None, notes))
 
     @property
     def order(self) -> tuple[int, ...] | None:

@@ -116,7 +116,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class DeviceUse:
-    """What `tune --measure` did on the device."""
+    """What `tune --measure` or `tune --on-device` did on the device."""
 
     runs: int  # made by this tune; they count as evaluations too
     budget: int
@@ -126,6 +126,7 @@ class DeviceUse:
     warnings: tuple[str, ...] = ()  # the report's own `warnings` hold them too
     runs_by_device: dict[str, int] = field(default_factory=dict)
     set_aside: dict[str, str] = field(default_factory=dict)  # device: its last failure
+    toolchain: str = ""  # the tag under which the times are kept
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,18 @@ def device_lines(device: DeviceUse, most: int | None) -> Iterator[str]:
     yield f"Device: {counted(device.runs, 'new run')}, within a budget of {device.budget:,}."
     if len(device.runs_by_device) > 1:
         yield "  " + ", ".join(f"device {d}: {runs:,}" for d, runs in device.runs_by_device.items())
+    if tag := device.toolchain:
+        yield (
+            f"  The times are kept under the toolchain tag {tag}. replay, explain, export, "
+            "calibrate and lookups meet them with that tag in --toolchain or TILEFWK_TOOLCHAIN."
+        )
     labels = defaultdict(list)
     for label, reason in device.unmeasured.items():
         labels[reason].append(label)
     for reason, names in list(labels.items())[:most]:
         yield f"  Not measured: {names[0]}{_and_more(len(names))}: {reason}"
+    if most and len(labels) > most:
+        yield f"  ... and {counted(len(labels) - most, 'more reason')} (--top 0 shows all)"
     if device.failures:
         yield f"  {counted(len(device.failures), 'tiling')} failed (see --retry-failed):"
     counts = Counter((each.kernel, each.reason) for each in device.failures)

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tilefwk.base.errors import InputError, suggest
+from tilefwk.cache.key import MEASURED
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.target import Target
 from tilefwk.plans.composite import Plan
 from tilefwk.plans.kernel import KernelPlan
 from tilefwk.plans.results import KernelResult, UntimedKernel, result_of, untimed_result
 from tilefwk.serving.replay import served_plans
+from tilefwk.serving.toolchains import ToolchainCheck
 from tilefwk.storage.database import Database
 from tilefwk.workload import Workload
 
@@ -42,6 +44,11 @@ def list_kernels(workload: Workload, target: Target, database: Database) -> list
             for task, (kernel, child) in enumerate(zip(kernels, plan.children, strict=True))
         )
         listed.append(Listed(str(index), op, op.count, plan.reported, children))
+    toolchains = ToolchainCheck(database)
+    for _, plan in leaves(listed):
+        if plan.timing != MEASURED and not plan.op.tiling:
+            toolchains.add(plan.key, target)
+    toolchains.check()
     return listed
 
 

@@ -34,6 +34,7 @@ class SearchingJob(BaseModel, frozen=True, extra="forbid"):
     refine: bool | None = None
     calibration: str | None = None
     toolchain: str | None = None
+    on_device: bool = False
     measure: str | None = None
     measure_options: dict[str, str | int | float] = {}  # as `measure_settings` takes them
 
@@ -43,7 +44,7 @@ class SearchingJob(BaseModel, frozen=True, extra="forbid"):
         return search_settings(config, trials=self.trials, sampler=self.sampler, refine=self.refine)
 
     def measuring(self) -> MeasureSettings | None:
-        return measure_settings(self.measure, self.trials, **self.measure_options)
+        return measure_settings(self.measure, self.trials, self.on_device, **self.measure_options)
 
 
 class TuneJob(SearchingJob, frozen=True):

@@ -9,7 +9,6 @@ from typing import Any
 
 from tilefwk.base.errors import InputError, StoreError
 from tilefwk.cache.key import MEASURED, canonical_json, digest
-from tilefwk.kinds.target import Target
 from tilefwk.plans.results import Report
 from tilefwk.report.spending import spending_by_row
 from tilefwk.schedules.definitions import TuneJob
@@ -17,10 +16,10 @@ from tilefwk.schedules.regressions import regressions_among
 from tilefwk.schedules.summary import JobSummary
 from tilefwk.serving.targets import Setup
 from tilefwk.storage.database import Database
-from tilefwk.tuning.pending import find_pending_work
+from tilefwk.tuning.pending import PendingWork, find_pending_work
 from tilefwk.tuning.run import run_tune
 from tilefwk.tuning.workers import Runner
-from tilefwk.workload import Workload, load
+from tilefwk.workload import load
 
 _SUFFIXES = (".csv", ".db", ".json", ".jsonl", ".ndjson", ".log", ".yaml", ".yml")
 _PROFILE = " measured "
@@ -58,13 +57,17 @@ def tune_inputs(
     """The job fails only if none of its inputs can be tuned."""
     last_rows = last_summary.get("rows", [])
     before = {row["file"]: FileResult(**row) for row in last_rows if row.get("contents")}
-    results, profiles = [], []
+    results, profiles, measuring = [], [], job.measuring()
     for path in _inputs(Path(job.path)):
         try:
             # Even an untouched file is read again, since the store or the model may have changed.
             workload, last = load(path, job.soc, kv_lens=job.kv_lens), before.get(path.name)
             target = setup.target(workload.chip)
-            result = _tune_file(path, workload, target, job, database, runner, last)
+            if measuring and measuring.installation:
+                target = measuring.installation.target(target)
+            search = job.search(target.config)
+            pending = find_pending_work(workload, target, search, database, measuring)
+            result = _tune_file(path, pending, database, runner, last)
             if workload.profile and (not last or last.profile != result.profile):
                 spending = replace(spending_by_row(workload, target), path=str(path))
                 profiles.append((path.stat().st_mtime, spending))
@@ -101,16 +104,9 @@ def _inputs(path: Path) -> list[Path]:
 
 
 def _tune_file(
-    path: Path,
-    workload: Workload,
-    target: Target,
-    job: TuneJob,
-    database: Database,
-    runner: Runner,
-    last: FileResult | None,
+    path: Path, pending: PendingWork, database: Database, runner: Runner, last: FileResult | None
 ) -> FileResult:
-    search = job.search(target.config)
-    pending = find_pending_work(workload, target, search, database, job.measuring())
+    workload, target = pending.workload, pending.target
     ops = [(op.identity(), op.tiling, op.count) for op in workload.ops]
     contents = digest(canonical_json([pending.hashes, ops, target.changed_settings()]))
     if profile := workload.profile:

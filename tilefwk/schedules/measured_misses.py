@@ -18,6 +18,7 @@ from tilefwk.storage.usage import Miss
 from tilefwk.tuning.kernel import KernelJob
 from tilefwk.tuning.measure_plan import plan_in_order
 from tilefwk.tuning.measuring import Measuring
+from tilefwk.tuning.recording import record_time_sources
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ def measure_misses(
 
     distinct = {measured_key(k.key, k.target): k for kernels in lacking().values() for k in kernels}
     plan = plan_in_order(list(distinct.values()), settings, database, EntryReader(database))
+    for target in {k.target.toolchain: k.target for k in distinct.values()}.values():
+        record_time_sources(database, target, measures=True)
     with open_devices(settings) as devices:
         work = Measuring(replace(plan, deadline=deadline), devices, database)
         work.run(run_id)

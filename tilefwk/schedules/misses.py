@@ -27,6 +27,7 @@ from tilefwk.storage.entries import read_entries
 from tilefwk.storage.inventory import Selection, list_entries
 from tilefwk.storage.usage import MAX_QUEUED_BUCKETS, Miss, costliest_misses, remove_misses
 from tilefwk.tuning.kernel import KernelJob
+from tilefwk.tuning.measure_plan import why_left_alone
 from tilefwk.tuning.pending import find_pending_work
 from tilefwk.tuning.searching import search_and_store
 from tilefwk.tuning.workers import Runner
@@ -110,7 +111,15 @@ def _measure(
             return f"needs the chip {target.chip.name}"
         if setup.toolchain not in ("", target.toolchain):
             return f"needs the toolchain {target.toolchain!r}"
-        found.append((priority(miss, op), miss.bucket, device_jobs(op, target, job)))
+        kernels = device_jobs(op, target, job)
+        if installation := settings.installation:
+            if not (kernels := [each for each in kernels if not why_left_alone(each, settings)]):
+                return ""
+            if not installation.has_chip(target.chip):
+                return f"needs the chip {target.chip.name}"
+            if target.toolchain not in ("", setup.toolchain or installation.toolchain):
+                return f"needs the toolchain {target.toolchain!r}"
+        found.append((priority(miss, op), miss.bucket, kernels))
         return _LATER
 
     outcomes = {
@@ -120,7 +129,8 @@ def _measure(
     measured = measure_misses(wanted, settings, deadline, database, run_id)
     outcomes |= dict.fromkeys(measured.done, (TUNED, ""))
     outcomes |= {bucket: (FAILED, reason) for bucket, reason in measured.failed.items()}
-    return outcomes, [f"Device runs: {measured.runs:,} of {settings.budget:,}.", *measured.warnings]
+    warnings = measured.warnings + (settings.installation.warnings if settings.installation else [])
+    return outcomes, [f"Device runs: {measured.runs:,} of {settings.budget:,}.", *warnings]
 
 
 def _attempt(wanted: _Wanted, attempt: Callable[[], str]) -> tuple[str, str]:

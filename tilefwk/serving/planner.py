@@ -25,11 +25,14 @@ def serve(op: Op, target: Target, entries: EntryReader, key: FunctionKey | None 
 
 
 def _serve_kernel(op: Op, target: Target, key: FunctionKey, entries: EntryReader) -> KernelPlan:
-    if op.tiling:
-        return untuned_plan(op, target, key)
-    plan = entries.exact(op, target, key) or _untuned_choice(op, target, key, entries)
     wrong = entries.wrong
-    return wrong.in_place_of(plan, target) if wrong and wrong.of_plan(plan, target) else plan
+    if op.tiling:
+        return wrong.without_unread_bank(untuned_plan(op, target, key), target)
+    plan = entries.exact(op, target, key) or _untuned_choice(op, target, key, entries)
+    if not wrong:
+        return plan
+    right = wrong.in_place_of(plan, target) if wrong.of_plan(plan, target) else plan
+    return wrong.without_unread_bank(right, target)
 
 
 def _untuned_choice(op: Op, target: Target, key: FunctionKey, entries: EntryReader) -> KernelPlan:

@@ -1,4 +1,7 @@
-"""The tilings that gave a wrong result on a device. None is served, whatever offers it."""
+"""The tilings that gave a wrong result on a device. None is served, whatever offers it.
+
+Nor is a tiling for a bank that the device does not read.
+"""
 
 import logging
 from collections import defaultdict
@@ -33,17 +36,23 @@ class WrongTilings:
         # By the tiling's fields and by its bytes, since two tilings may give the same launch.
         self._reasons: dict[str, dict[str, str]] = defaultdict(dict)
         self._warned: set[str] = set()
+        self._unread_banks: dict[str, str] = {}  # by the kernel's hash: what its canary showed
         for kernel_hash, run in read_wrong_measurements(database):
+            if run.is_unread:
+                self._unread_banks[kernel_hash] = str(run.failure)
+                continue
             for name in (canonical_json(run.tiling), run.candidate_hash):
                 self._reasons[name][kernel_hash] = str(run.failure)
-        sources = read_time_sources(database) if self._reasons else ()
+        sources = read_time_sources(database) if self else ()
         self._toolchains = {each.partition(":")[2] for each in sources if each.startswith(MEASURED)}
 
     def __bool__(self) -> bool:
-        return bool(self._reasons)
+        return bool(self._reasons or self._unread_banks)
 
     def includes(self, other: "WrongTilings") -> bool:
         """Whether all that was wrong there still is."""
+        if self._unread_banks != other._unread_banks:
+            return False
         pairs = other._reasons.items()
         return all(kernels.keys() <= self._reasons.get(name, {}).keys() for name, kernels in pairs)
 
@@ -54,17 +63,34 @@ class WrongTilings:
     def reason(
         self, op: Op, target: Target, tiling: TilingFields, launch: LaunchRecord, timing: str
     ) -> str | None:
-        """A measured tiling is judged under its own toolchain, and any other under all."""
         if not self._reasons:
             return None
         names = canonical_json(tiling), digest(launch.to_bytes().hex())
         suspects = [self._reasons[name] for name in names if name in self._reasons]
-        others = () if timing == MEASURED else ("", *sorted(self._toolchains))
-        for toolchain in dict.fromkeys([target.toolchain, *others]) if suspects else ():
+        for toolchain in self._judging(target, timing) if suspects else ():
             kernel_hash = measurements_hash(op, replace(target, toolchain=toolchain))
             if reason := next(filter(None, (each.get(kernel_hash) for each in suspects)), None):
                 return reason
         return None
+
+    def _judging(self, target: Target, timing: str) -> Iterable[str]:
+        """A measured tiling is judged under its own toolchain, and any other under all."""
+        others = () if timing == MEASURED else ("", *sorted(self._toolchains))
+        return dict.fromkeys([target.toolchain, *others])
+
+    def without_unread_bank(self, plan: KernelPlan, target: Target) -> KernelPlan:
+        """Where the bank is not read, the plan loses its route, and a simulated one its gain."""
+        if not (self._unread_banks and plan.template.apply == "bank"):
+            return plan
+        op = plan.op
+        for toolchain in self._judging(target, plan.timing):
+            kernel_hash = measurements_hash(op, replace(target, toolchain=toolchain))
+            if reason := self._unread_banks.get(kernel_hash):
+                if plan.timing != MEASURED:
+                    source = "default" if plan.source == "neighbor" else plan.source
+                    plan = replace(untuned_plan(op, target, plan.key), source=source)
+                return replace(plan, lost_route=f"No bank reaches it. Under {toolchain}, {reason}.")
+        return plan
 
     def in_place_of(self, plan: KernelPlan, target: Target) -> KernelPlan:
         """The default; if that is wrong too, the best tiling that ran without a failure."""

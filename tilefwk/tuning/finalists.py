@@ -10,6 +10,7 @@ import numpy as np
 
 from tilefwk.base.errors import DamagedEntryError
 from tilefwk.kinds.protocols import Modelled
+from tilefwk.measure.requests import why_unfit
 from tilefwk.measure.runner import KernelRunner
 from tilefwk.plans.kernel import check_launch
 from tilefwk.search.evaluator import rank
@@ -59,7 +60,7 @@ def modelled_finalists(
             check_launch(template, template.launch(tiling))
         except DamagedEntryError:
             return False
-        return True
+        return not (job.measuring.installation and why_unfit(template, tiling))
 
     others = _far_apart(found, [template.default_tiling(), *first])
     offers = chain(first, (each for each in others if not _did_badly(each, shapes)))

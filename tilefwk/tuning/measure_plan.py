@@ -7,14 +7,17 @@ kernel is charged what it once took, so the same command always means the same w
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tilefwk.base.errors import InputError
 from tilefwk.cache.key import FunctionKey, canonical_json, digest
+from tilefwk.kinds.protocols import BankForm
+from tilefwk.kinds.registry import template_for
 from tilefwk.measure.confirmation import confirmation_runs
+from tilefwk.measure.requests import harness_candidates, why_unreached
 from tilefwk.measure.runner import counted_runs
-from tilefwk.measure.settings import MeasureSettings, program_digest
+from tilefwk.measure.settings import MeasureSettings
 from tilefwk.plans.kernel import untuned_plan
 from tilefwk.plans.keys import baseline_key, measured_key, measurements_hash
 from tilefwk.serving.entry_reader import EntryReader
@@ -55,7 +58,7 @@ class MeasureJob:
             "candidates": self.candidates,
             "most_runs": self.most_runs,
             "repeats": self.measuring.repeats,
-            "command": program_digest(self.measuring.measure),
+            "command": self.measuring.measure_digest,
             "check": self.measuring.check_digest,
         }
 
@@ -80,6 +83,7 @@ class MeasurePlan:
     left_out: tuple[KernelJob, ...]  # in order; the budget does not reach them, or not yet
     runs_left: int  # that no job has been promised
     deadline: float = math.inf  # of time.monotonic; no kernel but the first starts after it
+    unreached: dict[str, str] = field(default_factory=dict)  # kernel: why the harness leaves it
 
     @property
     def waiting(self) -> list[MeasureJob]:
@@ -110,12 +114,22 @@ def plan_in_order(
     entries: EntryReader,
 ) -> MeasurePlan:
     require_budget(settings)
-    plan = MeasurePlan(settings, (), tuple(kernels), settings.budget)
+    reasons = [(kernel, why_left_alone(kernel, settings)) for kernel in kernels]
+    reached = tuple(kernel for kernel, reason in reasons if not reason)
+    unreached = {kernel.op.label: reason for kernel, reason in reasons if reason}
+    plan = MeasurePlan(settings, (), reached, settings.budget, unreached=unreached)
     return extended(plan, database, entries, is_idle=True)
 
 
+def why_left_alone(kernel: KernelJob, settings: MeasureSettings) -> str:
+    """A user's command is taken to run any kernel; the shipped harness does not."""
+    return why_unreached(template_for(kernel.op, kernel.target)) if settings.installation else ""
+
+
 def require_budget(settings: MeasureSettings) -> None:
-    if settings.budget < (least := 2 * settings.repeats + confirmation_runs(settings.repeats)):
+    canary = bool(settings.installation)
+    least = 2 * settings.repeats + confirmation_runs(settings.repeats) + canary
+    if settings.budget < least:
         problem = f"{settings.budget} runs cannot confirm any gain"
         raise InputError(problem, f"give at least {least}", "measure_budget")
 
@@ -152,13 +166,20 @@ def _cost_us(kernel: KernelJob, count: int) -> float:
 
 def _share(kernel: KernelJob, settings: MeasureSettings, runs_left: int) -> MeasureJob | None:
     wanted = settings.candidates if kernel.op.has_model else settings.custom_candidates
-    if wanted > runs_left or _needed_runs(kernel, settings, wanted) > runs_left:
-        fewer = range(min(wanted, runs_left), 0, -1)
-        wanted = next((n for n in fewer if _needed_runs(kernel, settings, n) <= runs_left), 0)
+    canary, repeats = 0, settings.repeats
+    if settings.installation:
+        template = template_for(kernel.op, kernel.target)
+        wanted, canary = harness_candidates(template, wanted), isinstance(template, BankForm)
+        if not wanted:  # it is timed as it is
+            return MeasureJob(kernel, settings, 0, repeats) if repeats <= runs_left else None
+    room = runs_left - canary
+    if wanted > room or _needed_runs(kernel, settings, wanted) > room:
+        fewer = range(min(wanted, room), 0, -1)
+        wanted = next((n for n in fewer if _needed_runs(kernel, settings, n) <= room), 0)
     if not wanted:
         return None
     # Room for a longer confirmation, and for runs of the baseline after failures.
-    spare = confirmation_runs(settings.repeats) + 1 + wanted // 3
+    spare = confirmation_runs(repeats) + 1 + wanted // 3 + canary
     most_runs = min(runs_left, _needed_runs(kernel, settings, wanted) + spare)
     return MeasureJob(kernel, settings, wanted, most_runs)
 

@@ -6,12 +6,14 @@ from typing import Any
 
 from tilefwk.cache.key import FunctionKey, canonical_json, digest
 from tilefwk.kinds.pinning import tiling_of
-from tilefwk.kinds.protocols import Modelled, UserSpace
+from tilefwk.kinds.protocols import BankForm, Modelled, UserSpace
 from tilefwk.kinds.registry import template_for
 from tilefwk.kinds.target import Target
 from tilefwk.kinds.template import Template
+from tilefwk.measure.canary import bank_is_unread
 from tilefwk.measure.confirmation import Verdict, confirm_winner
 from tilefwk.measure.device import Device
+from tilefwk.measure.installation import STAND_IN_NOTE
 from tilefwk.measure.replies import WRONG_RESULT
 from tilefwk.measure.runner import SCREENING, KernelRunner, OutOfRunsError
 from tilefwk.plans.kernel import KernelPlan, check_launch, plan_of
@@ -22,11 +24,13 @@ from tilefwk.space import Tiling
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import keep_better, remove_entries
 from tilefwk.storage.searches import SearchRecord, read_searches, save_searches
-from tilefwk.tuning.finalists import modelled_finalists
+from tilefwk.tuning.finalists import Finalists, modelled_finalists
 from tilefwk.tuning.kernel import KernelJob
 from tilefwk.tuning.measure_plan import MeasureJob
 from tilefwk.tuning.measured_search import searched_finalists
 from tilefwk.tuning.other_shapes import other_shapes
+
+_AS_IT_IS = "The stock operator was timed as it is: torch cannot set its tiling."
 
 
 def measure_kernel(job: MeasureJob, device: Device, database: Database, most_runs: int) -> bool:
@@ -49,10 +53,13 @@ def measure_kernel(job: MeasureJob, device: Device, database: Database, most_run
     baseline, holder = runner.start_with(_baselines(template)), _tiling(template, held)
     if holder is not None:
         _keeps_its_entry(job.kernel, holder, runner, database)
-    shapes = other_shapes(job, template, database)
+    shapes, installation = other_shapes(job, template, database), job.measuring.installation
+    is_unread = installation and isinstance(template, BankForm) and bank_is_unread(runner, template)
     while True:
         overturned = runner.overturned
-        if isinstance(template, Modelled):
+        if is_unread or not job.candidates:
+            found, holder = Finalists([], {}, 1 if is_unread else job.measuring.repeats), None
+        elif isinstance(template, Modelled):
             favourite = _tiling(template, entries.stored(op, target, job.kernel.key))
             found = modelled_finalists(job, template, runner, favourite, shapes)
         else:
@@ -64,7 +71,9 @@ def measure_kernel(job: MeasureJob, device: Device, database: Database, most_run
             break
     runs, summary = device.runs - runs_before, {"rejections": found.rejections}
     search = SearchRecord(job.key.hash, job.search_key, job.settings, runs, summary)
-    store_winner(database, job.key, target, runner, found.tilings, verdict, search)
+    notes = [_AS_IT_IS] * (not job.candidates)
+    notes += [STAND_IN_NOTE] * bool(installation and not installation.is_npu)
+    store_winner(database, job.key, target, runner, found.tilings, verdict, search, " ".join(notes))
     return True
 
 
@@ -76,12 +85,13 @@ def store_winner(
     finalists: list[Tiling],
     verdict: Verdict,
     search: SearchRecord,
+    note: str = "",
 ) -> None:
     """The measured entry, and the record of its search, to which the runner's results are added."""
     template = runner.template
     winner = plan_of(template, key, verdict.winner, "tuned")
     check_launch(template, winner.launch)
-    entry = winner.to_entry(target, verdict.time_us, verdict.baseline_us)
+    entry = replace(winner.to_entry(target, verdict.time_us, verdict.baseline_us), note=note)
     if verdict.baseline != template.default_tiling():
         entry = replace(entry, stand_in=template.describe(verdict.baseline))
     summary = search.summary | _summary(runner, finalists, verdict)

@@ -45,7 +45,15 @@ def device_use(plan: MeasurePlan, database: Database) -> DeviceUse:
         if each.failure
     )
     unmeasured = {each.op.label: _OVER_BUDGET for each in plan.left_out}
-    return DeviceUse(0, plan.settings.budget, failures, unmeasured)
+    installation = plan.settings.installation
+    return DeviceUse(
+        0,
+        plan.settings.budget,
+        failures,
+        unmeasured | plan.unreached,
+        warnings=tuple(installation.warnings if installation else ()),
+        toolchain=next((each.target.toolchain for each in kernels), ""),
+    )
 
 
 class Measuring:
@@ -124,7 +132,7 @@ class Measuring:
             runs=self.runs,
             unmeasured={kernel.op.label: why for kernel, why in unmeasured} | use.unmeasured,
             searched=tuple(self._searched),
-            warnings=tuple(warnings),
+            warnings=(*use.warnings, *warnings),
             runs_by_device={each.name: each.runs for each in self._devices},
             set_aside=set_aside,
         )

@@ -31,6 +31,7 @@ class TuneOptions:
     settings: Mapping[str, object] | None
     calibration: str | None
     toolchain: str | None
+    on_device: bool
     measure: Program | None
     check: Program | None
     measure_budget: int | None
@@ -72,6 +73,7 @@ class TuneOptions:
         measuring = measure_settings(
             self.measure,
             self.evaluations or self.trials,
+            self.on_device,
             check=self.check,
             measure_budget=self.measure_budget,
             measure_candidates=self.measure_candidates,
@@ -80,4 +82,6 @@ class TuneOptions:
             device=self.device,
             retry_failed=self.retry_failed or None,
         )
+        if measuring and measuring.installation:
+            target = measuring.installation.target(target)
         return find_pending_work(workload, target, search, database, measuring)

@@ -6,6 +6,7 @@ from tilefwk.kinds.attention.forward import GroupedTemplate, LatentTemplate
 from tilefwk.kinds.attention.profile import from_profile
 from tilefwk.kinds.attention.record import AttentionOp
 from tilefwk.kinds.attention.stock import StockTemplate
+from tilefwk.kinds.attention.torch_call import torch_call
 from tilefwk.kinds.registry import OpKind
 
 KIND = OpKind(
@@ -13,6 +14,7 @@ KIND = OpKind(
     {10: LatentTemplate, 15: StockTemplate, 20: GroupedTemplate, 30: BackwardTemplate},
     MODEL,
     from_profile,
+    torch_call=torch_call,
 )
 
 __all__ = ["KIND", "AttentionOp"]

@@ -4,6 +4,7 @@ from tilefwk.kinds.matmul.constants import MODEL
 from tilefwk.kinds.matmul.profile import from_profile
 from tilefwk.kinds.matmul.record import MatmulOp
 from tilefwk.kinds.matmul.template import GroupedTemplate
+from tilefwk.kinds.matmul.torch_call import torch_call
 from tilefwk.kinds.matmul.v3.key import op_from_record
 from tilefwk.kinds.matmul.v3.template import BankTemplate, OwnKernelTemplate
 from tilefwk.kinds.registry import OpKind
@@ -14,6 +15,7 @@ KIND = OpKind(
     MODEL,
     from_profile,
     from_bank_record=op_from_record,
+    torch_call=torch_call,
 )
 
 __all__ = ["KIND", "MatmulOp"]

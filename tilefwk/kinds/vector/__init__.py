@@ -8,6 +8,7 @@ layout, buffers       the rows x cols plane that tiles cut; their bytes in the U
 baseline, att, grid   the default tiling, the vendor's solver behind it; what searches try
 plan, work, cost      tiles dealt to blocks; what that asks of a core; its time
 template              all of these behind the template protocol
+torch_call            the function of torch that runs an op's stock kernel
 """
 
 from tilefwk.kinds.registry import OpKind
@@ -18,7 +19,8 @@ from tilefwk.kinds.vector.record import VectorOp, infer_op
 from tilefwk.kinds.vector.shapes import Inferred
 from tilefwk.kinds.vector.table import OPS
 from tilefwk.kinds.vector.template import VectorTemplate
+from tilefwk.kinds.vector.torch_call import torch_call
 
-KIND = OpKind(VectorOp, {0: VectorTemplate}, MODEL, from_profile)
+KIND = OpKind(VectorOp, {0: VectorTemplate}, MODEL, from_profile, torch_call=torch_call)
 
 __all__ = ["KIND", "OPS", "Inferred", "VectorOp", "find_op", "infer_op"]

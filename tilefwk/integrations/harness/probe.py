@@ -1,0 +1,29 @@
+"""What is installed, and which devices there are. It launches nothing."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch_npu
+
+
+def probe(devices: list[int]) -> dict[str, Any]:
+    count = torch_npu.npu.device_count() if torch_npu.npu.is_available() else 0
+    return {
+        "device_count": count,
+        "chips": [torch_npu.npu.get_device_name(each) for each in devices if each < count],
+        "cann": _cann_version(),
+        "torch_npu": str(torch_npu.__version__),
+        "is_npu": hasattr(torch_npu, "_C"),  # the extension through which it drives a device
+    }
+
+
+def _cann_version() -> str:
+    """Of the toolkit that set_env.sh has chosen. Only newer releases of torch_npu tell it."""
+    home = os.environ.get("ASCEND_HOME_PATH")
+    for file in sorted(Path(home).glob("*-linux/ascend_*_install.info")) if home else ():
+        if found := re.search(r"^version=(\S+)", file.read_text(errors="replace"), re.MULTILINE):
+            return found[1]
+    return str(getattr(torch.version, "cann", None) or "")

@@ -1,0 +1,19 @@
+"""A batch as `torch_npu.npu_fused_infer_attention_score` runs it."""
+
+from tilefwk.base.errors import InputError
+from tilefwk.kinds.attention.record import AttentionOp
+from tilefwk.kinds.batches import SparseMode
+from tilefwk.kinds.torch_call import TorchCall
+
+_PASSED = ("dtype", "q_heads", "kv_heads", "head_dim", "page_size", "sparse_mode")
+
+
+def torch_call(op: AttentionOp) -> TorchCall:
+    if op.layout != "TND" or not op.page_size:
+        raise InputError("the harness runs attention only in TND and with pages")
+    if op.is_masked and op.sparse_mode == SparseMode.DEFAULT_MASK:
+        raise InputError("the harness cannot know the mask of sparse_mode 0 with a window")
+    lengths = {"q_lens": op.query_lengths, "kv_lens": op.key_lengths}
+    window = op.tokens if op.sparse_mode == SparseMode.BAND else None
+    arguments = {name: getattr(op, name) for name in _PASSED}
+    return TorchCall("attention", arguments | lengths | {"window": window}, op)
