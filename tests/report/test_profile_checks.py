@@ -1,11 +1,13 @@
 """A profile's durations refute advice, and flags take effect as they are exported."""
 
+import json
 import os
 import subprocess
 
 import pytest
 
 import tilefwk
+from support.cli import write_ops
 from tilefwk.export.shell import flags_file
 from tilefwk.hardware import find_chip
 from tilefwk.kinds.target import Target
@@ -29,6 +31,17 @@ def test_a_winner_that_is_clearly_slower_than_the_profile_has_no_route():
     assert "1.26 times" in report.to_json()["kernels"][0]["apply_note"]
     lines = [each for each in summary(report, None, top=0) if isinstance(each, str)]
     assert "1.26 times" in " ".join(" ".join(lines).split())
+
+
+def test_every_export_marks_a_refuted_tiling(command, tmp_path, caplog):
+    path = write_ops(tmp_path, [SUM | {"measured_us": tuned(None).time_us / 2}])
+    (entry,) = json.loads(command("export", path))["buckets"][0]["entries"]
+    assert (entry["is_refuted"], entry["is_tie"], entry["apply"]) == (True, False, "none")
+    marks = {"triton": "'is_refuted': True", "pypto": "'is_refuted': True", "header": ", true},"}
+    for form, mark in (marks | {"csv": ",True\n"}).items():
+        assert mark in command("export", path, "--format", form), form
+    command("export", path, "--format", "autofuse")
+    assert "clearly faster" in caplog.text
 
 
 def test_only_a_baseline_far_under_the_profile_gets_a_warning():

@@ -171,7 +171,10 @@ def _struct(form: str, kernels: Sequence["Exported"], layout: str | None) -> byt
         problem = f"{form} holds one kernel, and there are {len(kernels)}"
         raise InputError(problem, f"choose one, as in --kernel {kernels[0].index}")
     (kernel,) = kernels
-    if kernel.status == "tuned" and kernel.facts()["is_tie"]:
+    facts = kernel.facts()
+    if facts["is_refuted"]:
+        log.warning("the profiled kernel is clearly faster, so there is nothing worth applying")
+    elif kernel.status == "tuned" and facts["is_tie"]:
         log.warning("this tiling ties with the default, so there is nothing worth applying")
     if form == "raw":
         return tiling_bytes(kernel.plan, layout)

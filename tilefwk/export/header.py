@@ -39,6 +39,7 @@ struct Kernel {
   std::size_t parameter_count;
   const std::uint8_t* tiling_data;
   std::size_t tiling_data_bytes;
+  bool is_refuted;
 };
 """
 _FUNCTIONS = f"""
@@ -105,6 +106,7 @@ def _fields(number: int, kernel: Exported) -> Iterator[str]:
     yield from (f"{facts[key]}ULL" for key in ("tiling_key", "block_dim", "workspace_bytes"))
     yield f"kParameters{number}, {len(plan.tiling)}"
     yield f"kTilingData{number}, {len(plan.launch.tiling_data)}"
+    yield "true" if facts["is_refuted"] else "false"
 
 
 def _literal(text: str) -> str:

@@ -11,14 +11,15 @@ from tilefwk.report.listing import Listed, leaves
 UNTUNED = "untuned"
 _SHOWN = (
     *("index", "name", "kind", "hash", "count", "status", "source", "timing", "default_us"),
-    *("time_us", "gain", "gain_range", "is_tie", "baseline", "apply"),
+    *("time_us", "gain", "gain_range", "is_tie", "baseline", "apply", "is_refuted", "order"),
 )
 STATUS_NOTES = (
     "status is tuned, pinned (by the workload), or untuned (the default tiling, or one borrowed "
     "from a similar shape).",
     "timing says whether a kernel's times are simulated or measured. Confirm a simulated gain on "
     "a device.",
-    "is_tie marks a gain inside the noise: such a tiling is not worth applying.",
+    "is_tie marks a gain inside the noise, and is_refuted a tiling that is clearly slower than the "
+    "profiled kernel. Neither is worth applying.",
     "Under apply `order`, the tiling lists the requests' indices in their new order. Its gain is "
     "that of the attention call, and not of the step.",
 )
@@ -39,11 +40,10 @@ class Exported:
         """As JSON values. A custom kernel that was never measured has no times."""
         plan, shown = self.plan, result_json(self.result)
         shown |= {"index": self.index, "status": self.status}
-        shown |= {"gain_range": plan.gain_range and list(plan.gain_range)}
-        shown = {"baseline": plan.baseline, "apply": plan.apply} | shown
+        shown = {"baseline": plan.baseline, "apply": plan.apply, "is_refuted": False} | shown
+        shown |= {name: shown.get(name) and list(shown[name]) for name in ("gain_range", "order")}
         return {name: shown[name] for name in _SHOWN} | {
             "tiling": dict(sorted(plan.tiling.items())),
-            "order": plan.order and list(plan.order),
             "tiling_key": plan.launch.tiling_key,
             "block_dim": plan.launch.block_dim,
             "workspace_bytes": plan.launch.workspace_bytes,

@@ -8,7 +8,10 @@ from tilefwk.kinds.languages import TileSetting
 from tilefwk.kinds.protocols import PyptoForm, TritonForm
 from tilefwk.plans.kernel import KernelPlan
 
-_FACTS = ("index", "name", "kind", "hash", "status", "timing", "time_us", "gain", "is_tie")
+_FACTS = (
+    *("index", "name", "kind", "hash", "status", "timing", "time_us", "gain", "is_tie"),
+    "is_refuted",
+)
 
 
 def pypto_module(kernels: Sequence[Exported], soc: str) -> str:
