@@ -56,6 +56,25 @@ def test_each_cause_is_named_with_its_kernels_as_a_bound(tmp_path, topic):
     assert first.saves_us > 0.6 * sum(each[3] for each in CASES[topic])
 
 
+def test_a_kernel_that_runs_beside_a_longer_one_saves_nothing():
+    shapes = {"x": [4096, 100], "a": [2048, 4096], "b": [4096, 4096]}
+    inputs = {name: {"shape": shape, "dtype": "fp32"} for name, shape in shapes.items()}
+    short = {"name": "s", "op": "ReduceSum", "inputs": ["x"], "axis": 1}
+    long = {"name": "y", "op": "MatMul", "inputs": ["a", "b"]}
+
+    def advised_and_saved_us(*nodes):
+        outputs = [node["name"] for node in nodes]
+        graph = tilefwk.make_op(kind="graph", inputs=inputs, nodes=nodes, outputs=outputs)
+        report = tilefwk.tune(tilefwk.make_workload([graph], "910B2"), direct=True, trials=0)
+        assert report.kernels[0].children[0].saved_us > 1
+        gains_us = [each.saves_us for each in report.advice if each.basis != "bound"]
+        return sum(gains_us), report.default_us - report.time_us
+
+    for nodes in ([short], [short, long]):
+        advised_us, saved_us = advised_and_saved_us(*nodes)
+        assert advised_us == pytest.approx(saved_us, abs=0.5)
+
+
 def test_waiting_is_what_the_timeline_shows(tmp_path):
     hidden = row("Cumsum", SHAPE, SHAPE, 100.125, 500.0, "AI_CPU")  # beside the matmul
     (tmp_path / "profile.csv").write_text(csv_text([*step(), hidden]))

@@ -1,7 +1,7 @@
 """Each kernel's time, as an account that the actions draw on, so that none is counted twice."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from tilefwk.hardware import Chip
@@ -33,6 +33,7 @@ class Cost:
     busiest: str = ""
     cores_used: int = 0  # 0 where it is unknown
     cores: int = 0
+    passed_on: float = 1.0  # the share of its own saving by which the op that calls it gets faster
     left_us: float = field(init=False)
 
     def __post_init__(self) -> None:
@@ -42,6 +43,12 @@ class Cost:
     def floor_us(self) -> float:
         """The roofline of all its launches; 0 where it has none."""
         return self.count * self.result.bound_us if self.result else 0.0
+
+    @property
+    def saved_us(self) -> float:
+        """By its route, over all its launches."""
+        own = self.result
+        return self.passed_on * self.count * own.saved_us / own.count if own else 0.0
 
     def draw(self, wanted_us: float, *, past_roofline: bool = False) -> AdvisedKernel:
         """Only removing work gets past the roofline."""
@@ -89,12 +96,25 @@ def _profiled(rows: RowGroup, served: Served, chip: Chip) -> Cost:
 def _planned(
     index: str, plan: Plan, result: KernelResult, count: int, chip: Chip
 ) -> Iterator[Cost]:
-    if not isinstance(plan, KernelPlan):
-        children = dict.fromkeys(plan.children)  # as in the result, equal kernels stand once
-        for child, own in zip(children, result.children, strict=True):
-            place = f"{index}.{plan.children.index(child)}"
-            yield from _planned(place, child.reported, own, count * own.count, chip)
-        return
+    if isinstance(plan, KernelPlan):
+        yield _of_kernel(index, plan, result, count, chip)
+    children = dict.fromkeys(plan.children)  # as in the result, equal kernels stand once
+    for child, own in zip(children, result.children, strict=True):
+        place = f"{index}.{plan.children.index(child)}"
+        cost = _of_kernel(place, child.reported, own, count * own.count, chip)
+        yield replace(cost, passed_on=_passed_on(result))
+
+
+def _passed_on(parent: KernelResult) -> float:
+    """A kernel that runs beside a longer one saves nothing. Only the simulation can tell."""
+    children = parent.children
+    summed_us = sum(each.count * (each.default_us - each.time_us) for each in children)
+    if summed_us <= 0 or any(each.timing != parent.timing for each in children):
+        return 1.0
+    return min(max(parent.default_us - parent.time_us, 0.0) / summed_us, 1.0)
+
+
+def _of_kernel(index: str, plan: KernelPlan, result: KernelResult, count: int, chip: Chip) -> Cost:
     time_us = result.default_us if result.measured_us is None else result.measured_us
     cost = Cost(result.name, plan.op.summary().split()[0], count, count * time_us, index, result)
     if isinstance(plan.template, TilingBytes):
@@ -104,4 +124,4 @@ def _planned(
         cost.busiest = f"{plan.simulation.bottleneck}, as simulated"
         cost.cores_used = len(longest.core_us)
         cost.cores = chip.vector_cores if longest.core_type == "AIV" else chip.cube_cores
-    yield cost
+    return cost

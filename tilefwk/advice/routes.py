@@ -11,7 +11,7 @@ _ACTIONS = {
     "order": "Reorder the requests of each attention batch",
     "bank": "Give the stock MatMulV3 a knowledge bank, through TUNE_BANK_PATH",
     "autotune": "Serve the tuned Triton configs with @tilefwk.autotune",
-    "flags": "Source the AutoFuse flags",
+    "flags": "Give AutoFuse's kernels their tuned tilings",
     "own-kernel": "Set the tuned tilings in kernels of your own",
     "rebuild": "Rebuild the stock operators with the tuned tilings",
 }
@@ -24,14 +24,11 @@ def route_findings(costs: Sequence[Cost], commands: Commands) -> Iterator[Findin
         assert cost.result
         return cost.result.route, cost.result.timing, cost.result.is_worth_measuring
 
-    gaining = (cost for cost in costs if cost.result and cost.result.saved_us > 0)
+    gaining = (cost for cost in costs if cost.saved_us > 0)
     for (route, timing, is_uncertain), members in grouped(gaining, kind_of_gain).items():
         results = [cost.result for cost in members if cost.result]
-        kernels = [
-            # A measured gain stands even if it passes the roofline, as one from L2 may.
-            cost.draw(cost.count * each.saved_us / each.count, past_roofline=timing == MEASURED)
-            for cost, each in zip(members, results, strict=True)
-        ]
+        # A measured gain stands even if it passes the roofline, as one from L2 may.
+        kernels = [cost.draw(cost.saved_us, past_roofline=timing == MEASURED) for cost in members]
         gains = (f"{pick(each.gain for each in results):.2f}x" for pick in (min, max))
         evidence = f"The {timing} gain is {' to '.join(dict.fromkeys(gains))}"
         evidence += " of the attention call, not of the step" * (route == "order")
@@ -43,4 +40,9 @@ def route_findings(costs: Sequence[Cost], commands: Commands) -> Iterator[Findin
             command = commands.measuring(route)
         elif route in ("order", "bank") and timing != MEASURED:
             evidence += "; `tune --on-device` proves it on your chip"
+        elif route == "flags":
+            evidence += (
+                "; all of it takes AutoFuse's PGO or `export --format autofuse`, and the file of "
+                "flags says what they gain alone"
+            )
         yield Finding(route, action, evidence + ".", command, kernels, timing)
