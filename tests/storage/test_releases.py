@@ -1,5 +1,7 @@
 """What a later release changes, or a colleague's home lacks, costs no entry and no device run."""
 
+from dataclasses import replace
+
 import pytest
 from pydantic import StrictBool, create_model
 
@@ -10,8 +12,11 @@ from tilefwk.hardware import chip, find_chip, names
 from tilefwk.kinds import registry
 from tilefwk.kinds.target import Target
 from tilefwk.plans import keys
+from tilefwk.plans.kernel import untuned_plan
 from tilefwk.sim.calibrations import save_calibration
 from tilefwk.sim.constants import Calibration
+from tilefwk.storage.database import Database
+from tilefwk.storage.entries import keep_better
 
 QUICK = {"direct": True, "trials": 0, "evaluations": 12}
 MEASURED = QUICK | {"measure": lambda run: 100 if run["is_default"] else 50}
@@ -62,7 +67,8 @@ def test_entries_of_an_unknown_kind_are_reported_and_kept(tmp_path, monkeypatch)
     both = workload(ADD, MATMUL)
     tilefwk.tune(both, **MEASURED)
     with monkeypatch.context() as patch:
-        known = {name: each for name, each in registry._entry_points().items() if name != "vector"}
+        known = dict(registry._entry_points())
+        del known["vector"], known["graph"]  # a graph's model is that of its children
         patch.setattr(registry, "_entry_points", lambda: known)
         registry.kind_named.cache_clear()
         found = cache_command("verify")
@@ -78,6 +84,18 @@ def test_entries_of_an_unknown_kind_are_reported_and_kept(tmp_path, monkeypatch)
         assert (len(pruned["removed"]), pruned["kept_as_unknown"]) == (2, 2)
     assert tilefwk.replay(workload(ADD), strict=True).kernels[0].timing == "measured"
     assert tilefwk.tune(both, url=other["TILEFWK_DB"], **MEASURED).device.runs == 0
+
+
+def test_an_entry_with_a_field_of_a_later_release_is_not_pruned():
+    plan = untuned_plan(tilefwk.make_op(**MATMUL), target := Target(find_chip("A3")))
+    problem = plan.key.problem.replace('"kind"', '"relu":true,"kind"')
+    key = replace(plan.key, problem=problem, time_source="simulated:0123456789abcdef")
+    with Database() as database, database.writing() as connection:
+        keep_better(connection, [replace(plan.to_entry(target, 1.0, 1.0), key=key)])
+    for options in (["--stale"], ["--older-than", "0"]):
+        pruned = cache_command("prune", *options)
+        assert (pruned["removed"], pruned["kept_as_unknown"]) == ([], 1)
+    assert cache_command("prune", "--kind", "matmul")["removed"] == [key.hash]
 
 
 def test_two_homes_may_mean_different_constants_by_one_name(database_url, tmp_path, monkeypatch):

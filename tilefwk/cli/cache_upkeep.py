@@ -78,7 +78,7 @@ def prune(
     if pruned.kept_as_measured:
         print(f"Kept, since they were measured (see --measured): {pruned.kept_as_measured}.")
     if pruned.kept_as_unknown:
-        print(f"Kept, since their kind is unknown to this version: {pruned.kept_as_unknown}.")
+        print(f"Kept, since they are unknown to this version: {pruned.kept_as_unknown}.")
 
 
 def export_command(

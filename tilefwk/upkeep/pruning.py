@@ -4,9 +4,10 @@ import logging
 from dataclasses import dataclass
 
 from tilefwk.base.errors import StoreError
+from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import MEASURED, timing_of
-from tilefwk.storage.database import Database
-from tilefwk.storage.entries import remove_entries
+from tilefwk.storage.database import Database, in_batches
+from tilefwk.storage.entries import read_entries, remove_entries
 from tilefwk.storage.inventory import Selection, list_entries, read_calls
 from tilefwk.upkeep.states import STALE, UNKNOWN, EntryStates
 from tilefwk.upkeep.verification import verify_store
@@ -34,7 +35,7 @@ def prune(
     """Remove the selected entries; with `stale` or `damaged`, only those that are so.
 
     Sound entries stay if a remaining graph calls them, if they cost device time, or if their kind
-    is unknown and the selection does not name it.
+    or one of their fields is unknown and the selection names no kind.
     """
     rows = {row["hash"]: row for row in list_entries(database, selection, None)}
     states = EntryStates(database)
@@ -45,6 +46,9 @@ def prune(
         wanted = {name for name, state in sound.items() if stale and state == STALE}
     else:
         wanted = set(sound) if selection.kind else sound.keys() - unknown
+    if stale or not selection.kind:
+        unknown |= _with_unknown_fields(database, sorted(wanted), states)
+        wanted -= unknown
     chosen = wanted | (broken & rows.keys())
     precious = {n for n in wanted if timing_of(rows[n]["timer"]) == MEASURED and not measured}
     needed = wanted & {child for parent, child in read_calls(database) if parent not in chosen}
@@ -57,3 +61,13 @@ def prune(
         except StoreError as error:
             log.warning("the entries are removed, but the file keeps its size: %s", error)
     return Pruned(removed, len(needed), len(precious), len(unknown - wanted))
+
+
+def _with_unknown_fields(database: Database, hashes: list[str], states: EntryStates) -> set[str]:
+    """A newer release's, which no column tells from stale ones."""
+    return {
+        name
+        for some in in_batches(hashes)
+        for name, entry in read_entries(database, some).items()
+        if isinstance(entry, Entry) and states.of_entry(entry) == UNKNOWN
+    }

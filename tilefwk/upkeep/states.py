@@ -47,11 +47,10 @@ class EntryStates:
         fields = entry.key.fields()
         kind = fields["op"]["kind"]
         state = self._state(kind, fields["chip"]["name"], entry.key.time_source)
-        if state == UNKNOWN or fields["op"].keys() - kind_named(kind).record.model_fields - {
-            "kind"
-        }:
-            return UNKNOWN
-        return state
+        if state == UNKNOWN:
+            return state
+        known = {"kind", *kind_named(kind).record.model_fields}
+        return state if known.issuperset(fields["op"]) else UNKNOWN
 
     def can_simulate(self, entry: Entry) -> bool:
         """Whether today's model, with constants that are known, gave its times."""
