@@ -80,6 +80,16 @@ def test_a_neighbour_does_not_lend_it():
     assert (served(custom()), served(custom(rows=66))) == ({"block": 1}, {"block": 2})
 
 
+def test_it_is_as_wrong_with_a_warm_l2():
+    def warm(rows):
+        op = tilefwk.make_op(**custom(rows).ops[0].identity() | {"l2": "warm"})
+        return tilefwk.make_workload([op], "910B2")
+
+    tilefwk.tune(custom(), measure=device, check=only_the_default, **QUICK)
+    tilefwk.tune(warm(65), measure=device, **QUICK)
+    assert (served(warm(64)), served(warm(66))) == ({"block": 1}, {"block": 2})
+
+
 def test_a_simulated_winner_gives_way_under_every_toolchain():
     op = tilefwk.make_op(kind="vector", op="ReduceSum", dtype="fp32", inputs=[[3, 90000]], axis=1)
     workload = tilefwk.make_workload([op], "910B2")

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 from statistics import median
 
 from tilefwk.base.errors import InputError, StoreError
@@ -67,8 +68,13 @@ class WrongTilings:
             return None
         names = canonical_json(tiling), digest(launch.to_bytes().hex())
         suspects = [self._reasons[name] for name in names if name in self._reasons]
-        for toolchain in self._judging(target, timing) if suspects else ():
-            kernel_hash = measurements_hash(op, replace(target, toolchain=toolchain))
+        if not suspects:
+            return None
+        # What L2 holds changes a kernel's time, but not its result.
+        other = op.model_copy(update={"l2": "warm" if op.l2 == "cold" else "cold"})
+        alike = [op] if timing == MEASURED else [op, other]
+        for kernel, toolchain in product(alike, self._judging(target, timing)):
+            kernel_hash = measurements_hash(kernel, replace(target, toolchain=toolchain))
             if reason := next(filter(None, (each.get(kernel_hash) for each in suspects)), None):
                 return reason
         return None
