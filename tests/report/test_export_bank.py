@@ -104,6 +104,28 @@ def test_of_kernels_that_share_a_key_the_one_that_saves_most_is_written(export):
     assert printed.count("shares its key with often") == 2
 
 
+def measured(fields, measure):
+    workload = tilefwk.make_workload([tilefwk.make_op(**fields)], "910B3")
+    return tilefwk.tune(workload, direct=True, measure=measure, measure_candidates=1)
+
+
+def test_a_record_that_a_device_found_wrong_leaves_the_bank(export):
+    tilefwk.tune(tilefwk.make_workload([tilefwk.make_op(**SKINNY)], "910B3"), direct=True)
+    _, (record,) = export([SKINNY])
+    measured(SKINNY, lambda run: {"time_us": 500, "correct": run["is_default"]})
+    printed, records = export([SKINNY])
+    assert (records, "earlier record for it is removed" in printed) == ([], True)
+    pinned = SKINNY | {"tiling": dict(record.knowledge)}
+    assert "wrong result" in export([pinned])[0]
+    assert export([pinned, pinned | {"dtype": "bf16"}])[1] == []
+
+
+def test_a_simulated_gain_does_not_overrule_a_measured_tie_of_its_key(export):
+    measured(SKINNY | {"dtype": "bf16"}, lambda run: 500)
+    printed, records = export([PINNED, SKINNY | {"dtype": "bf16"}])
+    assert (records, "which was measured" in printed) == ([], True)
+
+
 def test_other_records_are_kept_as_they_are_and_the_file_is_left_writable(export, tmp_path):
     path = tmp_path / "bank" / FILE
     path.parent.mkdir(parents=True)

@@ -69,6 +69,7 @@ def export(
     from tilefwk.export.shell import flags_file
     from tilefwk.report.listing import find_kernel, list_kernels
     from tilefwk.report.text import counted
+    from tilefwk.serving.wrong_tilings import WrongTilings
     from tilefwk.storage.database import Database
 
     _check_options(form, kernel, layout, output)
@@ -80,7 +81,7 @@ def export(
         kernels = exported_kernels(listed if kernel is None else [find_kernel(listed, kernel)])
         _check_tuned(kernels, form, strict)
         if form == "bank" and output:
-            print(write_bank(kernels, target.chip, output), end="")
+            print(write_bank(kernels, target, WrongTilings(database), output), end="")
             return
         if form == "flags":
             study = _stored_study(workload, target, database)

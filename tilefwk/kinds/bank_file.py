@@ -6,7 +6,7 @@ import os
 import re
 import stat
 import struct
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -103,14 +103,20 @@ def read_bank(path: Path) -> list[BankRecord]:
         return [record for record, _ in _records_and_lines(path)]
 
 
-def merge_into_bank(path: Path, records: Iterable[BankRecord]) -> int:
+def merge_into_bank(
+    path: Path, records: Iterable[BankRecord], withdrawn: Container[BankRecord] = ()
+) -> int:
     """Put these in the place of any with their keys, and return how many others were kept."""
     new = {record.key: record.to_line() for record in records}
     with _file_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         real = Path(os.path.realpath(path))
         with _locked(real.parent):
-            kept = [line for record, line in _records_and_lines(path) if record.key not in new]
+            kept = [
+                line
+                for record, line in _records_and_lines(path)
+                if record.key not in new and record not in withdrawn
+            ]
             old_mode = real.stat().st_mode if real.exists() else None
             with replacing(real) as file:
                 mode = stat.S_IMODE(old_mode or os.fstat(file.fileno()).st_mode)

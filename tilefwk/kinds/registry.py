@@ -51,6 +51,11 @@ class OpKind:
     torch_call: Callable[[Any], TorchCall] | None = None
     """Raises InputError, with the reason, for an op that torch does not run as one kernel."""
 
+    @property
+    def has_bank(self) -> bool:
+        """Whether a knowledge bank reaches some of its ops."""
+        return self.from_bank_record is not None
+
     def constants(self, target: Target) -> Constants:
         """The shipped constants for this chip, under the user's calibration if it fits."""
         shipped = self.model.shipped.get(target.chip.npu_arch, {})
