@@ -25,6 +25,7 @@ _OTHER_UNIT = re.compile(
     r"|\w*sec(?:ond)?s?|(?:milli|micro|nano)\w*|[kmgt]?(?:hz|flops?|ops|i?b)|\w*(?:秒|分钟|周期)"
 )
 _SMALLER_PART = re.compile(rf"\s*\d[\d.]*\s*(?:{'|'.join(_MICROSECONDS)})\b")  # 1 s 250 ms
+_SPREAD = re.compile(r"\s*\(?(?:±|\+/?-)\s*\d[\d.]*(?![\d.]|\s*%)\)?")  # 1.25 ± 0.02 ms
 _SEPARATOR = re.compile(r"$|[\s,;|()\[\]}.±]|\+/?-")
 _LONGEST_TEXT = 400
 
@@ -51,6 +52,8 @@ def _from_text(text: str, unit: object) -> float:
     rest = text[number.end() :]
     if _GOES_ON.match(rest) or _GROUPED.match(text):
         raise ValueError("which can be read in two ways; print a plain number, such as 1250.5")
+    if spread := _SPREAD.match(rest):
+        rest = rest[spread.end() :]
     word = _WORD.match(rest)
     if word and (word[1] in _MICROSECONDS or _OTHER_UNIT.fullmatch(word[1])):
         unit = word[1]
