@@ -19,6 +19,7 @@ from tilefwk.schedules.jobs import run_schedule
 from tilefwk.schedules.triggers import parse_trigger
 from tilefwk.serving.targets import resolve_setup
 from tilefwk.workload import write_workload
+from tilefwk.workload.loading import load_to_compare
 
 P01 = "data/profiles/p01_llm_train_cann83_kernel_details.csv"
 
@@ -143,3 +144,14 @@ def test_a_schedule_compares_each_new_profile_with_the_one_before(tmp_path):
     assert run_schedule(schedule).regressions == [found]
     arrives("tuesday.csv", step(), 3)
     assert run_schedule(schedule).regressions == []
+
+
+def test_profiles_need_no_chip_and_differing_chips_are_named(tmp_path):
+    old = saved(tmp_path / "old.csv", step())
+    new = saved(tmp_path / "new.csv", slowed(step(), "Sigmoid", 3))
+    assert run_json("compare", old, new)["change_us"] == pytest.approx(200.25)
+    first, second = (write_ops(tmp_path, [MATMUL], soc, name=soc) for soc in ("910B2", "910B4"))
+    loaded = load_to_compare((old, second), None, None)
+    assert [each.chip.name for each in loaded] == ["Ascend910B4"] * 2
+    loaded = load_to_compare((first, second), None, None)
+    assert "chips differ" in compare_workloads(*loaded, resolve_setup(None, None)).notes[0]

@@ -30,17 +30,17 @@ def compare(
 ) -> None:
     """Say what got slower, faster or more frequent between two inputs. It uses no store.
 
-    Example: tilefwk compare monday.csv tuesday.csv --soc 910B4 --fail-above 2
+    Example: tilefwk compare monday.csv tuesday.csv --fail-above 2
     """
     from tilefwk.report.comparison import compare_workloads
     from tilefwk.report.comparison_view import comparison_view
     from tilefwk.serving.targets import resolve_setup
-    from tilefwk.workload import load
+    from tilefwk.workload.loading import load_to_compare
 
     limit = None if fail_above is None else _percent(fail_above)
     step_counts = None if steps is None else _step_counts(steps)
     setup = resolve_setup(options.settings_from(assignments), calibration)
-    before, after = (load(path, soc, kv_lens=kv_lens) for path in (old, new))
+    before, after = load_to_compare((old, new), soc, kv_lens)
     comparison = compare_workloads(before, after, setup, step_counts)
     if as_json:
         print_json(comparison.to_json())

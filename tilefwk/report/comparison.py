@@ -74,7 +74,7 @@ def compare_workloads(
         spending = spending_by_op
     else:
         spending = simulated_spending
-        notes += _simulation_notes(old, new)
+        notes += dict.fromkeys(_simulation_notes(old, new))
     sides = [spending(each, setup.target_for(each)) for each in (old, new)]
     if steps:
         sides = [replace(side, steps=count) for side, count in zip(sides, steps, strict=True)]
@@ -136,6 +136,8 @@ def _difference(old: float, new: float) -> float:
 def _simulation_notes(old: Workload, new: Workload) -> Iterator[str]:
     if measured := [each.path for each in (old, new) if is_measured(each)]:
         yield f"Only {measured[0]} has measured times, so both sides are simulated."
+    if old.chip.name != new.chip.name:
+        yield f"The chips differ: {old.chip.name}, then {new.chip.name}. --soc gives both one."
     for each in (old, new):
         left_out = [op.label for op in each.ops if not op.has_model]
         left_out += [row.op for row in each.skipped]

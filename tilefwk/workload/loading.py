@@ -29,18 +29,35 @@ def load(
 
     `soc` overrides the file's chip. `kv_lens` gives the KV lengths that a profile does not record.
     """
-    path = Path(path)
+    return _load(Path(path), soc, kv_lens)
+
+
+def load_to_compare(
+    paths: Sequence[Path], soc: str | None, kv_lens: Sequence[int] | str | None
+) -> list[Workload]:
+    """A profile needs no chip beside another, since both are measured, nor beside a workload."""
+    loaded = [_load(path, soc, kv_lens, guesses_chip=True) for path in paths]
+    named = next((each.soc for each in loaded if not each.profile), None)
+    if soc or not named:
+        return loaded
+    pairs = zip(paths, loaded, strict=True)
+    return [_load(path, named, kv_lens) if each.profile else each for path, each in pairs]
+
+
+def _load(
+    path: Path, soc: str | None, kv_lens: Sequence[int] | str | None, guesses_chip: bool = False
+) -> Workload:
     with located(file=str(path)):
         if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
             path = profile_in(path)
     with located(file=str(path)):
         if is_database(path):
             with database_sheet(path) as sheet:
-                return read_profile(sheet, soc, kv_lens)
+                return read_profile(sheet, soc, kv_lens, guesses_chip)
         file = text_file(path)
         head = file.read(MAX_LINE_CHARACTERS)
         if header := find_header(head):
-            return read_profile(csv_sheet(file, header), soc, kv_lens)
+            return read_profile(csv_sheet(file, header), soc, kv_lens, guesses_chip)
         if kv_lens is not None:
             logger.warning("%s is not a profile, so --kv-lens has no effect", path)
         from tilefwk.workload.structured import read_structured

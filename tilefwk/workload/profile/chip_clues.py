@@ -37,6 +37,10 @@ class ChipClues:
             return max(self.clock_mhz or 0, chip.clock_mhz)
         return self.clock_mhz or chip.clock_mhz
 
+    def likely_soc(self) -> str:
+        """The first known chip with that many cores."""
+        return next(name for name, chip in known_chips().items() if self.fits_cores(chip))
+
     def advice(self, chosen: Chip | None = None) -> str:
         """The `--soc` values that agree with the profile."""
         clock_mhz = self.clock_mhz or 0

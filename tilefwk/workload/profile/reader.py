@@ -41,19 +41,23 @@ class _Inferred:
     assumed: dict[str, None] = field(default_factory=dict)  # an ordered set
 
 
-def read_profile(sheet: Sheet, soc: str | None, kv_lens: Sequence[int] | str | None) -> Workload:
+def read_profile(
+    sheet: Sheet, soc: str | None, kv_lens: Sequence[int] | str | None, guesses_chip: bool = False
+) -> Workload:
+    """A guessed chip will do where nothing is simulated."""
     options = {} if kv_lens is None else {"kv_lens": kv_lens_text(kv_lens)}
-    if soc is None:
-        raise _no_chip(clues_in(Table(sheet).groups.values()))
-    chip, soc_text = choose_chip(soc, None, Path(sheet.path), "")
+    named = None if soc is None else choose_chip(soc, None, Path(sheet.path), "")
     table = Table(sheet)
     groups = list(table.groups.values())
-    unread = _unread_rows(table, sheet)
     clues = clues_in(groups)
+    if not (named or guesses_chip):
+        raise _no_chip(clues)
+    chip, soc_text = named or choose_chip(clues.likely_soc(), None, Path(sheet.path), "")
+    unread = _unread_rows(table, sheet)
     inferred, skipped, rows = _infer(table, chip, clues, options)
     if _refutes_clock(inferred, chip, clues.clock_on(chip)):
         clues = replace(clues, clock_mhz=None)
-    if not clues.fits(chip):
+    if named and not clues.fits(chip):
         logger.warning(
             "%s was recorded on what looks like %s, but %s has %d at %g MHz; that suggests %s",
             *(sheet.path, clues, chip.name, chip.cube_cores, chip.clock_mhz, clues.advice(chip)),
