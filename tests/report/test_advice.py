@@ -125,3 +125,29 @@ def test_a_measured_gain_is_kept_apart_from_simulated_ones(tmp_path):
     report = tilefwk.tune(workload, direct=True, trials=0, measure=reply)
     measured = [each for each in report.advice if each.basis == "measured"]
     assert sum(each.saves_us for each in measured) == 4 * 500
+
+
+def test_a_gain_under_the_roofline_is_advised_and_explained_with_its_warning(tmp_path):
+    path = write_ops(tmp_path, [SKINNY])
+    reply = lambda run: 1000 if run["is_default"] else 1  # noqa: E731
+    tilefwk.tune(tilefwk.load(path), direct=True, trials=0, measure=reply)
+    explained = run_json("explain", path)
+    assert "under the roofline" in explained["advice"][0]["evidence"]
+    assert "under the roofline" in explained["reasons"][-1]
+
+
+def test_the_advised_explanation_repeats_what_the_profile_measured(tmp_path):
+    first, *_ = advice_of(in_a_row(tmp_path, *CASES["roofline"]))
+    reason = run_json(*shlex.split(first.command)[1:])["reasons"][-1]
+    assert "900.00 us, with aic_mac busy for 50%" in reason
+
+
+def test_no_cause_is_claimed_on_weak_evidence(tmp_path):
+    seldom_busy = {"aiv_vec_time(us)": "90", "aiv_mte2_time(us)": "9"}
+    update = ("ApplyAdamW", f"{SHAPE};{SHAPE}", f"{SHAPE};{SHAPE}", 900, VECTOR, {})
+    path = in_a_row(
+        tmp_path, update, update, ("Sigmoid", "64,64", "64,64", 900, VECTOR, seldom_busy)
+    )
+    by_topic = {each.topic: each for each in advice_of(path)}
+    assert "fusion" not in by_topic
+    assert "no pipe bounds it" in by_topic["roofline"].evidence

@@ -33,6 +33,7 @@ class Cost:
     busiest: str = ""
     cores_used: int = 0  # 0 where it is unknown
     cores: int = 0
+    busiest_share: float = 1.0
     passed_on: float = 1.0  # the share of its own saving by which the op that calls it gets faster
     left_us: float = field(init=False)
 
@@ -78,8 +79,9 @@ def _profiled(rows: RowGroup, served: Served, chip: Chip) -> Cost:
     _, result = served.get(-1 if rows.op_index is None else rows.op_index, (None, None))
     shapes = ", ".join("x".join(map(str, slot.shape)) for slot in rows.inputs[:2] if slot.shape)
     pipe, share = max(rows.pipe_shares.items(), key=lambda item: item[1], default=("", 0.0))
+    kernel = rows.name if rows.op_type == "N/A" else rows.op_type
     return Cost(
-        result.name if result else f"{rows.op_type} {shapes}".strip(),
+        result.name if result else f"{kernel} {shapes}".strip(),
         rows.op_type,
         rows.count,
         rows.total_us,
@@ -90,6 +92,7 @@ def _profiled(rows: RowGroup, served: Served, chip: Chip) -> Cost:
         pipe and f"{pipe}, busy {share:.0%} of the time",
         rows.block_dim if rows.on_ai_core else 0,
         chip.vector_cores if rows.unit in ("AI_VECTOR_CORE", "MIX_AIV") else chip.cube_cores,
+        share if pipe else 1.0,
     )
 
 

@@ -14,6 +14,7 @@ _ALIGNMENT_BYTES = {"matmul": 512, "attention": 64}  # a cache line; two of the 
 _BUSY_CORES_SHARE = 0.75
 _LEAST_SPLITTABLE_US = 10  # a shorter launch is mostly its start, which more cores make longer
 _FAR_FROM_ROOFLINE = 1.25
+_LEAST_BOUNDING_SHARE = 0.5
 _HINTS = {
     "mte2": "It waits for reads: keep its inputs in L2, or fuse it with what writes them",
     "memory": "It waits for memory: move fewer bytes, with a smaller dtype or by fusing",
@@ -21,6 +22,7 @@ _HINTS = {
     "fixpipe": "It waits for its output: write a smaller dtype",
     "scalar": "It runs scalar code: use larger tiles, or static shapes",
     "mac": "The cube is busy: look for work on masked or padded elements",
+    "cube": "The cube is busy: look for work on masked or padded elements",
     "vec": "The vector unit is busy: use fewer passes, or a smaller dtype",
     "launch": "It is mostly its own start: fuse it, or batch its launches",
 }
@@ -90,8 +92,7 @@ def roofline_findings(costs: Sequence[Cost], commands: Commands) -> Iterator[Fin
         times = sum(each.total_us for each in members) / sum(each.floor_us for each in members)
         evidence = f"{launches_text(members)}, {times:,.1f} times the roofline."
         if worst.busiest:
-            hint = next((f" {h}." for key, h in _HINTS.items() if key in worst.busiest.lower()), "")
-            evidence += f" The busiest pipe is {worst.busiest}.{hint}"
+            evidence += f" The busiest pipe is {worst.busiest}.{_hint(worst)}"
         yield Finding(
             "roofline",
             f"Bring {op_type} nearer to its roofline",
@@ -99,6 +100,12 @@ def roofline_findings(costs: Sequence[Cost], commands: Commands) -> Iterator[Fin
             _explaining(worst, commands),
             [cost.draw(math.inf) for cost in members],
         )
+
+
+def _hint(cost: Cost) -> str:
+    if cost.busiest_share < _LEAST_BOUNDING_SHARE:
+        return " So no pipe bounds it: fuse it or batch it if it is short, else overlap its steps."
+    return next((f" {hint}." for key, hint in _HINTS.items() if key in cost.busiest.lower()), "")
 
 
 def _is_far(cost: Cost) -> bool:

@@ -1,11 +1,13 @@
 """The gains that tilefwk itself has found, by the route that applies them."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from tilefwk.advice.commands import Commands
 from tilefwk.advice.costs import Cost
 from tilefwk.advice.findings import Finding, grouped
 from tilefwk.cache.key import MEASURED
+from tilefwk.plans.results import roofline_warnings
 
 _ACTIONS = {
     "order": "Reorder the requests of each attention batch",
@@ -45,4 +47,5 @@ def route_findings(costs: Sequence[Cost], commands: Commands) -> Iterator[Findin
                 "; all of it takes AutoFuse's PGO or `export --format autofuse`, and the file of "
                 "flags says what they gain alone"
             )
-        yield Finding(route, action, evidence + ".", command, kernels, timing)
+        evidence = " ".join([f"{evidence}.", *islice(roofline_warnings(results), 1)])
+        yield Finding(route, action, evidence, command, kernels, timing)

@@ -142,6 +142,8 @@ def _chains(profile: ProfileSummary) -> Iterator[list[Launch]]:
 
 
 def _feeds(first: RowGroup, second: RowGroup) -> bool:
+    if first is second and first.outputs[1:]:  # as an optimiser, which updates one weight a launch
+        return False
     return first.unit == second.unit == "AI_VECTOR_CORE" and any(
         slot.shape and slot in second.inputs for slot in first.outputs
     )

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
     from tilefwk.report.configs import ConfigResult
     from tilefwk.report.listing import Listed
+    from tilefwk.workload.record import BusiestPipe
 
 
 def explain(
@@ -71,7 +72,9 @@ def explain(
         print(f"Wrote a simulated trace to {trace}; open it in Perfetto.", file=sys.stderr)
 
     if chosen:
-        fields, parts = _one_kernel(chosen, configs)
+        pipes = workload.profile.busiest_pipes if workload.profile else ()
+        pipe_of = {each.index: pipe for each, pipe in zip(listed, pipes, strict=False)}
+        fields, parts = _one_kernel(chosen, configs, pipe_of.get(chosen.index))
         pin = illegal.get(chosen.index)
         place = {"soc": workload.chip.name, "index": chosen.index, "count": chosen.count}
         fields = fields | place | {"illegal_pin": pin and asdict(pin)}
@@ -98,7 +101,7 @@ def explain(
 
 
 def _one_kernel(
-    chosen: "Listed", configs: tuple["ConfigResult", ...]
+    chosen: "Listed", configs: tuple["ConfigResult", ...], pipe: "BusiestPipe | None"
 ) -> tuple[dict[str, Any], Iterable["RenderableType"]]:
     """As JSON, and for the terminal."""
     from tilefwk.report.composite_explanation import explain_graph
@@ -111,7 +114,7 @@ def _one_kernel(
         graph = explain_graph(chosen, plan)
         return graph.to_json(), graph_view(graph)
     if plan.is_timed:
-        explanation = explain_kernel(plan, chosen.op, configs)
+        explanation = explain_kernel(plan, chosen.op, configs, pipe)
         return explanation.to_json(), kernel_view(explanation)
     reason = "It has neither a cost model nor a measurement; `tilefwk tune --measure` times it."
     fields = {"name": name, "hash": plan.hash, "timing": plan.timing, "tiling": plan.tiling}

@@ -8,9 +8,10 @@ from tilefwk.cache.key import MEASURED
 from tilefwk.kinds.record import Op
 from tilefwk.plans.gains import TIE_RATIO, gain_of
 from tilefwk.plans.kernel import KernelPlan
-from tilefwk.plans.results import KernelResult, result_of
+from tilefwk.plans.results import KernelResult, result_of, roofline_warnings
 from tilefwk.report.anatomy import Anatomy, anatomy_of
 from tilefwk.report.configs import ConfigResult
+from tilefwk.workload.record import BusiestPipe
 
 _NOTABLE_SHARE = 0.02  # of the default's time: a cost that moves less goes unmentioned
 _NOTABLE_IMBALANCE = 0.05
@@ -39,7 +40,10 @@ class Explanation(KernelResult):
 
 
 def explain_kernel(
-    plan: KernelPlan, op: Op | None = None, configs: tuple[ConfigResult, ...] = ()
+    plan: KernelPlan,
+    op: Op | None = None,
+    configs: tuple[ConfigResult, ...] = (),
+    pipe: BusiestPipe | None = None,
 ) -> Explanation:
     """Equal kernels share a plan, so `op` says which of them is meant."""
     result = result_of(op or plan.op, plan)
@@ -58,6 +62,13 @@ def explain_kernel(
         reasons.append(_limit(chosen.bottleneck, chosen, plan.bound_us))
     if plan.timing == MEASURED and chosen.bottleneck:
         reasons.append("Only the two totals are measured: pipes and cores are the model's view.")
+    if result.measured_us:
+        busiest = f", with {pipe.name} busy for {pipe.share:.0%} of it" if pipe else ""
+        reasons.append(
+            f"In the profile a launch takes {result.measured_us:,.2f} us{busiest}. Where the "
+            "model's view differs, trust the profile."
+        )
+    reasons += roofline_warnings([result])
     return Explanation(
         **vars(result), default=default, chosen=chosen, reasons=tuple(reasons), configs=configs
     )

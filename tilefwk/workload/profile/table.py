@@ -178,7 +178,8 @@ class Table:
 
     def _op_type(self, cells: list[str]) -> str:
         has_type = "op_type" in self._index
-        return (self._cell(cells, "op_type").strip() if has_type else self._file_op_type) or "N/A"
+        op_type = self._cell(cells, "op_type").strip() if has_type else self._file_op_type
+        return op_type if op_type and op_type != "0" else "N/A"  # CANN 7 gives a MemSet the type 0
 
     def _traits_of(self, cells: list[str]) -> tuple[bool, bool]:
         """Whether the row communicates, and whether it is attention."""
