@@ -103,6 +103,7 @@ class StepResult:
     time_us: float
     gain: float
     is_tie: bool
+    totals: dict[str, dict[str, float]]  # as the report's: measured and simulated times apart
 
 
 @dataclass(frozen=True)
@@ -184,7 +185,15 @@ class Report:
     @property
     def steps(self) -> tuple[StepResult, ...]:
         return tuple(
-            StepResult(name, part.timing, part.default_us, part.time_us, part.gain, part.is_tie)
+            StepResult(
+                name,
+                part.timing,
+                part.default_us,
+                part.time_us,
+                part.gain,
+                part.is_tie,
+                part.totals,
+            )
             for name, part in self.by_step.items()
         )
 
