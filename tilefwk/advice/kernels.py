@@ -8,9 +8,9 @@ from tilefwk.advice.costs import Cost
 from tilefwk.advice.findings import Finding, grouped, launches_text
 from tilefwk.base.dtypes import dtype_bytes
 from tilefwk.kinds.record import Tensor
+from tilefwk.kinds.registry import kind_named
 
 _CONVERSIONS = ("cast", "transpose", "transdata", "transposed")
-_ALIGNMENT_BYTES = {"matmul": 512, "attention": 64}  # a cache line; two of the cube's blocks
 _BUSY_CORES_SHARE = 0.75
 _LEAST_SPLITTABLE_US = 10  # a shorter launch is mostly its start, which more cores make longer
 _FAR_FROM_ROOFLINE = 1.25
@@ -73,8 +73,7 @@ def alignment_finding(costs: Sequence[Cost], commands: Commands) -> Finding | No
     if not found:
         return None
     worst = max(found, key=lambda cost: cost.left_us - cost.floor_us)
-    assert worst.result
-    operand, alignment_bytes = found[worst], _ALIGNMENT_BYTES[worst.result.kind]
+    operand, alignment_bytes = found[worst], _alignment_bytes(worst)
     return Finding(
         "alignment",
         "Pad unaligned inner axes",
@@ -112,9 +111,13 @@ def _is_far(cost: Cost) -> bool:
     return cost.left_us > _FAR_FROM_ROOFLINE * cost.floor_us > 0
 
 
+def _alignment_bytes(cost: Cost) -> int:
+    return kind_named(cost.result.kind).row_alignment_bytes if cost.result else 0
+
+
 def _unaligned(cost: Cost) -> Tensor | None:
     """Of the two main operands, the larger; a small one costs little however it lies."""
-    alignment_bytes = _ALIGNMENT_BYTES.get(cost.result.kind) if cost.result else None
+    alignment_bytes = _alignment_bytes(cost)
     matrices = [each for each in cost.operands[:2] if len(each.shape) > 1]
     if not (alignment_bytes and matrices):
         return None

@@ -5,9 +5,8 @@ from collections.abc import Iterable
 
 from tilefwk.autofuse import SETTINGS
 from tilefwk.autofuse.settings import DFX_FLAGS, FLAGS, FUSION_SETTINGS
-from tilefwk.kinds.protocols import AutofuseTiled
 from tilefwk.kinds.record import Op
-from tilefwk.kinds.registry import composition_of, template_for
+from tilefwk.kinds.registry import fusion_passes_of
 from tilefwk.kinds.target import Target
 from tilefwk.plans.gains import gain_of, is_tie
 from tilefwk.plans.results import FlagStudy
@@ -33,7 +32,8 @@ fi
 
 
 def flags_file(study: FlagStudy, ops: Iterable[Op], target: Target) -> str:
-    passes = _assumed_passes(ops, target, with_stock_kernels=not study.autofuse_kernels)
+    with_stock = not study.autofuse_kernels
+    passes = sorted({word for op in ops for word in fusion_passes_of(op, target, with_stock)})
     options = ["--enable_autofuse=true"] + [
         f"--{name}={value}"
         for name, value in target.changed_settings().items()
@@ -48,20 +48,6 @@ def flags_file(study: FlagStudy, ops: Iterable[Op], target: Target) -> str:
     script += "unset -f tilefwk_others tilefwk_words\nunset tilefwk_passes\n"
     notes = _notes(study, target.chip.name, passes)
     return "".join(f"# {printable(note)}\n" for note in notes) + script
-
-
-def _assumed_passes(ops: Iterable[Op], target: Target, with_stock_kernels: bool) -> list[str]:
-    passes: set[str] = set()
-    for op in ops:
-        composition = composition_of(op, target)
-        passes |= composition.fusion_passes if composition else set()
-        for kernel in composition.kernels if composition else [op]:
-            template = template_for(kernel, target)
-            if isinstance(template, AutofuseTiled) and (
-                with_stock_kernels or template.apply == "flags"
-            ):
-                passes |= template.fusion_passes
-    return sorted(passes)
 
 
 def _export(variable: str, options: str) -> str:

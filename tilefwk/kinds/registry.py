@@ -12,7 +12,7 @@ from tilefwk.base.errors import InputError, located, suggest
 from tilefwk.kinds.bank_file import BankRecord
 from tilefwk.kinds.composition import Composition
 from tilefwk.kinds.profiled import ProfiledKernel
-from tilefwk.kinds.protocols import Modelled
+from tilefwk.kinds.protocols import AutofuseTiled, Modelled
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.target import Target
 from tilefwk.kinds.template import Template
@@ -48,6 +48,7 @@ class OpKind:
     """For a kind whose ops have children in place of a template."""
     child_kinds: tuple[str, ...] = ()  # whose cost models time those children
     from_bank_record: Callable[[BankRecord], Op] | None = None
+    row_alignment_bytes: int = 0  # of its main operands, where other rows load more slowly
     torch_call: Callable[[Any], TorchCall] | None = None
     """Raises InputError, with the reason, for an op that torch does not run as one kernel."""
 
@@ -162,6 +163,17 @@ def kernels_of(op: Op, target: Target) -> tuple[Op, ...]:
     """What is launched for this op: its children, else itself."""
     composition = composition_of(op, target)
     return composition.kernels if composition else (op,)
+
+
+def fusion_passes_of(op: Op, target: Target, with_stock_kernels: bool) -> frozenset[str]:
+    """The words of `--autofuse_enable_pass` without which AutoFuse would not compile it so."""
+    composition = composition_of(op, target)
+    passes = composition.fusion_passes if composition else frozenset()
+    for template in (template_for(kernel, target) for kernel in kernels_of(op, target)):
+        is_compiled = with_stock_kernels or template.apply == "flags"
+        if is_compiled and isinstance(template, AutofuseTiled):
+            passes |= template.fusion_passes
+    return passes
 
 
 def require_templates(op: Op, target: Target) -> None:

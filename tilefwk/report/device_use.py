@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from tilefwk.kinds.registry import kind_named
 from tilefwk.plans.results import DeviceUse, Report
 from tilefwk.report.text import counted, tiling_text
 
@@ -35,7 +36,8 @@ def device_lines(device: DeviceUse, most: int | None) -> Iterator[str]:
 
 def custom_lines(report: Report, most: int | None) -> Iterator[str]:
     """The tiling is all that the user of a custom kernel needs, so it is shown at once."""
-    served = [(k.name, str(k.source), k.tiling) for k in report.kernels if k.kind == "custom"]
+    own = (each for each in report.kernels if not kind_named(each.kind).record.has_model)
+    served = [(k.name, str(k.source), k.tiling) for k in own]
     served += [(k.name, f"{k.source}, untimed", k.tiling) for k in report.untimed]
     if served:
         yield ""

@@ -8,6 +8,7 @@ from rich.console import RenderableType
 from rich.table import Table
 
 from tilefwk.cache.key import MEASURED
+from tilefwk.kinds.registry import kind_named
 from tilefwk.plans.advice import BOUND
 from tilefwk.plans.gains import gain_of
 from tilefwk.plans.results import FlagStudy, KernelResult, Report
@@ -204,7 +205,7 @@ def _banks(report: Report, most: int | None) -> Iterator[str]:
     """Whether a bank reaches each product, whatever there is to gain."""
     names: dict[str, list[str]] = {}
     for kernel in _with_children(by_weight(report)):
-        if kernel.kind == "matmul" and not kernel.is_refuted:
+        if kind_named(kernel.kind).has_bank and not kernel.is_refuted:
             names.setdefault(kernel.apply_note, []).append(kernel.name.strip()[:60])
     if names:
         yield ""

@@ -8,6 +8,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from tilefwk.kinds.registry import kind_named
 from tilefwk.plans.gains import gain_of, is_tie, is_worth_measuring
 from tilefwk.plans.results import KernelResult, UntimedKernel
 
@@ -94,7 +95,7 @@ def ratio_text(time_us: float, bound_us: float) -> str:
 
 
 def stand_in_note(kind: str) -> str:
-    if kind == "custom":
+    if not kind_named(kind).record.has_model:
         return "A custom kernel without a `default` is compared with the middle of its values."
     return "The vendor's default is not published, so a rule of ours stands in for it."
 

@@ -14,6 +14,7 @@ KIND = OpKind(
     {10: LatentTemplate, 15: StockTemplate, 20: GroupedTemplate, 30: BackwardTemplate},
     MODEL,
     from_profile,
+    row_alignment_bytes=64,  # two of the cube's blocks
     torch_call=torch_call,
 )
 

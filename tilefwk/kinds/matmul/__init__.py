@@ -15,6 +15,7 @@ KIND = OpKind(
     MODEL,
     from_profile,
     from_bank_record=op_from_record,
+    row_alignment_bytes=512,  # a cache line
     torch_call=torch_call,
 )
 
