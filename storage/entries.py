@@ -106,7 +106,7 @@ def read_miscopied(database: Database, hashes: Sequence[str]) -> list[Entry]:
 def keep_better(connection: Connection, new: Sequence[Entry], *, replace: bool = False) -> None:
     """Store each entry unless a faster one is there. Ties go to the default, then by bytes.
 
-    `replace` is for a graph, whose time follows its children's, and for a device's own contest.
+    `replace` is for a graph, whose time follows its children's, and for a measured winner.
     """
     for some in in_batches([entry.key.hash for entry in new]):
         connection.execute(delete(misses).where(misses.c.hash.in_(some)))

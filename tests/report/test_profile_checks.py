@@ -44,6 +44,17 @@ def test_every_export_marks_a_refuted_tiling(command, tmp_path, caplog):
     assert "clearly faster" in caplog.text
 
 
+def test_the_kernels_of_a_refuted_graph_are_exported_as_refuted(command, tmp_path):
+    node = {"name": "s", "op": "ReduceSum", "inputs": ["x"], "axis": 1}
+    inputs = {"x": {"shape": [4096, 100], "dtype": "fp32"}}
+    graph = {"kind": "graph", "inputs": inputs, "nodes": [node], "outputs": ["s"]}
+    for measured_us, expected in ((None, (False, "flags")), (2.0, (True, "none"))):
+        path = write_ops(tmp_path, [graph | {"measured_us": measured_us}])
+        tilefwk.tune(tilefwk.load(path), direct=True, trials=0)
+        (entry,) = json.loads(command("export", path))["buckets"][0]["entries"]
+        assert (entry["is_refuted"], entry["apply"]) == expected
+
+
 def test_only_a_baseline_far_under_the_profile_gets_a_warning():
     default_us = tuned(None).default_us
     assert not tuned(1.9 * default_us).warnings

@@ -48,6 +48,11 @@ class CompositePlan:
         return {}
 
     @property
+    def child_ops(self) -> tuple[Op, ...]:
+        """Equal kernels share a plan, but each has a name of its own."""
+        return self.composition.kernels
+
+    @property
     def workspace_bytes(self) -> int:
         return sum(child.workspace_bytes for child in self.children)
 
@@ -86,6 +91,10 @@ class CompositePlan:
         simulations = (child.simulation for child in self.children)
         called = dict(zip(self.called_hashes, simulations, strict=True))
         return self.composition.schedule(self.blobs, called)
+
+    @property
+    def tasks(self) -> list[tuple[KernelPlan, float, float]]:
+        return list(zip(self.children, self.schedule.start_us, self.schedule.end_us, strict=True))
 
     @cached_property
     def default(self) -> "CompositePlan":

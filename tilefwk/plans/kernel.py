@@ -44,7 +44,7 @@ class KernelPlan:
     saved_us: float = 0.0  # over the default, as far as that is known without simulating
     lost_route: str = ""  # what a device has shown against its template's route
 
-    children = ()
+    children = child_ops = ()
     composition = None
 
     @property
@@ -107,6 +107,11 @@ class KernelPlan:
     @cached_property
     def simulation(self) -> Simulation:
         return require_model(self.template).simulate(self.launch)
+
+    @property
+    def tasks(self) -> list[tuple["KernelPlan", float, float]]:
+        """Each simulated kernel that it runs, with the microseconds at which it starts and ends."""
+        return [(self, 0.0, self.simulation.time_us)] if self.has_simulation else []
 
     @cached_property
     def default(self) -> "KernelPlan":

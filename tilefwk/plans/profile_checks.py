@@ -25,10 +25,11 @@ def held_to_profile(result: "KernelResult") -> "KernelResult":
         f"{result.time_us / profiled_us:.2f} times the {profiled_us:,.1f} us of the profiled "
         "kernel, so there is nothing to apply."
     )
-    return _refuted(result, note)
+    return refuted(result, note)
 
 
-def _refuted(result: "KernelResult", note: str) -> "KernelResult":
+def refuted(result: "KernelResult", note: str) -> "KernelResult":
+    """With the kernels that it calls."""
     return replace(
         result,
         apply="none",
@@ -36,7 +37,7 @@ def _refuted(result: "KernelResult", note: str) -> "KernelResult":
         is_refuted=True,
         is_worth_measuring=False,
         order=None,
-        children=tuple(_refuted(child, note) for child in result.children),
+        children=tuple(refuted(child, note) for child in result.children),
     )
 
 

@@ -1,7 +1,7 @@
 """A workload's kernels with the plans that the store serves, and how a user names one."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tilefwk.base.errors import InputError, suggest
@@ -10,6 +10,7 @@ from tilefwk.kinds.record import Op
 from tilefwk.kinds.target import Target
 from tilefwk.plans.composite import Plan
 from tilefwk.plans.kernel import KernelPlan
+from tilefwk.plans.profile_checks import refuted
 from tilefwk.plans.results import KernelResult, UntimedKernel, result_of, untimed_result
 from tilefwk.serving.replay import served_plans
 from tilefwk.serving.toolchains import ToolchainCheck
@@ -27,23 +28,30 @@ class Listed:
     count: int  # launches in the whole workload
     plan: Plan
     children: tuple["Listed", ...] = ()  # one for each task of a graph
+    caller: "Listed | None" = None  # a profile that refutes its result refutes this one too
 
     @cached_property
     def result(self) -> KernelResult | UntimedKernel:
         op = self.op.model_copy(update={"count": self.count})
-        return result_of(op, self.plan) if self.plan.is_timed else untimed_result(op, self.plan)
+        if not self.plan.is_timed:
+            return untimed_result(op, self.plan)
+        result = result_of(op, self.plan)
+        whole = self.caller.result if self.caller and self.caller.op.measured_us else None
+        if isinstance(whole, KernelResult) and whole.is_refuted:
+            return refuted(result, whole.apply_note)
+        return result
 
 
 def list_kernels(workload: Workload, target: Target, database: Database) -> list[Listed]:
     """One for each op. Unlike a replay, it records no hit and queues no miss."""
     listed = []
     for index, (op, plan) in enumerate(served_plans(workload, target, database)):
-        kernels = plan.composition.kernels if plan.composition else ()
+        whole = Listed(str(index), op, op.count, plan.reported)
         children = tuple(
-            Listed(f"{index}.{task}", kernel, op.count, child.reported)
-            for task, (kernel, child) in enumerate(zip(kernels, plan.children, strict=True))
+            Listed(f"{index}.{task}", kernel, op.count, child.reported, caller=whole)
+            for task, (kernel, child) in enumerate(zip(plan.child_ops, plan.children, strict=True))
         )
-        listed.append(Listed(str(index), op, op.count, plan.reported, children))
+        listed.append(replace(whole, children=children))
     toolchains = ToolchainCheck(database)
     for _, plan in leaves(listed):
         if plan.timing != MEASURED and not plan.op.tiling:

@@ -50,21 +50,10 @@ def chrome_trace(listed: Sequence[Listed], most_events: int = MAX_TRACE_EVENTS) 
 def _slots(listed: Sequence[Listed]) -> Iterator[_Slot]:
     now_us = 0.0
     for each in listed:
-        plan = each.plan
-        if plan.composition is not None:
-            tasks = zip(
-                each.children,
-                plan.children,
-                plan.schedule.start_us,
-                plan.schedule.end_us,
-                strict=True,
-            )
-            for task, child, start_us, end_us in tasks:
-                yield _Slot(task.op.label, child, now_us + start_us, now_us + end_us)
-            now_us += plan.schedule.makespan_us
-        elif plan.has_simulation:
-            yield _Slot(each.op.label, plan, now_us, now_us + plan.simulation.time_us)
-            now_us += plan.simulation.time_us
+        tasks = each.plan.tasks
+        for named, (plan, start_us, end_us) in zip(each.children or [each], tasks, strict=False):
+            yield _Slot(named.op.label, plan, now_us + start_us, now_us + end_us)
+        now_us += max((end_us for _, _, end_us in tasks), default=0.0)
 
 
 def _lane_count(slot: _Slot) -> int:

@@ -72,10 +72,8 @@ def report_of(
 def served_plans(
     workload: Workload, target: Target, database: Database, entries: EntryReader | None = None
 ) -> Iterator[tuple[Op, Plan]]:
-    entries, keys = (
-        entries or EntryReader(database),
-        [function_key(op, target) for op in workload.ops],
-    )
+    entries = entries or EntryReader(database)
+    keys = [function_key(op, target) for op in workload.ops]
     entries.fetch(each.hash for key in keys for each in (measured_key(key, target), key))
     return _each_op(workload, lambda index, op: serve(op, target, entries, keys[index]))
 

@@ -34,10 +34,8 @@ def rebuild_parents(
 
 
 def _store(database: Database, graphs: Sequence[tuple[Op, Target]]) -> None:
-    entries, changed = (
-        EntryReader(database, measured=False),
-        {},
-    )  # a graph's entry is a simulated one
+    entries = EntryReader(database, measured=False)  # a graph's entry is a simulated one
+    changed = {}
     for graph, target in graphs:
         plan = serve(graph, target, entries)
         if plan.composition is not None and plan.to_entry() != entries.entry(graph, plan.key):
