@@ -13,6 +13,7 @@ from tilefwk.hardware import find_chip
 from tilefwk.kinds.target import Target
 from tilefwk.plans.results import FlagStudy
 from tilefwk.report.summary import summary
+from tilefwk.report.text import gain_text
 
 SUM = {"kind": "vector", "op": "ReduceSum", "dtype": "fp32", "inputs": [[4096, 100]], "axis": 1}
 
@@ -28,6 +29,7 @@ def test_a_winner_that_is_clearly_slower_than_the_profile_has_no_route():
     report = tuned(free.time_us / 1.26)
     (refuted,) = report.kernels
     assert (refuted.apply, refuted.route, refuted.saved_us) == ("none", "none", 0)
+    assert (gain_text(free), gain_text(refuted)) == (f"{free.gain:.2f}x", "refuted")
     assert "1.26 times" in report.to_json()["kernels"][0]["apply_note"]
     lines = [each for each in summary(report, None, top=0) if isinstance(each, str)]
     assert "1.26 times" in " ".join(" ".join(lines).split())

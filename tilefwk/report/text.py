@@ -64,18 +64,23 @@ def time_text(time_us: float | None) -> str:
 
 
 def gain_text(result: KernelResult | UntimedKernel) -> str:
-    if result.default_us is None or result.time_us is None or result.source == "default":
+    if not isinstance(result, KernelResult) or result.source == "default":
         return "-"
-    return stored_gain_text(result.default_us, result.time_us, result.gain_range)
+    if result.is_refuted and not result.is_tie and result.gain > 1:
+        return "refuted"
+    return _gain_text(result.gain, result.is_tie, result.is_worth_measuring)
 
 
 def stored_gain_text(
     default_us: float, time_us: float, gain_range: Sequence[float] | None = None
 ) -> str:
-    """Of the times that an entry, a run or a study holds. `?` marks a gain worth measuring."""
-    if is_tie(default_us, time_us, gain_range):
-        return "tie"
-    return f"{gain_of(default_us, time_us):.2f}x{'?' * is_worth_measuring(gain_range)}"
+    """Of the times that an entry, a run or a study holds."""
+    ties = is_tie(default_us, time_us, gain_range)
+    return _gain_text(gain_of(default_us, time_us), ties, is_worth_measuring(gain_range))
+
+
+def _gain_text(gain: float, ties: bool, is_uncertain: bool) -> str:
+    return "tie" if ties else f"{gain:.2f}x{'?' * is_uncertain}"
 
 
 def range_text(gain_range: Sequence[float] | None) -> str:
