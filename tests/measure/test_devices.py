@@ -141,7 +141,7 @@ def test_runs_that_one_kernel_leaves_go_to_the_next_within_the_budget():
     assert tune(*OPS, **options).evaluations == 0
 
 
-@pytest.mark.parametrize("devices", ["0,0", "0,", [], [0, "a/b"], range(65)], ids=str)
+@pytest.mark.parametrize("devices", ["0,0", "0,", "0-3", [], [0, "a/b"], range(65)], ids=str)
 def test_a_bad_list_of_devices_is_refused(devices):
     with pytest.raises(InputError, match="device"):
         tune(*OPS, measure=time_us, device=devices)

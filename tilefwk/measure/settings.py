@@ -23,6 +23,7 @@ Program: TypeAlias = str | Sequence[str] | Callable[[Request], Any]
 ADD_MEASURING = "add --measure COMMAND or --on-device"
 HARNESS_DIGEST = digest("on-device")  # the same under any Python's path
 _MOST_REPEATS = 1000
+_DEVICE = re.compile(r"(?!\d*(?:-|\.\.)\d+$)[\w.:-]{1,40}", re.ASCII)  # 0-3 would pass for one name
 _MOST_DEVICES = 64
 _LARGEST_SCRIPT_BYTES = 2**20
 _LONGEST_SECONDS = 7 * 24 * 3600
@@ -54,7 +55,7 @@ class MeasureSettings:
         if not isinstance(seconds, int | float) or not 0 < seconds <= _LONGEST_SECONDS:
             fix = f"give seconds above 0, up to {_LONGEST_SECONDS:,}"
             raise InputError(f"{seconds!r} is not allowed", fix, "measure_timeout")
-        if not all(re.fullmatch(r"[\w.:-]{1,40}", each, re.ASCII) for each in self.devices):
+        if not all(map(_DEVICE.fullmatch, self.devices)):
             fix = "give one such as 0, or several such as 0,1,2,3"
             raise InputError(f"{self.device[:60]!r} is not valid", fix, "device")
         if len(set(self.devices)) < len(self.devices) or len(self.devices) > _MOST_DEVICES:
