@@ -116,6 +116,7 @@ def test_our_own_gains_come_with_commands_that_run(tmp_path):
     assert list((tmp_path / "bank").rglob("*.json"))
     shown = run("explain", path.name, cwd=tmp_path).stdout
     assert "tilefwk export 'two words.json'" in shown
+    assert any("already count" in each["evidence"] for each in tuned["advice"])
     assert all("at most" in line for line in shown.splitlines() if "a bound" in line)
 
 

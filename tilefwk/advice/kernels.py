@@ -90,6 +90,8 @@ def roofline_findings(costs: Sequence[Cost], commands: Commands) -> Iterator[Fin
         worst = max(members, key=lambda cost: cost.left_us - cost.floor_us)
         times = sum(each.total_us for each in members) / sum(each.floor_us for each in members)
         evidence = f"{launches_text(members)}, {times:,.1f} times the roofline."
+        if claimed_us := round(sum(each.total_us - each.left_us for each in members)):
+            evidence += f" Other actions already count {claimed_us:,} us of that."
         if worst.busiest:
             evidence += f" The busiest pipe is {worst.busiest}.{_hint(worst)}"
         yield Finding(

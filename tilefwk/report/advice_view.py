@@ -9,6 +9,7 @@ from tilefwk.report.text import printable, time_text, wrapped
 
 _MOST_BOUNDS = 4
 _MOST_NAMES = 3
+_LEAST_SHOWN_SHARE = 0.001
 
 
 def advice_view(advice: Sequence[Advice], *, show_all: bool) -> Iterator[str]:
@@ -23,7 +24,8 @@ def advice_view(advice: Sequence[Advice], *, show_all: bool) -> Iterator[str]:
 
 def saving_text(advice: Advice) -> str:
     """A bound never reads as a gain."""
-    amount = f"{time_text(advice.saves_us)} us ({advice.share:.1%})"
+    share = f"{advice.share:.1%}" if advice.share >= _LEAST_SHOWN_SHARE else "under 0.1%"
+    amount = f"{time_text(advice.saves_us)} us ({share})"
     return f"at most {amount}, a bound" if advice.basis == BOUND else f"{amount}, {advice.basis}"
 
 
