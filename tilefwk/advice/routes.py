@@ -47,5 +47,7 @@ def route_findings(costs: Sequence[Cost], commands: Commands) -> Iterator[Findin
                 "; all of it takes AutoFuse's PGO or `export --format autofuse`, and the file of "
                 "flags says what they gain alone"
             )
+        if route == "order":
+            evidence += ". vLLM's plugin swaps a few requests a step, and may keep less of it"
         evidence = " ".join([f"{evidence}.", *islice(roofline_warnings(results), 1)])
         yield Finding(route, action, evidence, command, kernels, timing)
