@@ -1,10 +1,11 @@
 """The schedules with their next firing times. It needs neither Prefect nor a server."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tilefwk.flows.address import service_api_url
-from tilefwk.schedules.definitions import read_schedules
+from tilefwk.schedules.definitions import Schedule, read_schedules
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class ScheduleStatus:
     is_served: bool
 
 
-def schedule_statuses() -> list[ScheduleStatus]:
+def schedule_statuses(schedules: Iterable[Schedule] | None = None) -> list[ScheduleStatus]:
     is_served, now = service_api_url() is not None, time.time()
     return [
         ScheduleStatus(
@@ -26,5 +27,5 @@ def schedule_statuses() -> list[ScheduleStatus]:
             schedule.trigger.next_after(now) if is_served else None,
             is_served,
         )
-        for schedule in read_schedules()
+        for schedule in (read_schedules() if schedules is None else schedules)
     ]

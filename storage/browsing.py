@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from sqlalchemy import ColumnElement, Double, Table, cast, func, or_, select
+from sqlalchemy import ColumnElement, Double, Table, and_, cast, func, select
 
-from tilefwk.storage.column_types import storable
+from tilefwk.storage import matching
 from tilefwk.storage.database import Database, in_batches
-from tilefwk.storage.runs import COMPLETED, RUNNING, RunRecord, read_runs
-from tilefwk.storage.tables import entries, lookups, results, runs, searches
+from tilefwk.storage.runs import COMPLETED, INTERRUPTED, RUNNING, RunRecord, read_runs
+from tilefwk.storage.tables import entries, lookups, misses, results, runs, searches
 
 Fields: TypeAlias = dict[str, Any]
 _Orders: TypeAlias = Mapping[str, ColumnElement[Any]]
@@ -46,7 +46,8 @@ ENTRY_ORDERS: _Orders = {
 }
 RESULT_ORDERS: _Orders = {
     **_shared_orders(results),
-    **{name: results.c[name] for name in ("position", "count", "source", "apply")},
+    **{name: results.c[name] for name in ("position", "count", "source", "saved_us")},
+    "apply": results.c.route,
     "measured_us": func.coalesce(results.c.measured_us, 0),
     "total_us": results.c["count"] * results.c.default_us,
     "roofline": func.coalesce(results.c.time_us / func.nullif(results.c.bound_us, 0), 0),
@@ -63,7 +64,7 @@ _ENTRY_COLUMNS = [
 
 def entry_page(database: Database, listing: Listing) -> Page:
     """Only hashes are sorted and skipped, since whole rows hold blobs."""
-    conditions = _kernel_matches(entries, listing.search)
+    conditions = matching.entry_conditions(listing.search)
     order = _order(ENTRY_ORDERS, listing.sort or "-updated_at")
     query = select(entries.c.hash).where(*conditions).order_by(order, entries.c.hash)
     hashes = [row.hash for row in database.rows(query.offset(listing.skip).limit(listing.most))]
@@ -80,19 +81,76 @@ def entry_columns(database: Database, hashes: Sequence[str]) -> list[Fields]:
     return [found[each] for each in hashes if each in found]
 
 
-def result_page(database: Database, run_id: int, listing: Listing) -> Page:
-    conditions = [results.c.run_id == run_id, *_kernel_matches(results, listing.search)]
-    order = _order(RESULT_ORDERS, listing.sort or "-total_us")
-    query = select(results).where(*conditions).order_by(order, results.c.position)
-    rows = database.rows(query.offset(listing.skip).limit(listing.most))
-    return Page([row._asdict() for row in rows], _count(database, results, conditions))
+def same_problem(database: Database, hashes: Sequence[str]) -> dict[str, list[str]]:
+    """For each entry, its problem's under any model or toolchain: itself too, the newest first."""
+    other = entries.alias()
+    query = (
+        select(entries.c.hash, other.c.hash.label("other"))
+        .join_from(entries, other, other.c.problem_hash == entries.c.problem_hash)
+        .order_by(other.c.updated_at.desc())
+    )
+    found: dict[str, list[str]] = {}
+    for some in in_batches(hashes):
+        for row in database.rows(query.where(entries.c.hash.in_(some))):
+            found.setdefault(row.hash, []).append(row.other)
+    return found
 
 
-def run_page(database: Database, listing: Listing) -> Page:
-    """The newest first."""
-    conditions = _word_matches(listing.search, runs.c.command, runs.c.input, runs.c.soc)
+def reported_names(database: Database, hashes: Sequence[str]) -> dict[str, set[str]]:
+    """What runs have called each kernel."""
+    query = select(results.c.hash, results.c.name, results.c.other_names).distinct()
+    found: dict[str, set[str]] = {}
+    for some in in_batches(hashes):
+        for row in database.rows(query.where(results.c.hash.in_(some))):
+            found.setdefault(row.hash, set()).update([row.name, *row.other_names.splitlines()])
+    return found
+
+
+def result_page(database: Database, run_ids: Sequence[int], listing: Listing) -> Page:
+    """A graph's kernels are rows of their own only in a search."""
+    wanted = matching.result_conditions(listing.search) or [results.c.graph_position.is_(None)]
+    conditions = [results.c.run_id.in_(run_ids), *wanted]
+    sort = listing.sort or "-total_us"
+    orders = [_order(RESULT_ORDERS, each) for each in (sort, "-total_us")]
+    query = select(results).where(*conditions).order_by(*orders, *results.primary_key)
+    rows = _fields(database, query.offset(listing.skip).limit(listing.most))
+    return Page(rows, _count(database, results, conditions))
+
+
+def graph_kernels(database: Database, run_id: int, positions: Sequence[int]) -> list[Fields]:
+    query = select(results).where(results.c.run_id == run_id).order_by(results.c.position)
+    queries = (query.where(results.c.graph_position.in_(some)) for some in in_batches(positions))
+    return [row for each in queries for row in _fields(database, each)]
+
+
+def routes_of_run(database: Database, run_id: int) -> list[str]:
+    query = select(results.c.route).where(results.c.run_id == run_id).distinct()
+    return [row.route for row in database.rows(query)]
+
+
+def miss_page(database: Database, listing: Listing) -> Page:
+    """The costliest first."""
+    conditions = matching.miss_conditions(listing.search)
+    orders = (misses.c.cost_us.desc(), misses.c["count"].desc(), misses.c.bucket)
+    query = select(misses).where(*conditions).order_by(*orders)
+    rows = _fields(database, query.offset(listing.skip).limit(listing.most))
+    return Page(rows, _count(database, misses, conditions))
+
+
+def run_page(database: Database, listing: Listing) -> tuple[Sequence[RunRecord], int]:
+    """The newest first, and how many match."""
+    conditions = []
+    if listing.search:
+        running = read_runs(database, runs.c.status == RUNNING, most=_MOST_RUNNING)
+        killed = [run.id for run in running if run.status == INTERRUPTED]
+        conditions = matching.run_conditions(listing.search, killed)
     found = read_runs(database, *conditions, most=listing.most, skip=listing.skip)
-    return Page([vars(run) for run in found], _count(database, runs, conditions))
+    return found, _count(database, runs, conditions)
+
+
+def newest_tune(database: Database) -> RunRecord | None:
+    is_done = and_(runs.c.command == "tune", runs.c.status == COMPLETED)
+    return next(iter(read_runs(database, is_done, most=1)), None)
 
 
 def find_run(database: Database, run_id: int) -> RunRecord | None:
@@ -121,6 +179,7 @@ def run_totals(database: Database, run_ids: Sequence[int]) -> list[Fields]:
     ]
     groups = (results.c.run_id, results.c.timing)
     query = select(*groups, func.count().label("kernels"), *sums).group_by(*groups)
+    query = query.where(results.c.graph_position.is_(None))
     return _fields(database, query.where(results.c.run_id.in_(run_ids)).order_by(*groups))
 
 
@@ -141,7 +200,9 @@ def lookup_sums(database: Database, since_minute: int, step_minutes: int) -> lis
 def results_of_kernel(database: Database, function_hash: str, most: int) -> list[Fields]:
     """What the newest runs reported for it."""
     query = select(results).where(results.c.hash == function_hash)
-    return _fields(database, query.order_by(results.c.run_id.desc()).limit(most))
+    return _fields(
+        database, query.order_by(results.c.run_id.desc(), results.c.position).limit(most)
+    )
 
 
 def newest_searches(database: Database, hash_prefix: str, most: int) -> list[Fields]:
@@ -167,16 +228,3 @@ def _count(database: Database, table: Table, conditions: Sequence[Any]) -> int:
 def _order(orders: _Orders, sort: str) -> ColumnElement[Any]:
     column = orders[sort.removeprefix("-")]
     return column.desc() if sort.startswith("-") else column
-
-
-def _kernel_matches(table: Table, search: str) -> list[Any]:
-    searched = [table.c[name] for name in ("name", "kind", "soc", "hash") if name in table.c]
-    return _word_matches(search, *searched)
-
-
-def _word_matches(search: str, *columns: ColumnElement[Any]) -> list[Any]:
-    """Each word must be in one of the columns. `%` and `_` stand for themselves."""
-    return [
-        or_(*(column.icontains(word, autoescape=True) for column in columns))
-        for word in storable(search).split()
-    ]

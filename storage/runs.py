@@ -15,6 +15,7 @@ from tilefwk.storage.database import SHORT_WAIT_SECONDS, Database
 from tilefwk.storage.tables import results, runs
 
 RUNNING, COMPLETED, FAILED, INTERRUPTED = "running", "completed", "failed", "interrupted"
+_UNSTATED = {"shape": "", "other_names": "", "route": "none", "saved_us": 0.0}
 _SILENT_SECONDS = 3600  # after which a run on another host is taken for dead
 _INTERRUPTED_WAIT_SECONDS = 0.1
 _CLOCK_SLACK_SECONDS = 2  # process start times are rounded
@@ -91,12 +92,12 @@ def add_progress(connection: Connection, run_id: int, kernels: int, evaluations:
 
 
 def save_results(connection: Connection, run_id: int, report: Mapping[str, Any]) -> None:
-    """`report` is what `--json` prints. Its kernels become rows, and the rest the run's summary."""
+    """The report's `kernels` become rows, and the rest the run's summary."""
     summary = {key: value for key, value in report.items() if key != "kernels"}
     totals = {key: report.get(key) for key in ("default_us", "time_us")}
     _update(connection, run_id, summary=summary, **totals)
     rows = [
-        {name: kernel.get(name) for name in results.c.keys()}  # noqa: SIM118
+        {column.name: kernel.get(column.name, _UNSTATED.get(column.name)) for column in results.c}
         | {"run_id": run_id, "position": position}
         for position, kernel in enumerate(report.get("kernels", ()))
     ]

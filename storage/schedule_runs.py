@@ -1,12 +1,15 @@
 """The runs of schedules, and dropping old history."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from sqlalchemy import Text, cast, delete, func, select, update
 
 from tilefwk.storage.database import Database
-from tilefwk.storage.runs import RunRecord, read_runs
+from tilefwk.storage.runs import COMPLETED, FAILED, RunRecord, read_runs
 from tilefwk.storage.tables import lookups, results, runs, searches
+
+_MOST_TUNES = 200
 
 
 def command_of(schedule_name: str) -> str:
@@ -22,6 +25,28 @@ def last_summary(database: Database, schedule_name: str, input_name: str) -> dic
     same = (runs.c.command == command_of(schedule_name), runs.c.input == input_name)
     found = read_runs(database, *same, runs.c.summary.is_not(None), most=1)
     return found[0].summary if found else {}
+
+
+def last_finished_run(database: Database, schedule_name: str) -> RunRecord | None:
+    same = runs.c.command == command_of(schedule_name)
+    return next(iter(read_runs(database, same, runs.c.summary.is_not(None), most=1)), None)
+
+
+def tunes_within(database: Database, run: RunRecord) -> Sequence[RunRecord]:
+    """Those that a schedule's run started: in its process, of its input, and before it ended."""
+    within = [runs.c.id > run.id, runs.c.host == run.host, runs.c.process_id == run.process_id]
+    within.append(runs.c.input.startswith(run.input, autoescape=True))
+    if run.status in (COMPLETED, FAILED):
+        within.append(runs.c.started_at <= run.updated_at)
+    return read_runs(database, runs.c.command == "tune", *within, most=_MOST_TUNES)
+
+
+def tunes_before(database: Database, run_id: int, inputs: Sequence[str]) -> Sequence[RunRecord]:
+    """The last of each input that completed."""
+    newest = select(func.max(runs.c.id)).group_by(runs.c.input)
+    newest = newest.where(runs.c.command == "tune", runs.c.status == COMPLETED, runs.c.id < run_id)
+    newest = newest.where(runs.c.input.in_(inputs[:_MOST_TUNES]))
+    return read_runs(database, runs.c.id.in_(newest), most=_MOST_TUNES)
 
 
 def drop_history(database: Database, before: float) -> dict[str, int]:

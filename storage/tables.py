@@ -104,6 +104,7 @@ runs = Table(
     sqlite_autoincrement=True,
 )
 
+# A graph's kernels follow the workload's own, with the position of their graph.
 results = Table(
     "tilefwk_results",
     metadata,
@@ -123,6 +124,12 @@ results = Table(
     Column("measured_us", Double),
     Column("gain_range", Json(list)),
     Column("tiling", Json(dict), nullable=False),
+    Column("graph_position", Integer),
+    Column("shape", AnyText, nullable=False, server_default=""),
+    Column("other_names", AnyText, nullable=False, server_default=""),  # one a line
+    Column("route", AnyText, nullable=False, server_default="none"),
+    Column("saved_us", Double, nullable=False, server_default="0"),
+    Column("verdict", Json(dict)),
 )
 
 # Lookups that found no exact entry, by bucket of similar shapes. `request` is the latest one.

@@ -38,11 +38,13 @@ class Commands:
     def line(self, command: str, *flags: str) -> str | None:
         return command_line(command, self.path, *flags, **self.options) if self.path else None
 
-    def applying(self, route: str) -> str | None:
+    def applying(self, route: str, kernel_hash: str = "") -> str | None:
+        """A bank or a file of flags serves a whole process, so it is never of one kernel."""
         if route not in _EXPORTS:
             return ORDER_COMMAND if route == "order" else None
         form, output = _EXPORTS[route]
-        return self.line("export", "--format", form, "-o", output)
+        only = ["--kernel", kernel_hash] if kernel_hash and form == "header" else []
+        return self.line("export", *only, "--format", form, "-o", output)
 
     def measuring(self, route: str) -> str | None:
         is_stock = route in ("order", "bank")  # torch reaches those without a harness

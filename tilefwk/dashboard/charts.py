@@ -72,6 +72,18 @@ def core_load(explanation: Explanation) -> Fields:
     return _figure(bars, f"{explanation.chosen.core_type} core", "µs, simulated")
 
 
+def keys_per_core(explanation: Explanation) -> Fields:
+    bars = [
+        _trace("bar", name, color, y=anatomy.keys_per_core)
+        | {"hovertemplate": "core %{x}: %{y:,} keys"}
+        for name, color, anatomy in (
+            ("before", _GREY, explanation.default),
+            ("after", _BLUE, explanation.chosen),
+        )
+    ]
+    return _figure(bars, "core", "keys")
+
+
 def pipe_timeline(timelines: Mapping[str, Sequence[Bar]]) -> Fields:
     laned = [(f"{name} · {bar.pipe}", bar) for name, bars in timelines.items() for bar in bars]
     traces = []

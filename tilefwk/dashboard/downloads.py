@@ -7,14 +7,15 @@ from dataclasses import replace
 
 from fastapi import Response
 
-from tilefwk.report.text import inert_cell, stored_gain_text, tiling_text
+from tilefwk.dashboard.rendering import row_gain_text
+from tilefwk.report.text import inert_cell, tiling_text
 from tilefwk.storage.browsing import Listing, Page
 
 _TIMES = ("timing", "default_us", "time_us", "gain", "bound_us")
-ENTRY_COLUMNS = ("hash", "name", "kind", "soc", "state", *_TIMES)
+ENTRY_COLUMNS = ("hash", "name", "kind", "soc", "state", *_TIMES, "shape")
 RESULT_COLUMNS = (
     *("hash", "name", "kind", "count", "source", *_TIMES),
-    *("measured_us", "baseline", "apply", "tiling"),
+    *("measured_us", "baseline", "apply", "tiling", "saved_us", "shape"),
 )
 _PAGE_ROWS = 20_000  # each page sorts the table anew, so they are large
 
@@ -29,7 +30,8 @@ def csv_download(
     listing = replace(listing, skip=0, most=_PAGE_ROWS)
     while rows := read(listing).rows:
         for row in rows:
-            row["gain"] = stored_gain_text(row["default_us"], row["time_us"], row["gain_range"])
+            row["gain"] = row_gain_text(row)
+            row["apply"] = row.get("route")  # as in the table: none for a tie
             writer.writerow(_cell(row[column]) for column in columns)
         listing = replace(listing, skip=listing.skip + listing.most)
     attachment = {"Content-Disposition": f'attachment; filename="{name}.csv"'}

@@ -7,8 +7,9 @@ from fastapi import APIRouter
 from tilefwk.dashboard import inputs
 from tilefwk.dashboard.inputs import EntryListing, ResultListing, Run, RunListing, Store, Window
 from tilefwk.dashboard.overview import read_overview
-from tilefwk.dashboard.tables import entry_rows, run_rows, with_totals
-from tilefwk.storage.browsing import Fields, Page, result_page
+from tilefwk.dashboard.runs import result_run_ids, run_rows, tunes_of, with_totals
+from tilefwk.dashboard.tables import entry_rows, miss_rows, result_rows
+from tilefwk.storage.browsing import Fields, Page
 
 router = APIRouter(prefix="/api")
 
@@ -25,17 +26,24 @@ def runs(database: Store, listing: RunListing) -> Page:
 
 @router.get("/runs/{run_id}")
 def run(database: Store, run: Run) -> Fields:
-    return with_totals(database, [vars(run)])[0]
+    return with_totals(database, [run])[0] | {
+        "tunes": [each.id for each in tunes_of(database, run)]
+    }
 
 
 @router.get("/runs/{run_id}/kernels")
 def kernels_of_run(database: Store, run: Run, listing: ResultListing) -> Page:
-    return result_page(database, run.id, listing)
+    return result_rows(database, result_run_ids(database, run), listing)
 
 
 @router.get("/entries")
 def entries(database: Store, listing: EntryListing) -> Page:
     return entry_rows(database, listing)
+
+
+@router.get("/misses")
+def misses(database: Store, listing: inputs.MissListing) -> Page:
+    return miss_rows(database, listing)
 
 
 @router.get("/kernels/{function_hash}")

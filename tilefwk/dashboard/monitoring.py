@@ -1,8 +1,10 @@
 """/healthz and Prometheus /metrics. Every figure is read from the store when it is asked for."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import PurePath
 
 from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
@@ -14,8 +16,10 @@ from tilefwk.base.errors import StoreError
 from tilefwk.cache.key import timing_of
 from tilefwk.dashboard.inputs import Store
 from tilefwk.dashboard.overview import HIT
+from tilefwk.dashboard.schedules import read_regressions
 from tilefwk.plans.kernel import MISSES
 from tilefwk.storage import browsing, runs
+from tilefwk.storage.column_types import storable
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_revision
 from tilefwk.storage.inventory import count_queued_misses
@@ -47,6 +51,7 @@ class _StoreCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         try:
             found = [*_entries(self._database), *_lookups(self._database), _runs(self._database)]
+            found += _regressions(self._database)
         except StoreError:
             found = []
         yield GaugeMetricFamily("tilefwk_store_up", "1 if the store can be read.", bool(found))
@@ -84,6 +89,21 @@ def _lookups(database: Database) -> Iterator[Metric]:
     for name, total in read_counters(database).items():
         named.add_metric([name], total)
     yield named
+
+
+def _regressions(database: Database) -> Iterator[Metric]:
+    found = read_regressions(database)
+    yield GaugeMetricFamily("tilefwk_regressions", "Profiles slower than the last.", len(found))
+    growth = GaugeMetricFamily(
+        "tilefwk_regression_percent",
+        "How much a profile's total grew, with the kernel that grew most.",
+        labels=["schedule", "profile", "kernel"],
+    )
+    for each in found:
+        percent = each["change_percent"]  # none where the older profile took no time
+        labels = [each["schedule"], PurePath(each["new"]).name, each["kernel"]]
+        growth.add_metric(list(map(storable, labels)), math.inf if percent is None else percent)
+    yield growth
 
 
 def _runs(database: Database) -> Metric:

@@ -1,43 +1,70 @@
-"""The state of the whole store: lookups, entries, misses, schedules and failures."""
+"""The state of the whole store: what to do first, what went wrong, lookups, entries and misses."""
 
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from tilefwk.cache.key import MEASURED
-from tilefwk.flows.schedule_status import schedule_statuses
+from tilefwk.dashboard.commands import misses_command, schedule_command
+from tilefwk.dashboard.runs import run_fields
+from tilefwk.dashboard.schedules import read_regressions, read_schedule_rows
+from tilefwk.dashboard.tables import miss_rows
 from tilefwk.plans.kernel import MISSES
 from tilefwk.storage import browsing
-from tilefwk.storage.browsing import Fields
+from tilefwk.storage.browsing import Fields, Listing
 from tilefwk.storage.database import Database
 from tilefwk.storage.inventory import count_queued_misses
-from tilefwk.storage.schedule_runs import last_run
-from tilefwk.storage.usage import costliest_misses
+from tilefwk.storage.runs import COMPLETED, RUNNING, read_runs
+from tilefwk.storage.usage import read_counters
 from tilefwk.upkeep.states import STALE, UNKNOWN, EntryStates
 
 HIT = "cache"
 # name: (minutes in a step, steps)
 WINDOWS = {"1h": (1, 60), "24h": (20, 72), "7d": (180, 56), "30d": (720, 60)}
 _MOST_ROWS = 6
+_MOST_MISSES = 25
+_RECENT_RUNS = 50
 
 
 def read_overview(database: Database, window: str) -> Fields:
+    schedules, unreadable = read_schedule_rows(database)
     return {
+        "first_action": _first_action(database),
         "entries": _entries(database),
         "lookups": _lookups(database, window),
+        "counters": read_counters(database),
         "queued_misses": count_queued_misses(database),
-        "top_misses": [vars(miss) for miss in costliest_misses(database, _MOST_ROWS)],
+        "top_misses": miss_rows(database, Listing(most=_MOST_MISSES)).rows,
+        "misses_command": command_for_misses(schedules),
         "runs": browsing.count_runs(database),
-        "schedules": _schedules(database),
-        "failures": [vars(run) for run in browsing.failed_runs(database, _MOST_ROWS)],
+        "schedules": schedules,
+        "unreadable_schedules": unreadable,
+        "regressions": read_regressions(database),
+        "warnings": _warnings(database, schedules),
+        "failures": list(map(run_fields, browsing.failed_runs(database, _MOST_ROWS))),
     }
 
 
-def _schedules(database: Database) -> list[Fields]:
-    return [
-        vars(status) | {"last_run": last_run(database, status.name)}
-        for status in schedule_statuses()
-    ]
+def command_for_misses(schedules: Iterable[Fields]) -> str:
+    own = (schedule_command(each["name"]) for each in schedules if each["job"] == "misses")
+    return next(own, misses_command())
+
+
+def _first_action(database: Database) -> Fields | None:
+    run = browsing.newest_tune(database)
+    if not run or not (advice := run.summary.get("advice")):
+        return None
+    return {"run_id": run.id, "input": run.input, "actions": len(advice), "advice": advice[0]}
+
+
+def _warnings(database: Database, schedules: Iterable[Fields]) -> list[Fields]:
+    """Runs that completed though a part failed, until the same input has run without one."""
+    recent = [run_fields(run) for run in read_runs(database, most=_RECENT_RUNS)]
+    newest: dict[tuple[str, str], Fields] = {}
+    for run in [*recent, *filter(None, (each["last_run"] for each in schedules))]:
+        if run["status"] != RUNNING:
+            newest.setdefault((run["command"], run["input"]), run)
+    return [run for run in newest.values() if run["status"] == COMPLETED and run["problems"]]
 
 
 def _entries(database: Database) -> Fields:

@@ -3,6 +3,7 @@
 import json
 import re
 import time
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import cache
 from importlib.resources import files
@@ -41,6 +42,13 @@ def render(request: Request, template: str, status: int = 200, **values: Any) ->
 
 def render_text(template: str, **values: Any) -> str:
     return _environment.get_template(template).render(**values)
+
+
+def row_gain_text(row: Mapping[str, Any]) -> str:
+    """The terminal's own words for a stored result, entry or total."""
+    if row.get("source") == "default":
+        return "-"
+    return text.stored_gain_text(row["default_us"], row["time_us"], row.get("gain_range"))
 
 
 def _style_sheet() -> Markup:
@@ -89,7 +97,7 @@ _environment = Environment(
     lstrip_blocks=True,
 )
 _environment.globals |= {
-    "stored_gain_text": text.stored_gain_text,
+    "row_gain_text": row_gain_text,
     "range_text": text.range_text,
     "ratio_text": text.ratio_text,
     "gain_text": text.gain_text,
@@ -106,6 +114,7 @@ _environment.filters |= {
     "file_name": lambda path: PurePath(path).name or path,
     "long_time": _long_time,
     "size": _size,
+    "gigabytes": lambda size_bytes: f"{size_bytes / 1e9:,.1f} GB",
     "duration": _duration,
     "relative": _relative,
     "utc": _utc,

@@ -12,6 +12,7 @@ from tilefwk.report.listing import Listed
 from tilefwk.report.overview import overview_of
 from tilefwk.report.pins import IllegalPin
 from tilefwk.report.roofline import roofline_points
+from tilefwk.tuning.run_record import totals_of
 from tilefwk.workload import Workload
 
 
@@ -20,13 +21,15 @@ def report_html(
 ) -> str:
     overview = overview_of(workload, target, listed, illegal)
     results = tuple(each.result for each in listed if isinstance(each.result, KernelResult))
+    report = Report(overview.soc, results, ())
     commands = Commands.of(workload, target)
     return render_text(
         "report.html",
         path=workload.path,
         made_at=time.time(),
         overview=overview,
-        report=Report(overview.soc, results, ()),
+        report=report,
+        step_totals=totals_of(report.by_step or {"All kernels": report}),
         children={each.index: each.children for each in listed},
         plot=roofline_plot(list(roofline_points(listed, target))),
         commands=commands,

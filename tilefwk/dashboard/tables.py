@@ -1,10 +1,17 @@
-"""Entries and runs, with what their rows need beside the stored columns."""
+"""Entries, results and misses, with what their rows need beside the stored columns."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
+from tilefwk.base.errors import DamagedEntryError, InputError
 from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import timing_of
+from tilefwk.dashboard.commands import miss_command
+from tilefwk.dashboard.graphs import measured_graph
+from tilefwk.kinds.registry import parse_op
+from tilefwk.plans.gains import gain_of, is_tie, is_worth_measuring
+from tilefwk.plans.keys import problem_of
 from tilefwk.storage import browsing
 from tilefwk.storage.browsing import Fields, Listing, Page
 from tilefwk.storage.database import Database
@@ -16,36 +23,63 @@ DAMAGED, ABSENT = "damaged", "absent"
 
 def entry_rows(database: Database, listing: Listing) -> Page:
     page = browsing.entry_page(database, listing)
-    return replace(page, rows=_with_state(database, page.rows))
+    return replace(page, rows=_described(database, page.rows))
 
 
 def entry_rows_of(database: Database, hashes: Sequence[str]) -> list[Fields]:
-    return _with_state(database, browsing.entry_columns(database, hashes))
+    return _described(database, browsing.entry_columns(database, hashes))
 
 
-def _with_state(database: Database, rows: list[Fields]) -> list[Fields]:
-    entries, states = read_entries(database, [row["hash"] for row in rows]), EntryStates(database)
+def _described(database: Database, rows: list[Fields]) -> list[Fields]:
+    hashes, states = [row["hash"] for row in rows], EntryStates(database)
+    entries, alike = read_entries(database, hashes), browsing.same_problem(database, hashes)
+    reported = browsing.reported_names(database, sorted(set().union(*alike.values())))
     for row in rows:
-        entry = entries.get(row["hash"])
+        names = set().union(*(reported.get(each, ()) for each in alike.get(row["hash"], ())))
         row |= {"timing": timing_of(row["timer"]), "state": DAMAGED, "gain_range": None}
-        if isinstance(entry, Entry):
-            row["state"] = states.of_entry(entry)
-            row["gain_range"] = entry.simulated_range
+        row |= {"shape": "", "other_names": sorted(names - {row["name"]})}
+        if not isinstance(entry := entries.get(row["hash"]), Entry):
+            continue
+        row |= {"state": states.of_entry(entry), "gain_range": entry.simulated_range}
+        with suppress(DamagedEntryError, InputError):
+            row["shape"] = problem_of(entry)[0].summary()
+            if graph := measured_graph(database, entry, states):
+                row |= {
+                    name: vars(graph.result)[name]
+                    for name in ("default_us", "time_us", "gain_range")
+                }
     return rows
 
 
-def run_rows(database: Database, listing: Listing) -> Page:
-    page = browsing.run_page(database, listing)
-    return replace(page, rows=with_totals(database, page.rows))
+def result_rows(database: Database, run_ids: Sequence[int], listing: Listing) -> Page:
+    """A graph's row holds its kernels as `children`."""
+    page = browsing.result_page(database, run_ids, listing)
+    rows = {(row["run_id"], row["position"]): result_row(row) for row in page.rows}
+    for run_id in {run_id for run_id, _ in rows if not listing.search.strip()}:
+        positions = [position for own, position in rows if own == run_id]
+        for child in browsing.graph_kernels(database, run_id, positions):
+            rows[run_id, child["graph_position"]]["children"].append(result_row(child))
+    return replace(page, rows=list(rows.values()))
 
 
-def with_totals(database: Database, runs: list[Fields]) -> list[Fields]:
-    """`totals` takes the place of a run's own two, which add measured and simulated times up."""
-    totals = browsing.run_totals(database, [run["id"] for run in runs])
-    rows = []
-    for run in runs:
-        own = [each for each in totals if each["run_id"] == run["id"]]
-        gain_range = run["summary"].get("gain_range") if len(own) == 1 else None
-        kept = {name: value for name, value in run.items() if name not in ("default_us", "time_us")}
-        rows.append(kept | {"totals": [each | {"gain_range": gain_range} for each in own]})
-    return rows
+def result_row(row: Fields) -> Fields:
+    """With the fields of `KernelResult`. Format 1 stored no verdict, but all that makes one."""
+    verdict = row.pop("verdict") or {
+        "gain": gain_of(row["default_us"], row["time_us"]),
+        "is_tie": is_tie(row["default_us"], row["time_us"], row["gain_range"]),
+        "is_worth_measuring": is_worth_measuring(row["gain_range"]),
+        "is_refuted": False,
+        "apply_note": "",
+    }
+    return row | verdict | {"other_names": row["other_names"].splitlines(), "children": []}
+
+
+def miss_rows(database: Database, listing: Listing) -> Page:
+    page = browsing.miss_page(database, listing)
+    for row in page.rows:
+        row |= {"shape": "", "command": None}
+        with suppress(InputError, KeyError, TypeError, ValueError):  # damaged, or of another kind
+            op = parse_op(row["request"]["op"])
+            row["shape"] = op.summary()
+            row["command"] = miss_command(op, row["request"]["target"], row["hash"])
+    return page

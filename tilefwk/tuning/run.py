@@ -6,12 +6,15 @@ from functools import partial
 from typing import TypeAlias
 
 from tilefwk.advice.ranking import advice_for
+from tilefwk.kinds.record import Op
+from tilefwk.plans.composite import Plan
 from tilefwk.plans.results import DeviceUse, FlagStudy, Report, result_of
 from tilefwk.serving.replay import report_of, served_plans
 from tilefwk.storage.database import Database
 from tilefwk.storage.runs import recorded_run, save_results
 from tilefwk.storage.searches import read_searches
 from tilefwk.tuning.pending import PendingWork
+from tilefwk.tuning.run_record import input_record, report_record
 from tilefwk.tuning.searching import search_and_store
 from tilefwk.tuning.workers import Runner, run_here
 from tilefwk.tuning.wrong_entries import retire_wrong_winners
@@ -32,7 +35,7 @@ def run_tune(
         from tilefwk.tuning.measuring import device_use
 
         device = device_use(pending.measuring, database) if pending.measuring else None
-        return _report(pending, database, 0, device)
+        return _report(pending, _plans(pending, database), database, 0, device)
 
     def tell(already: int, kernels: int) -> None:
         if progress:
@@ -48,23 +51,31 @@ def run_tune(
             on_measured = partial(tell, len(pending.jobs))
             device = measure_kernels(pending.measuring, database, run_id, on_measured)
             retire_wrong_winners(database, pending.hashes, target)
-        report = _report(pending, database, evaluations, device)
+        plans = _plans(pending, database)
+        report = _report(pending, plans, database, evaluations, device)
+        record = report_record(report, plans) | input_record(workload, target)
         with database.writing() as connection:
-            save_results(connection, run_id, report.to_json())
+            save_results(connection, run_id, record)
     return report
 
 
-def _report(
-    pending: PendingWork, database: Database, evaluations: int, device: DeviceUse | None
-) -> Report:
+def _plans(pending: PendingWork, database: Database) -> list[tuple[Op, Plan]]:
     """From the stored blobs, by the path that a replay takes, so that both give one answer."""
+    entries = pending.entries if pending.is_cached and not pending.measuring else None
+    return list(served_plans(pending.workload, pending.target, database, entries))
+
+
+def _report(
+    pending: PendingWork,
+    plans: list[tuple[Op, Plan]],
+    database: Database,
+    evaluations: int,
+    device: DeviceUse | None,
+) -> Report:
     workload, tuned = pending.workload, {job.key.hash for job in pending.jobs}
     if device:
         tuned |= set(device.searched)
         evaluations += device.runs
-    is_unchanged = pending.is_cached and not pending.measuring
-    entries = pending.entries if is_unchanged else None
-    plans = list(served_plans(workload, pending.target, database, entries))
     report = report_of(workload, plans, partial(result_of, tuned=tuned))
     timed = {index: plan for index, (_, plan) in enumerate(plans) if plan.is_timed}
     served = dict(zip(timed, zip(timed.values(), report.kernels, strict=True), strict=True))

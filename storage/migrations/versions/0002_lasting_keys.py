@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import sqlalchemy as sa
@@ -52,12 +53,42 @@ def upgrade() -> None:
     )
     op.drop_index("ix_tilefwk_entries_kind_timer")
     op.create_index("ix_tilefwk_entries_groups", "tilefwk_entries", ["kind", "timer", "soc"])
+    for column in (
+        sa.Column("graph_position", sa.Integer()),
+        sa.Column("shape", sa.Text(), nullable=False, server_default=""),
+        sa.Column("other_names", sa.Text(), nullable=False, server_default=""),
+        sa.Column("route", sa.Text(), nullable=False, server_default="none"),
+        sa.Column("saved_us", sa.Double(), nullable=False, server_default="0"),
+        sa.Column("verdict", sa.JSON()),
+    ):
+        op.add_column("tilefwk_results", column)
+    _add_routes(op.get_bind())
     _change_keys(op.get_bind())
 
 
 _FAILED: dict[str, Any] = dict.fromkeys(
     ("sqlite_where", "postgresql_where"), sa.text("failure IS NOT NULL")
 )
+
+
+def _add_routes(connection: sa.Connection) -> None:
+    """By format 2's rule for a tie, which a later release's must not change."""
+    query = sa.text(
+        "SELECT run_id, position, default_us, time_us, gain_range FROM tilefwk_results"
+        " WHERE apply <> 'none' AND time_us > 0 AND default_us >= time_us"
+    ).columns(gain_range=sa.JSON)
+    change = sa.text(
+        "UPDATE tilefwk_results SET route = apply, saved_us = count * (default_us - time_us)"
+        " WHERE run_id = :run_id AND position = :position"
+    )
+    gaining = []
+    for run_id, position, default_us, time_us, gain_range in connection.execute(query).all():
+        with suppress(TypeError, ValueError):  # a damaged row keeps no route
+            least, most = gain_range or (0, 0)
+            if most >= 1.1 if least <= 1 <= most else default_us / time_us >= 1.03:
+                gaining.append({"run_id": run_id, "position": position})
+    if gaining:
+        connection.execute(change, gaining)
 
 
 def _change_keys(connection: sa.Connection) -> None:

@@ -39,6 +39,7 @@ from tilefwk.storage.searches import SearchRecord
 from tilefwk.tuning.measure_plan import CUSTOM_FINALISTS
 from tilefwk.tuning.measured_kernel import store_winner
 from tilefwk.tuning.recording import record_time_sources
+from tilefwk.tuning.run_record import report_record
 
 _WAIT_SECONDS = 900  # for another rank that tunes this key; hundreds of configs compile in that
 _QUANTILES = (0.5, 0.2, 0.8)
@@ -126,7 +127,8 @@ class _Tuning:
             with database.writing() as connection:
                 add_progress(connection, run_id, 1, self._device.runs)
                 report = Report(soc, results, (), self._device.runs)
-                save_results(connection, run_id, report.to_json())
+                record = report_record(report, [(op, plan)] if plan else [])
+                save_results(connection, run_id, record)
         return position
 
     def _stored(self) -> KernelPlan | None:

@@ -1,0 +1,41 @@
+"""This home's schedules: their runs, the regressions that they found, and their damaged files."""
+
+from tilefwk.base.errors import InputError
+from tilefwk.dashboard.commands import schedule_command
+from tilefwk.dashboard.runs import run_fields
+from tilefwk.flows.schedule_status import schedule_statuses
+from tilefwk.schedules.definitions import file_versions, read_schedule
+from tilefwk.storage.browsing import Fields
+from tilefwk.storage.database import Database
+from tilefwk.storage.schedule_runs import last_finished_run, last_run
+
+
+def read_schedule_rows(database: Database) -> tuple[list[Fields], list[Fields]]:
+    """Those that can be read, and those that cannot."""
+    schedules, unreadable = [], []
+    for name in _names():
+        try:
+            schedules.append(read_schedule(name))
+        except InputError as error:
+            command = schedule_command(name, "remove")
+            unreadable.append({"name": name, "error": str(error), "command": command})
+    rows = []
+    for status in schedule_statuses(schedules):
+        run = last_run(database, status.name)
+        rows.append(vars(status) | {"last_run": run and run_fields(run)})
+    return rows, unreadable
+
+
+def read_regressions(database: Database) -> list[Fields]:
+    """A finding stands until its schedule meets another profile, or is removed."""
+    runs = ((name, last_finished_run(database, name)) for name in _names())
+    return [
+        each | {"schedule": name, "run_id": run.id}
+        for name, run in runs
+        if run
+        for each in run.summary.get("regressions", ())
+    ]
+
+
+def _names() -> list[str]:
+    return sorted(name.removesuffix(".json") for name in file_versions())
