@@ -2,8 +2,10 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
+from playwright.sync_api import sync_playwright
 
 import tilefwk
+from support.browser import OFFLINE
 from support.cli import ADD, ATTENTION, GRAPH, MATMUL, write_ops
 from support.dashboard import FORMULA_NAME, MARKUP_NAME, client_of, tune
 
@@ -14,6 +16,13 @@ OPS = [
     GRAPH | {"name": "graph"},
     MATMUL | {"name": "pinned", "m": 64, "tiling": {"cores": 2}},
 ]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = shutil.which("chromium") or pytest.skip("needs chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE.split())
 
 
 @pytest.fixture(scope="session")

@@ -1,48 +1,16 @@
 """The pages in headless Chromium. Every test fails on a console error or a foreign request."""
 
-import shutil
-from contextlib import contextmanager
-
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import tilefwk
+from support.browser import visit
 from support.cli import GRAPH, run, write_ops
-from support.dashboard import FORMULA_NAME, MARKUP_NAME, served
+from support.dashboard import FORMULA_NAME, MARKUP_NAME
 from support.profiles import csv_text, step
 from support.stores import made_up_entry, store
 from tilefwk.dashboard.guard import Access
 from tilefwk.storage.database import Database
 from tilefwk.storage.runs import add_progress, recorded_run
-
-_PATIENCE_MILLISECONDS = 90_000
-_OFFLINE = (
-    "--disable-gpu --disable-quic --no-first-run --disable-background-networking "
-    "--disable-component-update --disable-sync"
-)
-expect.set_options(timeout=_PATIENCE_MILLISECONDS)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium") or pytest.skip("needs chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=_OFFLINE.split())
-
-
-@contextmanager
-def visit(browser, path, access=None, expected_errors=()):
-    errors, requests = [], []
-    with served(access=access) as origin, browser.new_page(base_url=origin) as page:
-        page.set_default_timeout(_PATIENCE_MILLISECONDS)
-        page.on("console", lambda m: m.type in ("error", "warning") and errors.append(m.text))
-        page.on("pageerror", lambda error: errors.append(str(error)))
-        page.on("dialog", lambda dialog: (errors.append("a dialog"), dialog.dismiss()))
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto(path)
-        yield page
-    assert [each for each in errors if not any(part in each for part in expected_errors)] == []
-    assert [each for each in requests if not each.startswith((f"{origin}/", "data:"))] == []
 
 
 def test_an_empty_store_says_how_to_begin(browser):
@@ -65,7 +33,7 @@ def test_from_the_overview_to_a_kernel_whose_name_is_markup(browser, tuned):
         expect(labels.filter(has_text=FORMULA_NAME)).to_have_count(1)
         expect(page.locator("main img, #chart-heaviest a")).to_have_count(0)
 
-        page.get_by_role("link", name=MARKUP_NAME).click()
+        page.locator("#table").get_by_role("link", name=MARKUP_NAME).click()
         expect(page.locator("h1")).to_contain_text(MARKUP_NAME)
         for drawn in ("timeline .point", "cores .point", "history .point", "landscape image"):
             expect(page.locator(f"#chart-{drawn}").first).to_be_attached()

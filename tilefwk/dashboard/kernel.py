@@ -103,8 +103,12 @@ def _with_contents(kernel: Kernel, entry: Entry, database: Database) -> Kernel:
     calls = Counter(decode_function(entry.value).callees())
     for own, row in measured_instead(database, list(calls)).items():
         calls[row["hash"]] = calls.pop(own)
-    children = [row | {"count": calls[row["hash"]]} for row in entry_rows_of(database, list(calls))]
+    children = _with_counts(database, calls)
     return replace(kernel, op=whole_op(entry), tiling=entry.tiling, children=children)
+
+
+def _with_counts(database: Database, calls: dict[str, int]) -> list[Fields]:
+    return [row | {"count": calls[row["hash"]]} for row in entry_rows_of(database, list(calls))]
 
 
 def _with_plan(kernel: Kernel, entry: Entry, database: Database) -> Kernel:
@@ -117,9 +121,7 @@ def _with_plan(kernel: Kernel, entry: Entry, database: Database) -> Kernel:
     if kernel.children:
         if not (graph := measured_graph(database, entry, states)):
             return kernel
-        children = [vars(each) | {"children": []} for each in graph.result.children]
-        shapes = {row["hash"]: row["shape"] for row in kernel.children}
-        children = [each | {"shape": shapes.get(each["hash"], "")} for each in children]
+        children = _with_counts(database, {each.hash: each.count for each in graph.result.children})
         return replace(kernel, children=children, toolchain=graph.toolchain)
     if entry.key.timing == MEASURED:
         runs = read_measurements(database, measurements_hash(op, target))

@@ -9,6 +9,7 @@ from tilefwk.dashboard.commands import misses_command, schedule_command
 from tilefwk.dashboard.runs import run_fields
 from tilefwk.dashboard.schedules import read_regressions, read_schedule_rows
 from tilefwk.dashboard.tables import miss_rows
+from tilefwk.plans.advice import BOUND
 from tilefwk.plans.kernel import MISSES
 from tilefwk.storage import browsing
 from tilefwk.storage.browsing import Fields, Listing
@@ -51,10 +52,13 @@ def command_for_misses(schedules: Iterable[Fields]) -> str:
 
 
 def _first_action(database: Database) -> Fields | None:
+    """Of the newest tune. If that is only a bound, its largest gain follows."""
     run = browsing.newest_tune(database)
     if not run or not (advice := run.summary.get("advice")):
         return None
-    return {"run_id": run.id, "input": run.input, "actions": len(advice), "advice": advice[0]}
+    gains = [each for each in advice if each["basis"] != BOUND]
+    shown = advice[:1] + [each for each in gains[:1] if each is not advice[0]]
+    return {"run_id": run.id, "input": run.input, "actions": len(advice), "advice": shown}
 
 
 def _warnings(database: Database, schedules: Iterable[Fields]) -> list[Fields]:
