@@ -23,6 +23,7 @@ Result = TypeVar("Result")
 
 _lock = threading.Lock()
 _registered: set[Callable[..., Any]] = set()
+_run_in_python: dict["Loop", Sequence[Any]] = {}  # with arguments, for their types
 _spent_seconds = 0.0
 _may_stall = ContextVar("may_stall", default=True)
 if hasattr(os, "register_at_fork"):  # else a child would inherit a half-loaded numba
@@ -32,9 +33,14 @@ if hasattr(os, "register_at_fork"):  # else a child would inherit a half-loaded 
 
 
 def compile_splitter() -> None:
-    """Use the compiled form of all loops from their next call on. Results do not change."""
+    """Compile the loops that have run so far, and the others at their first call.
+
+    Results do not change.
+    """
     global _spent_seconds
     _spent_seconds = float("inf")
+    for loop, arguments in list(_run_in_python.items()):
+        loop.compile(arguments)
 
 
 def without_stalls(work: Callable[..., Result], *arguments: Any) -> Result:
@@ -59,14 +65,16 @@ class Loop:
     def __call__(self, row_count: int, *arguments: Any) -> Any:
         """Words go in as arrays, and come out as lists or arrays."""
         global _spent_seconds
-        own_seconds = row_count * SECONDS_PER_ROW
-        if _may_stall.get() or own_seconds > PATIENCE_SECONDS or _spent_seconds == float("inf"):
-            if _spent_seconds + own_seconds > PATIENCE_SECONDS:
-                return (self.compiled or self._compile(arguments))(*arguments)
-        elif self.compiled:
+        may_stall = _may_stall.get()
+        if self.compiled and not may_stall:
             return self.compiled(*arguments)
+        own_seconds = row_count * SECONDS_PER_ROW
+        if may_stall or own_seconds > PATIENCE_SECONDS:  # then Python would be the longer wait
+            if _spent_seconds + own_seconds > PATIENCE_SECONDS:
+                return (self.compiled or self.compile(arguments))(*arguments)
         elif _spent_seconds > BACKGROUND_PATIENCE_SECONDS:
             self._compile_in_background(arguments)
+        _run_in_python[self] = arguments
         started = time.thread_time()
         result = self.entry(*(a.tolist() if isinstance(a, np.ndarray) else a for a in arguments))
         _spent_seconds += time.thread_time() - started
@@ -74,13 +82,16 @@ class Loop:
 
     def _compile_in_background(self, arguments: Sequence[Any]) -> None:
         if not (self._compiler and self._compiler.is_alive()):
-            self._compiler = threading.Thread(target=self._compile, args=[arguments], daemon=False)
+            self._compiler = threading.Thread(target=self.compile, args=[arguments], daemon=False)
             self._compiler.start()
 
-    def _compile(self, arguments: Sequence[Any]) -> Any:
+    def compile(self, arguments: Sequence[Any]) -> Any:
         global _spent_seconds
         _spent_seconds += PATIENCE_SECONDS  # with numba loaded, the other loops come cheap
         with _lock:
+            _run_in_python.pop(self, None)
+            if self.compiled:
+                return self.compiled
             import numba
             from numba.extending import overload, register_jitable
 
