@@ -1,5 +1,7 @@
 import subprocess
 import sys
+import threading
+from itertools import product
 
 import numba
 import numpy as np
@@ -8,6 +10,8 @@ from hypothesis import given, settings
 
 from support import split_reference as reference
 from support.reference import shared
+from tilefwk.kinds.attention.order_requests import dealer_for
+from tilefwk.kinds.attention.reordering import reorder
 from tilefwk.split import (
     BlockTimes,
     Loop,
@@ -18,6 +22,7 @@ from tilefwk.split import (
     policies,
     runner,
     split,
+    without_stalls,
 )
 from tilefwk.split.cases import split_lines
 
@@ -47,6 +52,29 @@ def test_both_forms_agree_under_every_policy(case):
     asked = [("vendor", None), ("optimal", None), ("timed", times)]
     compiled, plain = in_both_forms(lambda: [split(*case, 2, *policy) for policy in asked])
     assert compiled == plain
+
+
+def test_both_forms_find_the_same_order():
+    draw, batches = np.random.default_rng(0), []
+    for kv_heads, mode, others in product((1, 3, 8), (0, 3), ((), (2,) * 9 + (300,))):
+        dealer = dealer_for("910B2", q_heads=4 * kv_heads, kv_heads=kv_heads, sparse_mode=mode)
+        q_lens = (1,) * 37 + others
+        batches.append((dealer, q_lens, 512 * draw.integers(1, 20, len(q_lens))))
+    compiled, plain = in_both_forms(lambda: [reorder(*each) for each in batches])
+    assert compiled == plain
+    assert any(each.saved_us > 0 for each in plain)
+
+
+def test_a_servers_call_leaves_compiling_to_another_thread(monkeypatch):
+    compile_splitter()
+    loop, compilers = Loop(abs), []
+    monkeypatch.setattr(runner, "_run_in_python", {})
+    monkeypatch.setattr(loop, "compile", lambda _: compilers.append(threading.current_thread()))
+    assert without_stalls(loop, 1, -3) == 3
+    loop._compiler.join()
+    assert compilers == [loop._compiler]
+    compile_splitter()
+    assert compilers[1:] == [threading.current_thread()]
 
 
 def python(code):

@@ -12,6 +12,7 @@ from tilefwk.integrations.vllm import Release, log
 from tilefwk.kinds.attention.dealing import Dealer
 from tilefwk.kinds.attention.order_requests import dealer_for
 from tilefwk.kinds.attention.reordering import reorder
+from tilefwk.split import without_stalls
 
 if TYPE_CHECKING:
     from tilefwk.serving.lookup import TilingCache
@@ -65,7 +66,8 @@ class Engine:
         swaps, saved_us = [], 0.0
         if not (is_single and len(queries) in self._other_kernel_sizes):
             dealer, empty = self._single if is_single else self._masked, np.zeros(padding, np.int64)
-            chosen = reorder(dealer, queries, np.append(kv_lens, empty), _MOST_SWAPS, held)
+            keys = np.append(kv_lens, empty)
+            chosen = without_stalls(reorder, dealer, queries, keys, _MOST_SWAPS, held)
             swaps = _swaps(chosen.order)
             if self._counters:
                 usual = reorder(dealer, queries, np.append(kv_lens[stock], empty), 0, held)

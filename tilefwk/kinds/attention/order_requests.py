@@ -14,6 +14,7 @@ from tilefwk.hardware import Chip, find_chip
 from tilefwk.kinds.attention.dealing import ROW_QUERIES, Dealer, has_stock_kernel
 from tilefwk.kinds.attention.record import AttentionOp
 from tilefwk.kinds.attention.reordering import reorder
+from tilefwk.split import without_stalls
 from tilefwk.split.problem import whole_number
 
 _DEFAULTS = {"layout": "TND", "sparse_mode": "causal", "head_dim": 128, "page_size": 128}
@@ -46,7 +47,7 @@ def order_requests(
     queries = _query_lengths(q_lens, len(keys))
     if dealer is None or not queries:
         return list(range(len(keys)))
-    return reorder(dealer, queries, keys, max_swaps).order
+    return without_stalls(reorder, dealer, queries, keys, max_swaps).order
 
 
 @lru_cache(maxsize=64, typed=True)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilefwk.base.arithmetic import Floats, Integers
-from tilefwk.kinds.attention.dealing import Dealer, Path
+from tilefwk.kinds.attention.dealing import ROW_QUERIES, Dealer, Path
 from tilefwk.kinds.attention.record import DECODE_TOKENS
 from tilefwk.kinds.attention.seats import Seats
 
@@ -42,6 +42,7 @@ class Layout:
     queries: Integers
     rows: Floats  # of each run on each core
     groups: tuple[tuple[Seats, Integers], ...]  # with the run of each position
+    reads_whole: bool  # each request is one run, which reads all its keys
     weights: Floats  # of the cores' loads, lightest first, in the call's time
 
 
@@ -49,10 +50,11 @@ def layout_of(
     dealer: Dealer, q_lens: tuple[int, ...], kv_lens: Integers, held: tuple[int, ...] = ()
 ) -> Layout | None:
     """None where there is no order to choose. A whole prompt, and so padding, is no decode."""
-    path = dealer.path(q_lens, int(kv_lens.max()))
+    keys = kv_lens.tolist()  # NumPy is slower at so few
+    path = dealer.path(q_lens, max(keys))
     if path == "cut" or not dealer.page_size:
         return None
-    if kv_lens.min() <= DECODE_TOKENS:
+    if min(keys) <= DECODE_TOKENS:
         held += tuple(np.flatnonzero(kv_lens <= q_lens).tolist())
     build = _layout if len(q_lens) <= _MOST_CACHED_REQUESTS else _layout.__wrapped__
     layout = build(dealer, path, q_lens, held)
@@ -75,9 +77,9 @@ def _layout(dealer: Dealer, path: Path, q_lens: tuple[int, ...], held: tuple[int
     core, shared = _RATES[dealer.kv_heads == 1]
     pace = np.maximum(shared, core * np.arange(1.0, dealer.cores + 1))
     weights = np.diff(pace, prepend=0.0)[::-1].copy()
-    return Layout(
-        dealer, runs.request, runs.first_token, queries[runs.request], rows, tuple(groups), weights
-    )
+    reads_whole = not dealer.window and min(q_lens) >= 1 and max(q_lens) <= ROW_QUERIES
+    per_run = runs.request, runs.first_token, queries[runs.request], rows
+    return Layout(dealer, *per_run, tuple(groups), reads_whole, weights)
 
 
 @lru_cache(maxsize=64)
@@ -121,25 +123,24 @@ class _Batch:
         core, shared = _RATES[dealer.kv_heads == 1]
         self.us_per_cost = 4 * dealer.head_dim / (100 * core * shared)
         self.launch_cost = _LAUNCH_US[dealer.kv_heads == 1] / self.us_per_cost
-        _, keys = dealer.key_span(layout.first_token, layout.queries, kv_lens[layout.request])
+        keys = kv_lens
+        if not layout.reads_whole:
+            _, keys = dealer.key_span(layout.first_token, layout.queries, kv_lens[layout.request])
         self.keys: Floats = keys.astype(float)  # of each run
         self.order = np.arange(len(kv_lens))
-        self.loads: Floats = self.keys @ layout.rows
+        self.loads: Floats = self.keys.dot(layout.rows)
         self.cost = self.cost_of(self.loads)
 
     def cost_of(self, loads: Floats) -> float:
-        return float(np.sort(loads) @ self.layout.weights)
+        ascending = loads.copy()
+        ascending.sort()
+        return float(ascending.dot(self.layout.weights))
 
     def seat_anew(self, seats: Seats, runs: Integers, *, tops_up: bool) -> None:
         keys = self.keys[runs]
-        fixed = self.loads - keys @ seats.rows
-        ranked = keys.argsort(kind="stable")
-        lengths, requests = keys[ranked], self.order[seats.positions[ranked]]
-        for ranks in np.array(seats.proposals(lengths.tolist(), fixed, tops_up)):
-            offered = fixed + lengths[ranks] @ seats.rows
-            if (cost := self.cost_of(offered)) < self.cost:
-                self.loads, self.cost = offered, cost
-                self.keys[runs], self.order[seats.positions] = lengths[ranks], requests[ranks]
+        weights, positions = self.layout.weights, seats.positions
+        sources, self.loads, self.cost = seats.best_seating(keys, self.loads, weights, tops_up)
+        self.keys[runs], self.order[positions] = keys[sources], self.order[positions][sources]
 
     def swap_up_to(self, most: int) -> None:
         """Each swap must be worth its cost."""

@@ -1,12 +1,11 @@
 """Proposes which decode takes which position. A position always owns the same cores: its seat."""
 
-from bisect import bisect_right
 from functools import cached_property
-from heapq import heapify, heappop, heapreplace
 
 import numpy as np
 
 from tilefwk.base.arithmetic import Floats, Integers, ceil_div
+from tilefwk.kinds.attention.seating import best_seating
 
 _MOST_PAIRS = 2048  # that one swap is chosen among
 
@@ -23,72 +22,28 @@ class Seats:
         self._moves: dict[int, tuple[Integers, Integers, Floats, Floats, Floats]] = {}
 
     @cached_property
-    def _blocks(self) -> tuple[Floats, list[list[int]], list[float]]:
-        """Cores that every seat loads alike, as masks; each seat's blocks; its rows on each."""
-        columns, block_of = np.unique(self._seats, axis=1, return_inverse=True)
-        masks = _mask(block_of.ravel() == np.c_[: columns.shape[1]])
-        return masks, [np.flatnonzero(row).tolist() for row in columns], columns.max(1).tolist()
+    def _words(self) -> tuple[Integers, Integers, Integers, Floats, bool]:
+        """The seats as `best_seating` takes them."""
+        is_loaded, heights = self._seats > 0, self._seats.max(axis=1)
+        sizes, widths = np.bincount(self._seat_of), is_loaded.sum(axis=1)
+        members, cores = sizes.cumsum(), widths.cumsum()
+        filled = np.lexsort((-sizes, heights))
+        words = np.column_stack([members - sizes, members, cores - widths, cores, heights, filled])
+        return (
+            words.astype(np.int64).ravel(),
+            np.concatenate(self._members),
+            is_loaded.nonzero()[1].copy(),
+            (self._seats + self.rows.min()).ravel(),
+            bool(is_loaded.sum(axis=0).max() > 1),
+        )
 
-    def proposals(self, lengths: list[float], fixed: Floats, tops_up: bool) -> list[list[int]]:
-        """Seatings, each as a position's index into the ascending `lengths`."""
-        masks, blocks, _ = self._blocks
-        loads = (fixed + masks).max(axis=1).tolist()
-        tops = [max([loads[at] for at in own], default=0.0) for own in blocks]
-        starts = tops.copy()
-        proposals = [self._balanced(lengths, tops)]
-        if tops_up:
-            proposals.append(self._topped_up(lengths, starts, max(tops)))
-        if sum(map(len, blocks)) > len(loads):
-            proposals.append(self._balanced(lengths, starts, loads))
-        return proposals
-
-    def _balanced(
-        self, lengths: list[float], tops: list[float], loads: list[float] | None = None
-    ) -> list[int]:
-        """Longest first, each to the free seat whose load in `tops` is least, adding to that.
-
-        Given the blocks' `loads`, a seat also counts what the seats that overlap it have taken.
-        Seats that spread a request over more cores, as the packed path's tail does, fill first.
-        """
-        _, blocks, heights = self._blocks
-        free = [members[::-1] for members in self._members]
-        heap = list(zip(heights, tops, map(len, free), range(len(free)), strict=True))
-        heapify(heap)
-        ranks, rank = [0] * len(lengths), len(lengths) - 1
-        while heap:
-            height, top, size, seat = heap[0]
-            added = height * lengths[rank]
-            if loads:
-                if (now := max([loads[at] for at in blocks[seat]], default=top)) > top:
-                    heapreplace(heap, (height, now, size, seat))
-                    continue
-                for at in blocks[seat]:
-                    loads[at] += added
-            ranks[free[seat].pop()], rank = rank, rank - 1
-            if free[seat]:
-                heapreplace(heap, (height, top + added, size, seat))
-            else:
-                tops[seat] = top + added
-                heappop(heap)
-        return ranks
-
-    def _topped_up(self, lengths: list[float], starts: list[float], ceiling: float) -> list[int]:
-        """Fill seat after seat up to the ceiling, the largest first, which leaves the last light.
-
-        A core that ends early leaves its share of the memory's bandwidth to the others.
-        """
-        heights, seats = self._blocks[2], self._members
-        ranks, left, their_ranks = [0] * len(lengths), lengths.copy(), list(range(len(lengths)))
-        for seat in sorted(range(len(seats)), key=lambda at: (heights[at], -len(seats[at]))):
-            unfilled = len(seats[seat])  # the shortest requests are held back for these
-            room = (ceiling - starts[seat]) / (heights[seat] or 1.0) - sum(left[:unfilled])
-            for position in seats[seat]:
-                unfilled -= 1
-                room += left[unfilled]
-                index = bisect_right(left, room, unfilled + 1) - 1
-                ranks[position] = their_ranks.pop(index)
-                room -= left.pop(index)
-        return ranks
+    def best_seating(
+        self, keys: Floats, loads: Floats, weights: Floats, tops_up: bool
+    ) -> tuple[Integers, Floats, float]:
+        """Whose request each position takes, and the loads and cost that this leaves."""
+        batch = keys, keys.argsort(kind="stable"), loads, weights
+        sources, loads, cost = best_seating(len(keys), *self._words, *batch, tops_up)
+        return np.asarray(sources), np.asarray(loads), cost
 
     def best_swap(
         self, keys: Floats, loads: Floats, weights: Floats | None
