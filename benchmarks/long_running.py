@@ -14,8 +14,9 @@ import psutil
 import tilefwk
 from benchmarks.comparing import SOC, Row, ratio
 from benchmarks.kernels import Fields
-from benchmarks.lookups import decode_batch, each_seconds, median_seconds, point_queries
+from benchmarks.lookups import HEADS, decode_batch, each_seconds, median_seconds, point_queries
 from benchmarks.stores import MATMUL, copies_of_matmul, large_store
+from tilefwk.split import compile_splitter
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import keep_better
 
@@ -68,16 +69,18 @@ def beside_a_writer() -> Iterator[Row]:
 
 
 def new_shape(draw: random.Random, number: int) -> Fields:
-    if number % 10 == 0:
-        return MATMUL | {"m": 1 + number // 10}
-    if number % 10 == 1:  # each of a family of its own
+    """A tenth of the shapes has enough custom kernels to fill the bounds on ops and families."""
+    if number % 100 == 0:
+        return MATMUL | {"m": 1 + number // 100}
+    if number % 20 == 1:  # each of a family of its own
         return {"kind": "custom", "name": f"k{number}", "parameters": {"block": [1, 2]}}
-    return decode_batch(draw)
+    return HEADS | {"q_lens": 1, "kv_lens": draw.choices(range(128, 32769), k=32)}
 
 
 def resident_bytes(url: str) -> list[int]:
     """After a tenth of the shapes, and after all."""
     draw, sizes = random.Random(0), []
+    compile_splitter()  # so that both sizes include numba
     with tilefwk.open_cache(url) as cache:
         for number in range(SHAPES):
             cache.lookup(tilefwk.make_op(**new_shape(draw, number)), SOC)
