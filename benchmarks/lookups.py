@@ -146,6 +146,8 @@ def _ragged(new_batch: Callable[[], Fields], which: str, result: str) -> Iterato
             each_seconds(with_result, ops)
             time.sleep(1.2)
 
+        each_seconds(with_result, new_ops(10))
+        compile_splitter()  # the loops that those lookups ran
         mean, prepared, built = in_turn(
             lambda: cpu_seconds(partial(one_round, new_ops(CALLS))) / CALLS,
             *(partial(seconds_per_call, query, [None] * CALLS) for query in queries),

@@ -45,6 +45,8 @@ class Op(BaseModel):
     kind: ClassVar[str]
     size_fields: ClassVar[frozenset[str]] = frozenset()
     """The fields in which a neighbour may differ."""
+    has_plain_sizes: ClassVar[bool] = False
+    """True if they are whole numbers or tuples of them, which every key holds as they are."""
     unmeasured_fields: ClassVar[frozenset[str]] = frozenset()
     """The fields that change no tiling's time on a device."""
     has_model: ClassVar[bool] = True

@@ -34,6 +34,7 @@ class Attempt(NamedTuple):
     status: Status
     template: Template[Any] | None = None
     error: InputError | None = None
+    reason: str = ""  # for PARAM_INVALID
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class OpKind:
         except InputError as error:
             return Attempt(Status.FAILED, error=error)
         if reason := template.declines():
-            return Attempt(Status.PARAM_INVALID, error=InputError(reason))
+            return Attempt(Status.PARAM_INVALID, reason=reason)
         return Attempt(Status.SUCCESS, template)
 
     def select(self, op: Op, target: Target) -> Attempt:
@@ -82,9 +83,9 @@ class OpKind:
             attempt = self.attempt(priority, op, target)
             if attempt.status is not Status.PARAM_INVALID:
                 return attempt
-            reasons.append(attempt.error)
+            reasons.append(attempt.reason)
         problem = f"no {op.kind} template fits this op on {target.chip.name}"
-        return Attempt(Status.FAILED, error=InputError(problem, "; ".join(map(str, reasons))))
+        return Attempt(Status.FAILED, error=InputError(problem, "; ".join(reasons)))
 
 
 @cache

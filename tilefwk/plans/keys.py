@@ -5,8 +5,11 @@ simulated key, so a correction makes simulated entries stale and leaves measured
 """
 
 import json
-from functools import lru_cache
+from functools import cache, lru_cache
+from operator import itemgetter
 from typing import Any
+
+from pydantic_core import to_json
 
 from tilefwk.autofuse import AutoFuseConfig
 from tilefwk.autofuse.settings import checked
@@ -16,10 +19,13 @@ from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import MEASURED, SIMULATED, FunctionKey, canonical_json, digest
 from tilefwk.hardware import Chip
 from tilefwk.hardware.chip import listed_chip, stored_chip
-from tilefwk.kinds.record import Op
+from tilefwk.kinds.record import BOOKKEEPING, Op
 from tilefwk.kinds.registry import kind_named, parse_op
 from tilefwk.kinds.target import Target
 from tilefwk.sim.constants import Calibration
+
+_MOST_FORMS = 256
+_GAP = "\0"  # stands for a size, until the text is cut there
 
 
 def function_key(op: Op, target: Target) -> FunctionKey:
@@ -28,7 +34,7 @@ def function_key(op: Op, target: Target) -> FunctionKey:
     fields, hashed = op.key_fields(), op.hashed_settings(target.config)
     settings = canonical_json(hashed) if hashed else "{}"
     problem = _problem_json(chip, fields, settings)
-    family = chip + _family_json(op.family(fields)) + settings
+    family = chip + canonical_json(op.family(fields)) + settings
     if not op.has_model:
         source = measured_source(target)  # in the family too: no model vets a borrowed tiling
         return FunctionKey(problem, source, digest(family + source))
@@ -37,6 +43,40 @@ def function_key(op: Op, target: Target) -> FunctionKey:
         on_device = _problem_json(chip, op.measured_identity(), settings)
     source = model_fingerprint(op.kind, target) + corrections
     return FunctionKey(problem, source, digest(family), on_device)
+
+
+class KeyWriter:
+    """`function_key` for a server: the text around a family's sizes is written only once."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._forms: dict[object, tuple[bytes, FunctionKey]] = {}
+
+    def key(self, op: Op) -> FunctionKey:
+        if not op.has_plain_sizes or op.tiling is not None or op.unmeasured_fields:
+            return function_key(op, self.target)
+        size_names, others_of = _field_groups(type(op))
+        family = type(op), others_of(op.__dict__)
+        form, first = self._forms.get(family) or self._new_form(family, op)
+        problem = form % tuple([to_json(op.__dict__[name]) for name in size_names])
+        return FunctionKey(problem.decode(), first.time_source, first.family_hash)
+
+    def _new_form(self, family: object, op: Op) -> tuple[bytes, FunctionKey]:
+        if len(self._forms) >= _MOST_FORMS:
+            self._forms.clear()
+        key = function_key(op, self.target)
+        fields = key.fields()
+        fields["op"] |= dict.fromkeys(op.size_fields, _GAP)
+        text = canonical_json(fields).replace("%", "%%").replace(canonical_json(_GAP), "%b")
+        self._forms[family] = form = text.encode(), key
+        return form
+
+
+@cache
+def _field_groups(record: type[Op]) -> "tuple[list[str], itemgetter[Any]]":
+    """The sizes' names, in the order of a key's text, and a getter of its other fields."""
+    others = record.model_fields.keys() - record.size_fields - BOOKKEEPING
+    return sorted(record.size_fields), itemgetter(*others)
 
 
 def measured_key(key: FunctionKey, target: Target) -> FunctionKey:
@@ -115,19 +155,6 @@ def _problem_json(chip: str, op: dict[str, Any], settings: str) -> str:
     return f'{{"chip":{chip},"op":{canonical_json(op)},"settings":{settings}}}'
 
 
-def _family_json(fields: dict[str, Any]) -> str:
-    """A server meets few families, and writing one out costs more than finding it again."""
-    if _SCALARS.issuperset(map(type, fields.values())):
-        return _scalars_json(**fields)
-    return canonical_json(fields)
-
-
-@lru_cache(maxsize=1024, typed=True)
-def _scalars_json(**fields: object) -> str:
-    return canonical_json(fields)
-
-
-_SCALARS = frozenset({str, int, bool, type(None)})
 _fingerprints: dict[tuple[str, int, str], str] = {}
 
 

@@ -81,8 +81,10 @@ class EntryReader:
 
     def exact(self, op: Op, target: Target, key: FunctionKey) -> KernelPlan | None:
         """The measured plan, else the simulated one."""
-        keys = [measured_key(key, target), key] if self._measured else [key]
-        hashes = {each.hash: each for each in keys}
+        hashes = {key.hash: key}
+        if self._measured:
+            measured = measured_key(key, target)
+            hashes = {measured.hash: measured, **hashes}
         if not (wanted := self._may_exist(hashes, key.family_hash)):
             return None
         self.fetch(wanted)

@@ -16,9 +16,9 @@ from typing_extensions import Self
 from tilefwk.base.errors import InputError, StoreError
 from tilefwk.hardware import Chip, find_chip
 from tilefwk.kinds.record import Op
-from tilefwk.kinds.target import Target
 from tilefwk.plans.composite import Plan
 from tilefwk.plans.kernel import MISSES
+from tilefwk.plans.keys import KeyWriter
 from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.serving.held import Served
 from tilefwk.serving.mirror import Mirror
@@ -54,8 +54,8 @@ class TilingCache:
         self._mirror = Mirror(self._database)
         self._database.patient_thread = None
         self._plans = self._mirror.plans
-        self._target = lru_cache(maxsize=64)(
-            lambda soc: setup.target(find_chip(soc) if isinstance(soc, str) else soc)
+        self._keys_for = lru_cache(maxsize=64)(
+            lambda soc: KeyWriter(setup.target(find_chip(soc) if isinstance(soc, str) else soc))
         )
         self._recheck_at = self._retry_at = -math.inf
         self._begin_in_this_process()
@@ -138,11 +138,11 @@ class TilingCache:
             self._refresh(wait=False)
 
     def _plan(self, op: Op, soc: str | Chip, fields: Hashable) -> Served:
-        target: Target = self._target(soc)
-        drops = self._plans.drops
+        keys = self._keys_for(soc)
+        target, drops = keys.target, self._plans.drops
         entries = EntryReader(self._database, index=self._mirror.index)
         try:
-            plan = without_stalls(serve, op, target, entries)
+            plan = without_stalls(serve, op, target, entries, keys.key(op))
         except StoreError as error:
             self._go_offline(error)
             return self._plan(op, soc, fields)  # from memory alone

@@ -27,6 +27,7 @@ POLICIES: tuple[Policy, ...] = get_args(Policy)
 MAX_VEC_CUBE_RATIO = 16
 
 make_plan = Loop(loops.make_plan)
+_TOTAL = loops.BEFORE - loops.ROW_WORDS  # the word of all rows' cost, from the end
 _NO_WORDS: Integers = np.zeros(0, np.int64)
 
 
@@ -59,6 +60,13 @@ def split(
     `optimal` and `timed` always end at (head_count, 0, 0), so that the kernel also visits, and
     zeroes, empty requests at the end of the batch. The vendor's plan can stop before them.
     """
+    if policy not in POLICIES:
+        raise InputError(f"unknown policy {policy!r}", suggest(str(policy), POLICIES), "policy")
+    if (policy == "timed") != (weights is not None):
+        fix = "pass block times with 'timed', and with no other policy"
+        raise InputError(f"the policy is {policy!r}", fix, "weights")
+    if weights is not None:
+        _check_rows(problem, params.m_base_size, weights.rows)
     words = split_words(problem, params, cores, vec_cube_ratio, policy, weights)
     return unpack(tuple(words.tolist()), int(cores), int(vec_cube_ratio))
 
@@ -71,18 +79,14 @@ def split_words(
     policy: str,
     weights: BlockTimes | None,
 ) -> Integers:
-    """`split` before `unpack`, for callers whose own loops read the plan."""
+    """`split` before `unpack`, for callers whose own loops weigh the rows and read the plan."""
     cores = whole_number("core_num", cores, 1, limits.MAX_SPLIT_CORES)
     ratio = whole_number("vec_cube_ratio", vec_cube_ratio, 1, MAX_VEC_CUBE_RATIO)
-    if policy not in POLICIES:
-        raise InputError(f"unknown policy {policy!r}", suggest(str(policy), POLICIES), "policy")
-    if (policy == "timed") != (weights is not None):
-        fix = "pass block times with 'timed', and with no other policy"
-        raise InputError(f"the policy is {policy!r}", fix, "weights")
     row_count = checked_row_count(problem, params)
     rows, merge, max_parts = _NO_WORDS, _NO_WORDS, loops.VENDOR if policy == "vendor" else cores
     if weights is not None:
-        _check_rows(problem, params.m_base_size, weights.rows)
+        if not 0 <= int(weights.rows[_TOTAL]) * problem.kv_heads < MAX_TOTAL_COST:
+            raise InputError("block times are negative or too long", "use longer ticks", "weights")
         rows, merge = weights.rows, weights.merge
         max_parts = whole_number("max_parts", weights.max_parts, 1, 2**31)
     tiles = params.m_base_size, params.s2_base_size, params.gs1_base_size_of_fd
@@ -98,8 +102,6 @@ def _check_rows(problem: SplitProblem, m: int, rows: Integers) -> None:
     row_count = sum([(q * group + m - 1) // m for q in problem.q_lens])
     if len(rows) != (row_count + 1) * loops.ROW_WORDS:
         raise InputError("the rows are another problem's", "weigh this one's", "weights.rows")
-    if not 0 <= int(rows[loops.BEFORE - loops.ROW_WORDS]) * problem.kv_heads < MAX_TOTAL_COST:
-        raise InputError("block times are negative or too long", "use longer ticks", "weights")
 
 
 def _log(

@@ -10,7 +10,7 @@ import numpy as np
 from tilefwk.base.arithmetic import Floats
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.kinds.attention import execution, tiling_data, timing
-from tilefwk.kinds.attention.space import BACKWARD
+from tilefwk.kinds.attention.space import BACKWARD, Settings
 from tilefwk.kinds.attention.stages import BACKWARD_STAGES, BARRIER_CYCLES
 from tilefwk.kinds.attention.template import AttentionTemplate
 from tilefwk.kinds.protocols import Array
@@ -26,6 +26,7 @@ _PASS_STAGES = (Stage("stream", "MTE2"),)
 
 class BackwardTemplate(AttentionTemplate):
     kernel = BACKWARD
+    names = Settings._fields[:-1]  # it has no merge
 
     def declines(self) -> str | None:
         return super().declines() if self.op.backward else "the op is not a backward one"

@@ -34,6 +34,7 @@ class AttentionOp(Op):
 
     kind: ClassVar[str] = "attention"
     size_fields: ClassVar[frozenset[str]] = frozenset({"batch", "q_lens", "kv_lens"})
+    has_plain_sizes: ClassVar[bool] = True
 
     dtype: Dtype = "bf16"
     layout: Annotated[str, BeforeValidator(_parse_layout)] = "BSND"

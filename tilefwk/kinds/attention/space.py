@@ -4,7 +4,8 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple, TypeAlias
 
 from tilefwk.base.arithmetic import Numbers, round_up
 from tilefwk.base.limits import MAX_ATTENTION_ROWS, MAX_ATTENTION_SCORES
@@ -27,6 +28,8 @@ CORE_SLOTS = {ARCH_A2: 26, ARCH_950: 36}
 _MERGE_ROWS = {ARCH_A2: 192, ARCH_950: 288}
 _BUFFERS = ("ub_bytes", "l1_bytes", "l0a_bytes", "l0b_bytes", "l0c_bytes")
 
+_Rule: TypeAlias = tuple[str, Numbers, Numbers, str]  # a name, the use, the limit and a message
+
 log = logging.getLogger(__name__)
 _checked_tiles = lru_cache(maxsize=1024)(TileParams)
 
@@ -45,7 +48,7 @@ class Settings(NamedTuple):
         return _checked_tiles(self.m_base_size, self.s2_base_size, self.fd_slice)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Kernel:
     """What differs among the kernels' buffers."""
 
@@ -89,6 +92,38 @@ def _warn_of_small_buffers(chip: Chip) -> None:
         )
 
 
+def _kernel_rules(
+    settings: Settings, kernel: Kernel, most_cores: int, mask_width: int, page: int
+) -> Iterator[_Rule]:
+    m, s, cores, policy, f = settings
+    padded = (s + 31) // 32 * 32
+    below_one = (m < 1) * 1 + (s < 1) + (cores < 1) + (f < 1)
+    yield "positive", below_one, 0, "sizes and cores must be at least 1"
+    yield "policy", (policy < 0) | (policy > TIMED), 0, "there is no such policy"
+    yield "cores", cores, most_cores, "{used} cores, but the kernel can use {limit}"
+    message = "m_base_size is {used}, but the softmax state holds {limit} queries"
+    yield "softmax_state", m, kernel.max_height, message
+    is_wide = (m <= SHORT_HEIGHT) & kernel.has_wide_variant
+    score_bytes = 4 * (NARROW_WIDTH + is_wide * (WIDE_WIDTH - NARROW_WIDTH))
+    message = "a row of scores takes {used} bytes, but at this m_base_size it may take {limit}"
+    yield "score_row", 4 * padded, score_bytes, message
+    message = "s2_base_size is {used}, but with this mask it may be {limit}"
+    yield "mask_width", s, mask_width, message
+    message = "a block has {used} scores, but the workspace holds {limit}"
+    yield "block_scores", m * padded, MAX_BLOCK_SCORES, message
+    if page:
+        straddles = (s > page) & (s % page != 0)
+        yield "whole_pages", straddles, 0, f"s2_base_size straddles pages of {page}"
+    message = "fd_slice is {used}, but the merge holds {limit} queries"
+    yield "fd_slice", f, MAX_FD_SLICE, message
+
+
+@lru_cache(maxsize=4096)
+def _kernel_allows(settings: Settings, *limits: Any) -> bool:
+    """No length enters these rules, so a server checks each tiling once."""
+    return all(used <= limit for _, used, limit, _ in _kernel_rules(settings, *limits))
+
+
 class Shape:
     """An op on a chip, in the figures that the vendor's host works with."""
 
@@ -108,34 +143,13 @@ class Shape:
         self.vectors = min(chip.vector_cores_per_cube, 2)  # the arrays hold two for each core
         is_narrow = op.sparse_mode in _COMPRESSED_MASK_MODES
         self.mask_width = NARROW_WIDTH if is_narrow else WIDE_WIDTH
+        self._limits = kernel, self.cores, self.mask_width, op.page_size
 
     @cached_property
     def problem(self) -> SplitProblem:
         return split_problem(self.op)
 
-    def _rules(self, settings: Settings) -> Iterator[tuple[str, Numbers, Numbers, str]]:
-        m, s, cores, policy, f = settings
-        kernel, page = self.kernel, self.op.page_size
-        padded = (s + 31) // 32 * 32
-        below_one = (m < 1) * 1 + (s < 1) + (cores < 1) + (f < 1)
-        yield "positive", below_one, 0, "sizes and cores must be at least 1"
-        yield "policy", (policy < 0) | (policy > TIMED), 0, "there is no such policy"
-        yield "cores", cores, self.cores, "{used} cores, but the kernel can use {limit}"
-        message = "m_base_size is {used}, but the softmax state holds {limit} queries"
-        yield "softmax_state", m, kernel.max_height, message
-        is_wide = (m <= SHORT_HEIGHT) & kernel.has_wide_variant
-        score_bytes = 4 * (NARROW_WIDTH + is_wide * (WIDE_WIDTH - NARROW_WIDTH))
-        message = "a row of scores takes {used} bytes, but at this m_base_size it may take {limit}"
-        yield "score_row", 4 * padded, score_bytes, message
-        message = "s2_base_size is {used}, but with this mask it may be {limit}"
-        yield "mask_width", s, self.mask_width, message
-        message = "a block has {used} scores, but the workspace holds {limit}"
-        yield "block_scores", m * padded, MAX_BLOCK_SCORES, message
-        if page:
-            straddles = (s > page) & (s % page != 0)
-            yield "whole_pages", straddles, 0, f"s2_base_size straddles pages of {page}"
-        message = "fd_slice is {used}, but the merge holds {limit} queries"
-        yield "fd_slice", f, MAX_FD_SLICE, message
+    def _grid_rules(self, m: Numbers, s: Numbers) -> Iterator[_Rule]:
         rows = self.row_count(m + (m == 0))
         yield "grid_rows", rows, MAX_ATTENTION_ROWS, "{used} rows of queries; tilefwk times {limit}"
         # A block counts as 64 x 1024 larger than it is, which covers its fixed costs.
@@ -144,12 +158,15 @@ class Shape:
         yield "grid_scores", scores, MAX_ATTENTION_SCORES, "{used} scores; tilefwk times {limit}"
 
     def checks(self, settings: Settings) -> Iterator[Check]:
-        for rule in self._rules(settings):
+        for rule in chain(_kernel_rules(settings, *self._limits), self._grid_rules(*settings[:2])):
             yield Check(*rule, is_buffer=rule[0] == "score_row")
 
     def allows(self, settings: Settings) -> bool:
         """The checks on one tiling, without NumPy or records: lookups wait for this."""
-        return not [name for name, used, limit, _ in self._rules(settings) if used > limit]
+        if not _kernel_allows(settings, *self._limits):
+            return False
+        (_, rows, most_rows, _), (_, scores, most_scores, _) = self._grid_rules(*settings[:2])
+        return bool(rows <= most_rows and scores <= most_scores)
 
     def row_count(self, height: Numbers) -> Numbers:
         """At most this many rows, for one head of each request."""

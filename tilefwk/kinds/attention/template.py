@@ -18,7 +18,6 @@ from tilefwk.kinds.attention.tiling_data import NO_TASKS, Plan
 from tilefwk.kinds.batches import SparseMode
 from tilefwk.kinds.protocols import Executable, Modelled
 from tilefwk.kinds.record import Tensor
-from tilefwk.kinds.target import Target
 from tilefwk.kinds.template import Apply, Baseline
 from tilefwk.sim.constants import Constants
 from tilefwk.sim.pipeline import Stage
@@ -46,10 +45,7 @@ _LEAST_EVALUATIONS, _MOST_EVALUATIONS = 24, 400
 
 class AttentionTemplate(Modelled[AttentionOp], Executable[AttentionOp], TilingSpace):
     kernel: ClassVar[Kernel]
-
-    def __init__(self, op: AttentionOp, target: Target, constants: Constants) -> None:
-        super().__init__(op, target, constants)
-        self.names = Settings._fields if self.kernel.merges else Settings._fields[:-1]
+    names: ClassVar[tuple[str, ...]] = Settings._fields
 
     @cached_property
     def shape(self) -> Shape:
