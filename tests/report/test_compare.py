@@ -155,3 +155,13 @@ def test_profiles_need_no_chip_and_differing_chips_are_named(tmp_path):
     assert [each.chip.name for each in loaded] == ["Ascend910B4"] * 2
     loaded = load_to_compare((first, second), None, None)
     assert "chips differ" in compare_workloads(*loaded, resolve_setup(None, None)).notes[0]
+
+
+def test_collectives_match_whatever_the_numbers_of_their_launches(tmp_path):
+    def profile(group, time_us):
+        names = (f"hcom_allReduce__{group}_{launch}_1" for launch in range(2))
+        rows = [row(name, None, None, 0.125, time_us, "COMMUNICATION") for name in names]
+        return saved(tmp_path / f"{group}.csv", rows)
+
+    (kernel,) = compared(profile(123, 100.0), profile(77, 150.0)).kernels
+    assert (kernel.change, kernel.change_us) == ("slower", 100)

@@ -69,6 +69,8 @@ def spending_by_row(workload: Workload, target: Target) -> Spending:
     def spent(rows: RowGroup) -> tuple[str, Spent]:
         # Without a type, the name tells; launches differ in its numbers.
         kernel = re.sub(r"\d+", "", rows.name) if rows.op_type == "N/A" else rows.op_type
+        if rows.communicates:  # a collective's type may end in its group and its launch
+            kernel = re.sub(r"(_\d+)+$", "", kernel)
         tensors = [
             [(slot.shape, slot.dtype, slot.format) for slot in slots if slot.shape]
             for slots in (rows.inputs, rows.outputs)
