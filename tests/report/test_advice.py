@@ -152,3 +152,16 @@ def test_no_cause_is_claimed_on_weak_evidence(tmp_path):
     by_topic = {each.topic: each for each in advice_of(path)}
     assert "fusion" not in by_topic
     assert "no pipe bounds it" in by_topic["roofline"].evidence
+
+
+def test_kernels_that_run_at_once_share_that_time(tmp_path):
+    starts_us = {"Sigmoid": 0.125, "Exp": 400.125, "Sqrt": 2000.125}
+    rows = [
+        row(name, SHAPE, SHAPE, start_us, 800.0, **{"Stream ID": name})
+        for name, start_us in starts_us.items()
+    ]
+    (tmp_path / "profile.csv").write_text(csv_text(rows))
+    advice = advice_of(tmp_path / "profile.csv")
+    saved = {each.action.split()[1]: each.saves_us for each in advice}
+    assert [saved["Sigmoid"], saved["Exp"]] == pytest.approx([0.75 * saved["Sqrt"]] * 2)
+    assert sum(each.share for each in advice) < 1

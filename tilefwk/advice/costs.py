@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
+import numpy as np
+
 from tilefwk.hardware import Chip
 from tilefwk.kinds.protocols import TilingBytes
 from tilefwk.kinds.record import Tensor
@@ -12,10 +14,12 @@ from tilefwk.plans.composite import Plan
 from tilefwk.plans.kernel import KernelPlan
 from tilefwk.plans.results import KernelResult
 from tilefwk.workload import Workload
-from tilefwk.workload.profile.launches import RowGroup
+from tilefwk.workload.profile.launches import Launches, RowGroup
 
 Served: TypeAlias = Mapping[int, tuple[Plan, KernelResult]]
 """The ops that have a time, by their index in the workload."""
+
+_ROUNDING_SHARE = 1e-6
 
 
 @dataclass(eq=False)
@@ -35,6 +39,7 @@ class Cost:
     cores: int = 0
     busiest_share: float = 1.0
     passed_on: float = 1.0  # the share of its own saving by which the op that calls it gets faster
+    own_share: float = 1.0  # of its time; the rest is that of kernels on other streams
     left_us: float = field(init=False)
 
     def __post_init__(self) -> None:
@@ -56,7 +61,7 @@ class Cost:
         most_us = self.left_us - (0.0 if past_roofline else self.floor_us)
         drawn_us = max(min(wanted_us, most_us), 0.0)
         self.left_us -= drawn_us
-        return self.advised(drawn_us)
+        return self.advised(self.own_share * drawn_us)
 
     def advised(self, saves_us: float | None) -> AdvisedKernel:
         function_hash = self.result.hash if self.result else None
@@ -66,13 +71,35 @@ class Cost:
 
 
 def costs_of(workload: Workload, served: Served) -> list[Cost]:
-    if workload.profile:
-        return [_profiled(rows, served, workload.chip) for rows in workload.profile.launches.groups]
+    if profile := workload.profile:
+        costs = [_profiled(rows, served, workload.chip) for rows in profile.launches.groups]
+        if profile.wall_clock:
+            for cost, own_us in zip(costs, _own_times_us(profile.launches), strict=True):
+                if 0 < own_us < cost.total_us * (1 - _ROUNDING_SHARE):
+                    cost.own_share = own_us / cost.total_us
+        return costs
     return [
         cost
         for index, (plan, result) in served.items()
         for cost in _planned(str(index), plan.reported, result, result.count, workload.chip)
     ]
+
+
+def _own_times_us(launches: Launches) -> list[float]:
+    """Of each group on the AI cores. Launches that run at once share that time equally."""
+    groups = np.asarray(launches.group_indices)
+    computes = np.array([not (each.communicates or each.on_ai_cpu) for each in launches.groups])
+    rows = computes[groups]
+    starts_us = np.asarray(launches.starts_us)[rows]
+    ends_us = starts_us + np.asarray(launches.durations_us)[rows]
+    moments_us = np.sort(np.concatenate((starts_us, ends_us)))
+    started, ended = (
+        np.searchsorted(np.sort(each), moments_us[:-1], "right") for each in (starts_us, ends_us)
+    )
+    shared_us = np.append(0.0, np.cumsum(np.diff(moments_us) / np.maximum(started - ended, 1)))
+    first, last = (np.searchsorted(moments_us, each) for each in (starts_us, ends_us))
+    own_us = np.bincount(groups[rows], shared_us[last] - shared_us[first], len(launches.groups))
+    return [float(each) for each in own_us]
 
 
 def _profiled(rows: RowGroup, served: Served, chip: Chip) -> Cost:

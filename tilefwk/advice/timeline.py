@@ -69,10 +69,10 @@ def _waits_us(profile: ProfileSummary) -> Counter[int]:
 
 
 def ai_cpu_finding(profile: ProfileSummary, costs: Sequence[Cost], commands: Commands) -> Finding:
-    found = [cost for cost in costs if cost.rows and _is_on_ai_cpu(cost.rows)]
+    found = [cost for cost in costs if cost.rows and cost.rows.on_ai_cpu]
     exposed_us = sum(cost.total_us for cost in found)
     if found and profile.wall_clock:  # the AI CPU may work beside the AI cores
-        others = (each for each in profile.launches if not _is_on_ai_cpu(each.group))
+        others = (each for each in profile.launches if not each.group.on_ai_cpu)
         others_us = _covered_us(each for each in others if not each.group.communicates)
         exposed_us = max(profile.wall_clock.compute_us - others_us, 0.0)
     dtypes = sorted({each.dtype for cost in found for each in cost.operands})
@@ -88,10 +88,6 @@ def ai_cpu_finding(profile: ProfileSummary, costs: Sequence[Cost], commands: Com
         [cost.advised(None) for cost in found],
         unshared_us=exposed_us,
     )
-
-
-def _is_on_ai_cpu(rows: RowGroup) -> bool:
-    return "CPU" in rows.unit.upper() and not rows.communicates
 
 
 def _covered_us(launches: Iterable[Launch]) -> float:

@@ -26,6 +26,10 @@ class RowGroup:
     op_index: int | None  # among the workload's ops; None if the rows are skipped
     skip_reason: str
 
+    @property
+    def on_ai_cpu(self) -> bool:
+        return "CPU" in self.unit.upper() and not self.communicates
+
 
 class Launch(NamedTuple):
     group: RowGroup
