@@ -11,6 +11,7 @@ from support.cli import only_line, run, write_ops
 from support.devices import CUSTOM
 from tilefwk.calibrate.observations import _in_store
 from tilefwk.cli.main import build_app
+from tilefwk.dashboard.kernel import read_kernel
 from tilefwk.kinds.bank_file import bank_path, read_bank
 from tilefwk.kinds.target import Target
 from tilefwk.storage.database import Database
@@ -78,7 +79,8 @@ def test_a_product_goes_from_a_tune_to_a_proven_bank(npu, tmp_path, monkeypatch,
 
 
 def test_an_ignored_bank_costs_two_runs_and_the_route(npu, tmp_path):
-    assert tilefwk.tune(workload_of(PRODUCT), direct=True, trials=0).kernels[0].route == "bank"
+    (simulated,) = tilefwk.tune(workload_of(PRODUCT), direct=True, trials=0).kernels
+    assert simulated.route == "bank"
     npu.behaves(bank="ignored")
     report = tune(PRODUCT, measure_candidates=6, measure_repeats=3)
     assert report.device.runs == 2
@@ -91,6 +93,7 @@ def test_an_ignored_bank_costs_two_runs_and_the_route(npu, tmp_path):
         said, records = exported(tmp_path, "--toolchain", tag)
         assert not records and "the bank is not read" in said
     with Database() as database:
+        assert read_kernel(database, simulated.hash).explanation.route == "none"
         assert len([*_in_store(database, Target(workload_of(PRODUCT).chip, toolchain=TAG))]) == 1
 
     npu.behaves()
@@ -113,6 +116,13 @@ def test_a_record_with_wrong_numbers_is_never_exported(npu, tmp_path, fault, rea
     assert report.kernels[0].route == "none"
     assert not exported(tmp_path, "--toolchain", TAG)[1]
     assert tilefwk.replay(workload_of(PRODUCT)).kernels[0].tiling != failure.tiling
+
+
+def test_a_canary_that_could_not_show_condemns_no_bank(npu):
+    npu.behaves(bank="ignored")
+    report = tune(PRODUCT | {"m": 15, "n": 13, "k": 32})
+    assert not report.device.failures
+    assert report.kernels[0].apply_note.startswith("A bank reaches it")
 
 
 def test_a_crash_costs_only_that_record(npu_in_new_processes, tmp_path):
@@ -181,6 +191,16 @@ def test_vector_operators_are_timed_as_they_are_and_the_rest_costs_no_run(npu):
         assert "as it is" in kernel.apply_note
     with Database() as database:
         assert len([*_in_store(database, Target(workload_of(ADD).chip, toolchain="mine"))]) == 2
+
+
+def test_a_winner_of_the_users_own_command_stays(npu):
+    def own_us(request):
+        return 100 if request["is_default"] else 50
+
+    tune(ADD, on_device=False, measure=own_us, toolchain="mine")
+    report = tune(ADD, toolchain="mine")
+    assert (report.kernels[0].gain, report.device.runs) == (2, 0)
+    assert "keeps the winner" in report.device.unmeasured[report.kernels[0].name]
 
 
 def test_a_broken_device_hands_its_kernels_over(npu):

@@ -81,7 +81,7 @@ def export(
         kernels = exported_kernels(listed if kernel is None else [find_kernel(listed, kernel)])
         _check_tuned(kernels, form, strict)
         if form == "bank" and output:
-            print(write_bank(kernels, target, WrongTilings(database), output), end="")
+            print(write_bank(kernels, target, WrongTilings(database), output, str(path)), end="")
             return
         if form == "flags":
             study = _stored_study(workload, target, database)

@@ -1,5 +1,6 @@
 """`prove-bank`."""
 
+import sys
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -57,8 +58,12 @@ def prove_bank(
     soc = soc or found.chip_name
     target = found.target(Target(find_chip(soc)), "prove-bank")
     records, ops = loadable_records(folder, target.chip), load(path, soc).ops if path else ()
+    proofs = []
     with open_devices(settings) as (own,):
-        proofs = list(prove_records(records, folder, ops, target, own))
+        for proof in prove_records(records, folder, ops, target, own):  # each takes minutes
+            proofs.append(proof)
+            done = f"{len(proofs)} of {len(records)}: {proof.name[:60]}: {proof.verdict}"
+            print(printable(done), file=sys.stderr)
     if as_json:
         facts = {"soc": target.chip.name, "toolchain": target.toolchain, "runs": own.runs}
         print_json(facts | {"records": list(map(asdict, proofs)), "warnings": found.warnings})

@@ -21,6 +21,7 @@ from tilefwk.plans.kernel import stored_plan
 from tilefwk.plans.keys import measurements_hash, problem_of, whole_op
 from tilefwk.report.configs import config_results
 from tilefwk.report.explanation import Explanation, explain_kernel
+from tilefwk.serving.wrong_tilings import WrongTilings
 from tilefwk.storage.browsing import Fields, find_run, results_of_kernel, same_problem
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_entries, read_parents
@@ -127,6 +128,7 @@ def _with_plan(kernel: Kernel, entry: Entry, database: Database) -> Kernel:
         runs = read_measurements(database, measurements_hash(op, target))
         kernel = replace(kernel, measurements=[each for each in runs if each.has_run])
     plan = stored_plan(op, target, entry, decode_function(entry.value))
+    plan = WrongTilings(database).without_unread_bank(plan, target)
     if not plan.has_simulation:
         with suppress(InputError):  # its default may need callables, which are not stored
             configs = config_results(database, op, target, plan.tiling)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from tilefwk.base.commands import command_line
 from tilefwk.base.errors import InputError
 from tilefwk.cache.key import MEASURED
 from tilefwk.export.kernels import UNTUNED, Exported
@@ -23,7 +24,7 @@ _UNPROVEN = "No bank of tilefwk's has run on an NPU yet. Check the numbers and t
 
 
 def write_bank(
-    kernels: Sequence[Exported], target: Target, wrong: WrongTilings, folder: Path
+    kernels: Sequence[Exported], target: Target, wrong: WrongTilings, folder: Path, source: str
 ) -> str:
     """Returns what was done, as shell comments, and then the line to set."""
     path = bank_path(folder.absolute(), target.chip)
@@ -58,7 +59,7 @@ def write_bank(
         return _comments([*notes, f"No record was written{_no_products(products)}."])
     notes.append(f"Wrote {counted(len(records), 'record')} to {path}, and kept {kept} that it had.")
     line = f"export {BANK_VARIABLE}={shlex.quote(str(folder.absolute()))}\n"
-    proof = f"  tilefwk prove-bank {shlex.quote(str(folder.absolute()))}"
+    proof = "  " + command_line("prove-bank", [str(folder.absolute()), source])
     return _comments([*notes, _UNPROVEN, proof, "Set this before the program starts:"]) + line
 
 

@@ -14,7 +14,7 @@ from tilefwk.kinds.protocols import BankForm
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.registry import kernels_of, op_from_bank_record, template_for
 from tilefwk.kinds.target import Target
-from tilefwk.measure.canary import has_changed
+from tilefwk.measure.canary import canary_can_show, has_changed
 from tilefwk.measure.command import RunFailedError
 from tilefwk.measure.device import Device
 from tilefwk.measure.replies import WRONG_RESULT
@@ -98,6 +98,8 @@ def _prove(template: BankForm[Any], bank: Mapping[str, str], device: Device) -> 
         return device.run(request, check=False, on_start=lambda: None)
 
     def reads_canary(stock_us: float) -> bool | None:
+        if not canary_can_show(template):
+            return None
         try:
             canary = harness_request(template, template.canary())
         except RunFailedError:  # no record is safe for this key
@@ -120,7 +122,7 @@ def _prove(template: BankForm[Any], bank: Mapping[str, str], device: Device) -> 
                     return RecordProof(name, "wrong", True, False, stock_us[0], note=str(failure))
                 return RecordProof(name, "failed", None, None, stock_us[0], note=str(failure))
             stock_us.append(run(stock))
-            if not is_tie(*stock_us[-2:]):
+            if not is_tie(stock_us[-2], stock_us[-1]):
                 continue
             pairs_us.append((median(stock_us[-2:]), time_us))
             took_effect = took_effect or has_changed(*pairs_us[-1]) or reads_canary(stock_us[-1])

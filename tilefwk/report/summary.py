@@ -195,7 +195,10 @@ def _legend(kernels: Sequence[KernelResult], headers: Container[object]) -> Iter
     if any(kernel.is_worth_measuring for kernel in kernels):
         yield WORTH_MEASURING_NOTE
     if any(k.timing != MEASURED and k.default_us > _DOUBTFUL_GAIN * k.time_us for k in kernels):
-        yield f"Gains over {_DOUBTFUL_GAIN}x are rare on real chips: confirm them with --measure."
+        yield (
+            f"Gains over {_DOUBTFUL_GAIN}x are rare on real chips: "
+            "confirm them with --on-device or --measure."
+        )
     for way, meaning in APPLY_MEANINGS.items():
         if any(_worth_applying(kernel) == way for kernel in kernels):
             yield f"{way}: {meaning}."

@@ -28,7 +28,7 @@ class EntryReader:
         self, database: Database, *, measured: bool = True, index: Index | None = None
     ) -> None:
         """Without `measured`, `exact` passes over measured entries. An open cache has an index."""
-        self._measured = measured
+        self.measured = measured
         self._index = index or Index(database)
         self.wrong = self._index.wrong
         self.asked: set[str] = set()
@@ -82,7 +82,7 @@ class EntryReader:
     def exact(self, op: Op, target: Target, key: FunctionKey) -> KernelPlan | None:
         """The measured plan, else the simulated one."""
         hashes = {key.hash: key}
-        if self._measured:
+        if self.measured:
             measured = measured_key(key, target)
             hashes = {measured.hash: measured, **hashes}
         if not (wanted := self._may_exist(hashes, key.family_hash)):

@@ -27,12 +27,13 @@ def serve(op: Op, target: Target, entries: EntryReader, key: FunctionKey | None 
 def _serve_kernel(op: Op, target: Target, key: FunctionKey, entries: EntryReader) -> KernelPlan:
     wrong = entries.wrong
     if op.tiling:
-        return wrong.without_unread_bank(untuned_plan(op, target, key), target)
-    plan = entries.exact(op, target, key) or _untuned_choice(op, target, key, entries)
-    if not wrong:
-        return plan
-    right = wrong.in_place_of(plan, target) if wrong.of_plan(plan, target) else plan
-    return wrong.without_unread_bank(right, target)
+        plan = untuned_plan(op, target, key)
+    else:
+        plan = entries.exact(op, target, key) or _untuned_choice(op, target, key, entries)
+        if wrong and wrong.of_plan(plan, target):
+            plan = wrong.in_place_of(plan, target)
+    # A graph's stored time is the model's alone.
+    return wrong.without_unread_bank(plan, target) if entries.measured else plan
 
 
 def _untuned_choice(op: Op, target: Target, key: FunctionKey, entries: EntryReader) -> KernelPlan:

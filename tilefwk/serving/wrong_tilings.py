@@ -95,7 +95,8 @@ class WrongTilings:
                 if plan.timing != MEASURED:
                     source = "default" if plan.source == "neighbor" else plan.source
                     plan = replace(untuned_plan(op, target, plan.key), source=source)
-                return replace(plan, lost_route=f"No bank reaches it. Under {toolchain}, {reason}.")
+                where = f"the device ({toolchain})" if toolchain else "the device"
+                return replace(plan, lost_route=f"No bank reaches it. On {where}, {reason}.")
         return plan
 
     def in_place_of(self, plan: KernelPlan, target: Target) -> KernelPlan:

@@ -114,7 +114,10 @@ def plan_in_order(
     entries: EntryReader,
 ) -> MeasurePlan:
     require_budget(settings)
-    reasons = [(kernel, why_left_alone(kernel, settings)) for kernel in kernels]
+    reasons = [
+        (kernel, why_left_alone(kernel, settings) or _why_kept(kernel, settings, entries))
+        for kernel in kernels
+    ]
     reached = tuple(kernel for kernel, reason in reasons if not reason)
     unreached = {kernel.op.label: reason for kernel, reason in reasons if reason}
     plan = MeasurePlan(settings, (), reached, settings.budget, unreached=unreached)
@@ -124,6 +127,14 @@ def plan_in_order(
 def why_left_alone(kernel: KernelJob, settings: MeasureSettings) -> str:
     """A user's command is taken to run any kernel; the shipped harness does not."""
     return why_unreached(template_for(kernel.op, kernel.target)) if settings.installation else ""
+
+
+def _why_kept(kernel: KernelJob, settings: MeasureSettings, entries: EntryReader) -> str:
+    """The harness could not run such a winner again, and would put the default in its place."""
+    op, target = kernel.op, kernel.target
+    held = settings.installation and entries.stored(op, target, measured_key(kernel.key, target))
+    is_kept = held and held.apply not in ("none", "bank", "order")
+    return "it keeps the winner that --measure found under this toolchain tag" if is_kept else ""
 
 
 def require_budget(settings: MeasureSettings) -> None:
