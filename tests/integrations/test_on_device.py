@@ -79,8 +79,7 @@ def test_a_product_goes_from_a_tune_to_a_proven_bank(npu, tmp_path, monkeypatch,
 
 
 def test_an_ignored_bank_costs_two_runs_and_the_route(npu, tmp_path):
-    (simulated,) = tilefwk.tune(workload_of(PRODUCT), direct=True, trials=0).kernels
-    assert simulated.route == "bank"
+    assert tilefwk.tune(workload_of(PRODUCT), direct=True, trials=0).kernels[0].route == "bank"
     npu.behaves(bank="ignored")
     report = tune(PRODUCT, measure_candidates=6, measure_repeats=3)
     assert report.device.runs == 2
@@ -93,7 +92,6 @@ def test_an_ignored_bank_costs_two_runs_and_the_route(npu, tmp_path):
         said, records = exported(tmp_path, "--toolchain", tag)
         assert not records and "the bank is not read" in said
     with Database() as database:
-        assert read_kernel(database, simulated.hash).explanation.route == "none"
         assert len([*_in_store(database, Target(workload_of(PRODUCT).chip, toolchain=TAG))]) == 1
 
     npu.behaves()
@@ -116,6 +114,16 @@ def test_a_record_with_wrong_numbers_is_never_exported(npu, tmp_path, fault, rea
     assert report.kernels[0].route == "none"
     assert not exported(tmp_path, "--toolchain", TAG)[1]
     assert tilefwk.replay(workload_of(PRODUCT)).kernels[0].tiling != failure.tiling
+
+
+def test_the_dashboard_shows_no_route_for_an_ignored_bank(npu):
+    assumed = PRODUCT | {"operator": "", "k": 16384}
+    (simulated,) = tilefwk.tune(workload_of(assumed), direct=True, trials=0).kernels
+    with Database() as database:
+        assert read_kernel(database, simulated.hash).explanation.route == "bank"
+        npu.behaves(bank="ignored")
+        tune(assumed)
+        assert read_kernel(database, simulated.hash).explanation.route == "none"
 
 
 def test_a_canary_that_could_not_show_condemns_no_bank(npu):

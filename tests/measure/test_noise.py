@@ -64,7 +64,7 @@ class DriftingRunner:
         clock = itertools.count(chance.randrange(840))
         self.time_us = lambda: 100 * chance.gauss(1, 0.01) * drift(next(clock))
         self._seed, self._stored_under, self.series = seed, "", {}
-        self.has_failed = self._is_unchecked = self._place_blame = lambda tiling: False
+        self.has_failed = self._is_unchecked = self._recheck_baseline = lambda tiling: False
         self.candidate_hash = str
 
     def samples_us(self, tiling, series):

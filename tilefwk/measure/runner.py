@@ -10,7 +10,6 @@ from tilefwk.cache.key import canonical_json, digest
 from tilefwk.kinds.template import Template
 from tilefwk.measure.command import RunFailedError
 from tilefwk.measure.device import Device
-from tilefwk.measure.replies import WRONG_RESULT
 from tilefwk.measure.requests import harness_request, request_for
 from tilefwk.space import Tiling
 from tilefwk.storage.database import Database
@@ -62,12 +61,12 @@ class KernelRunner:
         self._candidate_hashes: dict[Tiling, str] = {}
         self._baseline: Tiling | None = None
         self.has_worked = False  # in this tune
-        self._suspects: list[Tiling] = []  # failed since the last run that worked
+        self._recent_failures: list[Tiling] = []  # failed since the last run that worked
         stored = read_measurements(database, stored_under)
-        self._wrong = {each.candidate_hash: each for each in stored if _is_wrong(each)}
+        self._wrong = {each.candidate_hash: each for each in stored if each.is_wrong}
         self._died_once = {m.candidate_hash for m in stored if m.failure == _DIED_AMONG_OTHERS}
         self._stored = {
-            each.candidate_hash: _pardoned(each) if self._deserves_retry(each) else each
+            each.candidate_hash: _without_failure(each) if self._deserves_retry(each) else each
             for each in stored
         }
         if any(each.samples_us and each.program != self._program for each in self.measurements):
@@ -99,7 +98,7 @@ class KernelRunner:
         return self.measurement(tiling).failure is not None
 
     def is_wrong(self, tiling: Tiling) -> bool:
-        return _is_wrong(self.measurement(tiling))
+        return self.measurement(tiling).is_wrong
 
     def is_ours(self, tiling: Tiling) -> bool:
         """Whether this very search asked for it, now or before a break."""
@@ -124,7 +123,7 @@ class KernelRunner:
                     is_filed = name == CHECKS or name.startswith(_ELSEWHERE)
                     kept[name if is_filed else f"{_ELSEWHERE}{each.device}: {name}"] += times_us
                 moved = replace(each, samples_us=[], later_us=dict(kept), device="")
-                self.save(moved if _is_wrong(each) else _pardoned(moved))
+                self.save(moved if each.is_wrong else _without_failure(moved))
 
     def start_with(self, baselines: Sequence[Tiling]) -> Tiling:
         """The first that runs. It goes before any candidate, so a broken command costs none.
@@ -133,7 +132,7 @@ class KernelRunner:
         """
         if all(map(self.has_failed, baselines)):
             for baseline in baselines:
-                self.save(_pardoned(self.measurement(baseline)))
+                self.save(_without_failure(self.measurement(baseline)))
         for baseline in baselines:
             if self.run_once(baseline) is not None:
                 self._baseline = baseline
@@ -161,7 +160,7 @@ class KernelRunner:
                 is_short = len(self.samples_us(tiling, series)) < turns[tiling]
                 if (is_short or self._is_unchecked(tiling)) and not self.has_failed(tiling):
                     self._run(tiling, series if is_short else CHECKS)
-                    self._place_blame(tiling)
+                    self._recheck_baseline(tiling)
                 if self.has_failed(tilings[0]):
                     return
 
@@ -172,28 +171,28 @@ class KernelRunner:
         """
         if self._check and tiling not in self._checked_now and not self.has_failed(tiling):
             self._run(tiling, CHECKS)
-            self._place_blame(tiling)
+            self._recheck_baseline(tiling)
         return not self.has_failed(tiling)
 
-    def acquit(self, tiling: Tiling) -> None:
+    def clear_failure(self, tiling: Tiling) -> None:
         """The fault may not be its own. A wrong result stands until the next tune has tried it."""
         known = self.measurement(tiling)
         doubted = replace(known, program="", checked_by=known.checked_by and _DOUBTED)
-        self.save(doubted if self.is_wrong(tiling) else _pardoned(known))
+        self.save(doubted if self.is_wrong(tiling) else _without_failure(known))
 
-    def _place_blame(self, tiling: Tiling) -> None:
+    def _recheck_baseline(self, tiling: Tiling) -> None:
         """If the baseline fails too, the fault lies with the device or the command."""
         if not self.has_failed(tiling):
-            self.has_worked, self._suspects = True, []
+            self.has_worked, self._recent_failures = True, []
         elif tiling == self._baseline:
-            for suspect in self._suspects:
-                self.acquit(suspect)
+            for failed in self._recent_failures:
+                self.clear_failure(failed)
             raise NoBaselineError(self.measurement(tiling).failure)
         elif self._baseline:
-            self._suspects.append(tiling)
-            if not self.has_worked or len(self._suspects) >= _SUSPICIOUS_FAILURES:
+            self._recent_failures.append(tiling)
+            if not self.has_worked or len(self._recent_failures) >= _SUSPICIOUS_FAILURES:
                 self._run(self._baseline, _AFTER_FAILURES)
-                self._place_blame(self._baseline)
+                self._recheck_baseline(self._baseline)
 
     def _run(self, tiling: Tiling, series: str) -> None:
         if self._device.runs >= self._last_run:
@@ -224,14 +223,14 @@ class KernelRunner:
         except RunFailedError as failure:
             reason = "".join(each if each.isprintable() else " " for each in str(failure))
             after = replace(judged, failure=reason)
-            self.overturned += _is_wrong(after) and bool(before.all_samples_us)
+            self.overturned += after.is_wrong and bool(before.all_samples_us)
         finally:
             self.save(after)
 
     def save(self, measurement: Measurement) -> None:
         """In the store, a wrong result stands until that tiling has run well."""
         written = measurement
-        if _is_wrong(measurement):
+        if measurement.is_wrong:
             self._wrong[measurement.candidate_hash] = measurement
         elif wrong := self._wrong.get(measurement.candidate_hash):
             written = replace(
@@ -253,7 +252,7 @@ class KernelRunner:
         """On request, or under another command. Only a check can clear what a check found wrong."""
         if stored.failure in (None, _DIED_AMONG_OTHERS):
             return bool(stored.failure)
-        if _is_wrong(stored) and stored.checked_by not in ("", self._check):
+        if stored.is_wrong and stored.checked_by not in ("", self._check):
             return bool(self._check)
         return self._device.settings.retry_failed or stored.program != self._program
 
@@ -271,9 +270,5 @@ def counted_runs(stored: Sequence[Measurement]) -> int:
     )
 
 
-def _is_wrong(measurement: Measurement) -> bool:
-    return (measurement.failure or "").startswith(WRONG_RESULT)
-
-
-def _pardoned(measurement: Measurement) -> Measurement:
+def _without_failure(measurement: Measurement) -> Measurement:
     return replace(measurement, failure=None, checked_by="")

@@ -118,7 +118,7 @@ def check_served(kernel: KernelJob, device: Device, database: Database, most_run
             return "is not checked, as the budget is spent; raise --measure-budget"
         if not runner.is_wrong(tiling):  # and no baseline tells whether the tiling is to blame
             reason = runner.measurement(tiling).failure
-            runner.acquit(tiling)
+            runner.clear_failure(tiling)
             return f"is not checked, as its run failed ({reason})"
         rejected.add(tiling)
         _remove_measured_entry(kernel, database)

@@ -49,6 +49,8 @@ from tilefwk.sim.constants import Constants
 from tilefwk.sim.program import Program
 from tilefwk.space import Candidates, Check, Parameter, Tiling, as_candidates
 
+_CANARY_SLOWDOWN = 1.5  # by the model, whose error must not hide it
+
 
 class BankTemplate(DenseTemplate, BankForm[MatmulOp]):
     """The default is legal as it stands, whatever its kernel; no bank is ever given it."""
@@ -194,15 +196,19 @@ class BankTemplate(DenseTemplate, BankForm[MatmulOp]):
         ]
 
     def canary(self) -> Tiling:
-        """A quarter of the busy cores; smaller blocks too where that alone would not show."""
+        """A quarter of the busy cores; if that would not show, one core, and then tiny blocks."""
         default = self._default
         block = {"base_m": min(default.base_m, 128), "base_n": min(default.base_n, 128)}
         plain = Choice(*self.complete(block | {"tiling_enable": BASE}))
         base_safe = self._default_is_safe and default.tiling_enable == BASE
         start = default if base_safe else plain
         tasks = ceil_div(self.op.m, start.base_m) * ceil_div(self.op.n, start.base_n)
-        if tasks >= 4:
-            return tuple(start._replace(cores=min(tasks, self.shape.cores) // 4))
+        for cores in (min(tasks, self.shape.cores) // 4, 1) if tasks >= 4 else ():
+            tiling = tuple(start._replace(cores=cores))
+            pair = as_candidates([self.default_tiling(), tiling])
+            default_us, time_us = self.batch_time_us(pair, self.constants)
+            if time_us > _CANARY_SLOWDOWN * default_us:
+                return tiling
         smallest = dict.fromkeys(("base_m", "base_n", "base_k"), 16)
         return self.complete(smallest | {"cores": 1, "tiling_enable": BASE})
 
