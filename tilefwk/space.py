@@ -4,7 +4,7 @@ Op kinds describe a space and searches walk it; neither imports the other.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -121,6 +121,22 @@ class TilingSpace(Space):
 
 def as_candidates(tilings: Iterable[Tiling]) -> Candidates:
     return np.array(list(tilings), dtype=np.int64, ndmin=2)
+
+
+def columns_of(candidates: Candidates) -> list[Numbers]:
+    """Each parameter's values; one plain number where all rows agree, which spares array work."""
+    columns = np.ascontiguousarray(candidates.T)
+    if not len(candidates):
+        return list(columns)
+    varies = (columns != columns[:, :1]).any(axis=1).tolist()
+    return [columns[at] if varies[at] else one for at, one in enumerate(candidates[0].tolist())]
+
+
+def from_columns(columns: Sequence[Numbers]) -> Candidates:
+    rows = np.empty((np.broadcast(*columns).size, len(columns)), np.int64)
+    for at, values in enumerate(columns):
+        rows[:, at] = values
+    return rows
 
 
 def as_tiling(row: Integers) -> Tiling:

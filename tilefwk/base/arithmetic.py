@@ -32,5 +32,12 @@ def round_up(value: Numbers, multiple: Numbers) -> Numbers:
     return ceil_div(value, multiple) * multiple
 
 
+def clamp(value: Numbers, lowest: Numbers, highest: Numbers) -> Numbers:
+    """`np.clip` between two plain numbers, without its overhead of several microseconds."""
+    if isinstance(value, np.ndarray):
+        return np.minimum(np.maximum(value, lowest), highest)
+    return min(max(value, lowest), highest)
+
+
 def round_down(value: int, multiple: int) -> int:
     return value // multiple * multiple

@@ -21,7 +21,7 @@ from tilefwk.kinds.template import OpT, Template
 from tilefwk.sim.constants import Constants
 from tilefwk.sim.engine import simulate
 from tilefwk.sim.program import Program, Simulation
-from tilefwk.space import Candidates, Tiling
+from tilefwk.space import Candidates, Tiling, as_candidates
 
 Array: TypeAlias = NDArray[Any]
 
@@ -46,6 +46,11 @@ class Modelled(Template[OpT]):
     @abstractmethod
     def bound_us(self) -> float:
         """The roofline at the chip's peak rates: no tiling is simulated faster."""
+
+    def times_under_us(self, tiling: Tiling, constant_sets: Sequence[Constants]) -> list[float]:
+        """The closed-form time of one legal tiling under each set of constants."""
+        row = as_candidates([tiling])
+        return [float(self.batch_time_us(row, constants)[0]) for constants in constant_sets]
 
     def simulate(self, launch: LaunchRecord) -> Simulation:
         """The one simulation behind every reported figure."""

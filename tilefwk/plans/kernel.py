@@ -1,5 +1,6 @@
 """A kernel with the tiling chosen for it, and where that tiling came from."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Literal, TypeAlias
@@ -21,7 +22,7 @@ from tilefwk.plans.gains import GainRange, gain_of
 from tilefwk.plans.keys import baseline_key, function_key
 from tilefwk.sim.plausible import plausible_constants
 from tilefwk.sim.program import Simulation
-from tilefwk.space import Tiling, TilingFields, as_candidates
+from tilefwk.space import Tiling, TilingFields
 
 Source: TypeAlias = Literal["tuned", "cache", "neighbor", "default", "pinned"]
 MISSES: tuple[Source, ...] = ("neighbor", "default")
@@ -146,15 +147,16 @@ class KernelPlan:
     @cached_property
     def gain_range(self) -> GainRange | None:
         """The gain under other plausible constants. A measured gain depends on none."""
+        return self._range_around(lambda: gain_of(self.default_us, self.time_us))
+
+    def _range_around(self, gain: Callable[[], float]) -> GainRange | None:
         if self.key.timing != SIMULATED or self.timing != SIMULATED:
             return None
         if self.is_default:
             return 1.0, 1.0
         if self.entry and self.entry.gain_range:
             return self.entry.gain_range[0], self.entry.gain_range[1]
-        return _simulated_range(
-            require_model(self.template), self.values, gain_of(self.default_us, self.time_us)
-        )
+        return _simulated_range(require_model(self.template), self.values, gain())
 
     @property
     def bound_us(self) -> float:
@@ -199,7 +201,7 @@ class KernelPlan:
             default_us=default_us,
             bound_us=self.bound_us,
             baseline_key=baseline_key(self.op, target),
-            gain_range=list(self.gain_range or ()),
+            gain_range=list(self._range_around(partial(gain_of, default_us, time_us)) or ()),
         )
 
     def blobs(self) -> CacheValue:
@@ -214,11 +216,9 @@ def _simulated_range(template: Modelled[Any], tiling: Tiling, gain: float) -> Ga
     """The simulated `gain`, moved as far as other constants move the closed form's gain."""
     declared = kind_named(template.op.kind).model.declared[template.chip.npu_arch]
     stock = require_model(template.stock)
-    pair = (stock, as_candidates([stock.default_tiling()])), (template, as_candidates([tiling]))
-    gains = [
-        gain_of(*(float(each.batch_time_us(row, constants)[0]) for each, row in pair))
-        for constants in (template.constants, *plausible_constants(declared, template.constants))
-    ]
+    sets = template.constants, *plausible_constants(declared, template.constants)
+    defaults_us = stock.times_under_us(stock.default_tiling(), sets)
+    gains = list(map(gain_of, defaults_us, template.times_under_us(tiling, sets)))
     return gain * (min(gains) / gains[0]), gain * (max(gains) / gains[0])
 
 

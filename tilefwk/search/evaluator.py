@@ -54,8 +54,13 @@ class Evaluator:
         """The distinct legal rows that have no result yet."""
         return self.legality.select(candidates, self.timed)
 
-    def evaluate(self, untimed: Candidates, origin: str, *, keep_all: bool = False) -> None:
-        """Time rows that `untimed` gave, as far as the budget goes. Improving steps are kept."""
+    def evaluate(
+        self, untimed: Candidates, origin: str, *, keep_all: bool = False, starts: int = 0
+    ) -> None:
+        """Time rows that `untimed` gave, as far as the budget goes. Improving steps are kept.
+
+        So are the first `starts` rows, whose origin is "start".
+        """
         timed: list[Floats] = []
         before = self.evaluations
         for start in range(0, len(untimed), BATCH_ROWS):
@@ -65,10 +70,11 @@ class Evaluator:
             costs = np.asarray(self._cost(rows), np.float64)
             costs = np.where(np.isfinite(costs), costs, np.inf)
             best_before = np.minimum.accumulate(np.concatenate([[self.best_cost], costs[:-1]]))
-            for row in np.flatnonzero((costs < best_before) | keep_all).tolist():
+            is_start = np.arange(start, start + len(rows)) < starts
+            for row in np.flatnonzero((costs < best_before) | is_start | keep_all).tolist():
                 cost = float(costs[row]) if costs[row] < math.inf else None
-                number = self.evaluations + row + 1
-                self.steps.append(Step(number, as_tiling(rows[row]), cost, origin))
+                number, own = self.evaluations + row + 1, "start" if is_start[row] else origin
+                self.steps.append(Step(number, as_tiling(rows[row]), cost, own))
             if failures := int(np.count_nonzero(np.isinf(costs))):
                 self.legality.rejections[LATE_FAILURE] += failures
             self.evaluations += len(rows)

@@ -56,8 +56,13 @@ class Grid:
             found[:, column] = self.axes[column][:-1].searchsorted(points[:, column])
         return found
 
-    def mutate(self, points: Candidates, random: np.random.Generator) -> Candidates:
-        """Move one parameter of each row, or sometimes more, by a short step or anywhere."""
+    def mutate(
+        self, points: Candidates, random: np.random.Generator, indices: Integers | None = None
+    ) -> Candidates:
+        """Move one parameter of each row, or sometimes more, by a short step or anywhere.
+
+        A caller that has the points' `indices` spares their look-up.
+        """
         if not self.free or not len(points):
             return points
         extra = random.integers(len(points), size=int(EXTRA_MOVES * len(points)))
@@ -65,12 +70,12 @@ class Grid:
         which, step, reach, place = random.random((4, len(rows)))
         columns = np.take(self.free, (which * len(self.free)).astype(np.int64))
         lengths = self.lengths[columns]
-        near = self.indices(points)[rows, columns]
+        near = (self.indices(points) if indices is None else indices)[rows, columns]
         near += _SHORT_STEPS[(step * len(_SHORT_STEPS)).astype(np.int64)]
         stays_near = (reach < 0.5) & (near >= 0) & (near < lengths)
-        indices = np.where(stays_near, near, (place * lengths).astype(np.int64))
+        chosen = np.where(stays_near, near, (place * lengths).astype(np.int64))
         moved = points.copy()
-        moved[rows, columns] = self._values[self.offsets[columns] + indices]
+        moved[rows, columns] = self._values[self.offsets[columns] + chosen]
         return moved
 
     def copy_pairs(
@@ -104,7 +109,8 @@ class Grid:
 
 def cross(first: Candidates, second: Candidates, random: np.random.Generator) -> Candidates:
     """Each value from either parent. Parameters that a rule ties together can move together so."""
-    return np.where(random.integers(2, size=first.shape, dtype=np.bool_), first, second)
+    from_first = random.integers(2, size=first.shape, dtype=np.bool_)
+    return np.asarray(second + (first - second) * from_first)  # np.where is slow on a random mask
 
 
 def product(axes: Sequence[Integers]) -> Integers:

@@ -28,6 +28,8 @@ from tilefwk.space import (
 
 BREADTH = 128  # a trial is dearer than a thousand candidates, so our sampler stays narrow
 AMPLE_BUDGET = 1000  # evaluations
+TRIALS_BEFORE_REFINING = 4  # at least; eight found no better attention tilings
+SHORT_SECONDS = 60  # a limit under this is also checked between the starts and PGO
 EARLIER_TRIALS = 20  # starts and PGO candidates that enter the study
 
 
@@ -62,11 +64,7 @@ def search_tilings(
     trials = _trial_count(settings, budget)
     evaluator = Evaluator(space, cost, budget, settings.seconds)
     random = np.random.default_rng(settings.seed)
-    if starts:
-        evaluator.evaluate(evaluator.untimed(as_candidates(starts)), "start", keep_all=True)
-    if isinstance(space, TilingSpace):
-        share = evaluator.remaining // 2 if trials or settings.refines else evaluator.remaining
-        _run_pgo(evaluator, space, settings, share)
+    _run_starts_and_pgo(evaluator, starts, settings, shares=2 if trials or settings.refines else 1)
     if trials:
         from tilefwk.search.study import run_study
 
@@ -100,18 +98,32 @@ def _trial_count(settings: SearchSettings, budget: int) -> int:
     """A trial takes as long as a thousand batched candidates, so it pays where those are scarce."""
     if settings.trials is not None:
         return settings.trials
-    if budget >= AMPLE_BUDGET:
-        return 0 if settings.sampler is None and settings.refines else USUAL_TRIALS
-    return max(USUAL_TRIALS, AMPLE_BUDGET // budget)
+    least = USUAL_TRIALS
+    if settings.sampler is None and settings.refines:
+        least = 0 if budget >= AMPLE_BUDGET else TRIALS_BEFORE_REFINING
+    return max(least, AMPLE_BUDGET // budget)
 
 
-def _run_pgo(
-    evaluator: Evaluator, space: TilingSpace, settings: SearchSettings, share: int
+def _run_starts_and_pgo(
+    evaluator: Evaluator, starts: Sequence[Tiling], settings: SearchSettings, shares: int
 ) -> None:
-    if not share:
+    """In one batch, since checking and timing one costs as much as hundreds of rows in it.
+
+    PGO gets one of `shares` of the budget that the starts leave.
+    """
+    space, given = evaluator.space, set(starts)
+    batches = [as_candidates(starts)] if starts else []
+    if isinstance(space, TilingSpace):
+        share = max((evaluator.remaining - len(given)) // shares, 1)
+        is_pruning = settings.algo == "pruning"
+        batches += [pruning(space, settings.step_max, share) if is_pruning else core_select(space)]
+    if not batches:
         return
-    if settings.algo == "pruning":
-        candidates = pruning(space, settings.step_max, share)
+    rows = evaluator.untimed(np.concatenate(batches))
+    count = sum(as_tiling(row) in given for row in rows[: len(given)])
+    kept = thin(rows[count:], max(evaluator.remaining - count, 0) // shares)
+    if settings.seconds < SHORT_SECONDS:
+        evaluator.evaluate(rows[:count], "start", keep_all=True)
+        evaluator.evaluate(kept, "pgo")
     else:
-        candidates = core_select(space)
-    evaluator.evaluate(thin(evaluator.untimed(candidates), share), "pgo")
+        evaluator.evaluate(np.concatenate([rows[:count], kept]), "pgo", starts=count)

@@ -31,7 +31,7 @@ def pruning(space: TilingSpace, step_max: int, budget: int) -> Candidates:
         counts = share_out([len(each) for each in sizes], limit)
         sizes = [tile_sizes(axis, step_max, n) for axis, n in zip(axes, counts, strict=True)]
     tiles = product(sizes)
-    tiles = tiles[space.tiles_fit(tiles)]
+    tiles = tiles.compress(space.tiles_fit(tiles), axis=0)
     if not len(tiles):
         return np.empty((0, len(space.parameters)), np.int64)
     if len(tiles) * USUAL_TILINGS <= budget:

@@ -53,11 +53,15 @@ def _offspring(
         else math.inf
     )
     rows = np.flatnonzero(costs <= limit)
-    points = evaluator.points[rows[np.argsort(costs[rows], kind="stable")[:PARENTS_AMONG]]]
-    places = (grid.indices(points) + grid.offsets)[:, grid.free].ravel()
+    rows = rows[np.argsort(costs[rows], kind="stable")[:PARENTS_AMONG]]
+    points = evaluator.points.take(rows, axis=0)  # several times quicker than indexing
+    indices = grid.indices(points)
+    places = (indices[:, grid.free] + grid.offsets[grid.free]).ravel()
     first_rows = np.full(grid.lengths.sum(), len(points))
     np.minimum.at(first_rows, places, np.arange(len(points)).repeat(len(grid.free)))
     is_parent = np.bincount(np.append(first_rows, [0, len(points)]))[:-1]
     best_rows = np.flatnonzero(is_parent)[: min(MOST_PARENTS, count // 4)]
-    first, second = points[best_rows[random.integers(len(best_rows), size=(2, count // 2))]]
-    return np.concatenate([cross(first, second, random), grid.mutate(first, random)])
+    parents = best_rows[random.integers(len(best_rows), size=(2, count // 2))]
+    first, second = points.take(parents, axis=0)
+    crossed = cross(first, second, random)
+    return np.concatenate([crossed, grid.mutate(first, random, indices.take(parents[0], axis=0))])

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tilefwk.base.arithmetic import Floats, Numbers
+from tilefwk.base.arithmetic import Floats, Numbers, clamp
 from tilefwk.hardware import ARCH_A2, Chip
 
 BYTES_PER_US_PER_TBPS = 1e6
@@ -25,9 +25,7 @@ def l2_hit_share(chip: Chip, reuse_distance_bytes: Numbers, usable_share: Number
     LRU makes this a cliff: all hit while the distance fits, and none from 1.5 times that on.
     """
     share = 3 - 2 * reuse_distance_bytes / (chip.l2_bytes * usable_share)
-    if isinstance(share, float):  # NumPy takes twenty times as long over one number
-        return min(max(share, 0.0), 1.0)
-    return np.clip(share, 0.0, 1.0)
+    return clamp(share, 0.0, 1.0)
 
 
 def least_memory_us(chip: Chip, moved_bytes: float, warm: bool) -> float:

@@ -60,7 +60,7 @@ def closed_form_us(problem: Problem, chip: Chip, tiles: Tiles, constants: Consta
         return time_us
     product = _product(problem, chip, tiles, layout, constants)
     time_us = time_us + product_us(chip, product, layout.waves, constants)
-    if np.any(layout.slices > 1):
+    if np.count_nonzero(layout.slices > 1):
         core_us = _merge_cycles(problem, chip, layout, constants) / chip.clock_mhz
         memory_us = merge_traffic_us(problem, chip, layout, constants)
         merge_us = contended_us(core_us, memory_us, constants["overlap"])
@@ -156,7 +156,9 @@ def product_of(
     wait = constants["load_wait_cycles"] + constants["miss_wait_cycles"] * miss_share
     step_wait = wait * np.maximum(a_loads, b_loads) / steps
     # One L1 buffer of several blocks is emptied at the cube's pace, not at that of MTE1.
-    paced_by_cube = (tiles.l1_buffers == 1) & (np.minimum(a_loads, b_loads) < steps)
+    paced_by_cube = tiles.l1_buffers == 1
+    if np.count_nonzero(paced_by_cube):
+        paced_by_cube = paced_by_cube & (np.minimum(a_loads, b_loads) < steps)
     stages = [
         Stage("issue", "scalar"),
         Stage("load L1", "MTE2", buffers=tiles.l1_buffers, held_for=1 + paced_by_cube),

@@ -38,7 +38,7 @@ _WORTH_LEAVING = 0.03  # gaps below this are ties, which the larger block wins
 
 def block_sizes(ladder: tuple[int, ...], length: int, unit: int) -> tuple[int, ...]:
     """The ladder's aligned sizes, cut off at one block for the whole axis."""
-    return tuple(sorted({min(round_up(size, unit), round_up(length, unit)) for size in ladder}))
+    return tuple(sorted({round_up(min(size, length), unit) for size in ladder}))
 
 
 def slice_counts(problem: Problem, chip: Chip) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tilefwk.base.arithmetic import Floats, Integers, Mask, round_up
+from tilefwk.base.arithmetic import Floats, Integers, Mask, Numbers, round_up
 from tilefwk.base.errors import InputError
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.hardware import ARCH_950
@@ -79,10 +79,12 @@ class DenseTemplate(
         )
 
     def tiles_fit(self, tiles: Integers) -> Mask:
-        filled = fill_buffers(
-            self.problem, self.chip, {"base_m": tiles[:, 0], "base_n": tiles[:, 1]}
+        """With one fractal along K, and single buffers."""
+        base_m, base_n = tiles.T
+        least = Tiles(*[1] * len(Tiles._fields))._replace(
+            base_m=base_m, base_n=base_n, base_k=self.problem.alignments[2]
         )
-        return np.asarray(all_hold(buffer_checks(self.problem, self.chip, filled)))
+        return np.asarray(all_hold(buffer_checks(self.problem, self.chip, least)))
 
     def tilings_for_tiles(self, tiles: Integers) -> Candidates:
         counts = slice_counts(self.problem, self.chip)
@@ -213,9 +215,17 @@ class DenseTemplate(
     def batch_time_us(self, candidates: Candidates, constants: Constants) -> Floats:
         times_us = np.empty(len(candidates))
         for part in self.in_batches(np.arange(len(candidates))):
-            tiles = Tiles.of(candidates[part])
+            tiles = Tiles.of(candidates.take(part, axis=0))
             times_us[part] = cost.closed_form_us(self.problem, self.chip, tiles, constants)
         return times_us
+
+    def times_under_us(self, tiling: Tiling, constant_sets: Sequence[Constants]) -> list[float]:
+        """In one pass, with an array for each constant."""
+        arrays = {name: np.array([each[name] for each in constant_sets]) for name in self.constants}
+        return list(self._time_us(tiling, arrays).tolist())
+
+    def _time_us(self, tiling: Tiling, constants: Mapping[str, Numbers]) -> Numbers:
+        return cost.closed_form_us(self.problem, self.chip, Tiles(*tiling), constants)
 
     @staticmethod
     def in_batches(rows: Integers) -> Iterator[Integers]:

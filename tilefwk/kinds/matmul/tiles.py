@@ -1,14 +1,16 @@
 """The tiling parameters, the limits on them, and how they cut a problem into tasks."""
 
 from collections.abc import Iterator
+from functools import reduce
+from operator import ne, or_
 from typing import NamedTuple
 
 import numpy as np
 
-from tilefwk.base.arithmetic import Numbers, ceil_div, round_up
+from tilefwk.base.arithmetic import Numbers, ceil_div, clamp, round_up
 from tilefwk.hardware import ARCH_950, ARCH_A2, Chip
 from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES, Problem
-from tilefwk.space import Candidates, Check, Tiling
+from tilefwk.space import Candidates, Check, Tiling, columns_of, from_columns
 
 LARGEST_FIELD = 2**15  # above any size that fits a buffer, and products of three fit in int64
 _BUFFER_COUNTS = ("l1_buffers", "l0_buffers", "l0c_buffers")
@@ -32,7 +34,7 @@ class Tiles(NamedTuple):
 
     @classmethod
     def of(cls, candidates: Candidates) -> "Tiles":
-        return cls(*np.ascontiguousarray(candidates.T))
+        return cls(*columns_of(candidates))
 
     @classmethod
     def leading(cls, tiling: Tiling) -> "Tiles":
@@ -40,7 +42,7 @@ class Tiles(NamedTuple):
         return cls(*tiling[: len(cls._fields)])
 
     def as_candidates(self) -> Candidates:
-        return np.column_stack(np.broadcast_arrays(*self)).astype(np.int64)
+        return from_columns(self)
 
 
 class Layout(NamedTuple):
@@ -80,8 +82,8 @@ def most_slices(problem: Problem, chip: Chip) -> int:
 
 
 def tile_checks(problem: Problem, chip: Chip, given: Tiles) -> Iterator[Check]:
-    tiles = Tiles(*(np.minimum(np.maximum(value, 1), LARGEST_FIELD) for value in given))
-    outside = sum(kept != value for kept, value in zip(tiles, given, strict=True))
+    tiles = Tiles(*(clamp(value, 1, LARGEST_FIELD) for value in given))
+    outside = reduce(or_, map(ne, reversed(tiles), reversed(given)))
     yield Check("range", outside, 0, f"every parameter must be from 1 to {LARGEST_FIELD}")
     message = "a split K needs its {used} blocks to meet at a barrier, but {limit} run at once"
     yield Check("cores", tiles.cores * (tiles.split_k > 1), chip.cube_cores, message)

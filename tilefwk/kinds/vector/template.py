@@ -5,7 +5,7 @@ from functools import cached_property, lru_cache, reduce
 
 import numpy as np
 
-from tilefwk.base.arithmetic import Floats, Integers, Mask, ceil_div
+from tilefwk.base.arithmetic import Floats, Integers, Mask, ceil_div, clamp
 from tilefwk.base.errors import InputError
 from tilefwk.base.limits import MAX_BLOCKS
 from tilefwk.cache.launch import LaunchRecord
@@ -147,9 +147,9 @@ class VectorTemplate(
         most = "it is 0 or 1" if self.layout.may_spread else "only a plain reduction can be spread"
         yield Check("spread", np.where(spread < 0, 2, spread), int(self.layout.may_spread), most)
         sizes = (
-            np.clip(tile_rows, 1, _LARGEST_SIDE),
-            np.clip(tile_cols, 1, _LARGEST_SIDE),
-            np.clip(buffers, 1, 2),
+            clamp(tile_rows, 1, _LARGEST_SIDE),
+            clamp(tile_cols, 1, _LARGEST_SIDE),
+            clamp(buffers, 1, 2),
         )
         message = "needs {used:,} bytes of the {limit:,} that the reserve leaves"
         if len(candidates) == 1:

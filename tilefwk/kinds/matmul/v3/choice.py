@@ -24,7 +24,7 @@ from tilefwk.kinds.matmul.v3.knowledge import (
     splits_k_over_cores,
 )
 from tilefwk.kinds.pinning import plain_name
-from tilefwk.space import Candidates
+from tilefwk.space import Candidates, columns_of, from_columns
 
 
 class Choice(NamedTuple):
@@ -59,13 +59,10 @@ class Choice(NamedTuple):
 
     @classmethod
     def of(cls, candidates: Candidates) -> "Choice":
-        return cls(*np.ascontiguousarray(candidates.T))
+        return cls(*columns_of(candidates))
 
     def as_candidates(self) -> Candidates:
-        rows = np.zeros((np.broadcast(*self).size, len(self)), np.int64)
-        for column, values in enumerate(self):
-            rows[:, column] = values
-        return rows
+        return from_columns(self)
 
 
 FIRST_OPTIONAL = Choice._fields.index("single_core_m")
@@ -98,7 +95,7 @@ def knowledge_of(shape: Shape, choice: Choice) -> Knowledge:
     """Needs values from `LEAST` to `MOST`."""
     task: tuple[Numbers, ...] = choice.base_m, choice.base_n, shape.k
     holds_a = holds_b = splits = splits_k_over_cores(choice.tiling_enable)
-    if np.any(splits):
+    if np.count_nonzero(splits):
         holds_a, holds_b = (
             splits & (choice.iterate_order != 0),
             splits & (choice.iterate_order == 0),
@@ -190,11 +187,12 @@ def within_range(choice: Choice) -> Choice:
 
 
 def _unless_set(given: Numbers, follows: Numbers) -> Numbers:
-    return np.where(given, given, follows) if np.count_nonzero(given) else follows
+    return np.where(given, given, follows) if isinstance(given, np.ndarray) else given or follows
 
 
 def _l2_axis(size: int, base: Numbers, passes: Numbers, block: Numbers) -> tuple[Numbers, Numbers]:
     """The count of tiles, and the tasks along each."""
     tasks = ceil_div(size, base)
     even = ceil_div(tasks, passes)
-    return _unless_set((block > 0) * passes, ceil_div(tasks, even)), _unless_set(block, even)
+    given_count = (block > 0) * passes if np.count_nonzero(block) else 0
+    return _unless_set(given_count, ceil_div(tasks, even)), _unless_set(block, even)

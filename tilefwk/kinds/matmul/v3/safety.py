@@ -35,14 +35,14 @@ def safety_checks(shape: Shape, chip: Chip, record: Knowledge) -> Iterator[Check
     yield Check("order", record.iterateOrder, 1, "iterateOrder must be 0 or 1")
     yield Check("l2_order", record.l2IterateOrder, 2, "l2IterateOrder must be 0, 1 or 2")
     yield from _buffer_checks(shape, chip, record)
-    if np.any(is_base):
+    if np.count_nonzero(is_base):
         yield from _only_where(is_base, _base_checks(shape, record))
-    if np.any(is_split):
+    if np.count_nonzero(is_split):
         yield from _only_where(is_split, _split_checks(shape, record))
 
 
 def _only_where(applies: Numbers, checks: Iterator[Check]) -> Iterator[Check]:
-    if np.all(applies):
+    if np.asarray(applies).all():
         return checks
     return (Check(each.name, each.used * applies, each.limit, each.message) for each in checks)
 

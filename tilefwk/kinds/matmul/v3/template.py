@@ -1,11 +1,12 @@
 """The template of the stock MatMulV3: the vendor's default, and what its bank can safely hold."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
+from operator import ne, or_
 
 import numpy as np
 
-from tilefwk.base.arithmetic import Floats, Integers, Mask, ceil_div
+from tilefwk.base.arithmetic import Floats, Integers, Mask, Numbers, ceil_div, clamp
 from tilefwk.base.errors import InputError
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.kinds.bank_file import BankRecord
@@ -92,18 +93,15 @@ class BankTemplate(DenseTemplate, BankForm[MatmulOp]):
         return dict.fromkeys(OPTIONAL, 0) | named
 
     def checks(self, candidates: Candidates) -> Iterator[Check]:
-        columns, outside = np.ascontiguousarray(candidates.T), np.False_
-        least, most = columns.min(axis=1, initial=1), columns.max(axis=1, initial=0)
-        if (least < LEAST).any() or (most > MOST).any():
-            given, columns = columns, np.clip(columns.T, LEAST, MOST).T
-            outside = (columns != given).any(axis=0)
+        given = Choice.of(candidates)
+        choice = Choice(*map(clamp, given, LEAST, MOST))
+        outside = reduce(or_, map(ne, reversed(choice), reversed(given)))
         yield Check("range", outside, 0, "sizes and counts must be from 1 to what a buffer holds")
-        choice, is_default = Choice(*columns), self._is_default(candidates)
         slices = np.where(splits_k_over_cores(choice.tiling_enable), choice.cores, 1)
         message = "K is split only by tiling_enable 3, and then over all of `cores`"
         yield Check("split_k", choice.split_k != slices, 0, message)
         checks = safety_checks(self.shape, self.chip, knowledge_of(self.shape, choice))
-        if not is_default.any() or self._default_is_safe:
+        if self._default_is_safe or not (is_default := self._is_default(candidates)).any():
             yield from checks
             return
         for check in checks:
@@ -247,17 +245,22 @@ class BankTemplate(DenseTemplate, BankForm[MatmulOp]):
 
     def batch_time_us(self, candidates: Candidates, constants: Constants) -> Floats:
         time_us = partial(cost.closed_form_us, self.problem, self.chip, constants=constants)
-        times_us, is_default = np.empty(len(candidates)), self._is_default(candidates)
-        if is_default.any():
-            times_us[is_default] = time_us(self._kernel(self._vendor), self._vendor)
-        kernels = candidates[:, Choice._fields.index("tiling_enable")]
-        for enable in (BASE, CORES_SPLIT_K):
-            kernel = cost.Kernel(enable, self.shape.conversions)
-            for rows in self.in_batches(np.flatnonzero((kernels == enable) & ~is_default)):
-                times_us[rows] = time_us(
-                    kernel, knowledge_of(self.shape, Choice.of(candidates[rows]))
-                )
+        times_us, is_apart = np.empty(len(candidates)), np.zeros(len(candidates), np.bool_)
+        kernels = [cost.Kernel(enable, self.shape.conversions) for enable in (BASE, CORES_SPLIT_K)]
+        vendor_kernel = self._kernel(self._vendor)
+        if vendor_kernel not in kernels and (is_apart := self._is_default(candidates)).any():
+            times_us[is_apart] = time_us(vendor_kernel, self._vendor)
+        enables = candidates[:, Choice._fields.index("tiling_enable")]
+        for kernel in kernels:
+            chosen = np.flatnonzero((enables == kernel.tiling_enable) & ~is_apart)
+            for rows in self.in_batches(chosen):
+                choice = Choice.of(candidates.take(rows, axis=0))
+                times_us[rows] = time_us(kernel, knowledge_of(self.shape, choice))
         return times_us
+
+    def _time_us(self, tiling: Tiling, constants: Mapping[str, Numbers]) -> Numbers:
+        record = self._knowledge(tiling)
+        return cost.closed_form_us(self.problem, self.chip, self._kernel(record), record, constants)
 
     def program(self, launch: LaunchRecord, constants: Constants) -> Program:
         record = _fields_of(TilingData.from_bytes(launch.tiling_data))

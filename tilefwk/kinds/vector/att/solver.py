@@ -55,8 +55,10 @@ def core_select(
         for model in _feasible_models(problem, chip, cases):
             long_transfers = model.v2 and not config.att_enable_multicore_ub_tradeoff
             trade_offs = [TradeOff(*shares, long_transfers) for shares in CORE_SELECT_SHARES]
-            tiles = dict.fromkeys(choose_tiles(model, limits, trade_offs))
-            for tile, cores in tiles:
+            chosen = choose_tiles(model, limits, trade_offs)
+            # Limits that give a core as many tiles finish alike.
+            alike = {(tile, ceil_div(model.tile_count(tile), n)): (tile, n) for tile, n in chosen}
+            for tile, cores in alike.values():
                 final, per_core = finish(model, tile, cores, config.att_accuracy_level)
                 if (key := (model.case.spreads, final, per_core)) not in solutions:
                     blocks = ceil_div(model.tile_count(final), per_core)
