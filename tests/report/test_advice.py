@@ -165,3 +165,9 @@ def test_kernels_that_run_at_once_share_that_time(tmp_path):
     saved = {each.action.split()[1]: each.saves_us for each in advice}
     assert [saved["Sigmoid"], saved["Exp"]] == pytest.approx([0.75 * saved["Sqrt"]] * 2)
     assert sum(each.share for each in advice) < 1
+
+
+def test_a_workload_is_compared_with_a_later_workload(tmp_path):
+    cast = {"kind": "vector", "op": "Cast", "dtype": "fp16", "out_dtype": "fp32"}
+    (first,) = advice_of(write_ops(tmp_path, [cast | {"inputs": [[4096, 4096]]}], name="w.json"))
+    assert " AFTER.json " in first.command

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from tilefwk.base.commands import command_line
 from tilefwk.kinds.target import Target
@@ -51,9 +52,9 @@ class Commands:
         return self.line("tune", *(["--on-device"] if is_stock else ["--measure", "COMMAND"]))
 
     def comparing(self) -> str | None:
-        """With a profile that is taken after the change."""
+        """With an input of the same form, from after the change."""
         soc, kv_lens = self.options["soc"], self.options["kv_lens"]
-        paths = [self.path, "AFTER.csv"]
+        paths = [self.path, f"AFTER{Path(self.path).suffix}"]
         return command_line("compare", paths, soc=soc, kv_lens=kv_lens) if self.path else None
 
 
