@@ -77,7 +77,8 @@ def test_a_modelled_kernel_runs_the_winner_of_its_neighbour():
         seen.append(tiles)
         return 50 if seen[6:] and tiles == seen[6] else 80
 
-    (first,) = tune(MATMUL, measure=time_us, trials=0).kernels
-    wider = MATMUL | {"k": 2 * MATMUL["k"]}
+    own = MATMUL | {"operator": "own"}  # whose default at the second size has other tiles
+    (first,) = tune(own, measure=time_us, trials=0).kernels
+    wider = own | {"k": 2 * MATMUL["k"]}
     second = tune(wider, measure=time_us, trials=0, measure_candidates=2)
     assert (first.time_us, second.time_us, second.device.runs) == (50, 50, 3 + 10)
