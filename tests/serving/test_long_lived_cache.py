@@ -5,6 +5,7 @@ import time
 import tilefwk
 from support.cli import MATMUL, write_ops
 from tilefwk.storage.database import Database
+from tilefwk.storage.entries import remove_entries
 from tilefwk.storage.inventory import count_lookups
 
 SOC = "910B2"
@@ -60,3 +61,16 @@ def test_a_lookup_before_a_fork_is_counted_once(tmp_path):
     fork_after_a_lookup(tmp_path, "count")
     with Database() as database:
         assert count_lookups(database) == {"cache": 2}
+
+
+def test_another_layers_op_keeps_its_own_name_and_loses_a_removed_entry(tmp_path):
+    tune(tmp_path, MATMUL)
+    first, second, third = (tilefwk.make_op(**MATMUL | {"name": name}) for name in "abc")
+    with tilefwk.open_cache(read_only=True) as cache:
+        stored = cache.lookup(first, SOC)
+        plan = cache.lookup(second, SOC)
+        assert (plan.source, plan.op.name) == ("cache", "b")
+        with Database() as database, database.writing() as connection:
+            remove_entries(connection, [stored.hash])
+        cache.refresh()
+        assert cache.lookup(third, SOC).source == "default"

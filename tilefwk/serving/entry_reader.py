@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection, Iterable
 from functools import cached_property
+from typing import TypeAlias
 
 from tilefwk.base.errors import DamagedEntryError
 from tilefwk.cache.blobs import CacheValue
@@ -17,6 +18,8 @@ from tilefwk.serving.index import Index
 from tilefwk.serving.neighbors import Family
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_entries
+
+Rows: TypeAlias = dict[str, Entry | DamagedEntryError | None]  # by hash; None where there is none
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +37,7 @@ class EntryReader:
         self.asked: set[str] = set()
         self.asked_families: set[str] = set()
         self._database = database
-        self._entries: dict[str, Entry | DamagedEntryError | None] = {}
+        self._entries: Rows = {}
         self._plans: dict[str, KernelPlan] = {}
 
     @property
@@ -45,10 +48,18 @@ class EntryReader:
     def functions(self) -> FunctionCache:
         return FunctionCache(load=self._load_blobs)
 
+    def asked_rows(self) -> Rows:
+        return {each: self._entries[each] for each in self.asked & self._entries.keys()}
+
+    def reuse(self, rows: Rows) -> None:
+        """Another reader's `asked_rows`, if none has changed since."""
+        self._entries |= rows
+
     def fetch(self, hashes: Iterable[str]) -> None:
         """Read many rows in few queries."""
         new = [each for each in dict.fromkeys(hashes) if each not in self._entries]
-        self._entries |= dict.fromkeys(new) | read_entries(self._database, new)
+        if new:
+            self._entries |= dict.fromkeys(new) | read_entries(self._database, new)
 
     def entry(self, op: Op, key: FunctionKey) -> Entry | None:
         function_hash = key.hash
@@ -102,6 +113,8 @@ class EntryReader:
 
     def _may_exist(self, hashes: Collection[str], family_hash: str) -> list[str]:
         self.asked.update(hashes)
+        if self._index.is_offline:
+            return [each for each in hashes if each in self._entries]
         return self._index.may_exist(hashes, family_hash)
 
     def _load_blobs(self, function_hash: str) -> CacheValue | None:

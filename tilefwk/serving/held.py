@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tilefwk.hardware import Chip
 from tilefwk.kinds.record import Op
 from tilefwk.plans.composite import Plan
+from tilefwk.serving.entry_reader import Rows
 from tilefwk.serving.usage import Tally
 from tilefwk.storage.changes import Changed
 
@@ -25,6 +26,7 @@ class Served:
     hashes: set[str]  # the entries that were asked for, whether or not they exist
     family_hashes: set[str]  # the families that were asked for a neighbour
     planned_at: float
+    rows: Rows | None  # of a hit: what an op that differs only in its bookkeeping would read
 
 
 class HeldPlans:
@@ -34,6 +36,7 @@ class HeldPlans:
         self.by_id: dict[int, Served] = {}
         self.hits: OrderedDict[Hashable, Served] = OrderedDict()
         self.misses: OrderedDict[Hashable, Served] = OrderedDict()
+        self.hits_by_problem: dict[str, Served] = {}  # the newest of each
         self.drops = 0
         self.lock = threading.Lock()
 
@@ -43,8 +46,10 @@ class HeldPlans:
         with self.lock:
             if drops == self.drops and plans.setdefault(fields, served) is served:
                 self.by_id[id(served.op)] = served
+                if served.rows:
+                    self.hits_by_problem[served.plan.key.problem] = served
                 if len(plans) > most:
-                    self.by_id.pop(id(plans.popitem(last=False)[1].op), None)
+                    self._release(plans.popitem(last=False)[1])
 
     def answer_by_id(self, fields: Hashable, served: Served, op: Op) -> None:
         """From now on this op finds the plan at once, in place of the equal op that did."""
@@ -67,10 +72,15 @@ class HeldPlans:
 
     def drop(self, is_outdated: Callable[[Served], bool]) -> None:
         with self.lock:
-            self.drops += 1
             for plans in (self.hits, self.misses):
                 for fields in [fields for fields, each in dict.items(plans) if is_outdated(each)]:
-                    self.by_id.pop(id(plans.pop(fields).op), None)
+                    self._release(plans.pop(fields))
+            self.drops += 1  # last, or a plan could be made from the rows of one that is to go
+
+    def _release(self, served: Served) -> None:
+        self.by_id.pop(id(served.op), None)
+        if served.rows and self.hits_by_problem.get(problem := served.plan.key.problem) is served:
+            del self.hits_by_problem[problem]
 
     def begin_in_child(self) -> None:
         """The plans still hold after a fork, but their counts are the parent's to write."""

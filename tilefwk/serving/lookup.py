@@ -139,17 +139,19 @@ class TilingCache:
 
     def _plan(self, op: Op, soc: str | Chip, fields: Hashable) -> Served:
         keys = self._keys_for(soc)
-        target, drops = keys.target, self._plans.drops
+        target, key, drops = keys.target, keys.key(op), self._plans.drops
         entries = EntryReader(self._database, index=self._mirror.index)
+        if (twin := self._plans.hits_by_problem.get(key.problem)) and twin.rows:
+            entries.reuse(twin.rows)
         try:
-            plan = without_stalls(serve, op, target, entries, keys.key(op))
+            plan = without_stalls(serve, op, target, entries, key)
         except StoreError as error:
             self._go_offline(error)
             return self._plan(op, soc, fields)  # from memory alone
         tally, is_miss = Tally(op, target, plan), plan.source in MISSES
-        served = Served(
-            op, soc, plan, tally, is_miss, entries.asked, entries.asked_families, monotonic()
-        )
+        asked, rows = entries.asked, None if is_miss else entries.asked_rows()
+        families = entries.asked_families
+        served = Served(op, soc, plan, tally, is_miss, asked, families, monotonic(), rows)
         self._plans.hold(fields, served, drops)
         return served
 
