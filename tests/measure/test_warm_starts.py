@@ -4,6 +4,8 @@ import math
 from collections import Counter
 from statistics import mean
 
+import pytest
+
 from support.cli import MATMUL
 from support.devices import FakeDevice, tune
 
@@ -37,6 +39,26 @@ def test_later_shapes_take_half_the_runs_and_only_under_the_same_toolchain():
     assert tune(*map(shaped, SIZES), measure=device).evaluations == 0
     assert tune(shaped(SIZES[1]), measure=device, toolchain="other").device.runs == COLD_RUNS
     assert tune(shaped(SIZES[1]), measure=device, measure_candidates=40).device.runs > 20
+
+
+@pytest.mark.parametrize("sampler", ["tpe", "random", "nsgaii", "bruteforce"])
+def test_another_sampler_drives_cold_and_warm_searches(sampler):
+    def tried(n, **options):
+        tilings = []
+
+        def time_us(run):
+            tilings.append(tuple(run["tiling"].values()))
+            return drifting_us(run)
+
+        (kernel,) = tune(shaped(n), measure=time_us, measure_candidates=12, **options).kernels
+        assert not tilings or kernel.time_us < kernel.default_us
+        return set(tilings)
+
+    cold = tried(SIZES[0], sampler=sampler)
+    assert len(cold) == 13  # with the baseline
+    assert cold != tried(SIZES[0], toolchain="other")
+    assert not tried(SIZES[0], sampler=sampler)
+    assert tried(SIZES[1], sampler=sampler)
 
 
 def test_a_last_winner_that_is_only_a_local_best_does_not_end_the_search():

@@ -14,6 +14,7 @@ ROUNDS_IN_BUDGET = 8
 LEAST_GAIN = 0.001  # a round that gains less counts as idle
 IDLE_ROUNDS = 2  # in a row, that end the search
 IDLE_SMALL_ROUNDS = 3
+SMALL_ROUND = 32  # candidates
 MOST_PARENTS = 32
 PARENTS_AMONG = 512  # of the best points
 
@@ -26,7 +27,7 @@ def refine(evaluator: Evaluator, grid: Grid, random: np.random.Generator) -> Non
             evaluator.evaluate(rest, "refine")
             return
     size = min(max(evaluator.remaining // ROUNDS_IN_BUDGET, 4), LARGEST_ROUND)
-    patience = IDLE_ROUNDS if size == LARGEST_ROUND else IDLE_SMALL_ROUNDS
+    patience = IDLE_SMALL_ROUNDS if size <= SMALL_ROUND else IDLE_ROUNDS
     evaluator.evaluate(evaluator.untimed(grid.sample(size, random)), "refine")
     idle = 0
     while evaluator.remaining and idle < patience and evaluator.best_cost < math.inf:

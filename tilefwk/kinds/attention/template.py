@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tilefwk.base.arithmetic import Floats, Integers, Mask, ceil_div, round_up
+from tilefwk.base.arithmetic import Floats, Integers, Mask, ceil_div, clamp, round_up
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.kinds.attention import tiling_data, timing
 from tilefwk.kinds.attention.defaults import default_settings, is_vendor_rule
@@ -32,6 +32,7 @@ from tilefwk.space import (
     TilingSpace,
     Violation,
     as_candidates,
+    columns_of,
 )
 from tilefwk.split import POLICIES, describe_grid, end_point_faults, flash_decode_records
 
@@ -135,7 +136,7 @@ class AttentionTemplate(Modelled[AttentionOp], Executable[AttentionOp], TilingSp
         return fields
 
     def checks(self, candidates: Candidates) -> Iterator[Check]:
-        return self.shape.checks(Settings(*np.clip(candidates, -1, 2**31 - 1).T))
+        return self.shape.checks(Settings(*columns_of(clamp(candidates, -1, 2**31 - 1))))
 
     def late_checks(self, tiling: Tiling) -> Iterator[Check]:
         plan = self._plan(tiling)
