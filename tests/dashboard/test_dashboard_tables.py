@@ -9,12 +9,15 @@ from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
 from support.dashboard import FORMULA_NAME, MARKUP_NAME, client_of
+from support.formats import FIXTURES, restore_store
 from support.postgres import PASSWORD
 from support.stores import made_up_entry, sql, store
 from tilefwk.dashboard import downloads
+from tilefwk.plans.results import KernelResult
 from tilefwk.storage.browsing import ENTRY_ORDERS, RESULT_ORDERS
 from tilefwk.storage.database import Database
 from tilefwk.storage.runs import recorded_run, save_results
+from tilefwk.storage.usage import Miss, queue_misses
 
 
 def names(client, path="/api/entries", **query):
@@ -58,6 +61,35 @@ def test_wildcards_and_quotes_are_searched_as_text(database_url):
         assert names(client, q=search) == [found]
     assert names(client, q="matmul /") == ["a/b"]
     assert names(client, q="\0") == []
+
+
+def test_a_size_is_found_whole_and_a_hash_only_by_its_start(database_url):
+    given_names = ["8x64", "640", "Cast int64", "kv64"]
+    entries = [made_up_entry(number, name=name) for number, name in enumerate(given_names)]
+    store(*entries, made_up_entry(9, name="sized", sizes=[64.0, 8.0]))
+    client = client_of()
+    assert set(names(client, q="64")) == {"8x64", "kv64", "sized"}
+    assert (names(client, q="8x64"), names(client, q="64X8")) == (["8x64"], ["sized"])
+    assert names(client, q=entries[1].key.hash[:6]) == ["640"]
+    assert names(client, q=entries[1].key.hash[6:]) == []
+    with Database() as database, database.writing() as connection:
+        request = {"op": {"kind": "gone", "m": 64, "n": 8}}
+        queue_misses(connection, [Miss("b", "h", "missed", "gone", "chip", 1, 1.0, request)])
+    assert [names(client, "/api/misses", q=size) for size in ("64x8", "6")] == [["missed"], []]
+
+
+def test_the_runs_of_format_1_get_their_routes_and_savings(database_url):
+    restore_store(FIXTURES / "format-0001", database_url)
+    client = client_of()
+    rows = client.get("/api/runs/1/kernels").json()["rows"]
+    assert {row["is_tie"] for row in rows} == {True, False}
+    for row in rows:
+        result = KernelResult(
+            **{name: row[name] for name in KernelResult.__match_args__ if name in row}
+        )
+        assert (row["route"], row["saved_us"]) == (result.route, pytest.approx(result.saved_us))
+        assert client.get(f"/kernels/{row['hash']}").status_code == 200
+    assert all(client.get(path).status_code == 200 for path in ("/", "/runs/1", "/misses"))
 
 
 def test_a_runs_kernels_sort_and_its_timings_are_never_added_up(database_url):
@@ -108,6 +140,9 @@ def test_failed_and_killed_runs_are_failures_and_a_live_one_is_not(database_url)
         sql(database_url, "UPDATE tilefwk_runs SET status='running', started_at=0 WHERE id=2")
         with recorded_run(database, "tune", "c", "chip", {}):
             overview = client_of().get("/api/overview").json()
+            for status, run_id in [("failed", 1), ("interrupted", 2), ("running", 3)]:
+                found = client_of().get("/api/runs", params={"q": status}).json()["rows"]
+                assert [run["id"] for run in found] == [run_id]
     assert [(run["id"], run["error"]) for run in overview["failures"]] == [
         (2, None),
         (1, "the disk is full"),

@@ -48,6 +48,8 @@ def row_gain_text(row: Mapping[str, Any]) -> str:
     """The terminal's own words for a stored result, entry or total."""
     if row.get("source") == "default":
         return "-"
+    if row.get("is_refuted") and not row["is_tie"] and row["gain"] > 1:
+        return "refuted"
     return text.stored_gain_text(row["default_us"], row["time_us"], row.get("gain_range"))
 
 

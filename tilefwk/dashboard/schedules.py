@@ -4,7 +4,7 @@ from tilefwk.base.errors import InputError
 from tilefwk.dashboard.commands import schedule_command
 from tilefwk.dashboard.runs import run_fields
 from tilefwk.flows.schedule_status import schedule_statuses
-from tilefwk.schedules.definitions import file_versions, read_schedule
+from tilefwk.schedules.definitions import read_schedule, schedule_names
 from tilefwk.storage.browsing import Fields
 from tilefwk.storage.database import Database
 from tilefwk.storage.schedule_runs import last_finished_run, last_run
@@ -13,7 +13,7 @@ from tilefwk.storage.schedule_runs import last_finished_run, last_run
 def read_schedule_rows(database: Database) -> tuple[list[Fields], list[Fields]]:
     """Those that can be read, and those that cannot."""
     schedules, unreadable = [], []
-    for name in _names():
+    for name in schedule_names():
         try:
             schedules.append(read_schedule(name))
         except InputError as error:
@@ -28,14 +28,10 @@ def read_schedule_rows(database: Database) -> tuple[list[Fields], list[Fields]]:
 
 def read_regressions(database: Database) -> list[Fields]:
     """A finding stands until its schedule meets another profile, or is removed."""
-    runs = ((name, last_finished_run(database, name)) for name in _names())
+    runs = ((name, last_finished_run(database, name)) for name in schedule_names())
     return [
         each | {"schedule": name, "run_id": run.id}
         for name, run in runs
         if run
         for each in run.summary.get("regressions", ())
     ]
-
-
-def _names() -> list[str]:
-    return sorted(name.removesuffix(".json") for name in file_versions())

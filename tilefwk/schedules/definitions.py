@@ -115,7 +115,7 @@ def read_schedule(name: str) -> Schedule:
 def read_schedules() -> list[Schedule]:
     """By name. A damaged file gets a warning, and does not hide the others."""
     schedules = []
-    for name in _names():
+    for name in schedule_names():
         try:
             schedules.append(read_schedule(name))
         except InputError as error:
@@ -141,7 +141,7 @@ def _folder() -> Path:
     return home_folder() / "schedules"
 
 
-def _names() -> list[str]:
+def schedule_names() -> list[str]:
     return sorted(path.stem for path in _folder().glob("*.json"))
 
 
@@ -153,7 +153,7 @@ def _file(name: str) -> Path:
 
 
 def _existing_file(name: str) -> Path:
-    path, names = _file(name), _names()
+    path, names = _file(name), schedule_names()
     if name not in names:
         fix = suggest(name, names) if names else "add one with `tilefwk schedule add`"
         raise InputError(f"there is no schedule {name}", fix)

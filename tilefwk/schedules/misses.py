@@ -74,6 +74,7 @@ def tune_backlog(
                 remove_misses(connection, [wanted.miss.bucket])
         rows.append(
             {"kernel": wanted.name, "reason": wanted.reason, "outcome": outcome, "problem": problem}
+            | {"hash": wanted.miss.hash if wanted.miss else ""}
         )
         is_late |= outcome == TUNED and time.monotonic() > deadline
     tuned = Counter(row["reason"] for row in rows if row["outcome"] == TUNED)

@@ -67,7 +67,7 @@ def unstored_winner(problem: Problem, launch: Launch) -> int:
         return _Tuning(problem, launch, database).winner()
 
 
-class _Timer:
+class _ConfigBenchmark:
     """What the device calls for each run."""
 
     def __init__(self, problem: Problem, launch: Launch) -> None:
@@ -90,8 +90,8 @@ class _Tuning:
         self._problem, self._launch, self._database = problem, launch, database
         self._key = function_key(problem.op, problem.target)
         self._tilings = problem.template.tilings
-        self._timer = _Timer(problem, launch)
-        self._device = Device(MeasureSettings(self._timer, device=device_name(launch.kernel)))
+        self._benchmark = _ConfigBenchmark(problem, launch)
+        self._device = Device(MeasureSettings(self._benchmark, device=device_name(launch.kernel)))
         self._device.warned.add("alarm")  # Triton has no timeout in any thread
         self._sizes = sizes_digest(launch)
         self._runner = KernelRunner(
@@ -118,7 +118,7 @@ class _Tuning:
         op, soc = problem.op, problem.target.chip.name
         with recorded_run(database, "autotune", op.label, soc, {"device": op.device}, 1) as run_id:
             with kept_buffers(self._launch) as buffers:
-                self._timer.buffers = buffers
+                self._benchmark.buffers = buffers
                 position = self._time(self._judge(known, buffers))
                 arguments = self._launch.hook_arguments(problem.configs[position])
                 problem.tuner.pre_hook(arguments, reset_only=True)
