@@ -41,7 +41,7 @@ def test_later_shapes_take_half_the_runs_and_only_under_the_same_toolchain():
     assert tune(shaped(SIZES[1]), measure=device, measure_candidates=40).device.runs > 20
 
 
-@pytest.mark.parametrize("sampler", ["tpe", "random", "nsgaii", "bruteforce"])
+@pytest.mark.parametrize("sampler", ["tpe", "nsgaii", "bruteforce"])
 def test_another_sampler_drives_cold_and_warm_searches(sampler):
     def tried(n, **options):
         tilings = []
@@ -58,6 +58,7 @@ def test_another_sampler_drives_cold_and_warm_searches(sampler):
     assert len(cold) == 13  # with the baseline
     assert cold != tried(SIZES[0], toolchain="other")
     assert not tried(SIZES[0], sampler=sampler)
+    assert len(tried(SIZES[0], sampler="random" if sampler == "tpe" else "tpe") - cold) == 12
     assert tried(SIZES[1], sampler=sampler)
 
 

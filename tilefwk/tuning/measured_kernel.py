@@ -154,6 +154,8 @@ def _runner(
     kernel: KernelJob, template: Template[Any], device: Device, database: Database, most_runs: int
 ) -> KernelRunner:
     search = [measured_key(kernel.key, kernel.target).hash, kernel.search.seed]
+    if sampler := kernel.search.sampler_name:  # another's runs are free, and spend none of its own
+        search.append(sampler)
     return KernelRunner(
         template,
         device,
