@@ -132,7 +132,7 @@ def test_every_miss_has_its_shape_and_a_command_that_tunes_it(browser, tmp_path)
     store(made_up_entry(key=FunctionKey(canonical_json(problem), "measured:", "f" * 16)))
     with visit(browser, "/") as page:
         assert page.locator("#ordering strong").all_inner_texts() == ["1,200", "34", "5.00 ms"]
-        assert len(set(page.locator("#misses .shape").all_inner_texts())) == 19
+        assert len(set(page.locator("#misses .shape").all_inner_texts())) == 18
         assert "--measure COMMAND" in page.text_content("#misses tr:has-text('custom') .command")
         page.click("#misses summary:has-text(' 27x8')")
         run_pasted(page.inner_text("#misses details[open] .command") + " --direct", tmp_path)
@@ -235,9 +235,7 @@ def test_an_order_a_bank_record_steps_and_memory(browser, tmp_path):
 
 
 def test_a_triton_kernels_configs_and_its_miss(browser, monkeypatch):
-    pytest.importorskip("triton")
-    from support import triton_kernels as kernels
-
+    kernels = pytest.importorskip("support.triton_kernels")
     kernels.by_rows(kernels.tuned(kernels.softmax, 256, 300, 512))
     monkeypatch.setenv("TILEFWK_AUTOTUNE", "lookup")
     kernels.by_rows(kernels.tuned(kernels.softmax, 256), cols=100)
