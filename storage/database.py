@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from sqlalchemy import Connection, Engine, Executable, Table, inspect, text
 from sqlalchemy.exc import DBAPIError
@@ -21,6 +21,7 @@ WAIT_SECONDS = 60.0  # for another writer
 SHORT_WAIT_SECONDS = 2.0  # for a write that can be done without
 _SHRINK_WAIT_MS = 10_000
 _MAX_PARAMETERS = 500  # in one IN list
+Value = TypeVar("Value")
 # A phrase in the driver's message: what to do about it.
 _FIXES = {
     "not a database": "point TILEFWK_DB at a tilefwk store, or move this file away",
@@ -205,6 +206,6 @@ def upsert(connection: Connection, table: Table) -> Any:
     return postgresql.insert(table)
 
 
-def in_batches(values: Sequence[str]) -> Iterator[Sequence[str]]:
+def in_batches(values: Sequence[Value]) -> Iterator[Sequence[Value]]:
     for start in range(0, len(values), _MAX_PARAMETERS):
         yield values[start : start + _MAX_PARAMETERS]

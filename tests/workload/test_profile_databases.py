@@ -1,7 +1,7 @@
 """The profiler's SQLite file gives what its CSV gives."""
 
 import random
-from dataclasses import astuple
+from dataclasses import replace
 
 import pytest
 
@@ -29,7 +29,7 @@ def launches(workload):
 def test_it_gives_the_same_workload_as_the_csv(tmp_path, version, caplog):
     ours, text = both(tmp_path, step(), version)
     assert (ours.ops, ours.skipped) == (text.ops, text.skipped)
-    assert astuple(ours.profile)[:-1] == astuple(text.profile)[:-1]
+    assert replace(ours.profile, launches=None) == replace(text.profile, launches=None)
     assert launches(ours) == launches(text)
     assert launches(ours)[0][3] == (24, {"aic_mac": 0.5, "aic_mte2": pytest.approx(0.25, 1e-4)})
     assert not caplog.text

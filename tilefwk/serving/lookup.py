@@ -21,13 +21,13 @@ from tilefwk.plans.kernel import MISSES
 from tilefwk.plans.keys import KeyWriter
 from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.serving.held import Served
-from tilefwk.serving.mirror import Mirror
 from tilefwk.serving.planner import serve
+from tilefwk.serving.store_view import StoreView
 from tilefwk.serving.targets import Setup
 from tilefwk.serving.usage import Tally, UsageWriter
 from tilefwk.split import without_stalls
 from tilefwk.storage.forking import delaying_forks
-from tilefwk.storage.impatient import ImpatientDatabase
+from tilefwk.storage.timeouts import DatabaseWithTimeouts
 
 _BACKGROUND_SECONDS = 1.0
 _MISS_RECHECK_SECONDS = 0.05  # a miss looks this often whether the store has changed
@@ -49,11 +49,11 @@ class TilingCache:
 
     def __init__(self, url: str, read_only: bool, setup: Setup, token: bytes = b"") -> None:
         self._opened_with = url, read_only, setup, token or os.urandom(16)
-        self._database = ImpatientDatabase(url, read_only=read_only)
-        self._database.patient_thread = threading.current_thread()
-        self._mirror = Mirror(self._database)
-        self._database.patient_thread = None
-        self._plans = self._mirror.plans
+        self._database = DatabaseWithTimeouts(url, read_only=read_only)
+        self._database.background_thread = threading.current_thread()
+        self._view = StoreView(self._database)
+        self._database.background_thread = None
+        self._plans = self._view.plans
         self._keys_for = lru_cache(maxsize=64)(
             lambda soc: KeyWriter(setup.target(find_chip(soc) if isinstance(soc, str) else soc))
         )
@@ -131,7 +131,7 @@ class TilingCache:
     def _look_for_new_entries(self, known: Served | None) -> None:
         """A server is asked only for a miss that has lasted, so that new shapes cost no query."""
         self._recheck_at = monotonic() + _MISS_RECHECK_SECONDS
-        is_behind = self._mirror.is_behind()
+        is_behind = self._view.is_behind()
         if is_behind is None and known:
             is_behind = monotonic() - known.planned_at > _MISS_RECHECK_SECONDS
         if is_behind:
@@ -140,7 +140,7 @@ class TilingCache:
     def _plan(self, op: Op, soc: str | Chip, fields: Hashable) -> Served:
         keys = self._keys_for(soc)
         target, key, drops = keys.target, keys.key(op), self._plans.drops
-        entries = EntryReader(self._database, index=self._mirror.index)
+        entries = EntryReader(self._database, index=self._view.index)
         if (twin := self._plans.hits_by_problem.get(key.problem)) and twin.rows:
             entries.reuse(twin.rows)
         try:
@@ -157,13 +157,13 @@ class TilingCache:
 
     def _refresh(self, *, wait: bool) -> None:
         try:
-            if not self._mirror.index.is_offline:
-                self._mirror.refresh(wait=wait, in_lookup=not wait)
+            if not self._view.index.is_offline:
+                self._view.refresh(wait=wait, in_lookup=not wait)
         except StoreError as error:
             self._go_offline(error)
 
     def _go_offline(self, error: StoreError) -> None:
-        self._mirror.index.is_offline = True
+        self._view.index.is_offline = True
         self._retry_at = monotonic() + _RETRY_SECONDS
         self._usage.warn_once("serving default tilings", error)
 
@@ -172,7 +172,7 @@ class TilingCache:
         self._usage = UsageWriter(self._database)
         self._background = None
         self._starting = threading.RLock()
-        self._mirror.begin_in_child()
+        self._view.begin_in_child()
 
     def _start(self) -> None:
         with self._starting:
@@ -180,7 +180,7 @@ class TilingCache:
                 self._refresh(wait=True)
                 stop = threading.Event()
                 thread = threading.Thread(None, self._run, "tilefwk", [stop], daemon=True)
-                self._database.patient_thread = thread
+                self._database.background_thread = thread
                 thread.start()
                 # Unlike atexit's, these also run when a process of multiprocessing ends.
                 self._background = thread, stop, Finalize(None, self.close, exitpriority=0)
@@ -199,15 +199,15 @@ class TilingCache:
     def _take_turn(self, is_last: bool) -> None:
         try:
             if is_last:
-                self._mirror.refresh(wait=False)
+                self._view.refresh(wait=False)
             elif monotonic() > self._retry_at:
-                self._mirror.catch_up()
+                self._view.catch_up()
         except StoreError as error:
             self._go_offline(error)
         else:
             if is_last:
                 self._usage.flush(_LAST_WAIT_SECONDS)
-            elif not self._mirror.index.is_offline:
+            elif not self._view.index.is_offline:
                 self._usage.flush_if_due()
         self._usage.gather()
 

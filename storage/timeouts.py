@@ -10,16 +10,16 @@ from sqlalchemy import Engine, Executable, Row, event
 from tilefwk.storage import engines
 from tilefwk.storage.database import Database
 
-PATIENCE_SECONDS = 2.0
+READ_TIMEOUT_SECONDS = 2.0
 _SERVER_LOCK_MS = 50  # no writer of ours blocks a reader; a migration or a VACUUM FULL does
 
 
-class ImpatientDatabase(Database):
-    patient_thread: threading.Thread | None = None  # nobody waits for this one's reads
+class DatabaseWithTimeouts(Database):
+    background_thread: threading.Thread | None = None  # nobody waits for this one's reads
 
     def rows(self, query: Executable, parameters: dict[str, Any] | None = None) -> list[Row[Any]]:
         read = super().rows
-        if self._file or threading.current_thread() is self.patient_thread:
+        if self._file or threading.current_thread() is self.background_thread:
             return read(query, parameters)
         # A server may keep its connections open and answer nothing, which no driver setting ends.
         answer: Future[list[Row[Any]]] = Future()
@@ -32,13 +32,13 @@ class ImpatientDatabase(Database):
 
         threading.Thread(target=ask, name="tilefwk-read", daemon=True).start()
         try:
-            return answer.result(PATIENCE_SECONDS)
+            return answer.result(READ_TIMEOUT_SECONDS)
         except TimeoutError:
             raise self._failure("the connection has stopped answering") from None
 
     @cached_property
     def _reader(self) -> Engine:
-        engine = engines.make_engine(self._url, writes=False, wait_seconds=PATIENCE_SECONDS)
+        engine = engines.make_engine(self._url, writes=False, wait_seconds=READ_TIMEOUT_SECONDS)
         if not self._file:
             setting = f"SET LOCAL lock_timeout = {_SERVER_LOCK_MS}"
             event.listen(engine, "begin", lambda connection: connection.exec_driver_sql(setting))

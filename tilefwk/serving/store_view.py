@@ -15,7 +15,7 @@ from tilefwk.storage.entries import read_hashes
 _LONGEST_FILTERING_SECONDS = 0.5  # in one turn, so that a huge store holds up no other work
 
 
-class Mirror:
+class StoreView:
     """Its methods raise StoreError, and leave it as it was."""
 
     def __init__(self, database: Database) -> None:
