@@ -238,7 +238,7 @@ def test_a_triton_kernels_configs_and_its_miss(browser, monkeypatch):
     kernels = pytest.importorskip("support.triton_kernels")
     kernels.by_rows(kernels.tuned(kernels.softmax, 256, 300, 512))
     monkeypatch.setenv("TILEFWK_AUTOTUNE", "lookup")
-    kernels.by_rows(kernels.tuned(kernels.softmax, 256), cols=100)
+    kernels.by_rows(kernels.tuned(kernels.softmax, 256, 512), cols=100)
     for cache in list(_caches.values()):  # which writes the miss
         cache.close()
     with visit(browser, "/") as page:
