@@ -236,7 +236,7 @@ def test_an_order_a_bank_record_steps_and_memory(browser, tmp_path):
 
 def test_a_triton_kernels_configs_and_its_miss(browser, monkeypatch):
     kernels = pytest.importorskip("support.triton_kernels")
-    kernels.by_rows(kernels.tuned(kernels.softmax, 256, 300, 512))
+    kernels.by_rows(kernels.tuned(kernels.softmax, 256, 128, 512))  # 128 leaves columns out
     monkeypatch.setenv("TILEFWK_AUTOTUNE", "lookup")
     kernels.by_rows(kernels.tuned(kernels.softmax, 256, 512), cols=100)
     for cache in list(_caches.values()):  # which writes the miss
@@ -247,4 +247,5 @@ def test_a_triton_kernels_configs_and_its_miss(browser, monkeypatch):
         page.goto("/runs/1")
         page.click("#table tbody a >> nth=0")
         expect(page.locator("#configs .badge")).to_have_text(["timed", "out", "winner"])
-        assert "power of 2" in page.inner_text("#configs tr:has(.out)")
+        kernel = page.request.get(page.url.replace("/kernels/", "/api/kernels/")).json()
+        assert kernel["explanation"]["configs"][1]["reason"] in page.text_content("#configs")
