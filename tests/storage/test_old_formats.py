@@ -112,7 +112,8 @@ def test_every_old_tiling_is_still_found_for_its_problem_and_legal(fixture, data
         assert earlier
         for entry in earlier if op.kind != "graph" else ():
             template = untuned_plan(op, target).template
-            assert template.describe(pinned_tiling(template, entry.tiling)) == entry.tiling
+            today = template.describe(pinned_tiling(template, entry.tiling))
+            assert {name: today[name] for name in entry.tiling} == entry.tiling  # it may have more
 
 
 def test_old_history_can_be_read(fixture, database):
