@@ -142,3 +142,11 @@ def test_the_best_savers_follow_when_the_biggest_kernels_are_ties():
     assert max(map(len, text.splitlines())) <= 100
     assert "…" not in text
     assert "Tuning saves most" not in printed(big, ratio, saver, top=2)
+
+
+def test_a_gain_over_a_kernel_that_no_timing_covers_is_only_worth_measuring():
+    op = tilefwk.make_op(kind="matmul", dtype="bf16", m=4096, n=5120, k=25600, trans_b=True)
+    report = tilefwk.tune(tilefwk.make_workload([op], "910B4"), direct=True)
+    (result,) = report.kernels
+    assert (result.gain > 1.5, result.gain_range[0], result.is_worth_measuring) == (True, 1, True)
+    assert report.advice[0].action.startswith("Worth measuring")

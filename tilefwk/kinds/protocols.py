@@ -56,6 +56,11 @@ class Modelled(Template[OpT]):
         """The one simulation behind every reported figure."""
         return simulate(self.program(launch, self.constants))
 
+    @property
+    def default_is_extrapolated(self) -> bool:
+        """Whether the default's time rests on what no timing shows, so that a gain over it may be none."""
+        return False
+
     def reference_tilings(self) -> dict[str, Tiling]:
         """Other tilings that the vendor offers, by name; their gain is not ours to claim."""
         return {}

@@ -219,7 +219,8 @@ def _simulated_range(template: Modelled[Any], tiling: Tiling, gain: float) -> Ga
     sets = template.constants, *plausible_constants(declared, template.constants)
     defaults_us = stock.times_under_us(stock.default_tiling(), sets)
     gains = list(map(gain_of, defaults_us, template.times_under_us(tiling, sets)))
-    return gain * (min(gains) / gains[0]), gain * (max(gains) / gains[0])
+    least, most = gain * (min(gains) / gains[0]), gain * (max(gains) / gains[0])
+    return min(least, 1.0) if stock.default_is_extrapolated else least, most
 
 
 def plan_of(

@@ -139,6 +139,11 @@ class BankTemplate(DenseTemplate, BankForm[MatmulOp]):
     def default_tiling(self) -> Tiling:
         return tuple(self._default)
 
+    @property
+    def default_is_extrapolated(self) -> bool:
+        """Whether such a kernel's fp32 sums stay in L2 decides its time several times over."""
+        return bool(splits_own_k(self._vendor.tilingEnable))
+
     def _is_default(self, candidates: Candidates) -> Mask:
         default = self._default
         found: Mask = (candidates[:, 1] == default.base_m) & (candidates[:, 2] == default.base_n)

@@ -50,7 +50,7 @@ def _fitting_tiles(model: CaseModel) -> tuple[Integers, Integers]:
             middle = (others + high + 1) // 2
             fits = problem.ub_use(*(sizes, middle)[::order]) <= model.ub_limit
             others, high = np.where(fits, middle, others), np.where(fits, high, middle - 1)
-        _check_count(int(others.sum()))
+            _check_count(int(others.sum()))  # the sum only grows
         starts = np.repeat(np.cumsum(others) - others, others)
         sizes, others = np.repeat(sizes, others), np.arange(len(starts)) - starts + 1
     return (sizes, others) if first.cut == "rows" else (others, sizes)
@@ -59,7 +59,7 @@ def _fitting_tiles(model: CaseModel) -> tuple[Integers, Integers]:
 def _check_count(tiles: int) -> None:
     if tiles > MAX_GOLDEN_TILES:
         raise InputError(
-            f"Golden would try {tiles:,} tiles, and the limit is {MAX_GOLDEN_TILES:,}",
+            f"Golden would try {tiles:,} tiles or more, and the limit is {MAX_GOLDEN_TILES:,}",
             "use AxesReorder or HighPerf",
             "autofuse_att_algorithm",
         )
