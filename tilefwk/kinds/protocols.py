@@ -58,7 +58,7 @@ class Modelled(Template[OpT]):
 
     @property
     def default_is_extrapolated(self) -> bool:
-        """Whether the default's time rests on what no timing shows, so that a gain over it may be none."""
+        """Whether the default's time rests on what no timing shows, so a gain may be none."""
         return False
 
     def reference_tilings(self) -> dict[str, Tiling]:
