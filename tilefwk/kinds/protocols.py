@@ -58,7 +58,7 @@ class Modelled(Template[OpT]):
 
     @property
     def default_is_extrapolated(self) -> bool:
-        """Whether the default's time rests on what no timing shows, so a gain may be none."""
+        """Whether the default's time rests on too few timings to rule out a gain of none."""
         return False
 
     def reference_tilings(self) -> dict[str, Tiling]:
