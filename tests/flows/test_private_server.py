@@ -1,5 +1,6 @@
 """`tune` with no server configured. The tests share one home, whose first use is slow."""
 
+import re
 import signal
 import sqlite3
 import sys
@@ -47,9 +48,7 @@ def first_use(tmp_path_factory):
             lambda: all(not each.has_ended() and each.descendants for each in commands)
         )
         results = [each.result() for each in commands]
-    assert not [
-        each.stderr for each in commands if "Flow run" in each.stderr or "rror" in each.stderr
-    ]
+        assert not [each.stderr for each in commands if re.search("Flow run|rror", each.stderr)]
     return SimpleNamespace(home=home, path=path, commands=commands, results=results)
 
 
