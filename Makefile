@@ -9,8 +9,9 @@ VLLM_PYTHON := .venv/vllm/bin/python
 demo: .venv/.user
 	$(BIN)/tilefwk demo
 
+# Three workers keep two cores busy, since many tests wait for a server or a schedule.
 test: .venv/.dev .venv/.python3.10 .venv/.torch .venv/.upstream-triton
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 soak: .venv/.dev .venv/.torch
 	TILEFWK_SOAK=1 $(BIN)/pytest --numprocesses 2 tests/faults/test_kills.py tests/faults/test_races.py \
