@@ -37,7 +37,7 @@ def _hit_seconds() -> list[float]:
     import triton.language as tl
 
     import tilefwk
-    from tilefwk.hardware import find_chip
+    from tilefwk.base.hardware import find_chip
     from tilefwk.integrations.triton.script import StandInDriver
 
     @triton.jit

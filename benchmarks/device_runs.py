@@ -12,7 +12,7 @@ from typing import Any
 import tilefwk
 from benchmarks.comparing import SOC, Row, ratio
 from benchmarks.kernel_families import HELPFUL, MISLEADING, SIZES, KernelFamily, Point
-from tilefwk.plans.results import Report
+from tilefwk.serving.plans.results import Report
 
 _NOISE = 0.004
 _SEEDS = range(3)

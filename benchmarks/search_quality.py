@@ -13,7 +13,7 @@ import numpy as np
 
 from benchmarks.comparing import Row, kernel_tuner_adapter, ratio
 from benchmarks.kernels import KERNELS, indexer
-from tilefwk.hardware import find_chip
+from tilefwk.base.hardware import find_chip
 from tilefwk.kinds.registry import parse_op, template_for
 from tilefwk.kinds.target import Target
 from tilefwk.kinds.template import Template

@@ -15,7 +15,7 @@ from benchmarks.comparing import SOC
 from benchmarks.kernels import Fields
 from benchmarks.processes import write_workload
 from tilefwk.cache.entry import Entry
-from tilefwk.plans.results import Report
+from tilefwk.serving.plans.results import Report
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import columns_of
 from tilefwk.storage.tables import entries

@@ -8,11 +8,11 @@ from importlib.metadata import version
 from typing import Any
 
 from tilefwk.base.errors import InputError, TilefwkError
+from tilefwk.base.hardware.chip import known_chips
 from tilefwk.base.limits import MAX_WORKERS
-from tilefwk.hardware.chip import known_chips
 from tilefwk.kinds.registry import kind_names
 from tilefwk.kinds.target import Target
-from tilefwk.plans.keys import model_fingerprint
+from tilefwk.serving.plans.keys import model_fingerprint
 from tilefwk.tuning.workers import Pool, Work
 
 _CONNECT_SECONDS = 5

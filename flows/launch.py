@@ -1,8 +1,8 @@
 """Running work in a Prefect flow, from a process that may not have imported Prefect yet."""
 
 from tilefwk.flows.connection import connected
-from tilefwk.plans.results import Report
 from tilefwk.schedules.summary import JobSummary
+from tilefwk.serving.plans.results import Report
 from tilefwk.storage.database import Database
 from tilefwk.tuning.pending import PendingWork
 from tilefwk.tuning.run import Progress

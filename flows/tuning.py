@@ -9,8 +9,8 @@ from pydantic import SecretStr
 
 from tilefwk.flows.dask_pool import dask_pool
 from tilefwk.flows.tasks import Sealed, task_runner
-from tilefwk.plans.results import Report
 from tilefwk.report.rows import artifact_rows
+from tilefwk.serving.plans.results import Report
 from tilefwk.storage.database import Database
 from tilefwk.tuning.options import TuneOptions
 from tilefwk.tuning.pending import PendingWork

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from tilefwk.base.errors import InputError, MissError, StoreError, TilefwkError
     from tilefwk.integrations.triton import autotune, patch_triton
     from tilefwk.integrations.triton.compiler import check_triton
-    from tilefwk.kinds.attention.order_requests import order_requests
+    from tilefwk.kinds.attention.order.order_requests import order_requests
     from tilefwk.search.discrete import minimize
     from tilefwk.search.sampler import SurrogateSampler
     from tilefwk.workload import load
@@ -48,7 +48,7 @@ _MODULES = {
     "load": "workload",
     "minimize": "search.discrete",
     "SurrogateSampler": "search.sampler",
-    "order_requests": "kinds.attention.order_requests",
+    "order_requests": "kinds.attention.order.order_requests",
     "autotune": "integrations.triton",
     "patch_triton": "integrations.triton",
     "check_triton": "integrations.triton.compiler",

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tilefwk.base.errors import InputError, MissError
-from tilefwk.hardware import find_chip
+from tilefwk.base.hardware import find_chip
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.registry import parse_op
-from tilefwk.plans.results import Report
+from tilefwk.serving.plans.results import Report
 from tilefwk.serving.targets import require_workload, resolve_setup
 from tilefwk.workload import Workload
 
@@ -16,9 +16,9 @@ if TYPE_CHECKING:
 
     from optuna.samplers import BaseSampler
 
-    from tilefwk.calibrate.calibration import CalibrationReport
-    from tilefwk.measure.settings import Program
     from tilefwk.serving.lookup import TilingCache
+    from tilefwk.tuning.calibrate.calibration import CalibrationReport
+    from tilefwk.tuning.device.settings import Program
     from tilefwk.tuning.workers import Pool
 
 Settings = Mapping[str, object]
@@ -152,8 +152,8 @@ def fit_calibration(
 
     The kinds that it predicts better are saved under `name`, by default that of the chip.
     """
-    from tilefwk.calibrate.observations import calibrate
     from tilefwk.storage.database import Database
+    from tilefwk.tuning.calibrate.observations import calibrate
 
     workloads = tuple(map(require_workload, workloads))
     with Database(url, read_only=True) as database:

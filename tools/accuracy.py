@@ -17,10 +17,10 @@ from matplotlib.figure import Figure
 from timings.matmul import RANKED
 
 import tilefwk
-from tilefwk.calibrate.fitting import Observation, held_out_times_us
 from tilefwk.kinds.registry import kind_named
-from tilefwk.plans.gains import TIE_RATIO
-from tilefwk.plans.results import KernelResult
+from tilefwk.serving.plans.gains import TIE_RATIO
+from tilefwk.serving.plans.results import KernelResult
+from tilefwk.tuning.calibrate.fitting import Observation, held_out_times_us
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/accuracy.md"

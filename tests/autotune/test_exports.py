@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 import tilefwk
 from support.triton_kernels import torch, triton
 from support.verdicts import kernels_text, module_of, verdict_of
-from tilefwk.export.kernels import exported_kernels
-from tilefwk.export.python_settings import pypto_module, triton_module
 from tilefwk.kinds.target import Target
+from tilefwk.report.export.kernels import exported_kernels
+from tilefwk.report.export.python_settings import pypto_module, triton_module
 from tilefwk.report.listing import list_kernels
 from tilefwk.storage.database import Database
 

@@ -5,7 +5,7 @@ import pytest
 
 import tilefwk
 from support.cli import ADD, GRAPH, MATMUL, run, run_json, write_ops
-from tilefwk.hardware import ARCH_950, ARCH_A2
+from tilefwk.base.hardware import ARCH_950, ARCH_A2
 from tilefwk.search.settings import SearchSettings
 from tilefwk.serving.targets import resolve_setup
 from tilefwk.sim.calibrations import load_calibration, save_calibration, saved_calibration_names

@@ -4,7 +4,7 @@ import pytest
 
 import tilefwk
 from support.cli import ADD, run_json, write_ops
-from tilefwk.hardware import ARCH_A2
+from tilefwk.base.hardware import ARCH_A2
 from tilefwk.kinds.pinning import pinned_tiling
 from tilefwk.kinds.registry import parse_op, template_for
 from tilefwk.kinds.target import Target

@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tilefwk.calibrate.fitting import Observation, held_out_times_us, thinned
+from tilefwk.tuning.calibrate.fitting import Observation, held_out_times_us, thinned
 
 LABELS = st.lists(st.sampled_from("abcdefgh"), min_size=1, max_size=30)
 

@@ -10,7 +10,7 @@ import pytest
 
 import tilefwk
 from support.reference import ROOT, shared
-from tilefwk.hardware import ARCH_950
+from tilefwk.base.hardware import ARCH_950
 from tilefwk.kinds.registry import kind_named
 
 FITTED_KINDS = pytest.mark.parametrize("kind", ["vector", "matmul", "attention"])

@@ -17,8 +17,8 @@ from support.dashboard import MARKUP_NAME, tune
 from support.profiles import csv_text, step
 from support.reference import shared
 from support.stores import made_up_entry, store
+from tilefwk.base.hardware.memory import Memory
 from tilefwk.cache.key import FunctionKey, canonical_json
-from tilefwk.hardware.memory import Memory
 from tilefwk.report.text import gain_text, time_text
 from tilefwk.schedules.definitions import MissesJob, Schedule, TuneJob, save_schedule
 from tilefwk.schedules.jobs import run_schedule

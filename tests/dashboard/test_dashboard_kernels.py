@@ -6,7 +6,7 @@ import tilefwk
 from support.cli import ADD, MATMUL, write_ops
 from support.dashboard import FORMULA_NAME, MARKUP_NAME, client_of, tune
 from support.stores import sql
-from tilefwk.hardware import ARCH_A2
+from tilefwk.base.hardware import ARCH_A2
 from tilefwk.sim.calibrations import save_calibration
 from tilefwk.sim.constants import Calibration
 

@@ -13,7 +13,7 @@ from support.formats import FIXTURES, restore_store
 from support.postgres import PASSWORD
 from support.stores import made_up_entry, sql, store
 from tilefwk.dashboard import downloads
-from tilefwk.plans.results import KernelResult
+from tilefwk.serving.plans.results import KernelResult
 from tilefwk.storage.browsing import ENTRY_ORDERS, RESULT_ORDERS
 from tilefwk.storage.database import Database
 from tilefwk.storage.runs import recorded_run, save_results

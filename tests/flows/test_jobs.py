@@ -9,7 +9,7 @@ from sqlalchemy import func, select
 import tilefwk
 from support.cli import ATTENTION, GRAPH, MATMUL, write_ops
 from support.tunes import newest_run
-from tilefwk.hardware import find_chip
+from tilefwk.base.hardware import find_chip
 from tilefwk.kinds.registry import kind_named
 from tilefwk.kinds.target import Target
 from tilefwk.schedules.definitions import (

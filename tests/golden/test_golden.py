@@ -15,9 +15,9 @@ import yaml
 
 import tilefwk
 from tilefwk.autofuse import AutoFuseConfig
-from tilefwk.hardware import find_chip
+from tilefwk.base.hardware import find_chip
 from tilefwk.kinds.target import Target
-from tilefwk.plans.composite import unserved
+from tilefwk.serving.plans.composite import unserved
 
 RESULTS = Path(__file__).with_name("results.json")
 OPS = yaml.safe_load(Path(__file__).with_name("kernels.yaml").read_text())["ops"]

@@ -5,7 +5,7 @@ import pytest
 
 from support.reference import shared
 from tilefwk.base.errors import InputError
-from tilefwk.hardware import find_chip
+from tilefwk.base.hardware import find_chip
 
 PLATFORM = """\
 # A part that the table lacks

@@ -3,7 +3,7 @@ import tempfile
 import pytest
 
 from support.npu import StandIn, forking_harness
-from tilefwk.measure import installation, settings
+from tilefwk.tuning.device import installation, settings
 
 
 @pytest.fixture

@@ -9,12 +9,12 @@ from typer.testing import CliRunner
 import tilefwk
 from support.cli import only_line, run, write_ops
 from support.devices import CUSTOM
-from tilefwk.calibrate.observations import _in_store
 from tilefwk.cli.main import build_app
 from tilefwk.dashboard.kernel import read_kernel
 from tilefwk.kinds.bank_file import bank_path, read_bank
 from tilefwk.kinds.target import Target
 from tilefwk.storage.database import Database
+from tilefwk.tuning.calibrate.observations import _in_store
 
 SOC, TAG = "910B3", "stand-in+cann-unknown+torch_npu-0.0"
 PRODUCT = {"kind": "matmul", "dtype": "fp16", "m": 3072, "n": 40, "k": 1024, "l2": "warm"}

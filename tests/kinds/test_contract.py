@@ -12,8 +12,8 @@ from support.template_contract import (
     legal_tilings,
     make_template,
 )
+from tilefwk.base.hardware import find_chip
 from tilefwk.cache.args_binding import bind_launch
-from tilefwk.hardware import find_chip
 from tilefwk.kinds import protocols
 from tilefwk.kinds.listed import ListedSpace
 from tilefwk.kinds.pinning import pinned_tiling

@@ -14,9 +14,9 @@ from support.cli import MATMUL, run, run_json, write_ops
 from support.devices import CUSTOM, script, tune
 from support.processes import has_ended, started, wait_until
 from tilefwk import InputError
-from tilefwk.measure.command import RunFailedError
-from tilefwk.measure.device import Device
-from tilefwk.measure.settings import MeasureSettings
+from tilefwk.tuning.device.command import RunFailedError
+from tilefwk.tuning.device.device import Device
+from tilefwk.tuning.device.settings import MeasureSettings
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "measure"
 TINY = CUSTOM | {"parameters": {"block": [16, 32, 64]}, "default": {"block": 16}}

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from support.devices import BEST, CUSTOM, FakeDevice, tune
-from tilefwk.measure.confirmation import confirm_winner
-from tilefwk.measure.runner import KernelRunner
-from tilefwk.measure.significance import beats
+from tilefwk.tuning.device.confirmation import confirm_winner
+from tilefwk.tuning.device.runner import KernelRunner
+from tilefwk.tuning.device.significance import beats
 
 
 def test_equal_tilings_rarely_win_by_luck_and_a_clear_gain_nearly_always_does():

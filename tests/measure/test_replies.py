@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tilefwk.measure.command import RunFailedError
-from tilefwk.measure.replies import read_reply
+from tilefwk.tuning.device.command import RunFailedError
+from tilefwk.tuning.device.replies import read_reply
 
 HEADER = "Op Name,Op Type,Task Duration(us),Block Dim,Current Freq,Rated Freq\n"
 

@@ -8,8 +8,8 @@ import tilefwk
 from support.cli import ADD, ATTENTION, GRAPH, MATMUL, write_ops
 from tilefwk.cli.main import build_app
 from tilefwk.kinds.target import Target
-from tilefwk.plans.kernel import plan_of, untuned_plan
-from tilefwk.plans.keys import measured_key
+from tilefwk.serving.plans.kernel import plan_of, untuned_plan
+from tilefwk.serving.plans.keys import measured_key
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import keep_better
 

@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 import tilefwk
 from support.cli import ADD, ATTENTION, MATMUL, run, write_ops
 from tilefwk.base.errors import InputError, MissError
-from tilefwk.export.python_settings import pypto_setting
-from tilefwk.hardware import find_chip
+from tilefwk.base.hardware import find_chip
 from tilefwk.kinds.target import Target
-from tilefwk.plans.kernel import untuned_plan
+from tilefwk.report.export.python_settings import pypto_setting
+from tilefwk.serving.plans.kernel import untuned_plan
 
 CHIP = find_chip("910B2")
 UNTUNED = MATMUL | {"dtype": "fp32", "name": "new"}

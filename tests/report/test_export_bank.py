@@ -9,8 +9,8 @@ import tilefwk
 from support.cli import run, write_ops
 from support.reference import shared
 from tilefwk.base.errors import InputError
+from tilefwk.base.hardware import find_chip
 from tilefwk.cli.export import export as export_command
-from tilefwk.hardware import find_chip
 from tilefwk.kinds.bank_file import BankRecord, bank_path, merge_into_bank, read_bank
 from tilefwk.kinds.registry import op_from_bank_record, template_for
 from tilefwk.kinds.target import Target

@@ -8,15 +8,15 @@ from rich.console import Console
 import tilefwk
 from support.cli import ADD, MATMUL, write_ops
 from tilefwk.base.errors import DamagedEntryError
+from tilefwk.base.hardware import find_chip
 from tilefwk.cache.entry import Entry
-from tilefwk.hardware import find_chip
 from tilefwk.kinds.registry import kind_named
 from tilefwk.kinds.target import Target
-from tilefwk.plans import kernel as plan_module
-from tilefwk.plans.gains import is_tie, is_worth_measuring, pooled_range
-from tilefwk.plans.kernel import untuned_plan
-from tilefwk.plans.results import KernelResult, Report
 from tilefwk.report.summary import summary
+from tilefwk.serving.plans import kernel as plan_module
+from tilefwk.serving.plans.gains import is_tie, is_worth_measuring, pooled_range
+from tilefwk.serving.plans.kernel import untuned_plan
+from tilefwk.serving.plans.results import KernelResult, Report
 from tilefwk.sim.plausible import plausible_constants
 
 TARGET = Target(find_chip("910B2"))

@@ -8,12 +8,12 @@ import pytest
 
 import tilefwk
 from support.cli import write_ops
-from tilefwk.export.shell import flags_file
-from tilefwk.hardware import find_chip
+from tilefwk.base.hardware import find_chip
 from tilefwk.kinds.target import Target
-from tilefwk.plans.results import FlagStudy
+from tilefwk.report.export.shell import flags_file
 from tilefwk.report.summary import summary
 from tilefwk.report.text import gain_text
+from tilefwk.serving.plans.results import FlagStudy
 
 SUM = {"kind": "vector", "op": "ReduceSum", "dtype": "fp32", "inputs": [[4096, 100]], "axis": 1}
 

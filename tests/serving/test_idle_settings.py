@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import tilefwk
-from tilefwk.hardware import find_chip
+from tilefwk.base.hardware import find_chip
 from tilefwk.kinds.registry import template_for
 from tilefwk.kinds.target import Target
 

@@ -2,9 +2,9 @@ import random
 from dataclasses import astuple
 
 import tilefwk
-from tilefwk.hardware import find_chip
+from tilefwk.base.hardware import find_chip
 from tilefwk.kinds.target import Target
-from tilefwk.plans.keys import KeyWriter, function_key
+from tilefwk.serving.plans.keys import KeyWriter, function_key
 
 
 def test_a_key_from_a_familys_form_is_the_function_key():

@@ -7,12 +7,12 @@ import pytest
 from support.cli import ADD, ATTENTION, MATMUL
 from tilefwk import make_op
 from tilefwk.autofuse import AutoFuseConfig
-from tilefwk.hardware import find_chip
+from tilefwk.base.hardware import find_chip
 from tilefwk.kinds.record import BOOKKEEPING
 from tilefwk.kinds.registry import kind_named
 from tilefwk.kinds.target import Target
 from tilefwk.kinds.vector.record import Node
-from tilefwk.plans.keys import function_key, measured_key
+from tilefwk.serving.plans.keys import function_key, measured_key
 from tilefwk.sim.constants import Calibration
 
 TARGET = Target(find_chip("910B2"))

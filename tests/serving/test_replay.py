@@ -7,7 +7,7 @@ import tilefwk
 from support.cli import ADD, ATTENTION, MATMUL, write_ops
 from tilefwk.cache.key import FunctionKey
 from tilefwk.kinds.target import Target
-from tilefwk.plans.kernel import plan_of, untuned_plan
+from tilefwk.serving.plans.kernel import plan_of, untuned_plan
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import keep_better, read_entries
 from tilefwk.storage.tables import entries

@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.task_graphs import task_graphs
+from tilefwk.base.hardware import find_chip
 from tilefwk.cache.blobs import CoreType, Task, decode_function, encode_function
-from tilefwk.hardware import find_chip
 from tilefwk.sim.scheduler import Demand, schedule
 
 CHIP = find_chip("910B2")  # 24 cube and 48 vector cores

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 
 from support import split_reference as reference
 from support.reference import shared
-from tilefwk.kinds.attention.order_requests import dealer_for
-from tilefwk.kinds.attention.reordering import reorder
+from tilefwk.kinds.attention.order.order_requests import dealer_for
+from tilefwk.kinds.attention.order.reordering import reorder
 from tilefwk.split import (
     BlockTimes,
     Loop,

@@ -14,8 +14,8 @@ from tilefwk.cache.format_1 import upgrade_entry
 from tilefwk.kinds.pinning import pinned_tiling
 from tilefwk.kinds.registry import kind_names
 from tilefwk.kinds.target import Target
-from tilefwk.plans.kernel import untuned_plan
-from tilefwk.plans.keys import function_key
+from tilefwk.serving.plans.kernel import untuned_plan
+from tilefwk.serving.plans.keys import function_key
 from tilefwk.sim.calibrations import calibration_file
 from tilefwk.storage import tables
 from tilefwk.storage.database import Database

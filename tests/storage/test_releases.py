@@ -8,11 +8,11 @@ from pydantic import StrictBool, create_model
 import tilefwk
 from support.cli import ADD, MATMUL
 from support.stores import cache_command
-from tilefwk.hardware import chip, find_chip, names
+from tilefwk.base.hardware import chip, find_chip, names
 from tilefwk.kinds import registry
 from tilefwk.kinds.target import Target
-from tilefwk.plans import keys
-from tilefwk.plans.kernel import untuned_plan
+from tilefwk.serving.plans import keys
+from tilefwk.serving.plans.kernel import untuned_plan
 from tilefwk.sim.calibrations import save_calibration
 from tilefwk.sim.constants import Calibration
 from tilefwk.storage.database import Database

@@ -13,8 +13,8 @@ from support.formats import FIXTURES, restore_bundle, restore_store, rows_of
 from support.stores import contents, sql
 from tilefwk.cache.entry import Entry
 from tilefwk.kinds.target import Target
-from tilefwk.plans.keys import function_key, measurements_hash, problem_of
 from tilefwk.schedules.definitions import read_schedule
+from tilefwk.serving.plans.keys import function_key, measurements_hash, problem_of
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_entries
 from tilefwk.storage.inventory import Selection, list_entries

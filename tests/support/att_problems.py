@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from hypothesis import strategies as st
 
 from tilefwk.base.arithmetic import round_up
-from tilefwk.hardware.chip import known_chips
-from tilefwk.kinds.vector.att import Instruction, Problem, Transfer
+from tilefwk.base.hardware.chip import known_chips
+from tilefwk.kinds.vector.att import Instruction, SolverProblem, Transfer
 
 V1 = known_chips()["Ascend910B2"]
 V2 = known_chips()["Ascend950PR_9589"]
@@ -25,14 +25,14 @@ def add(cols, rows=1, dtype="fp32", other=None, **fields):
     loads = (Transfer(dtype), other or Transfer(dtype))
     ub_use = Buffers(6, 4 if dtype == "fp32" else 2)
     work = (Instruction("Add", dtype),)
-    return Problem(rows, cols, loads, (Transfer(dtype),), work, ub_use, **fields)
+    return SolverProblem(rows, cols, loads, (Transfer(dtype),), work, ub_use, **fields)
 
 
 def total(rows, cols, axis, **fields):
     store = Transfer("fp32", spans_rows=axis != "rows", spans_cols=axis != "cols")
     work = (Instruction("ReduceSum", "fp32"),)
     loads = (Transfer("fp32"),)
-    return Problem(rows, cols, loads, (store,), work, Buffers(3), reduced_axis=axis, **fields)
+    return SolverProblem(rows, cols, loads, (store,), work, Buffers(3), reduced_axis=axis, **fields)
 
 
 @st.composite

@@ -3,8 +3,8 @@
 from hypothesis import strategies as st
 
 from tilefwk.autofuse import AutoFuseConfig
+from tilefwk.base.hardware import find_chip
 from tilefwk.cache.key import canonical_json, digest
-from tilefwk.hardware import find_chip
 from tilefwk.kinds.graph.kernels import fuse
 from tilefwk.kinds.graph.tasks import encode_graph
 from tilefwk.kinds.registry import parse_op, template_for

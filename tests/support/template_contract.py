@@ -5,8 +5,8 @@ from typing import get_args
 
 import numpy as np
 
+from tilefwk.base.hardware import find_chip
 from tilefwk.cache.launch import LaunchRecord
-from tilefwk.hardware import find_chip
 from tilefwk.kinds.pinning import pinned_tiling
 from tilefwk.kinds.protocols import Modelled, RequestOrder
 from tilefwk.kinds.registry import parse_op, template_for

@@ -5,12 +5,12 @@ from sqlalchemy import select
 
 import tilefwk
 from support.cli import ADD, ATTENTION, MATMUL, write_ops
-from tilefwk.hardware import find_chip
+from tilefwk.base.hardware import find_chip
 from tilefwk.kinds.pinning import pinned_tiling
 from tilefwk.kinds.registry import template_for
 from tilefwk.kinds.target import Target
-from tilefwk.plans.keys import function_key
 from tilefwk.search.settings import SearchSettings
+from tilefwk.serving.plans.keys import function_key
 from tilefwk.storage.database import Database
 from tilefwk.storage.runs import read_runs
 from tilefwk.storage.searches import read_searches

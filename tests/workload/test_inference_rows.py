@@ -8,7 +8,7 @@ import tilefwk
 from support.profiles import csv_text, row, step
 from support.template_contract import assert_computes_the_right_thing, make_template
 from tilefwk.base.errors import InputError
-from tilefwk.hardware import find_chip
+from tilefwk.base.hardware import find_chip
 from tilefwk.kinds.profiled import ProfiledKernel, Slot
 from tilefwk.kinds.registry import op_from_profile
 

@@ -6,7 +6,7 @@ import tilefwk
 from support.models import CONFIGS, LLAMA_70B, read_config
 from support.reference import shared
 from tilefwk.base.errors import InputError
-from tilefwk.hardware import find_chip
+from tilefwk.base.hardware import find_chip
 from tilefwk.workload import load, write_workload
 
 SHORT = {"context_lengths": (256,), "batch_sizes": (32,)}

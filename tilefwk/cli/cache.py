@@ -123,8 +123,8 @@ def stats(as_json: options.Json = False) -> None:
 
     Example: tilefwk cache stats --json
     """
-    from tilefwk.plans.kernel import MISSES
     from tilefwk.report.text import add_row, new_table, printable
+    from tilefwk.serving.plans.kernel import MISSES
     from tilefwk.storage import inventory
     from tilefwk.storage.database import Database
     from tilefwk.storage.usage import read_counters
@@ -201,8 +201,8 @@ def why(
 
     Example: tilefwk cache why workload.yaml
     """
-    from tilefwk.plans.kernel import MISSES
     from tilefwk.report.entry import miss_lines
+    from tilefwk.serving.plans.kernel import MISSES
     from tilefwk.serving.replay import served_plans
     from tilefwk.storage.database import Database
     from tilefwk.upkeep.why import MissExplainer

@@ -23,7 +23,7 @@ _SECONDS_PER_DAY = 86_400
 
 
 def selection(kind: str | None, soc: str | None, name: str | None) -> "Selection":
-    from tilefwk.hardware import find_chip
+    from tilefwk.base.hardware import find_chip
     from tilefwk.kinds.registry import kind_names
     from tilefwk.storage.database import Database
     from tilefwk.storage.inventory import Selection, list_entries

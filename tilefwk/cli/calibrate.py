@@ -12,7 +12,7 @@ from tilefwk.cli.output import print_json, show
 from tilefwk.cli.request import Request
 
 if TYPE_CHECKING:
-    from tilefwk.calibrate.calibration import CalibrationReport
+    from tilefwk.tuning.calibrate.calibration import CalibrationReport
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def calibrate(
     Example: tilefwk calibrate kernel_details.csv --soc 910B4 --name lab
     """
     from tilefwk import api
-    from tilefwk.hardware import find_chip
+    from tilefwk.base.hardware import find_chip
     from tilefwk.workload import Workload, load
 
     if list_saved:
@@ -69,8 +69,8 @@ def calibrate(
 
 
 def _print_report(report: "CalibrationReport") -> None:
-    from tilefwk.calibrate.calibration import FEWEST_SHAPES
     from tilefwk.report.text import add_row, new_table
+    from tilefwk.tuning.calibrate.calibration import FEWEST_SHAPES
 
     verdicts = {
         "better": "better: saved",
@@ -91,7 +91,7 @@ def _print_report(report: "CalibrationReport") -> None:
 
 
 def _list_saved(as_json: bool) -> None:
-    from tilefwk.hardware.chip import known_chips
+    from tilefwk.base.hardware.chip import known_chips
     from tilefwk.report.text import add_row, new_table
     from tilefwk.sim.calibrations import load_calibration, saved_calibration_names
 

@@ -15,9 +15,9 @@ from tilefwk.cli.output import write_file
 from tilefwk.cli.request import Request
 
 if TYPE_CHECKING:
-    from tilefwk.export.kernels import Exported
     from tilefwk.kinds.target import Target
-    from tilefwk.plans.results import FlagStudy
+    from tilefwk.report.export.kernels import Exported
+    from tilefwk.serving.plans.results import FlagStudy
     from tilefwk.storage.database import Database
     from tilefwk.workload import Workload
 
@@ -64,9 +64,9 @@ def export(
 
     Example: tilefwk export kernel_details.csv --soc 910B4 --format header -o tilings.h
     """
-    from tilefwk.export.bank import write_bank
-    from tilefwk.export.kernels import exported_kernels, timing_text
-    from tilefwk.export.shell import flags_file
+    from tilefwk.report.export.bank import write_bank
+    from tilefwk.report.export.kernels import exported_kernels, timing_text
+    from tilefwk.report.export.shell import flags_file
     from tilefwk.report.listing import find_kernel, list_kernels
     from tilefwk.report.text import counted
     from tilefwk.serving.wrong_tilings import WrongTilings
@@ -113,7 +113,7 @@ def _check_options(form: str, kernel: str | None, layout: str | None, output: Pa
 
 
 def _check_tuned(kernels: Sequence["Exported"], form: str, strict: bool) -> None:
-    from tilefwk.export.kernels import UNTUNED
+    from tilefwk.report.export.kernels import UNTUNED
 
     untuned = [kernel.result.name for kernel in kernels if kernel.status == UNTUNED]
     names = ", ".join(untuned[:3]) + ", ..." * (len(untuned) > 3)
@@ -143,7 +143,7 @@ def _stored_study(workload: "Workload", target: "Target", database: "Database") 
 
 
 def _content(form: str, kernels: Sequence["Exported"], soc: str, layout: str | None) -> bytes:
-    from tilefwk.export import header, python_settings, tables
+    from tilefwk.report.export import header, python_settings, tables
 
     if form in _STRUCT_FORMATS:
         return _struct(form, kernels, layout)
@@ -166,7 +166,7 @@ def _content(form: str, kernels: Sequence["Exported"], soc: str, layout: str | N
 
 def _struct(form: str, kernels: Sequence["Exported"], layout: str | None) -> bytes:
     """These formats have no room for a remark, so the remarks are warnings."""
-    from tilefwk.export.raw import autofuse_config, tiling_bytes
+    from tilefwk.report.export.raw import autofuse_config, tiling_bytes
 
     if len(kernels) > 1:
         problem = f"{form} holds one kernel, and there are {len(kernels)}"

@@ -12,7 +12,7 @@ from tilefwk.cli import measure_options, options
 from tilefwk.cli.output import print_json, show
 
 if TYPE_CHECKING:
-    from tilefwk.export.bank_proof import RecordProof
+    from tilefwk.tuning.device.bank_proof import RecordProof
 
 
 def prove_bank(
@@ -37,13 +37,13 @@ def prove_bank(
 
     Example: tilefwk prove-bank bank kernel_details.csv
     """
-    from tilefwk.export.bank_proof import loadable_records, prove_records
-    from tilefwk.hardware import find_chip
+    from tilefwk.base.hardware import find_chip
     from tilefwk.kinds.target import Target
-    from tilefwk.measure.device import open_devices
-    from tilefwk.measure.installation import HARNESS, find_installation
-    from tilefwk.measure.settings import MeasureSettings
     from tilefwk.report.text import counted, printable, table_of, wrapped
+    from tilefwk.tuning.device.bank_proof import loadable_records, prove_records
+    from tilefwk.tuning.device.device import open_devices
+    from tilefwk.tuning.device.installation import HARNESS, find_installation
+    from tilefwk.tuning.device.settings import MeasureSettings
     from tilefwk.workload import load
 
     if not folder.is_dir():

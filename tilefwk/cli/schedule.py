@@ -224,12 +224,12 @@ def run(name: Name, direct: options.Direct = False, as_json: options.Json = Fals
 
 
 def _job(kind: str, given: dict[str, Any]) -> "Job":
-    from tilefwk.measure.settings import ADD_MEASURING
     from tilefwk.schedules.definitions import MissesJob, RetentionJob, TuneJob, VerifyJob
     from tilefwk.schedules.jobs import setup_of
     from tilefwk.schedules.kernel_modules import checked_module
     from tilefwk.schedules.triggers import parse_duration
-    from tilefwk.tuning.measure_plan import require_budget
+    from tilefwk.tuning.device.measure_plan import require_budget
+    from tilefwk.tuning.device.settings import ADD_MEASURING
     from tilefwk.workload.profile.reader import kv_lens_text
 
     if kind not in _JOB_OPTIONS:

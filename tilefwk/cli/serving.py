@@ -11,7 +11,7 @@ from tilefwk.cli.output import print_json, show
 from tilefwk.cli.request import Request
 
 if TYPE_CHECKING:
-    from tilefwk.plans.results import Report
+    from tilefwk.serving.plans.results import Report
     from tilefwk.workload import Workload
 
 
@@ -39,7 +39,7 @@ def replay(
     Example: tilefwk replay kernel_details.csv --soc 910B4 --strict
     """
     from tilefwk import api
-    from tilefwk.plans.execution import DIFFERS
+    from tilefwk.serving.plans.execution import DIFFERS
 
     request = Request(path, soc, kv_lens, assignments, calibration, toolchain)
     workload = request.workload()

@@ -37,7 +37,7 @@ def check_triton(
 
     Example: tilefwk check-triton examples/triton/rms_norm.py --soc 910B2
     """
-    from tilefwk.hardware import find_chip
+    from tilefwk.base.hardware import find_chip
     from tilefwk.integrations.triton.script import check_script
     from tilefwk.report.text import printable, table_of, tiling_text
 

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from tilefwk.advice.commands import Commands
 from tilefwk.base.commands import command_line
-from tilefwk.hardware.chip import known_chips
+from tilefwk.base.hardware.chip import known_chips
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.target import Target
+from tilefwk.report.advice.commands import Commands
 from tilefwk.storage.runs import RunRecord
 from tilefwk.workload import Workload
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from tilefwk.cache.blobs import decode_function
 from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import MEASURED, timing_of
-from tilefwk.plans.keys import problem_of
-from tilefwk.plans.results import KernelResult, result_of
 from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.serving.planner import serve
+from tilefwk.serving.plans.keys import problem_of
+from tilefwk.serving.plans.results import KernelResult, result_of
 from tilefwk.storage import browsing
 from tilefwk.storage.browsing import Fields
 from tilefwk.storage.database import Database

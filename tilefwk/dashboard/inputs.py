@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from fastapi import Depends, HTTPException, Path, Query, Request
 
 from tilefwk.base.errors import suggest
-from tilefwk.dashboard.kernel import Kernel, read_kernel
+from tilefwk.dashboard.kernel import KernelPage, read_kernel
 from tilefwk.dashboard.overview import WINDOWS
 from tilefwk.storage.browsing import ENTRY_ORDERS, RESULT_ORDERS, Listing, find_run
 from tilefwk.storage.database import Database
@@ -33,7 +33,7 @@ def _run(database: Store, run_id: Annotated[int, Path(ge=0, le=_LARGEST_INTEGER)
     raise HTTPException(404, f"there is no run {run_id}; old runs may have been pruned")
 
 
-def _kernel(database: Store, function_hash: str) -> Kernel:
+def _kernel(database: Store, function_hash: str) -> KernelPage:
     if re.fullmatch("[0-9a-f]{16}", function_hash) and (
         kernel := read_kernel(database, function_hash)
     ):
@@ -63,7 +63,7 @@ def _window(window: str = "24h") -> str:
 
 Run = Annotated[RunRecord, Depends(_run)]
 Window = Annotated[str, Depends(_window)]
-StoredKernel = Annotated[Kernel, Depends(_kernel)]
+StoredKernel = Annotated[KernelPage, Depends(_kernel)]
 EntryListing = Annotated[Listing, _listing(ENTRY_ORDERS, "-updated_at")]
 ResultListing = Annotated[Listing, _listing(RESULT_ORDERS, "-total_us")]
 SavingsListing = Annotated[Listing, _listing(RESULT_ORDERS, "-saved_us")]

@@ -17,17 +17,17 @@ from tilefwk.dashboard.tables import ABSENT, DAMAGED, entry_rows_of, result_row
 from tilefwk.dashboard.timeline import Bar, busiest_timeline
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.target import Target
-from tilefwk.plans.kernel import stored_plan
-from tilefwk.plans.keys import measurements_hash, problem_of, whole_op
 from tilefwk.report.configs import config_results
 from tilefwk.report.explanation import Explanation, explain_kernel
+from tilefwk.report.run_record import verdict_of
+from tilefwk.serving.plans.kernel import stored_plan
+from tilefwk.serving.plans.keys import measurements_hash, problem_of, whole_op
 from tilefwk.serving.wrong_tilings import WrongTilings
 from tilefwk.storage.browsing import Fields, find_run, results_of_kernel, same_problem
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_entries, read_parents
 from tilefwk.storage.measurements import Measurement, read_measurements
 from tilefwk.storage.searches import SearchRecord, read_searches
-from tilefwk.tuning.run_record import verdict_of
 from tilefwk.upkeep.states import UNKNOWN, EntryStates
 
 _MOST_RUNS = 8
@@ -35,7 +35,7 @@ _MOST_GRAPHS = 20
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelPage:
     row: Fields  # its row among the entries; without one, the last result of a run
     runs: list[Fields]
     searches: list[SearchRecord]
@@ -55,7 +55,7 @@ class Kernel:
     landscape: Landscape | None = None
 
 
-def read_kernel(database: Database, function_hash: str) -> Kernel | None:
+def read_kernel(database: Database, function_hash: str) -> KernelPage | None:
     """None if neither an entry nor a run knows the hash."""
     runs = list(map(result_row, results_of_kernel(database, function_hash, _MOST_RUNS)))
     rows = entry_rows_of(database, [function_hash]) or [run | {"state": ABSENT} for run in runs]
@@ -64,7 +64,7 @@ def read_kernel(database: Database, function_hash: str) -> Kernel | None:
     alike = same_problem(database, [function_hash]).get(function_hash, [function_hash])
     is_measured = rows[0]["timing"] == MEASURED  # its graphs call its simulated entry
     parents = read_parents(database, alike if is_measured else [function_hash])
-    kernel = Kernel(
+    kernel = KernelPage(
         row=rows[0],
         runs=runs,
         searches=read_searches(database, function_hash),
@@ -86,7 +86,7 @@ def read_kernel(database: Database, function_hash: str) -> Kernel | None:
     return replace(kernel, commands=shown) if is_stored and not kernel.commands else kernel
 
 
-def _with_entry(kernel: Kernel, database: Database) -> Kernel:
+def _with_entry(kernel: KernelPage, database: Database) -> KernelPage:
     function_hash = kernel.row["hash"]
     entry = read_entries(database, [function_hash]).get(function_hash)
     if entry is None:
@@ -100,7 +100,7 @@ def _with_entry(kernel: Kernel, database: Database) -> Kernel:
         return replace(kernel, row=kernel.row | {"state": DAMAGED}, damage=str(damage))
 
 
-def _with_contents(kernel: Kernel, entry: Entry, database: Database) -> Kernel:
+def _with_contents(kernel: KernelPage, entry: Entry, database: Database) -> KernelPage:
     calls = Counter(decode_function(entry.value).callees())
     for own, row in measured_instead(database, list(calls)).items():
         calls[row["hash"]] = calls.pop(own)
@@ -112,7 +112,7 @@ def _with_counts(database: Database, calls: dict[str, int]) -> list[Fields]:
     return [row | {"count": calls[row["hash"]]} for row in entry_rows_of(database, list(calls))]
 
 
-def _with_plan(kernel: Kernel, entry: Entry, database: Database) -> Kernel:
+def _with_plan(kernel: KernelPage, entry: Entry, database: Database) -> KernelPage:
     states = EntryStates(database)
     if entry.key.timing != MEASURED and not states.can_simulate(entry):
         return kernel  # today's model would give it other times than its stored ones
@@ -141,7 +141,7 @@ def _with_plan(kernel: Kernel, entry: Entry, database: Database) -> Kernel:
     )
 
 
-def _explained(kernel: Kernel, explanation: Explanation, op: Op, target: Target) -> Kernel:
+def _explained(kernel: KernelPage, explanation: Explanation, op: Op, target: Target) -> KernelPage:
     result = verdict_of(explanation)
     result |= {name: getattr(explanation, name) for name in ("hash", "apply", "route")}
     commands = kernel_commands(result, *commands_alone(op, target, explanation.hash))

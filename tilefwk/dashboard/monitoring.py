@@ -17,7 +17,7 @@ from tilefwk.cache.key import timing_of
 from tilefwk.dashboard.inputs import Store
 from tilefwk.dashboard.overview import HIT
 from tilefwk.dashboard.schedules import read_regressions
-from tilefwk.plans.kernel import MISSES
+from tilefwk.serving.plans.kernel import MISSES
 from tilefwk.storage import browsing, runs
 from tilefwk.storage.column_types import storable
 from tilefwk.storage.database import Database

@@ -9,8 +9,8 @@ from tilefwk.dashboard.commands import misses_command, schedule_command
 from tilefwk.dashboard.runs import run_fields
 from tilefwk.dashboard.schedules import read_regressions, read_schedule_rows
 from tilefwk.dashboard.tables import miss_rows
-from tilefwk.plans.advice import BOUND
-from tilefwk.plans.kernel import MISSES
+from tilefwk.serving.plans.advice import BOUND
+from tilefwk.serving.plans.kernel import MISSES
 from tilefwk.storage import browsing
 from tilefwk.storage.browsing import Fields, Listing
 from tilefwk.storage.database import Database

@@ -3,16 +3,16 @@
 import time
 from collections.abc import Mapping, Sequence
 
-from tilefwk.advice.commands import Commands
 from tilefwk.dashboard.rendering import render_text
 from tilefwk.dashboard.roofline_plot import roofline_plot
 from tilefwk.kinds.target import Target
-from tilefwk.plans.results import KernelResult, Report
+from tilefwk.report.advice.commands import Commands
 from tilefwk.report.listing import Listed
 from tilefwk.report.overview import overview_of
 from tilefwk.report.pins import IllegalPin
 from tilefwk.report.roofline import roofline_points
-from tilefwk.tuning.run_record import totals_of
+from tilefwk.report.run_record import totals_of
+from tilefwk.serving.plans.results import KernelResult, Report
 from tilefwk.workload import Workload
 
 

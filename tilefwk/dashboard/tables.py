@@ -10,8 +10,8 @@ from tilefwk.cache.key import timing_of
 from tilefwk.dashboard.commands import miss_command
 from tilefwk.dashboard.graphs import measured_graph
 from tilefwk.kinds.registry import parse_op
-from tilefwk.plans.gains import gain_of, is_tie, is_worth_measuring
-from tilefwk.plans.keys import problem_of
+from tilefwk.serving.plans.gains import gain_of, is_tie, is_worth_measuring
+from tilefwk.serving.plans.keys import problem_of
 from tilefwk.storage import browsing
 from tilefwk.storage.browsing import Fields, Listing, Page
 from tilefwk.storage.database import Database

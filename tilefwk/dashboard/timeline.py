@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from tilefwk.kinds.registry import require_model
-from tilefwk.plans.kernel import KernelPlan
+from tilefwk.serving.plans.kernel import KernelPlan
 from tilefwk.sim.engine import timeline
 from tilefwk.sim.program import Phase, PhaseTime
 

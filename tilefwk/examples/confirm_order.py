@@ -12,7 +12,7 @@ import torch
 import torch_npu
 
 import tilefwk
-from tilefwk.hardware import find_chip
+from tilefwk.base.hardware import find_chip
 
 Q_HEADS, KV_HEADS, HEAD_DIM, PAGE = 32, 4, 128, 128
 LEAST_GAIN = 1.1  # below it, the two times count as equal

@@ -14,7 +14,7 @@ from typing import Any
 
 from tilefwk.base.errors import InputError
 from tilefwk.base.files import replacing
-from tilefwk.hardware import Chip
+from tilefwk.base.hardware import Chip
 
 BANK_VARIABLE = "TUNE_BANK_PATH"
 OPERATOR = "MatMulV3"

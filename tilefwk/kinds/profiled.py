@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from math import prod
 
-from tilefwk.hardware import Chip
+from tilefwk.base.hardware import Chip
 
 _MACS_PER_CYCLE = 16**3
 

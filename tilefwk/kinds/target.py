@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from tilefwk.autofuse import AutoFuseConfig
-from tilefwk.hardware import Chip
+from tilefwk.base.hardware import Chip
 from tilefwk.sim.constants import Calibration
 
 

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tilefwk.plans.advice import BOUND, Advice
 from tilefwk.report.text import printable, time_text, wrapped
+from tilefwk.serving.plans.advice import BOUND, Advice
 
 _MOST_BOUNDS = 4
 _MOST_NAMES = 3

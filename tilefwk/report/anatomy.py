@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from tilefwk.kinds.protocols import RequestOrder
-from tilefwk.plans.kernel import KernelPlan
+from tilefwk.serving.plans.kernel import KernelPlan
 from tilefwk.space import TilingFields, as_candidates, first
 
 

@@ -3,10 +3,10 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tilefwk.plans.composite import CompositePlan
-from tilefwk.plans.results import KernelResult, result_of
 from tilefwk.report.listing import Listed
 from tilefwk.report.overview import RankedKernel, ranked
+from tilefwk.serving.plans.composite import CompositePlan
+from tilefwk.serving.plans.results import KernelResult, result_of
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from tilefwk.kinds.record import Op
 from tilefwk.kinds.registry import template_for
 from tilefwk.kinds.target import Target
 from tilefwk.kinds.template import Apply
-from tilefwk.plans.keys import measurements_hash, problem_of
 from tilefwk.report.text import table_of, tiling_text, time_text
+from tilefwk.serving.plans.keys import measurements_hash, problem_of
 from tilefwk.space import TilingFields
 from tilefwk.storage.database import Database
 from tilefwk.storage.measurements import read_measurements

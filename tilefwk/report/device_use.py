@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from tilefwk.kinds.registry import kind_named
-from tilefwk.plans.results import DeviceUse, Report
 from tilefwk.report.text import counted, tiling_text
+from tilefwk.serving.plans.results import DeviceUse, Report
 
 
 def device_lines(device: DeviceUse, most: int | None) -> Iterator[str]:

@@ -7,9 +7,9 @@ from typing import Any
 from tilefwk.cache.blobs import callee_of, decode_function
 from tilefwk.cache.entry import Entry
 from tilefwk.cache.launch import LaunchRecord
-from tilefwk.plans.keys import whole_op
-from tilefwk.plans.miss_reasons import Reason
 from tilefwk.report.text import printable
+from tilefwk.serving.plans.keys import whole_op
+from tilefwk.serving.plans.miss_reasons import Reason
 from tilefwk.storage.searches import SearchRecord
 
 _LONGEST_VALUE = 200  # characters; `--json` has the whole

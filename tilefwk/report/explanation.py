@@ -6,11 +6,11 @@ from typing import Any
 
 from tilefwk.cache.key import MEASURED
 from tilefwk.kinds.record import Op
-from tilefwk.plans.gains import TIE_RATIO, gain_of
-from tilefwk.plans.kernel import KernelPlan
-from tilefwk.plans.results import KernelResult, result_of, roofline_warnings
 from tilefwk.report.anatomy import Anatomy, anatomy_of
 from tilefwk.report.configs import ConfigResult
+from tilefwk.serving.plans.gains import TIE_RATIO, gain_of
+from tilefwk.serving.plans.kernel import KernelPlan
+from tilefwk.serving.plans.results import KernelResult, result_of, roofline_warnings
 from tilefwk.workload.record import BusiestPipe
 
 _NOTABLE_SHARE = 0.02  # of the default's time: a cost that moves less goes unmentioned

@@ -8,10 +8,10 @@ from tilefwk.base.errors import InputError, suggest
 from tilefwk.cache.key import MEASURED
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.target import Target
-from tilefwk.plans.composite import Plan
-from tilefwk.plans.kernel import KernelPlan
-from tilefwk.plans.profile_checks import refuted
-from tilefwk.plans.results import KernelResult, UntimedKernel, result_of, untimed_result
+from tilefwk.serving.plans.composite import Plan
+from tilefwk.serving.plans.kernel import KernelPlan
+from tilefwk.serving.plans.profile_checks import refuted
+from tilefwk.serving.plans.results import KernelResult, UntimedKernel, result_of, untimed_result
 from tilefwk.serving.replay import served_plans
 from tilefwk.serving.toolchains import ToolchainCheck
 from tilefwk.storage.database import Database

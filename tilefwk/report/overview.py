@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tilefwk.advice.ranking import advice_for
 from tilefwk.kinds.target import Target
-from tilefwk.plans.advice import Advice
-from tilefwk.plans.kernel import KernelPlan
-from tilefwk.plans.results import KernelResult, UntimedKernel, result_json
+from tilefwk.report.advice.ranking import advice_for
 from tilefwk.report.listing import Listed
 from tilefwk.report.pins import IllegalPin
+from tilefwk.serving.plans.advice import Advice
+from tilefwk.serving.plans.kernel import KernelPlan
+from tilefwk.serving.plans.results import KernelResult, UntimedKernel, result_json
 from tilefwk.workload import Skipped, Workload
 from tilefwk.workload.record import BusiestPipe, WallClock
 

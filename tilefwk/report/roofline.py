@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from tilefwk.kinds.registry import kernels_of, model_for
 from tilefwk.kinds.target import Target
-from tilefwk.plans.results import KernelResult
 from tilefwk.report.listing import Listed
+from tilefwk.serving.plans.results import KernelResult
 
 _UNBOUNDED = 1e12
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from tilefwk.plans.results import KernelResult, Report
 from tilefwk.report.text import gain_text, printable, tiling_text
+from tilefwk.serving.plans.results import KernelResult, Report
 
 _MOST_ARTIFACT_ROWS = 200  # the store has them all
 

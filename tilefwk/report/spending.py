@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 from tilefwk.cache.key import MEASURED, SIMULATED, canonical_json
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.target import Target
-from tilefwk.plans.keys import function_key
+from tilefwk.serving.plans.keys import function_key
 from tilefwk.serving.replay import estimate_workload
 from tilefwk.workload import Workload
 from tilefwk.workload.profile.launches import RowGroup

@@ -9,9 +9,6 @@ from rich.table import Table
 
 from tilefwk.cache.key import MEASURED
 from tilefwk.kinds.registry import kind_named
-from tilefwk.plans.advice import BOUND
-from tilefwk.plans.gains import gain_of
-from tilefwk.plans.results import FlagStudy, KernelResult, Report
 from tilefwk.report.advice_view import advice_view
 from tilefwk.report.device_use import custom_lines, device_lines
 from tilefwk.report.rows import by_weight
@@ -31,6 +28,9 @@ from tilefwk.report.text import (
     time_text,
     wrapped,
 )
+from tilefwk.serving.plans.advice import BOUND
+from tilefwk.serving.plans.gains import gain_of
+from tilefwk.serving.plans.results import FlagStudy, KernelResult, Report
 from tilefwk.workload import ProfileSummary
 
 _MOST_NOTES = 4

@@ -9,8 +9,8 @@ from rich.table import Table
 from rich.text import Text
 
 from tilefwk.kinds.registry import kind_named
-from tilefwk.plans.gains import gain_of, is_tie, is_worth_measuring
-from tilefwk.plans.results import KernelResult, UntimedKernel
+from tilefwk.serving.plans.gains import gain_of, is_tie, is_worth_measuring
+from tilefwk.serving.plans.results import KernelResult, UntimedKernel
 
 APPLY_MEANINGS = {
     "order": "reorder the batch's requests, as TILEFWK_ORDER=1 does in vLLM; "

@@ -9,8 +9,8 @@ from typing import Any
 from tilefwk.base.errors import InputError
 from tilefwk.base.limits import MAX_TRACE_EVENTS
 from tilefwk.kinds.registry import require_model
-from tilefwk.plans.kernel import KernelPlan
 from tilefwk.report.listing import Listed
+from tilefwk.serving.plans.kernel import KernelPlan
 from tilefwk.sim.engine import timeline
 from tilefwk.sim.program import Span
 

@@ -16,9 +16,9 @@ from tilefwk.autofuse import AutoFuseConfig
 from tilefwk.base.errors import InputError, TilefwkError, suggest
 from tilefwk.base.files import replacing
 from tilefwk.base.home import held_alone, home_folder, home_write_errors
-from tilefwk.measure.settings import MeasureSettings, measure_settings
 from tilefwk.schedules.triggers import Cron, Interval
 from tilefwk.search.settings import SearchSettings
+from tilefwk.tuning.device.settings import MeasureSettings, measure_settings
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 

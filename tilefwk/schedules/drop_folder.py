@@ -9,11 +9,11 @@ from typing import Any
 
 from tilefwk.base.errors import InputError, StoreError
 from tilefwk.cache.key import MEASURED, canonical_json, digest
-from tilefwk.plans.results import Report
 from tilefwk.report.spending import spending_by_row
 from tilefwk.schedules.definitions import TuneJob
 from tilefwk.schedules.regressions import regressions_among
 from tilefwk.schedules.summary import JobSummary
+from tilefwk.serving.plans.results import Report
 from tilefwk.serving.targets import Setup
 from tilefwk.storage.database import Database
 from tilefwk.tuning.pending import PendingWork, find_pending_work

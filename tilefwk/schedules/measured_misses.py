@@ -7,18 +7,18 @@ from dataclasses import dataclass, replace
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.registry import kernels_of
 from tilefwk.kinds.target import Target
-from tilefwk.measure.device import open_devices
-from tilefwk.measure.settings import MeasureSettings
-from tilefwk.plans.kernel import untuned_plan
-from tilefwk.plans.keys import function_key, measured_key
 from tilefwk.schedules.definitions import SearchingJob
 from tilefwk.serving.entry_reader import EntryReader
+from tilefwk.serving.plans.kernel import untuned_plan
+from tilefwk.serving.plans.keys import function_key, measured_key
 from tilefwk.storage.database import Database
 from tilefwk.storage.usage import Miss
+from tilefwk.tuning.device.device import open_devices
+from tilefwk.tuning.device.measure_plan import plan_in_order
+from tilefwk.tuning.device.measuring import Measuring
+from tilefwk.tuning.device.settings import MeasureSettings
 from tilefwk.tuning.kernel import KernelJob
-from tilefwk.tuning.measure_plan import plan_in_order
-from tilefwk.tuning.measuring import Measuring
-from tilefwk.tuning.recording import record_time_sources
+from tilefwk.upkeep.recording import record_time_sources
 
 
 @dataclass(frozen=True)

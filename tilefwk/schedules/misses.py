@@ -15,21 +15,21 @@ from tilefwk.cache.key import SIMULATED
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.registry import kind_named, kind_names, parse_op
 from tilefwk.kinds.target import Target
-from tilefwk.plans.keys import problem_of
 from tilefwk.schedules.definitions import MissesJob
 from tilefwk.schedules.kernel_modules import NEEDS_MODULE, tune_in_modules
 from tilefwk.schedules.measured_misses import device_jobs, measure_misses, priority
 from tilefwk.schedules.summary import FAILED, INVALID, TUNED, JobSummary
+from tilefwk.serving.plans.keys import problem_of
 from tilefwk.serving.targets import Setup
 from tilefwk.sim.constants import Calibration
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_entries
 from tilefwk.storage.inventory import Selection, list_entries
 from tilefwk.storage.usage import MAX_QUEUED_BUCKETS, Miss, costliest_misses, remove_misses
+from tilefwk.tuning.device.measure_plan import why_left_alone
 from tilefwk.tuning.kernel import KernelJob
-from tilefwk.tuning.measure_plan import why_left_alone
 from tilefwk.tuning.pending import find_pending_work
-from tilefwk.tuning.searching import search_and_store
+from tilefwk.tuning.run import search_and_store
 from tilefwk.tuning.workers import Runner
 from tilefwk.upkeep.states import STALE, EntryStates
 from tilefwk.workload import Workload

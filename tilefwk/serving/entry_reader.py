@@ -12,10 +12,10 @@ from tilefwk.cache.function_cache import FunctionCache
 from tilefwk.cache.key import FunctionKey
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.target import Target
-from tilefwk.plans.kernel import KernelPlan, stored_plan
-from tilefwk.plans.keys import measured_key
 from tilefwk.serving.index import Index
 from tilefwk.serving.neighbors import Family
+from tilefwk.serving.plans.kernel import KernelPlan, stored_plan
+from tilefwk.serving.plans.keys import measured_key
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_entries
 

@@ -5,10 +5,10 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
-from tilefwk.hardware import Chip
+from tilefwk.base.hardware import Chip
 from tilefwk.kinds.record import Op
-from tilefwk.plans.composite import Plan
 from tilefwk.serving.entry_reader import Rows
+from tilefwk.serving.plans.composite import Plan
 from tilefwk.serving.usage import Tally
 from tilefwk.storage.changes import Changed
 

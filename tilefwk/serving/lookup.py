@@ -14,14 +14,14 @@ from weakref import WeakValueDictionary
 from typing_extensions import Self
 
 from tilefwk.base.errors import InputError, StoreError
-from tilefwk.hardware import Chip, find_chip
+from tilefwk.base.hardware import Chip, find_chip
 from tilefwk.kinds.record import Op
-from tilefwk.plans.composite import Plan
-from tilefwk.plans.kernel import MISSES
-from tilefwk.plans.keys import KeyWriter
 from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.serving.held import Served
 from tilefwk.serving.planner import serve
+from tilefwk.serving.plans.composite import Plan
+from tilefwk.serving.plans.kernel import MISSES
+from tilefwk.serving.plans.keys import KeyWriter
 from tilefwk.serving.store_view import StoreView
 from tilefwk.serving.targets import Setup
 from tilefwk.serving.usage import Tally, UsageWriter

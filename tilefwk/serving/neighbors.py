@@ -15,8 +15,8 @@ from tilefwk.cache.key import FunctionKey
 from tilefwk.kinds.pinning import parameter_values
 from tilefwk.kinds.protocols import Modelled
 from tilefwk.kinds.template import Template
-from tilefwk.plans.deferred import DeferredPlan
-from tilefwk.plans.kernel import KernelPlan, plan_of
+from tilefwk.serving.plans.deferred import DeferredPlan
+from tilefwk.serving.plans.kernel import KernelPlan, plan_of
 from tilefwk.space import Tiling, as_candidates
 
 MOST_RELATIVES = 2000  # of one family that are held in memory; the newest

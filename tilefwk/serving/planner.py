@@ -8,12 +8,12 @@ from tilefwk.cache.key import MEASURED, FunctionKey
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.registry import composition_of, template_for
 from tilefwk.kinds.target import Target
-from tilefwk.plans.composite import CompositePlan, Plan, composite_plan
-from tilefwk.plans.deferred import DeferredPlan
-from tilefwk.plans.kernel import MISSES, KernelPlan, Source, untuned_plan
-from tilefwk.plans.keys import function_key
 from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.serving.neighbors import borrowed_plan
+from tilefwk.serving.plans.composite import CompositePlan, Plan, composite_plan
+from tilefwk.serving.plans.deferred import DeferredPlan
+from tilefwk.serving.plans.kernel import MISSES, KernelPlan, Source, untuned_plan
+from tilefwk.serving.plans.keys import function_key
 
 
 def serve(op: Op, target: Target, entries: EntryReader, key: FunctionKey | None = None) -> Plan:

@@ -6,12 +6,18 @@ from contextlib import AbstractContextManager
 from tilefwk.base.errors import located
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.target import Target
-from tilefwk.plans.composite import Plan, unserved
-from tilefwk.plans.keys import function_key, measured_key
-from tilefwk.plans.profile_checks import far_under_warnings
-from tilefwk.plans.results import KernelResult, Report, result_of, roofline_warnings, untimed_result
 from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.serving.planner import serve
+from tilefwk.serving.plans.composite import Plan, unserved
+from tilefwk.serving.plans.keys import function_key, measured_key
+from tilefwk.serving.plans.profile_checks import far_under_warnings
+from tilefwk.serving.plans.results import (
+    KernelResult,
+    Report,
+    result_of,
+    roofline_warnings,
+    untimed_result,
+)
 from tilefwk.serving.usage import Tally, UsageWriter
 from tilefwk.storage.database import Database
 from tilefwk.workload import Skipped, Workload

@@ -4,9 +4,9 @@ import threading
 import time
 
 from tilefwk.base.errors import StoreError
-from tilefwk.plans.kernel import KernelPlan
 from tilefwk.serving.held import HeldPlans
 from tilefwk.serving.index import Index
+from tilefwk.serving.plans.kernel import KernelPlan
 from tilefwk.serving.wrong_tilings import WrongTilings
 from tilefwk.storage.changes import WRONG_TILINGS, read_changes, read_revision
 from tilefwk.storage.database import Database

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tilefwk.autofuse import AutoFuseConfig, resolve_config
 from tilefwk.autofuse.settings import FUSION_SETTINGS
 from tilefwk.base.errors import InputError
-from tilefwk.hardware import Chip
+from tilefwk.base.hardware import Chip
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.target import Target
 from tilefwk.sim.calibrations import load_calibration

@@ -5,7 +5,7 @@ from collections import deque
 
 from tilefwk.cache.key import MEASURED, FunctionKey, timing_of
 from tilefwk.kinds.target import Target
-from tilefwk.plans.keys import measured_key
+from tilefwk.serving.plans.keys import measured_key
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_sources_of
 from tilefwk.storage.time_sources import read_time_sources

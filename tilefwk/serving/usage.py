@@ -13,8 +13,8 @@ from tilefwk.base.errors import InputError, StoreError
 from tilefwk.cache.key import MEASURED, canonical_json, digest
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.target import Target
-from tilefwk.plans.composite import Plan, unserved
-from tilefwk.plans.kernel import MISSES
+from tilefwk.serving.plans.composite import Plan, unserved
+from tilefwk.serving.plans.kernel import MISSES
 from tilefwk.serving.toolchains import ToolchainCheck
 from tilefwk.storage.changes import read_revision
 from tilefwk.storage.database import SHORT_WAIT_SECONDS, Database

@@ -19,8 +19,8 @@ from tilefwk.kinds.protocols import UserSpace
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.registry import template_for
 from tilefwk.kinds.target import Target
-from tilefwk.plans.kernel import KernelPlan, plan_of, untuned_plan
-from tilefwk.plans.keys import measurements_hash
+from tilefwk.serving.plans.kernel import KernelPlan, plan_of, untuned_plan
+from tilefwk.serving.plans.keys import measurements_hash
 from tilefwk.space import TilingFields
 from tilefwk.storage.database import Database
 from tilefwk.storage.measurements import read_measurements, read_wrong_measurements

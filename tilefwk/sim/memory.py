@@ -3,7 +3,7 @@
 import numpy as np
 
 from tilefwk.base.arithmetic import Floats, Numbers, clamp
-from tilefwk.hardware import ARCH_A2, Chip
+from tilefwk.base.hardware import ARCH_A2, Chip
 
 BYTES_PER_US_PER_TBPS = 1e6
 _L2_SHARE_OF_PEAK_A2 = 5.2 / 8  # the vendor's copy samples reach 5.2 of the profiler's 8 TB/s

@@ -9,8 +9,8 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tilefwk.base.hardware import Chip
 from tilefwk.cache.blobs import CoreType, Function
-from tilefwk.hardware import Chip
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from tilefwk.kinds.protocols import Modelled, RequestOrder
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.registry import model_for
 from tilefwk.kinds.target import Target
-from tilefwk.plans.kernel import KernelPlan, check_launch, plan_of
 from tilefwk.search.kernel import SearchResult, search_tilings
 from tilefwk.search.settings import SearchSettings
+from tilefwk.serving.plans.kernel import KernelPlan, check_launch, plan_of
 from tilefwk.space import Tiling, TilingFields
 from tilefwk.storage.searches import SearchRecord
 from tilefwk.tuning.orders import search_orders

@@ -7,9 +7,9 @@ from typing import Any
 
 from tilefwk.base.errors import InputError
 from tilefwk.base.limits import MAX_WORKERS
-from tilefwk.measure.settings import Program, measure_settings
 from tilefwk.serving.targets import resolve_setup
 from tilefwk.storage.database import Database
+from tilefwk.tuning.device.settings import Program, measure_settings
 from tilefwk.tuning.pending import PendingWork, find_pending_work, search_settings
 from tilefwk.workload import Workload
 

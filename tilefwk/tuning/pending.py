@@ -10,19 +10,19 @@ from tilefwk.cache.key import FunctionKey
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.registry import kernels_of
 from tilefwk.kinds.target import Target
-from tilefwk.measure.settings import MeasureSettings
-from tilefwk.plans.kernel import untuned_plan
-from tilefwk.plans.keys import function_key
 from tilefwk.search.settings import SearchSettings
 from tilefwk.serving.entry_reader import EntryReader
+from tilefwk.serving.plans.kernel import untuned_plan
+from tilefwk.serving.plans.keys import function_key
 from tilefwk.serving.replay import at_op
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_same_problems
 from tilefwk.storage.searches import searches_made
-from tilefwk.tuning.composites import composite_ops
+from tilefwk.tuning.device.measure_plan import MeasurePlan, plan_measurements
+from tilefwk.tuning.device.settings import MeasureSettings
 from tilefwk.tuning.kernel import KernelJob
-from tilefwk.tuning.measure_plan import MeasurePlan, plan_measurements
 from tilefwk.tuning.thresholds import ThresholdJob, threshold_job
+from tilefwk.upkeep.composites import composite_ops
 from tilefwk.workload import Workload
 
 

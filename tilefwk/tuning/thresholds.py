@@ -11,10 +11,10 @@ from tilefwk.kinds.protocols import AutofuseTiled
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.registry import model_for, template_for
 from tilefwk.kinds.target import Target
-from tilefwk.plans.keys import function_key
-from tilefwk.plans.results import FlagStudy
 from tilefwk.search.discrete import Point, minimize
 from tilefwk.search.settings import USUAL_TRIALS, SearchSettings
+from tilefwk.serving.plans.keys import function_key
+from tilefwk.serving.plans.results import FlagStudy
 from tilefwk.space import Tiling
 from tilefwk.storage.database import Database
 from tilefwk.storage.searches import SearchRecord, read_searches

@@ -15,7 +15,7 @@ from tilefwk.cache.blobs import decode_function
 from tilefwk.cache.bundle import read_bundle, read_notes, write_bundle
 from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import MEASURED, canonical_json, timing_of
-from tilefwk.plans.keys import entry_runs_hash
+from tilefwk.serving.plans.keys import entry_runs_hash
 from tilefwk.serving.wrong_tilings import WrongTilings
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import decode_row, keep_better, read_entries, remove_entries
@@ -27,10 +27,10 @@ from tilefwk.storage.measurements import (
     read_wrong_measurements,
 )
 from tilefwk.storage.time_sources import read_time_sources, save_time_sources
-from tilefwk.tuning.composites import rebuild_parents
-from tilefwk.tuning.wrong_entries import retire_wrong_entries, runner_up, why_wrong
+from tilefwk.upkeep.composites import rebuild_parents
 from tilefwk.upkeep.states import CURRENT, UNKNOWN, EntryStates
 from tilefwk.upkeep.verification import check_entry
+from tilefwk.upkeep.wrong_entries import retire_wrong_entries, runner_up, why_wrong
 
 _ENTRIES_PER_TRANSACTION = 500
 

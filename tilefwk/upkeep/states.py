@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tilefwk.base.hardware.chip import known_chips
 from tilefwk.base.home import home_identity
 from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import SIMULATED, digest, timing_of
-from tilefwk.hardware.chip import known_chips
 from tilefwk.kinds.registry import kind_named, kind_names
 from tilefwk.kinds.target import Target
-from tilefwk.plans.keys import chip_corrections, model_fingerprint
+from tilefwk.serving.plans.keys import chip_corrections, model_fingerprint
 from tilefwk.sim.calibrations import saved_calibrations
 from tilefwk.sim.constants import Calibration
 from tilefwk.storage.database import Database

@@ -3,10 +3,10 @@
 import re
 
 from tilefwk.base.errors import InputError
+from tilefwk.base.hardware import find_chip
 from tilefwk.cache.entry import Entry
-from tilefwk.hardware import find_chip
 from tilefwk.kinds.target import Target
-from tilefwk.plans.keys import problem_of
+from tilefwk.serving.plans.keys import problem_of
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_entries
 from tilefwk.storage.inventory import Selection, list_entries

@@ -12,22 +12,22 @@ from tilefwk.cache.key import SIMULATED
 from tilefwk.kinds.pinning import pinned_tiling
 from tilefwk.kinds.registry import kind_named
 from tilefwk.kinds.target import Target
-from tilefwk.plans.kernel import KernelPlan, stored_plan
-from tilefwk.plans.keys import function_key, problem_of
 from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.serving.planner import serve
+from tilefwk.serving.plans.kernel import KernelPlan, stored_plan
+from tilefwk.serving.plans.keys import function_key, problem_of
 from tilefwk.serving.wrong_tilings import WrongTilings
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import decode_row, wrong_columns
 from tilefwk.storage.inventory import Selection, walk_entries
-from tilefwk.tuning.wrong_entries import why_wrong
 from tilefwk.upkeep.states import STALE, UNKNOWN, EntryStates
+from tilefwk.upkeep.wrong_entries import why_wrong
 
 _TIME_TOLERANCE = 1e-6  # floating point differs a little between machines
 
 
 @dataclass(frozen=True)
-class Problem:
+class EntryFault:
     hash: str
     name: str
     what: str
@@ -37,7 +37,7 @@ class Problem:
 class Verification:
     checked: int
     stale: int  # sound, but of a model or calibration that is gone, so their time is unchecked
-    problems: tuple[Problem, ...]
+    problems: tuple[EntryFault, ...]
     unknown: int = 0  # of a kind that this version lacks, so only their bytes are checked
 
 
@@ -53,11 +53,11 @@ def verify_store(database: Database) -> Verification:
                 raise DamagedEntryError(f"its tiling is never served, as it gave a {reason}")
             counts[states.of_entry(entry)] += 1
         except DamagedEntryError as damage:
-            problems.append(Problem(row["hash"], str(row["name"]), str(damage)))
+            problems.append(EntryFault(row["hash"], str(row["name"]), str(damage)))
     checked = counts.total() + len(problems)
     if fault := database.file_damage():
         fix = "run `tilefwk cache export`, move the file away, then run `tilefwk cache import`"
-        problems.append(Problem("", database.name, f"the file is damaged ({fault}); {fix}"))
+        problems.append(EntryFault("", database.name, f"the file is damaged ({fault}); {fix}"))
     return Verification(checked, counts[STALE], tuple(problems), counts[UNKNOWN])
 
 

@@ -5,12 +5,12 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from tilefwk.base.hardware.chip import listed_chip
 from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import FunctionKey
-from tilefwk.hardware.chip import listed_chip
 from tilefwk.kinds.record import Op
-from tilefwk.plans.keys import whole_op
-from tilefwk.plans.miss_reasons import Difference, Reason
+from tilefwk.serving.plans.keys import whole_op
+from tilefwk.serving.plans.miss_reasons import Difference, Reason
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_entries, read_same_problems
 from tilefwk.storage.inventory import Selection, list_entries

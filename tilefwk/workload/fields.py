@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from tilefwk.base.errors import InputError
+from tilefwk.base.hardware import Chip, find_chip
 from tilefwk.base.limits import MAX_OPS
-from tilefwk.hardware import Chip, find_chip
 from tilefwk.kinds import registry
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.registry import parse_op

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from tilefwk.hardware import Chip
-from tilefwk.hardware.chip import known_chips
-from tilefwk.hardware.memory import Memory
+from tilefwk.base.hardware import Chip
+from tilefwk.base.hardware.chip import known_chips
+from tilefwk.base.hardware.memory import Memory
 from tilefwk.kinds.record import Op, Skipped
 from tilefwk.workload.profile.launches import Launches
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from tilefwk.base.errors import InputError, suggest
-from tilefwk.hardware import Chip
-from tilefwk.hardware.memory import Memory
+from tilefwk.base.hardware import Chip
+from tilefwk.base.hardware.memory import Memory
 from tilefwk.kinds.record import Op, Skipped
 from tilefwk.workload.document import Section
 from tilefwk.workload.fields import checked, choose_chip, op_from_fields

@@ -8,12 +8,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from tilefwk.calibrate import fitting
-from tilefwk.calibrate.fitting import Observation
-from tilefwk.hardware import Chip, find_chip
+from tilefwk.base.hardware import Chip, find_chip
 from tilefwk.kinds.registry import kind_named, parse_op
 from tilefwk.kinds.target import Target
 from tilefwk.sim.constants import Calibration, Constants
+from tilefwk.tuning.calibrate import fitting
+from tilefwk.tuning.calibrate.fitting import Observation
 
 REFERENCE = Path(__file__).parents[3] / "shared"
 # The most rows of a group in a fit, so that the dense grids do not drown the other sources.

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tilefwk.calibrate.fitting import Observation
+from tilefwk.tuning.calibrate.fitting import Observation
 from timings import PROFILE_CHIPS, observe, table
 
 _FLOOR_US = 200  # below it, host dispatch dominates a timed loop

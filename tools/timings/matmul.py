@@ -8,7 +8,6 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from tilefwk.calibrate.fitting import Observation
 from tilefwk.kinds.matmul import MatmulOp
 from tilefwk.kinds.matmul.profile import as_in_a_model
 from tilefwk.kinds.matmul.v3.knowledge import Knowledge
@@ -16,6 +15,7 @@ from tilefwk.kinds.pinning import parameter_values
 from tilefwk.kinds.template import Template
 from tilefwk.sim.memory import hbm_us
 from tilefwk.space import Tiling
+from tilefwk.tuning.calibrate.fitting import Observation
 from timings import PROFILE_CHIPS, chip_named, observe, table
 
 RANKED = "records 910B3"

@@ -7,7 +7,7 @@ from typing import Any
 
 from tilefwk import workload
 from tilefwk.base.errors import InputError
-from tilefwk.calibrate.fitting import Observation
+from tilefwk.tuning.calibrate.fitting import Observation
 from timings import PROFILE_CHIPS, observe, profile, table
 
 _NAMES = {

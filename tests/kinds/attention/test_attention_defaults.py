@@ -6,7 +6,7 @@ import pytest
 
 from support.template_contract import make_template
 from tilefwk.base.errors import InputError
-from tilefwk.hardware import find_chip
+from tilefwk.base.hardware import find_chip
 from tilefwk.kinds.attention.forward import GroupedTemplate, LatentTemplate
 from tilefwk.kinds.pinning import pinned_tiling
 from tilefwk.kinds.registry import parse_op, template_for

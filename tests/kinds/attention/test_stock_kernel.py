@@ -10,11 +10,11 @@ import tilefwk
 from support.reference import shared
 from support.template_contract import make_template
 from tilefwk.base.errors import InputError
-from tilefwk.hardware import find_chip
+from tilefwk.base.hardware import find_chip
 from tilefwk.kinds.target import Target
-from tilefwk.plans.kernel import untuned_plan
 from tilefwk.report.explanation import explain_kernel
 from tilefwk.report.explanation_view import kernel_view
+from tilefwk.serving.plans.kernel import untuned_plan
 
 TND = {"kind": "attention", "layout": "TND", "q_heads": 28, "kv_heads": 4, "head_dim": 128}
 TND |= {"page_size": 128, "sparse_mode": 3, "q_lens": 1}

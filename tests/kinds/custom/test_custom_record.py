@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 import tilefwk
 from support.devices import CUSTOM, SOC, workload_of
 from tilefwk import InputError
-from tilefwk.hardware import find_chip
+from tilefwk.base.hardware import find_chip
 from tilefwk.kinds.custom.fingerprint import fingerprint
 from tilefwk.kinds.custom.rules import Rule
 from tilefwk.kinds.target import Target
-from tilefwk.plans.keys import function_key
+from tilefwk.serving.plans.keys import function_key
 from tilefwk.workload import write_workload
 
 LIMIT = 64

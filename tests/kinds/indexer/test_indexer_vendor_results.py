@@ -7,7 +7,7 @@ import pytest
 
 from support.reference import shared
 from tilefwk.base.errors import InputError
-from tilefwk.hardware import find_chip
+from tilefwk.base.hardware import find_chip
 from tilefwk.kinds.indexer import KIND, rows
 from tilefwk.kinds.indexer.rules import INPUT_NAMES, Call, first_broken_rule
 from tilefwk.kinds.record import Tensor

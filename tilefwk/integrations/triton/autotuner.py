@@ -15,11 +15,16 @@ import triton
 from triton.runtime import autotuner as tritons
 
 from tilefwk.base.errors import InputError, located, suggest
+from tilefwk.base.hardware import find_chip
 from tilefwk.cache.key import canonical_json, digest
-from tilefwk.hardware import find_chip
 from tilefwk.integrations.triton.backend import default_timer, is_interpreted
 from tilefwk.integrations.triton.launch import Launch
-from tilefwk.integrations.triton.problem import Problem, checked_buckets, problem_of, source_digest
+from tilefwk.integrations.triton.problem import (
+    KeyedLaunch,
+    checked_buckets,
+    problem_of,
+    source_digest,
+)
 from tilefwk.integrations.triton.serving import Choice
 from tilefwk.integrations.triton.source import code_text, python_function
 
@@ -107,7 +112,7 @@ class Autotuner(tritons.Autotuner):  # type: ignore[misc]
     def check_digest(self) -> str:
         return digest(code_text(self.check)) if self.check else ""
 
-    def problem(self, launch: Launch) -> Problem:
+    def problem(self, launch: Launch) -> KeyedLaunch:
         with self.lock:  # Triton's pruning reads the arguments and the configs from the tuner
             if self._generates:
                 self.configs = self._generated_configs(launch)

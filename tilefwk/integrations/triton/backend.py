@@ -13,7 +13,7 @@ from typing import Any
 import triton
 
 from tilefwk.base.errors import InputError
-from tilefwk.hardware import Chip, find_chip
+from tilefwk.base.hardware import Chip, find_chip
 from tilefwk.integrations.triton.source import is_triton, layers
 from tilefwk.kinds.triton import INTERPRETER
 

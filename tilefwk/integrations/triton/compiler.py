@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tilefwk.base.errors import InputError, StoreError, TilefwkError, suggest
+from tilefwk.base.hardware import Chip, find_chip
+from tilefwk.base.hardware.chip import ARCH_950
 from tilefwk.cache.key import canonical_json, digest
-from tilefwk.hardware import Chip, find_chip
-from tilefwk.hardware.chip import ARCH_950
 from tilefwk.integrations.triton.failures import first_error, last_overflow
 from tilefwk.integrations.triton.source import Sources, python_function, syntax_tree
 from tilefwk.storage.database import SHORT_WAIT_SECONDS, Database

@@ -13,10 +13,10 @@ from tilefwk.integrations.triton.buffers import Buffers, Changes
 from tilefwk.integrations.triton.dataflow import has_output, write_only_arguments
 from tilefwk.integrations.triton.failures import is_compile_failure, reason_of
 from tilefwk.integrations.triton.launch import Launch
-from tilefwk.integrations.triton.problem import Problem
+from tilefwk.integrations.triton.problem import KeyedLaunch
 from tilefwk.kinds.custom.fingerprint import fingerprint
-from tilefwk.measure.replies import is_affirmed
 from tilefwk.storage.measurements import WRONG_RESULT
+from tilefwk.tuning.device.replies import is_affirmed
 
 _MINORITY = "most other configs agree with each other and not with it"
 COMPILER = "compiler"  # as a judge: such a failure stands whatever the outputs are compared with
@@ -43,7 +43,7 @@ class NoOutputError(InputError):
     position = 0  # of the first config that is not out
 
 
-def check_failure(problem: Problem, launch: Launch, position: int) -> str | None:
+def check_failure(problem: KeyedLaunch, launch: Launch, position: int) -> str | None:
     """The reason, if this config fails the user's check as it is now."""
     with kept_buffers(launch) as buffers:
         judge = Judge(problem, launch, buffers)
@@ -79,7 +79,7 @@ def run_with_hooks(
 class Judge:
     """Each launch starts from the same buffers. The caller puts the original ones back."""
 
-    def __init__(self, problem: Problem, launch: Launch, buffers: Buffers) -> None:
+    def __init__(self, problem: KeyedLaunch, launch: Launch, buffers: Buffers) -> None:
         self._problem, self._launch, self._buffers = problem, launch, buffers
         self._check = problem.tuner.check
         self._has_marked = False

@@ -8,7 +8,7 @@ from typing import Any
 
 import triton
 
-from tilefwk.hardware import Chip
+from tilefwk.base.hardware import Chip
 from tilefwk.integrations.triton.backend import is_interpreted
 from tilefwk.integrations.triton.source import layers, plain_value, source_text, syntax_tree
 

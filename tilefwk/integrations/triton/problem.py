@@ -18,7 +18,7 @@ from tilefwk.report.text import tiling_text
 
 
 @dataclass(frozen=True)
-class Problem:
+class KeyedLaunch:
     tuner: Any
     op: TritonOp
     target: Target
@@ -47,7 +47,9 @@ class Problem:
         return TilefwkError("\n".join([f"every config of {self.op.label} is out:", *lines]))
 
 
-def problem_of(tuner: Any, launch: Launch, listed: Sequence[Any], kept: Sequence[Any]) -> Problem:
+def problem_of(
+    tuner: Any, launch: Launch, listed: Sequence[Any], kept: Sequence[Any]
+) -> KeyedLaunch:
     """`kept` are the configs that the user's pruning has left of those that are `listed`."""
     backend, arguments = backend_of(tuner.fn, tuner.chip), launch.arguments
     names = (each for each in tuner.arg_names if each in arguments)
@@ -76,7 +78,7 @@ def problem_of(tuner: Any, launch: Launch, listed: Sequence[Any], kept: Sequence
         check=tuner.check_digest,
     )
     target = Target(backend.chip, toolchain=os.environ.get("TILEFWK_TOOLCHAIN", ""))
-    return Problem(tuner, op, target, list(configs.values()))
+    return KeyedLaunch(tuner, op, target, list(configs.values()))
 
 
 def source_digest(kernel: Any) -> str:

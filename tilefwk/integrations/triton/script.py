@@ -14,7 +14,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from tilefwk.base.errors import InputError
-from tilefwk.hardware import Chip
+from tilefwk.base.hardware import Chip
 from tilefwk.integrations.triton import patch_triton
 from tilefwk.integrations.triton.compiler import Verdict, check_triton, require_compiler
 from tilefwk.integrations.triton.failures import reason_of

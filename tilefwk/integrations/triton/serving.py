@@ -13,13 +13,13 @@ from tilefwk.base.errors import InputError, MissError, StoreError, suggest
 from tilefwk.base.home import database_url
 from tilefwk.integrations.triton.failures import is_compile_failure, reason_of
 from tilefwk.integrations.triton.launch import Launch, config_keywords
-from tilefwk.integrations.triton.problem import Problem
-from tilefwk.plans.composite import Plan
-from tilefwk.plans.kernel import KernelPlan
-from tilefwk.plans.keys import function_key, measurements_hash
+from tilefwk.integrations.triton.problem import KeyedLaunch
 from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.serving.index import Index
 from tilefwk.serving.lookup import TilingCache
+from tilefwk.serving.plans.composite import Plan
+from tilefwk.serving.plans.kernel import KernelPlan
+from tilefwk.serving.plans.keys import function_key, measurements_hash
 from tilefwk.serving.targets import Setup
 from tilefwk.storage.database import Database
 from tilefwk.storage.measurements import read_measurements
@@ -75,7 +75,7 @@ _store_at = cache(_Store)
 class Choice:
     """The config of one key, and what a launch gets from it."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: KeyedLaunch) -> None:
         self._problem, self._op, self._chip = problem, problem.op, problem.target.chip
         self._store = _store_at(database_url(), problem.target.toolchain)
         self._plan: Plan | None = None

@@ -21,25 +21,25 @@ from tilefwk.integrations.triton.judging import (
     run_with_hooks,
 )
 from tilefwk.integrations.triton.launch import Launch
-from tilefwk.integrations.triton.problem import Problem
+from tilefwk.integrations.triton.problem import KeyedLaunch
 from tilefwk.integrations.triton.recorded import sizes_digest
-from tilefwk.measure.confirmation import confirm_winner
-from tilefwk.measure.device import Device
-from tilefwk.measure.runner import KernelRunner, NoBaselineError
-from tilefwk.measure.settings import MeasureSettings, Request
-from tilefwk.plans.kernel import KernelPlan
-from tilefwk.plans.keys import function_key, measurements_hash
-from tilefwk.plans.results import Report, result_of
+from tilefwk.report.run_record import report_record
 from tilefwk.serving.entry_reader import EntryReader
+from tilefwk.serving.plans.kernel import KernelPlan
+from tilefwk.serving.plans.keys import function_key, measurements_hash
+from tilefwk.serving.plans.results import Report, result_of
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import remove_entries
 from tilefwk.storage.locks import taking_turns
 from tilefwk.storage.runs import add_progress, recorded_run, save_results
 from tilefwk.storage.searches import SearchRecord
-from tilefwk.tuning.measure_plan import CUSTOM_FINALISTS
-from tilefwk.tuning.measured_kernel import store_winner
-from tilefwk.tuning.recording import record_time_sources
-from tilefwk.tuning.run_record import report_record
+from tilefwk.tuning.device.confirmation import confirm_winner
+from tilefwk.tuning.device.device import Device
+from tilefwk.tuning.device.measure_plan import CUSTOM_FINALISTS
+from tilefwk.tuning.device.measured_kernel import store_winner
+from tilefwk.tuning.device.runner import KernelRunner, NoBaselineError
+from tilefwk.tuning.device.settings import MeasureSettings, Request
+from tilefwk.upkeep.recording import record_time_sources
 
 _WAIT_SECONDS = 900  # for another rank that tunes this key; hundreds of configs compile in that
 _QUANTILES = (0.5, 0.2, 0.8)
@@ -48,7 +48,7 @@ _LEAST_US = 1e-3  # a timer may round down to 0
 log = logging.getLogger(__name__)
 
 
-def tuned_winner(problem: Problem, launch: Launch) -> int:
+def tuned_winner(problem: KeyedLaunch, launch: Launch) -> int:
     """The position of the winner, which is stored. The launch's tensors are left as they were."""
     key = function_key(problem.op, problem.target)
     with Database() as database:
@@ -58,7 +58,7 @@ def tuned_winner(problem: Problem, launch: Launch) -> int:
             return _Tuning(problem, launch, database).winner()
 
 
-def unstored_winner(problem: Problem, launch: Launch) -> int:
+def unstored_winner(problem: KeyedLaunch, launch: Launch) -> int:
     """For a process whose store cannot be written: it tunes for itself, as under Triton."""
     with (
         tempfile.TemporaryDirectory(prefix="tilefwk-store-") as folder,
@@ -70,7 +70,7 @@ def unstored_winner(problem: Problem, launch: Launch) -> int:
 class _ConfigBenchmark:
     """What the device calls for each run."""
 
-    def __init__(self, problem: Problem, launch: Launch) -> None:
+    def __init__(self, problem: KeyedLaunch, launch: Launch) -> None:
         self._problem, self._launch = problem, launch
         self.buffers: Buffers | None = None
 
@@ -86,7 +86,7 @@ class _ConfigBenchmark:
 
 
 class _Tuning:
-    def __init__(self, problem: Problem, launch: Launch, database: Database) -> None:
+    def __init__(self, problem: KeyedLaunch, launch: Launch, database: Database) -> None:
         self._problem, self._launch, self._database = problem, launch, database
         self._key = function_key(problem.op, problem.target)
         self._tilings = problem.template.tilings

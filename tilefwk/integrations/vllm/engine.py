@@ -9,9 +9,9 @@ import numpy as np
 
 from tilefwk.base.arithmetic import Integers
 from tilefwk.integrations.vllm import Release, log
-from tilefwk.kinds.attention.dealing import Dealer
-from tilefwk.kinds.attention.order_requests import dealer_for
-from tilefwk.kinds.attention.reordering import reorder
+from tilefwk.kinds.attention.order.dealing import Dealer
+from tilefwk.kinds.attention.order.order_requests import dealer_for
+from tilefwk.kinds.attention.order.reordering import reorder
 from tilefwk.split import without_stalls
 
 if TYPE_CHECKING:

@@ -3,9 +3,9 @@
 from tilefwk.kinds.attention.backward import BackwardTemplate
 from tilefwk.kinds.attention.constants import MODEL
 from tilefwk.kinds.attention.forward import GroupedTemplate, LatentTemplate
+from tilefwk.kinds.attention.order.stock import StockTemplate
 from tilefwk.kinds.attention.profile import from_profile
 from tilefwk.kinds.attention.record import AttentionOp
-from tilefwk.kinds.attention.stock import StockTemplate
 from tilefwk.kinds.attention.torch_call import torch_call
 from tilefwk.kinds.registry import OpKind
 

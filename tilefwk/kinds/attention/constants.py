@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tilefwk.hardware import ARCH_950, ARCH_A2
+from tilefwk.base.hardware import ARCH_950, ARCH_A2
 from tilefwk.sim.constants import Constant, CostModel
 
 _Range = tuple[float, float, float]

@@ -3,8 +3,8 @@
 from math import gcd
 
 from tilefwk.base.arithmetic import ceil_div, round_up
-from tilefwk.hardware import ARCH_950, ARCH_A2
-from tilefwk.kinds.attention.dealing import has_stock_kernel
+from tilefwk.base.hardware import ARCH_950, ARCH_A2
+from tilefwk.kinds.attention.order.dealing import has_stock_kernel
 from tilefwk.kinds.attention.record import DECODE_TOKENS
 from tilefwk.kinds.attention.space import MAX_FD_SLICE, MLA, TIMED, VENDOR, Settings, Shape
 from tilefwk.kinds.batches import SparseMode

@@ -12,7 +12,7 @@ from itertools import accumulate, product
 import numpy as np
 
 from tilefwk.base.arithmetic import Integers, Mask, ceil_div
-from tilefwk.kinds.attention.dealing import ROW_QUERIES, Dealer
+from tilefwk.kinds.attention.order.dealing import ROW_QUERIES, Dealer
 from tilefwk.kinds.attention.space import Shape
 from tilefwk.kinds.batches import SparseMode
 from tilefwk.kinds.protocols import Array

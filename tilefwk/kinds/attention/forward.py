@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from tilefwk.base.hardware import ARCH_A2
 from tilefwk.cache.launch import LaunchRecord
-from tilefwk.hardware import ARCH_A2
 from tilefwk.kinds.attention import execution, tiling_data, timing
 from tilefwk.kinds.attention.space import GQA, MLA
 from tilefwk.kinds.attention.stages import FORWARD_STAGES, MERGE_STAGES, rates_for

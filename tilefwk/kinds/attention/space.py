@@ -8,8 +8,8 @@ from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
 from tilefwk.base.arithmetic import Numbers, round_up
+from tilefwk.base.hardware import ARCH_950, ARCH_A2, Chip, find_chip
 from tilefwk.base.limits import MAX_ATTENTION_ROWS, MAX_ATTENTION_SCORES
-from tilefwk.hardware import ARCH_950, ARCH_A2, Chip, find_chip
 from tilefwk.kinds.attention.record import LATENT_DIM, AttentionOp
 from tilefwk.kinds.batches import SparseMode
 from tilefwk.space import Check
@@ -49,7 +49,7 @@ class Settings(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
+class KernelBuffers:
     """What differs among the kernels' buffers."""
 
     name: str
@@ -59,9 +59,9 @@ class Kernel:
     merges: bool = True  # cut rows need a flash-decode merge
 
 
-GQA = Kernel("GQA", key=1, max_height=512, has_wide_variant=True)
-MLA = Kernel("MLA", key=2, max_height=256)
-BACKWARD = Kernel("backward", key=3, max_height=512, merges=False)
+GQA = KernelBuffers("GQA", key=1, max_height=512, has_wide_variant=True)
+MLA = KernelBuffers("MLA", key=2, max_height=256)
+BACKWARD = KernelBuffers("backward", key=3, max_height=512, merges=False)
 
 
 def split_problem(op: AttentionOp) -> SplitProblem:
@@ -93,7 +93,7 @@ def _warn_of_small_buffers(chip: Chip) -> None:
 
 
 def _kernel_rules(
-    settings: Settings, kernel: Kernel, most_cores: int, mask_width: int, page: int
+    settings: Settings, kernel: KernelBuffers, most_cores: int, mask_width: int, page: int
 ) -> Iterator[_Rule]:
     m, s, cores, policy, f = settings
     padded = (s + 31) // 32 * 32
@@ -127,7 +127,7 @@ def _kernel_allows(settings: Settings, *limits: Any) -> bool:
 class Shape:
     """An op on a chip, in the figures that the vendor's host works with."""
 
-    def __init__(self, op: AttentionOp, chip: Chip, kernel: Kernel) -> None:
+    def __init__(self, op: AttentionOp, chip: Chip, kernel: KernelBuffers) -> None:
         _warn_of_small_buffers(chip)
         self.op, self.chip, self.kernel = op, chip, kernel
         q_lens, kv_lens = op.q_lens, op.kv_lens

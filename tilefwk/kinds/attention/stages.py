@@ -6,7 +6,7 @@
 from typing import NamedTuple
 
 from tilefwk.base.arithmetic import Numbers
-from tilefwk.hardware import ARCH_A2, Chip
+from tilefwk.base.hardware import ARCH_A2, Chip
 from tilefwk.kinds.attention.record import AttentionOp
 from tilefwk.kinds.batches import SparseMode
 from tilefwk.sim.constants import Constants

@@ -12,7 +12,14 @@ from tilefwk.kinds.attention import tiling_data, timing
 from tilefwk.kinds.attention.defaults import default_settings, is_vendor_rule
 from tilefwk.kinds.attention.planner import Planner
 from tilefwk.kinds.attention.record import AttentionOp
-from tilefwk.kinds.attention.space import MAX_FD_SLICE, TIMED, VENDOR, Kernel, Settings, Shape
+from tilefwk.kinds.attention.space import (
+    MAX_FD_SLICE,
+    TIMED,
+    VENDOR,
+    KernelBuffers,
+    Settings,
+    Shape,
+)
 from tilefwk.kinds.attention.stages import rates_for
 from tilefwk.kinds.attention.tiling_data import NO_TASKS, Plan
 from tilefwk.kinds.batches import SparseMode
@@ -45,7 +52,7 @@ _LEAST_EVALUATIONS, _MOST_EVALUATIONS = 24, 400
 
 
 class AttentionTemplate(Modelled[AttentionOp], Executable[AttentionOp], TilingSpace):
-    kernel: ClassVar[Kernel]
+    kernel: ClassVar[KernelBuffers]
     names: ClassVar[tuple[str, ...]] = Settings._fields
 
     @cached_property

@@ -7,7 +7,7 @@ from itertools import groupby
 import numpy as np
 
 from tilefwk.base.arithmetic import Floats, Integers
-from tilefwk.hardware import Chip
+from tilefwk.base.hardware import Chip
 from tilefwk.kinds.attention.space import Shape
 from tilefwk.kinds.attention.stages import BARRIER_CYCLES, Rates, block_cycles, part_cycles
 from tilefwk.kinds.attention.tiling_data import gradient_elements

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tilefwk.base.errors import InputError
-from tilefwk.hardware import Chip
+from tilefwk.base.hardware import Chip
 from tilefwk.kinds.custom.record import CHIP_FIGURES, CustomOp
 from tilefwk.kinds.custom.rules import Rule
 from tilefwk.space import Candidates, Check, Parameter, Space, Tiling, as_tiling

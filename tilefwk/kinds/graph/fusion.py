@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
 
+from tilefwk.base.hardware import ARCH_A2
 from tilefwk.base.limits import MAX_FUSED_NODES
-from tilefwk.hardware import ARCH_A2
 from tilefwk.kinds.graph.dataflow import Buffer, Dataflow, Value, reachable, reversed_edges
 from tilefwk.kinds.graph.lowering import Loop, loads
 from tilefwk.kinds.target import Target

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from tilefwk.base.errors import DamagedEntryError
+from tilefwk.base.hardware import Chip
 from tilefwk.cache.blobs import (
     CacheValue,
     CoreType,
@@ -12,7 +13,6 @@ from tilefwk.cache.blobs import (
     decode_function,
     encode_function,
 )
-from tilefwk.hardware import Chip
 from tilefwk.kinds.graph.dataflow import reachable, reversed_edges
 from tilefwk.kinds.graph.kernels import KernelGraph
 from tilefwk.sim.program import Simulation

@@ -1,6 +1,6 @@
 """The indexer's constants. No timing of this kernel is published, so none has been fitted."""
 
-from tilefwk.hardware import ARCH_A2
+from tilefwk.base.hardware import ARCH_A2
 from tilefwk.sim.constants import Constant, CostModel
 
 # From the vendor's copy samples and instruction tables for A2.

@@ -6,7 +6,7 @@ from itertools import groupby
 import numpy as np
 
 from tilefwk.base.arithmetic import Floats, Integers, Numbers, ceil_div
-from tilefwk.hardware import Chip
+from tilefwk.base.hardware import Chip
 from tilefwk.kinds.indexer import stages
 from tilefwk.kinds.indexer.record import IndexerGradOp
 from tilefwk.kinds.indexer.rows import MAX_CORES, RowSums

@@ -6,7 +6,7 @@ from functools import reduce
 import numpy as np
 
 from tilefwk.base.arithmetic import Numbers, ceil_div
-from tilefwk.hardware import Chip
+from tilefwk.base.hardware import Chip
 from tilefwk.kinds.indexer.record import IndexerGradOp
 from tilefwk.kinds.indexer.rows import KEY_TILE, RowSums
 from tilefwk.sim.constants import Constants

@@ -7,8 +7,8 @@ from itertools import groupby, pairwise
 import numpy as np
 
 from tilefwk.base.arithmetic import Floats, Integers, Mask
+from tilefwk.base.hardware import ARCH_A2
 from tilefwk.cache.launch import LaunchRecord
-from tilefwk.hardware import ARCH_A2
 from tilefwk.kinds.indexer import execution, rows, stages, tiling_data
 from tilefwk.kinds.indexer.cost import Cost
 from tilefwk.kinds.indexer.record import IndexerGradOp

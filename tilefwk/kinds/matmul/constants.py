@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tilefwk.hardware import ARCH_950, ARCH_A2
+from tilefwk.base.hardware import ARCH_950, ARCH_A2
 from tilefwk.sim.constants import Constant, CostModel
 
 _A2 = (

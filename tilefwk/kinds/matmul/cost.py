@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tilefwk.base.arithmetic import Numbers, ceil_div, round_up
-from tilefwk.hardware import Chip
-from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES, FRACTAL, Problem
-from tilefwk.kinds.matmul.tiles import Layout, Tiles, lay_out
+from tilefwk.base.hardware import Chip
+from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES, FRACTAL, GroupedProduct
+from tilefwk.kinds.matmul.tiles import TaskLayout, Tiles, lay_out
 from tilefwk.kinds.matmul.traffic import (
     Traffic,
     merge_traffic_us,
@@ -53,7 +53,9 @@ class Product(NamedTuple):
     memory_us: Numbers
 
 
-def closed_form_us(problem: Problem, chip: Chip, tiles: Tiles, constants: Constants) -> Numbers:
+def closed_form_us(
+    problem: GroupedProduct, chip: Chip, tiles: Tiles, constants: Constants
+) -> Numbers:
     layout = lay_out(problem, tiles)
     time_us = launch_us(layout.blocks, constants)
     if problem.empty:
@@ -68,7 +70,9 @@ def closed_form_us(problem: Problem, chip: Chip, tiles: Tiles, constants: Consta
     return time_us
 
 
-def event_program(problem: Problem, chip: Chip, tiles: Tiles, constants: Constants) -> Program:
+def event_program(
+    problem: GroupedProduct, chip: Chip, tiles: Tiles, constants: Constants
+) -> Program:
     layout = lay_out(problem, tiles)
     start_us, overlap = float(launch_us(layout.blocks, constants)), constants["overlap"]
     if problem.empty:
@@ -108,7 +112,7 @@ def product_phase(
     return Phase("matmul", core_type, product.stages, work, product.memory_us, overlap)
 
 
-def roofline_us(problem: Problem, chip: Chip) -> float:
+def roofline_us(problem: GroupedProduct, chip: Chip) -> float:
     if problem.empty:
         return 0.0
     macs_per_us = chip.cube_cores * macs_per_cycle(problem, chip) * chip.clock_mhz
@@ -118,7 +122,7 @@ def roofline_us(problem: Problem, chip: Chip) -> float:
 
 
 def _product(
-    problem: Problem, chip: Chip, tiles: Tiles, layout: Layout, constants: Constants
+    problem: GroupedProduct, chip: Chip, tiles: Tiles, layout: TaskLayout, constants: Constants
 ) -> Product:
     missed = missed_bytes(problem, chip, tiles, layout, constants)
     traffic = product_traffic(problem, chip, layout, missed, constants)
@@ -126,10 +130,10 @@ def _product(
 
 
 def product_of(
-    problem: Problem,
+    problem: GroupedProduct,
     chip: Chip,
     tiles: Tiles,
-    layout: Layout,
+    layout: TaskLayout,
     traffic: Traffic,
     constants: Constants,
 ) -> Product:
@@ -182,7 +186,7 @@ def product_of(
     return Product(tuple(stages), tuple(cycles), steps, head, tail, traffic.time_us)
 
 
-def _typical_task(problem: Problem, tiles: Tiles, layout: Layout) -> _Task:
+def _typical_task(problem: GroupedProduct, tiles: Tiles, layout: TaskLayout) -> _Task:
     """On the busiest core: one whole block, and blocks of mean size in the other waves."""
 
     def extent(base: Numbers, length: int, total: int, blocks: Numbers) -> Numbers:
@@ -205,7 +209,12 @@ def _typical_task(problem: Problem, tiles: Tiles, layout: Layout) -> _Task:
 
 
 def _load_cycles(
-    problem: Problem, chip: Chip, tiles: Tiles, task: _Task, traffic: Traffic, constants: Constants
+    problem: GroupedProduct,
+    chip: Chip,
+    tiles: Tiles,
+    task: _Task,
+    traffic: Traffic,
+    constants: Constants,
 ) -> tuple[Numbers, Numbers]:
     """A step's share of the loads of A and of B into L1."""
     op, width = problem.op, problem.element_bytes
@@ -247,7 +256,7 @@ def load_cycles_per_byte(chip: Chip, miss_share: Numbers, constants: Constants) 
 
 
 def _vector_cycles(
-    problem: Problem, chip: Chip, task: _Task, constants: Constants
+    problem: GroupedProduct, chip: Chip, task: _Task, constants: Constants
 ) -> tuple[Numbers, Numbers]:
     """A step's share of scaling the sums, and of widening the weights."""
     columns = task.columns / chip.vector_cores_per_cube
@@ -270,7 +279,7 @@ def _line_bytes(
     return np.where(stride >= pitch, np.maximum(pitch * width, _SHORTEST_ROW_BYTES), touched)
 
 
-def macs_per_cycle(problem: Problem, chip: Chip) -> float:
+def macs_per_cycle(problem: GroupedProduct, chip: Chip) -> float:
     return chip.fp16_macs_per_cycle * problem.macs_against_fp16
 
 
@@ -278,7 +287,9 @@ def launch_us(blocks: Numbers, constants: Constants) -> Numbers:
     return constants["launch_us"] + constants["core_launch_us"] * blocks
 
 
-def _merge_cycles(problem: Problem, chip: Chip, layout: Layout, constants: Constants) -> Numbers:
+def _merge_cycles(
+    problem: GroupedProduct, chip: Chip, layout: TaskLayout, constants: Constants
+) -> Numbers:
     reading = partial_bytes(problem, layout) / chip.gm_to_ub_bytes_per_cycle
     writing = problem.output_bytes / chip.ub_to_gm_bytes_per_cycle
     vector_cores = layout.cores * chip.vector_cores_per_cube

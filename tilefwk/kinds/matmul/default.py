@@ -9,8 +9,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from tilefwk.base.arithmetic import Integers, Numbers, ceil_div, round_up
-from tilefwk.hardware import Chip
-from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES, FRACTAL, Problem
+from tilefwk.base.hardware import Chip
+from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES, FRACTAL, GroupedProduct
 from tilefwk.kinds.matmul.tiles import (
     LARGEST_FIELD,
     Tiles,
@@ -41,7 +41,7 @@ def block_sizes(ladder: tuple[int, ...], length: int, unit: int) -> tuple[int, .
     return tuple(sorted({round_up(min(size, length), unit) for size in ladder}))
 
 
-def slice_counts(problem: Problem, chip: Chip) -> tuple[int, ...]:
+def slice_counts(problem: GroupedProduct, chip: Chip) -> tuple[int, ...]:
     """Splitting K makes sense only where large output blocks are too few for the cores."""
     if problem.row_blocks(128) * ceil_div(problem.n, 256) >= 2 * chip.cube_cores:
         return (1,)
@@ -49,7 +49,7 @@ def slice_counts(problem: Problem, chip: Chip) -> tuple[int, ...]:
     return tuple(sorted({min(count, most) for count in _SLICE_COUNTS}))
 
 
-def choose(problem: Problem, chip: Chip, given: Mapping[str, int]) -> Tiling:
+def choose(problem: GroupedProduct, chip: Chip, given: Mapping[str, int]) -> Tiling:
     """The rule's tiling among those with the given parameters; a legal one if it finds any."""
     cores = min(max(given.get("cores", chip.cube_cores), 1), LARGEST_FIELD)
     (chosen,) = choose_for_cores(problem, chip, given, np.array([cores]))
@@ -57,7 +57,7 @@ def choose(problem: Problem, chip: Chip, given: Mapping[str, int]) -> Tiling:
 
 
 def choose_for_cores(
-    problem: Problem, chip: Chip, given: Mapping[str, int], cores: Integers
+    problem: GroupedProduct, chip: Chip, given: Mapping[str, int], cores: Integers
 ) -> Candidates:
     """`choose` under each limit on cores, in one pass."""
     unit_m, unit_n, _ = problem.alignments
@@ -81,7 +81,7 @@ def choose_for_cores(
     return np.asarray(chosen)
 
 
-def fill_buffers(problem: Problem, chip: Chip, given: Mapping[str, Numbers]) -> Tiles:
+def fill_buffers(problem: GroupedProduct, chip: Chip, given: Mapping[str, Numbers]) -> Tiles:
     """Whole tilings around `base_m` and `base_n`: double buffers, as large as they can be."""
     base_m, base_n, split_k = given["base_m"], given["base_n"], given.get("split_k", 1)
     width, unit_k = problem.element_bytes, problem.alignments[2]
@@ -132,7 +132,7 @@ def fill_buffers(problem: Problem, chip: Chip, given: Mapping[str, Numbers]) -> 
     )
 
 
-def l2_passes(problem: Problem, chip: Chip) -> int:
+def l2_passes(problem: GroupedProduct, chip: Chip) -> int:
     """The fewest bands of A that each stay in L2 while B streams past."""
     a_bytes = int(problem.rows * problem.k * problem.element_bytes)
     return min(max(1, ceil_div(a_bytes, int(chip.l2_bytes * _L2_SHARE))), LARGEST_FIELD)
@@ -156,7 +156,7 @@ def _step(most: Numbers, other: Numbers | None) -> Numbers:
     return np.where(most >= other, other * _power_of_two(most / other), np.gcd(step, other))
 
 
-def _rough_cycles(problem: Problem, chip: Chip, tiles: Tiles) -> Numbers:
+def _rough_cycles(problem: GroupedProduct, chip: Chip, tiles: Tiles) -> Numbers:
     """Waves of whole blocks, each as slow as its busiest pipe."""
     layout = lay_out(problem, tiles)
     op, width, line = problem.op, problem.element_bytes, chip.gm_align_bytes

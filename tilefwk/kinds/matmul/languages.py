@@ -3,7 +3,7 @@
 from itertools import product
 
 from tilefwk.base.arithmetic import ceil_div
-from tilefwk.hardware import ARCH_950, Chip
+from tilefwk.base.hardware import ARCH_950, Chip
 from tilefwk.kinds.languages import (
     NO_PYPTO_FIT,
     PYPTO_ADJUSTED,
@@ -14,14 +14,14 @@ from tilefwk.kinds.languages import (
     triton_block,
     triton_config,
 )
-from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES, FRACTAL, Problem
+from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES, FRACTAL, GroupedProduct
 from tilefwk.kinds.matmul.tiles import Tiles, all_hold, buffer_checks
 
 _NO_PYPTO_SPLIT = "the tuned kernel splits K, which PyPTO does only for an fp32 or int32 output"
 _NO_TRITON_SPLIT = "the tuned kernel splits K; give `split_k` to a kernel that takes SPLIT_K"
 
 
-def for_pypto(problem: Problem, chip: Chip, tiles: Tiles) -> TileSetting:
+def for_pypto(problem: GroupedProduct, chip: Chip, tiles: Tiles) -> TileSetting:
     """Both operands get the larger depth in L1 if it fits, which PyPTO's simulator runs fastest."""
     unit, sizes = max(FRACTAL, problem.fractal_k), (tiles.base_m, tiles.base_n, tiles.base_k)
     single, deepest = Tiles(*[1] * len(tiles)), max(tiles.step_ka, tiles.step_kb)
@@ -42,7 +42,7 @@ def for_pypto(problem: Problem, chip: Chip, tiles: Tiles) -> TileSetting:
     return NO_PYPTO_FIT
 
 
-def for_triton(problem: Problem, chip: Chip, tiles: Tiles) -> TileSetting:
+def for_triton(problem: GroupedProduct, chip: Chip, tiles: Tiles) -> TileSetting:
     """Triton plans neither L0A nor L0B, so its BLOCK_K is the depth in L1."""
     depth = min(tiles.base_k * max(tiles.step_ka, tiles.step_kb), problem.k)
     tuned, lengths = (tiles.base_m, tiles.base_n, depth), (problem.rows, problem.n, problem.k)

@@ -22,7 +22,7 @@ _MACS_AGAINST_FP16 = {32: 0.25, 16: 1.0, 8: 2.0, 4: 4.0}  # by operand bits
 
 
 @dataclass(frozen=True)
-class Problem:
+class GroupedProduct:
     """`rows`, `n` and `k` are at least 1, so that an empty op needs no arithmetic of its own."""
 
     op: MatmulOp
@@ -40,7 +40,7 @@ class Problem:
     resident: tuple[bool, bool] = (False, False)  # in L1, from the first task to the last
 
     @classmethod
-    def of(cls, op: MatmulOp, cube_cores: int) -> "Problem":
+    def of(cls, op: MatmulOp, cube_cores: int) -> "GroupedProduct":
         if op.group_tokens:
             groups = dict(Counter(filter(None, op.group_tokens)))
         elif stacks_rows(op):

@@ -8,10 +8,10 @@ from bisect import bisect_left
 from collections.abc import Callable
 
 from tilefwk.base.errors import InputError
+from tilefwk.base.hardware import Chip
 from tilefwk.base.limits import MAX_EXPERTS
-from tilefwk.hardware import Chip
 from tilefwk.kinds.matmul.cost import roofline_us
-from tilefwk.kinds.matmul.problem import FRACTAL, Problem
+from tilefwk.kinds.matmul.problem import FRACTAL, GroupedProduct
 from tilefwk.kinds.matmul.record import MatmulOp
 from tilefwk.kinds.profiled import ProfiledKernel
 
@@ -37,7 +37,7 @@ def with_likely_tokens(
     chip, duration_us = kernel.chip, kernel.duration_us
     if not (chip and duration_us and kernel.most_macs and op.m * op.n * op.k):
         return full
-    speed = Problem.of(op, chip.cube_cores).macs_against_fp16
+    speed = GroupedProduct.of(op, chip.cube_cores).macs_against_fp16
     most_rows = kernel.most_macs * speed / (op.n * op.k)
     if op.m <= _COUNTER_SLACK * most_rows and _least_us(full, chip) <= duration_us:
         return full
@@ -57,7 +57,7 @@ def with_likely_tokens(
 
 
 def _least_us(op: MatmulOp, chip: Chip) -> float:
-    return roofline_us(Problem.of(op, chip.cube_cores), chip)
+    return roofline_us(GroupedProduct.of(op, chip.cube_cores), chip)
 
 
 def _largest(most: int, fits: Callable[[int], bool]) -> int:

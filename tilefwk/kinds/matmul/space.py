@@ -3,9 +3,9 @@
 from math import prod
 
 from tilefwk.base.arithmetic import ceil_div
-from tilefwk.hardware import Chip
+from tilefwk.base.hardware import Chip
 from tilefwk.kinds.matmul.default import block_sizes, l2_passes, slice_counts
-from tilefwk.kinds.matmul.problem import Problem
+from tilefwk.kinds.matmul.problem import GroupedProduct
 from tilefwk.kinds.matmul.tiles import LARGEST_FIELD, Tiles
 from tilefwk.space import Parameter
 
@@ -21,7 +21,7 @@ _LONG_KERNEL_MACS = 2**32  # beyond it, the launch saved by fewer cores is lost 
 _L2_HOLDS_ALL = 0.5  # of L2; below it, the order of blocks changes nothing
 
 
-def grid(problem: Problem, chip: Chip, default: Tiles) -> tuple[Parameter, ...]:
+def grid(problem: GroupedProduct, chip: Chip, default: Tiles) -> tuple[Parameter, ...]:
     """The finest grid that is small enough. It holds the default."""
     for ladder in BLOCK_LADDERS:
         values = zip(Tiles._fields, grid_values(problem, chip, ladder), default, strict=True)
@@ -33,7 +33,7 @@ def grid(problem: Problem, chip: Chip, default: Tiles) -> tuple[Parameter, ...]:
     return parameters
 
 
-def grid_values(problem: Problem, chip: Chip, ladder: tuple[int, ...]) -> Tiles:
+def grid_values(problem: GroupedProduct, chip: Chip, ladder: tuple[int, ...]) -> Tiles:
     """Single buffers in L1, L0A and L0B are legal, but not worth a trial."""
     unit_m, unit_n, unit_k = problem.alignments
     depths = tuple(int(size / problem.element_bytes) for size in _BLOCK_ROW_BYTES)
@@ -56,7 +56,7 @@ def grid_values(problem: Problem, chip: Chip, ladder: tuple[int, ...]) -> Tiles:
     )
 
 
-def _pass_counts(problem: Problem, chip: Chip) -> tuple[int, ...]:
+def _pass_counts(problem: GroupedProduct, chip: Chip) -> tuple[int, ...]:
     group_bytes = (problem.a_bytes + problem.b_bytes + problem.output_bytes) / problem.groups
     if group_bytes <= chip.l2_bytes * _L2_HOLDS_ALL:
         return (1,)

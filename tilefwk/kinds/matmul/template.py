@@ -7,13 +7,13 @@ import numpy as np
 
 from tilefwk.base.arithmetic import Floats, Integers, Mask, Numbers, round_up
 from tilefwk.base.errors import InputError
+from tilefwk.base.hardware import ARCH_950
 from tilefwk.cache.launch import LaunchRecord
-from tilefwk.hardware import ARCH_950
 from tilefwk.kinds.languages import TileSetting
 from tilefwk.kinds.matmul import cost, languages
 from tilefwk.kinds.matmul.default import choose, choose_for_cores, fill_buffers, slice_counts
 from tilefwk.kinds.matmul.execution import tiled_product, whole_product
-from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES, Problem
+from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES, GroupedProduct
 from tilefwk.kinds.matmul.record import MatmulOp
 from tilefwk.kinds.matmul.space import grid
 from tilefwk.kinds.matmul.tiles import Tiles, all_hold, buffer_checks, lay_out, tile_checks
@@ -43,7 +43,7 @@ class DenseTemplate(
             raise InputError(
                 f"{self.chip.name} has no fp8 cube", "use int8, or a 950 chip", "dtype"
             )
-        self.problem = Problem.of(op, self.chip.cube_cores)
+        self.problem = GroupedProduct.of(op, self.chip.cube_cores)
 
     def declines(self) -> str | None:
         return "the dense kernel has no groups" if self.op.group_tokens else None

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tilefwk.base.arithmetic import Numbers, ceil_div, clamp, round_up
-from tilefwk.hardware import ARCH_950, ARCH_A2, Chip
-from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES, Problem
+from tilefwk.base.hardware import ARCH_950, ARCH_A2, Chip
+from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES, GroupedProduct
 from tilefwk.space import Candidates, Check, Tiling, columns_of, from_columns
 
 LARGEST_FIELD = 2**15  # above any size that fits a buffer, and products of three fit in int64
@@ -45,7 +45,7 @@ class Tiles(NamedTuple):
         return from_columns(self)
 
 
-class Layout(NamedTuple):
+class TaskLayout(NamedTuple):
     """A task is one base block of the output over one slice of K. Cores take tasks in turn."""
 
     row_blocks: Numbers
@@ -60,7 +60,7 @@ class Layout(NamedTuple):
     bands: Numbers  # in the largest group
 
 
-def lay_out(problem: Problem, tiles: Tiles) -> Layout:
+def lay_out(problem: GroupedProduct, tiles: Tiles) -> TaskLayout:
     row_blocks, column_blocks = problem.row_blocks(tiles.base_m), ceil_div(problem.n, tiles.base_n)
     slice_k = np.minimum(round_up(ceil_div(problem.k, tiles.split_k), tiles.base_k), problem.k)
     slices = ceil_div(problem.k, slice_k)
@@ -71,17 +71,17 @@ def lay_out(problem: Problem, tiles: Tiles) -> Layout:
     cores = np.minimum(blocks, problem.cube_cores)
     rounds, left_over = divmod(tasks, blocks)  # tasks go to blocks in turn, and blocks to cores
     waves = rounds * ceil_div(blocks, cores) + ceil_div(left_over, cores)
-    return Layout(
+    return TaskLayout(
         row_blocks, column_blocks, slice_k, slices, tasks, blocks, cores, waves, band_blocks, bands
     )
 
 
-def most_slices(problem: Problem, chip: Chip) -> int:
+def most_slices(problem: GroupedProduct, chip: Chip) -> int:
     """The grouped kernel has no merge step; elsewhere, more slices than cores serve nothing."""
     return 1 if problem.op.group_tokens else chip.cube_cores
 
 
-def tile_checks(problem: Problem, chip: Chip, given: Tiles) -> Iterator[Check]:
+def tile_checks(problem: GroupedProduct, chip: Chip, given: Tiles) -> Iterator[Check]:
     tiles = Tiles(*(clamp(value, 1, LARGEST_FIELD) for value in given))
     outside = reduce(or_, map(ne, reversed(tiles), reversed(given)))
     yield Check("range", outside, 0, f"every parameter must be from 1 to {LARGEST_FIELD}")
@@ -99,7 +99,7 @@ def tile_checks(problem: Problem, chip: Chip, given: Tiles) -> Iterator[Check]:
     yield from buffer_checks(problem, chip, tiles)
 
 
-def buffer_checks(problem: Problem, chip: Chip, tiles: Tiles) -> Iterator[Check]:
+def buffer_checks(problem: GroupedProduct, chip: Chip, tiles: Tiles) -> Iterator[Check]:
     line_bytes = tiles.base_k * problem.element_bytes
     a_bytes, b_bytes = tiles.base_m * line_bytes, tiles.base_n * line_bytes
     sum_bytes = tiles.base_m * tiles.base_n * ACCUMULATOR_BYTES

@@ -4,7 +4,7 @@ import struct
 from typing import NamedTuple
 
 from tilefwk.base.arithmetic import ceil_div
-from tilefwk.kinds.matmul.problem import Problem
+from tilefwk.kinds.matmul.problem import GroupedProduct
 from tilefwk.kinds.matmul.tiles import Tiles, lay_out
 
 
@@ -40,7 +40,7 @@ class TilingData(NamedTuple):
     tilingEnable: int  # 1 where K is split over cores
 
     @classmethod
-    def of(cls, problem: Problem, tiles: Tiles) -> "TilingData":
+    def of(cls, problem: GroupedProduct, tiles: Tiles) -> "TilingData":
         layout = lay_out(problem, tiles)
         return cls(
             M=problem.rows,

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tilefwk.base.arithmetic import Numbers
-from tilefwk.hardware import Chip
-from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES, FRACTAL_ROW_BYTES, Problem
-from tilefwk.kinds.matmul.tiles import Layout, Tiles
+from tilefwk.base.hardware import Chip
+from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES, FRACTAL_ROW_BYTES, GroupedProduct
+from tilefwk.kinds.matmul.tiles import TaskLayout, Tiles
 from tilefwk.sim.constants import Constants
 from tilefwk.sim.memory import hbm_us, l2_hit_share, l2_us
 
@@ -19,9 +19,9 @@ class Traffic(NamedTuple):
 
 
 def product_traffic(
-    problem: Problem,
+    problem: GroupedProduct,
     chip: Chip,
-    layout: Layout,
+    layout: TaskLayout,
     missed: tuple[Numbers, Numbers],
     constants: Constants,
 ) -> Traffic:
@@ -53,19 +53,21 @@ def product_traffic(
     return Traffic(time_us, a_missed / a_loaded, b_missed / b_loaded)
 
 
-def partial_bytes(problem: Problem, layout: Layout) -> Numbers:
+def partial_bytes(problem: GroupedProduct, layout: TaskLayout) -> Numbers:
     """The sums that all slices of K leave in the workspace."""
     return layout.slices * (problem.total_rows * problem.n * ACCUMULATOR_BYTES)
 
 
-def merge_traffic_us(problem: Problem, chip: Chip, layout: Layout, constants: Constants) -> Numbers:
+def merge_traffic_us(
+    problem: GroupedProduct, chip: Chip, layout: TaskLayout, constants: Constants
+) -> Numbers:
     moved = partial_bytes(problem, layout) + problem.output_bytes
     evicted = _evicted_bytes(chip, moved, constants)
     return shared_us(chip, evicted, moved - evicted, constants)
 
 
 def missed_bytes(
-    problem: Problem, chip: Chip, tiles: Tiles, layout: Layout, constants: Constants
+    problem: GroupedProduct, chip: Chip, tiles: Tiles, layout: TaskLayout, constants: Constants
 ) -> tuple[Numbers, Numbers]:
     """The bytes of A and of B that come from HBM.
 
@@ -99,7 +101,7 @@ def miss_share(chip: Chip, distance_bytes: Numbers, constants: Constants) -> Num
 
 
 def first_miss_share(
-    problem: Problem, chip: Chip, constants: Constants, just_written: bool = False
+    problem: GroupedProduct, chip: Chip, constants: Constants, just_written: bool = False
 ) -> Numbers:
     if problem.op.l2 == "cold" and not just_written:
         return 1.0

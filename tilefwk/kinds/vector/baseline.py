@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from functools import lru_cache
 
 from tilefwk.base.arithmetic import ceil_div, round_up
-from tilefwk.hardware import Chip
+from tilefwk.base.hardware import Chip
 from tilefwk.kinds.vector import att
 from tilefwk.kinds.vector.buffers import ub_use
-from tilefwk.kinds.vector.layout import Layout, Stream
+from tilefwk.kinds.vector.layout import PlaneLayout, Stream
 from tilefwk.kinds.vector.plan import deal, plane, strips
 from tilefwk.kinds.vector.primitives import PRIMITIVES
 from tilefwk.space import Tiling
@@ -22,7 +22,7 @@ def ub_limit(chip: Chip) -> int:
 
 
 @lru_cache(maxsize=4096)
-def vendor_problem(layout: Layout, chip: Chip) -> att.Problem | None:
+def vendor_problem(layout: PlaneLayout, chip: Chip) -> att.SolverProblem | None:
     """None for a concat within rows, and for a row-wise kernel whose reduced axis does not fit.
 
     The vendor keeps a concat's axis whole by rules that are not published, and never makes two
@@ -45,7 +45,7 @@ def vendor_problem(layout: Layout, chip: Chip) -> att.Problem | None:
             extent = layout.extent(operand.shape if step.is_reduction else step.shape)
             dtypes = (operand.dtype, step.dtype) if name == "Cast" else (step.dtype, None)
             instructions.append(att.Instruction(name, dtypes[0], *extent, dtypes[1]))
-    return att.Problem(
+    return att.SolverProblem(
         layout.rows,
         layout.cols,
         tuple(map(_transfer, layout.loads)),
@@ -64,14 +64,14 @@ def solved_tiling(solution: att.Solution) -> Tiling:
     return solution.block_dim, solution.tile_rows, solution.tile_cols, 2, spread
 
 
-def stock_cores(layout: Layout, chip: Chip) -> int:
+def stock_cores(layout: PlaneLayout, chip: Chip) -> int:
     """The cores that a stock operator starts. One that needs whole rows has a row for each."""
     cores = min(ceil_div(layout.rows * layout.cols, _STOCK_ELEMENTS_PER_CORE), chip.vector_cores)
     keeps_rows = layout.is_row_wise and layout.reduced == "cols"
     return max(min(cores, layout.rows) if keeps_rows else cores, 1)
 
 
-def stock_tiling(layout: Layout, chip: Chip) -> Tiling:
+def stock_tiling(layout: PlaneLayout, chip: Chip) -> Tiling:
     """The stand-in for a stock operator, whose own rule is not published."""
     use, cores, aligned = ub_use(layout), stock_cores(layout, chip), layout.aligned_cols
     rows, cols = max(layout.rows, 1), max(layout.cols, 1)
@@ -88,7 +88,9 @@ def stock_tiling(layout: Layout, chip: Chip) -> Tiling:
     return ruled_tiling(layout, chip, {"tile_rows": tile_rows, "tile_cols": tile_cols}, cores)
 
 
-def ruled_tiling(layout: Layout, chip: Chip, given: Mapping[str, int], cores: int = 0) -> Tiling:
+def ruled_tiling(
+    layout: PlaneLayout, chip: Chip, given: Mapping[str, int], cores: int = 0
+) -> Tiling:
     """Fill in what is not given: work for every core, long rows, even tiles as large as fit."""
     use, limit, aligned = ub_use(layout), ub_limit(chip), layout.aligned_cols
     cores = max(

@@ -6,8 +6,8 @@ from functools import lru_cache
 
 from tilefwk.base.arithmetic import Numbers
 from tilefwk.base.dtypes import dtype_bits
-from tilefwk.hardware.chip import KIB
-from tilefwk.kinds.vector.layout import BLOCK_BYTES, FULL, Extent, Layout
+from tilefwk.base.hardware.chip import KIB
+from tilefwk.kinds.vector.layout import BLOCK_BYTES, FULL, Extent, PlaneLayout
 from tilefwk.kinds.vector.primitives import PRIMITIVES
 
 _SCRATCH_BYTES = 8 * KIB  # what ATT sets aside for library routines, and again for masks
@@ -50,7 +50,7 @@ class UbUse:
 
 
 @lru_cache(maxsize=4096)
-def ub_use(layout: Layout) -> UbUse:
+def ub_use(layout: PlaneLayout) -> UbUse:
     streams = layout.loads if layout.kernel.only_copies else (*layout.loads, *layout.stores)
     queues = Counter((each.name, each.element_bits, each.extent) for each in streams)
     steps = [step for step in layout.kernel.steps if step.is_instruction]
@@ -68,7 +68,7 @@ def ub_use(layout: Layout) -> UbUse:
     return UbUse(buffers, _SCRATCH_BYTES * (uses_library + uses_masks))
 
 
-def _temporaries(layout: Layout) -> Counter[tuple[int, Extent]]:
+def _temporaries(layout: PlaneLayout) -> Counter[tuple[int, Extent]]:
     """The most of each size that are live at once. A result may overwrite a dying operand."""
     steps = layout.kernel.steps
     stored = {index for index, _ in layout.kernel.stores}

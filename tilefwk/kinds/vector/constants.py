@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TypeAlias
 
-from tilefwk.hardware.chip import ARCH_950, ARCH_A2
+from tilefwk.base.hardware.chip import ARCH_950, ARCH_A2
 from tilefwk.sim.constants import Constant, CostModel
 
 _FACTORS = {

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tilefwk.base.arithmetic import Numbers
-from tilefwk.hardware import Chip
+from tilefwk.base.hardware import Chip
 from tilefwk.kinds.vector.baseline import stock_cores
 from tilefwk.kinds.vector.constants import ROW_BY_ROW_FACTORS
-from tilefwk.kinds.vector.layout import Layout
+from tilefwk.kinds.vector.layout import PlaneLayout
 from tilefwk.kinds.vector.record import VectorOp
 from tilefwk.kinds.vector.work import Arithmetic, Transfers, Work
 from tilefwk.sim.constants import Constants
@@ -37,7 +37,7 @@ class Costs(NamedTuple):
 
 
 def stage_costs(
-    op: VectorOp, layout: Layout, chip: Chip, work: Work, constants: Constants
+    op: VectorOp, layout: PlaneLayout, chip: Chip, work: Work, constants: Constants
 ) -> Costs:
     latency = constants["latency_cycles"]
     stages = (
@@ -112,7 +112,7 @@ def as_program(chip: Chip, work: Work, costs: Costs, block_tiles: int, total_til
     return Program(chip.clock_mhz, float(costs.launch_us), tuple(phases))
 
 
-def roofline_us(layout: Layout, chip: Chip, warm: bool) -> float:
+def roofline_us(layout: PlaneLayout, chip: Chip, warm: bool) -> float:
     if layout.is_empty:
         return 0.0
     read, written = (

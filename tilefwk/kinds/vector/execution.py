@@ -7,8 +7,8 @@ from typing import TypeAlias
 import numpy as np
 
 from tilefwk.kinds.protocols import Array
-from tilefwk.kinds.vector.kernel import Access, Kernel, Step
-from tilefwk.kinds.vector.layout import Layout
+from tilefwk.kinds.vector.kernel import Access, Step, VectorKernel
+from tilefwk.kinds.vector.layout import PlaneLayout
 from tilefwk.kinds.vector.plan import Plan, strips
 from tilefwk.kinds.vector.primitives import PRIMITIVES
 from tilefwk.kinds.vector.shapes import Shape
@@ -19,7 +19,7 @@ Tile: TypeAlias = tuple[slice, slice]
 
 
 @np.errstate(all="ignore")
-def run_untiled(kernel: Kernel, inputs: Sequence[Array]) -> list[Array]:
+def run_untiled(kernel: VectorKernel, inputs: Sequence[Array]) -> list[Array]:
     values = _sources(kernel, inputs)
     kept_axes = tuple(axis for axis in range(len(kernel.space)) if axis not in kernel.reduced_axes)
     for index, step in enumerate(kernel.steps):
@@ -35,7 +35,9 @@ def run_untiled(kernel: Kernel, inputs: Sequence[Array]) -> list[Array]:
 
 
 @np.errstate(all="ignore")
-def run_tiled(layout: Layout, plan: Plan, block_dim: int, inputs: Sequence[Array]) -> list[Array]:
+def run_tiled(
+    layout: PlaneLayout, plan: Plan, block_dim: int, inputs: Sequence[Array]
+) -> list[Array]:
     if layout.is_empty:  # there is no tile
         return run_untiled(layout.kernel, inputs)
     run = _TiledRun(layout, plan, inputs)
@@ -51,7 +53,7 @@ def run_tiled(layout: Layout, plan: Plan, block_dim: int, inputs: Sequence[Array
 
 
 class _TiledRun:
-    def __init__(self, layout: Layout, plan: Plan, inputs: Sequence[Array]) -> None:
+    def __init__(self, layout: PlaneLayout, plan: Plan, inputs: Sequence[Array]) -> None:
         self.layout, self.kernel, self.plan = layout, layout.kernel, plan
         self.axis = 0 if layout.reduced == "rows" else 1  # along a strip
         self.outputs = _unwritten(self.kernel)
@@ -157,7 +159,7 @@ class _TiledRun:
         return (slice(None), tile[1]) if axis else (tile[0], slice(None))
 
 
-def _sources(kernel: Kernel, inputs: Sequence[Array]) -> Values:
+def _sources(kernel: VectorKernel, inputs: Sequence[Array]) -> Values:
     values: Values = {}
     for index, step in enumerate(kernel.steps):
         if step.access:
@@ -189,13 +191,13 @@ def _seen(arrays: Sequence[Array], access: Access) -> Array:
     return np.asarray(np.array(array, ndmin=len(access.shape))[tuple(cuts)])
 
 
-def _places(kernel: Kernel, access: Access) -> Array:
+def _places(kernel: VectorKernel, access: Access) -> Array:
     """Where in its output each element of a store goes."""
     tensor = kernel.outputs[access.tensors[0]]
     return _seen([np.arange(tensor.elements).reshape(tensor.shape)], access)
 
 
-def _unwritten(kernel: Kernel) -> list[Array]:
+def _unwritten(kernel: VectorKernel) -> list[Array]:
     return [np.full(tensor.shape, np.nan) for tensor in kernel.outputs]
 
 

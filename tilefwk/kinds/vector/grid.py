@@ -4,17 +4,17 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 
 from tilefwk.base.arithmetic import ceil_div, round_up
-from tilefwk.hardware import Chip
+from tilefwk.base.hardware import Chip
 from tilefwk.kinds.vector.baseline import ub_limit
 from tilefwk.kinds.vector.buffers import ub_use
-from tilefwk.kinds.vector.layout import BLOCK_BYTES, Layout
+from tilefwk.kinds.vector.layout import BLOCK_BYTES, PlaneLayout
 from tilefwk.space import Parameter
 
 NAMES = ("block_dim", "tile_rows", "tile_cols", "buffers", "spread")
 _EVEN_SPLITS = (1, 2, 3, 4, 6, 8)
 
 
-def parameters(layout: Layout, chip: Chip) -> tuple[Parameter, ...]:
+def parameters(layout: PlaneLayout, chip: Chip) -> tuple[Parameter, ...]:
     use, cores = ub_use(layout), chip.vector_cores
     rows, cols = max(layout.rows, 1), max(layout.cols, 1)
     aligned = layout.aligned_cols

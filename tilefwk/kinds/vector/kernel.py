@@ -59,7 +59,7 @@ class Step:
 
 
 @dataclass(frozen=True, eq=False)  # tracing is memoised, so equal kernels are one object
-class Kernel:
+class VectorKernel:
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     space: Shape

@@ -5,7 +5,7 @@ from math import prod
 from typing import Any
 
 from tilefwk.base.arithmetic import ceil_div, round_up
-from tilefwk.hardware import Chip
+from tilefwk.base.hardware import Chip
 from tilefwk.kinds.languages import (
     NO_PYPTO_FIT,
     PYPTO_ADJUSTED,
@@ -18,7 +18,7 @@ from tilefwk.kinds.languages import (
 )
 from tilefwk.kinds.vector.baseline import ub_limit
 from tilefwk.kinds.vector.buffers import ub_use
-from tilefwk.kinds.vector.layout import FULL, Layout
+from tilefwk.kinds.vector.layout import FULL, PlaneLayout
 from tilefwk.kinds.vector.plan import plane
 from tilefwk.space import Tiling
 
@@ -31,7 +31,7 @@ _STEPS = "a block does not cover the {}, so the kernel must step along them"
 _SPREAD = "the tuned kernel shares each reduction among cores, which this config does not do"
 
 
-def for_pypto(layout: Layout, chip: Chip, tiling: Tiling) -> TileSetting:
+def for_pypto(layout: PlaneLayout, chip: Chip, tiling: Tiling) -> TileSetting:
     """PyPTO wants a size for each axis of the tensor."""
     _, rows, cols, buffers, _ = tiling
     space = list(layout.kernel.space) or [1]
@@ -52,7 +52,7 @@ def for_pypto(layout: Layout, chip: Chip, tiling: Tiling) -> TileSetting:
     return NO_PYPTO_FIT
 
 
-def for_triton(layout: Layout, chip: Chip, tiling: Tiling) -> TileSetting:
+def for_triton(layout: PlaneLayout, chip: Chip, tiling: Tiling) -> TileSetting:
     """The usual kernel holds a whole reduced axis in one block, and is wrong with a shorter one."""
     block_dim, *tuned, buffers, spread = tiling
     lengths = [int(each) for each in plane(layout, tuned[0])]
@@ -76,7 +76,7 @@ def for_triton(layout: Layout, chip: Chip, tiling: Tiling) -> TileSetting:
 
 
 def _triton_blocks(
-    layout: Layout, tuned: list[int], lengths: list[int], buffers: int
+    layout: PlaneLayout, tuned: list[int], lengths: list[int], buffers: int
 ) -> Iterator[tuple[int, int, int]]:
     """Rows, cols and buffers, the most wanted first."""
     rows, cols = map(triton_block, tuned, lengths)
@@ -105,7 +105,7 @@ def _halves(size: int) -> Iterator[int]:
     return (size >> shift for shift in range(size.bit_length()))
 
 
-def _fits(layout: Layout, chip: Chip, rows: int, cols: int, buffers: int) -> bool:
+def _fits(layout: PlaneLayout, chip: Chip, rows: int, cols: int, buffers: int) -> bool:
     """By our own count and by the compilers', since either may be the larger."""
     streams = (each for each in (*layout.loads, *layout.stores) if each.extent == FULL)
     element_bytes = buffers * sum(each.element_bytes for each in streams)
@@ -114,7 +114,7 @@ def _fits(layout: Layout, chip: Chip, rows: int, cols: int, buffers: int) -> boo
     return bool(max(theirs, ub_use(layout)(rows, cols, buffers)) <= ub_limit(chip))
 
 
-def _view(layout: Layout, tile_rows: int) -> dict[str, Any]:
+def _view(layout: PlaneLayout, tile_rows: int) -> dict[str, Any]:
     """The line or plane that the tiles cut, and the op's axes that make up the plane's cols."""
     if layout.is_flat and tile_rows == 1:
         return {"view": [layout.cols]}

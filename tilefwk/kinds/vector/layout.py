@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from tilefwk.base.arithmetic import ceil_div
 from tilefwk.kinds.record import Tensor
-from tilefwk.kinds.vector.kernel import Access, Kernel
+from tilefwk.kinds.vector.kernel import Access, VectorKernel
 from tilefwk.kinds.vector.shapes import Shape
 
 BLOCK_BYTES = 32  # the UB's unit: every row of a tile starts on one
@@ -51,8 +51,8 @@ class Stream:
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
-    kernel: Kernel
+class PlaneLayout:
+    kernel: VectorKernel
     row_axes: Shape
     col_axes: Shape
     rows: int
@@ -91,7 +91,7 @@ class Layout:
 
 
 @lru_cache(maxsize=4096)
-def lay_out(kernel: Kernel) -> Layout:
+def lay_out(kernel: VectorKernel) -> PlaneLayout:
     space, axes = kernel.space, range(len(kernel.space))
     reduced: Literal["rows", "cols"] | None = None
     if kernel.reduced_axes:
@@ -127,7 +127,7 @@ def lay_out(kernel: Kernel) -> Layout:
             len(access.tensors) * (not start or len(access.tensors) > 1),
         )
 
-    return Layout(
+    return PlaneLayout(
         kernel,
         row_axes,
         col_axes,

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tilefwk.base.arithmetic import Numbers, ceil_div
-from tilefwk.kinds.vector.layout import Layout
+from tilefwk.kinds.vector.layout import PlaneLayout
 
 STRUCT = struct.Struct("<3Q4I")
 
@@ -28,7 +28,7 @@ class Plan(NamedTuple):
     spread: Numbers  # 1: blocks may share a strip, and their partial results are merged
 
 
-def plane(layout: Layout, tile_rows: Numbers) -> tuple[Numbers, Numbers]:
+def plane(layout: PlaneLayout, tile_rows: Numbers) -> tuple[Numbers, Numbers]:
     """Rows and cols, at least 1. A flat kernel has rows only where its tiles have several."""
     rows, cols = max(layout.rows, 1), max(layout.cols, 1)
     last = max(prod(layout.kernel.space[-1:]), 1)
@@ -38,14 +38,14 @@ def plane(layout: Layout, tile_rows: Numbers) -> tuple[Numbers, Numbers]:
     return 1 + has_rows * (cols // last - 1), cols + has_rows * (last - cols)
 
 
-def strips(layout: Layout, plan: Plan) -> tuple[Numbers, Numbers]:
+def strips(layout: PlaneLayout, plan: Plan) -> tuple[Numbers, Numbers]:
     """How many strips there are, and the tiles in each."""
     down, across = ceil_div(plan.rows, plan.tile_rows), ceil_div(plan.cols, plan.tile_cols)
     return (across, down) if layout.reduced == "rows" else (down, across)
 
 
 def deal(
-    layout: Layout,
+    layout: PlaneLayout,
     block_dim: Numbers,
     tile_rows: Numbers,
     tile_cols: Numbers,
@@ -61,7 +61,7 @@ def deal(
     return plan._replace(tiles_per_block=per_block)
 
 
-def partial_bytes(layout: Layout, plan: Plan, blocks: Numbers) -> Numbers:
+def partial_bytes(layout: PlaneLayout, plan: Plan, blocks: Numbers) -> Numbers:
     """The partial results, in fp32, that `blocks` busy blocks leave in the workspace."""
     if layout.reduced is None:
         return 0

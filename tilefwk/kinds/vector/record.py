@@ -31,7 +31,7 @@ from tilefwk.kinds.record import (
 )
 from tilefwk.kinds.vector import att
 from tilefwk.kinds.vector.frames import INPUT, GraphNode, Source
-from tilefwk.kinds.vector.kernel import Kernel
+from tilefwk.kinds.vector.kernel import VectorKernel
 from tilefwk.kinds.vector.names import op_name
 from tilefwk.kinds.vector.shapes import Call, Inferred, infer
 from tilefwk.kinds.vector.table import FUSED
@@ -162,7 +162,7 @@ class VectorOp(Op, Attributes):
     def tensors(self) -> tuple[Tensor, ...]:
         return tuple(map(Tensor, self.inputs, self.dtype))
 
-    def kernel(self) -> Kernel:
+    def kernel(self) -> VectorKernel:
         return trace(self.tensors(), *self._graph())
 
     def summary(self) -> str:

@@ -7,9 +7,9 @@ import numpy as np
 
 from tilefwk.base.arithmetic import Floats, Integers, Mask, ceil_div, clamp
 from tilefwk.base.errors import InputError
+from tilefwk.base.hardware import Chip
 from tilefwk.base.limits import MAX_BLOCKS
 from tilefwk.cache.launch import LaunchRecord
-from tilefwk.hardware import Chip
 from tilefwk.kinds.languages import TileSetting
 from tilefwk.kinds.proof import sample
 from tilefwk.kinds.protocols import Array, AutofuseTiled, Executable, PyptoForm, TritonForm
@@ -25,7 +25,7 @@ from tilefwk.kinds.vector.baseline import (
     vendor_problem,
 )
 from tilefwk.kinds.vector.buffers import ub_use
-from tilefwk.kinds.vector.layout import Layout, lay_out
+from tilefwk.kinds.vector.layout import PlaneLayout, lay_out
 from tilefwk.kinds.vector.plan import STRUCT, Plan, deal, partial_bytes, plane, strips
 from tilefwk.kinds.vector.record import VectorOp
 from tilefwk.kinds.vector.work import Work, count_work
@@ -65,7 +65,7 @@ class VectorTemplate(
     # The baseline
 
     @cached_property
-    def _problem(self) -> att.Problem | None:
+    def _problem(self) -> att.SolverProblem | None:
         return vendor_problem(self.layout, self.chip)
 
     @property
@@ -300,7 +300,7 @@ class VectorTemplate(
 
 
 @lru_cache(maxsize=4096)  # a fit times the same tilings under many sets of constants
-def _work_of_one(layout: Layout, chip: Chip, tiling: Tiling, repacks: bool) -> Work:
+def _work_of_one(layout: PlaneLayout, chip: Chip, tiling: Tiling, repacks: bool) -> Work:
     return count_work(layout, chip, deal(layout, *tiling), tiling[0], repacks)
 
 

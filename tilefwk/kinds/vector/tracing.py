@@ -8,7 +8,7 @@ from typing import Any
 from tilefwk.base.dtypes import is_float
 from tilefwk.kinds.record import Tensor
 from tilefwk.kinds.vector.frames import INPUT, Frames, GraphNode, Source
-from tilefwk.kinds.vector.kernel import Access, Kernel, Window
+from tilefwk.kinds.vector.kernel import Access, VectorKernel, Window
 from tilefwk.kinds.vector.shapes import Inferred, Shape, promoted, resized
 from tilefwk.kinds.vector.steps import StepBuilder
 
@@ -21,12 +21,12 @@ _OPERATORS: dict[type, str] = {
 @lru_cache(maxsize=4096)
 def trace(
     inputs: tuple[Tensor, ...], nodes: tuple[GraphNode, ...], outputs: tuple[Source, ...]
-) -> Kernel:
+) -> VectorKernel:
     """`nodes` are in order of evaluation. Raises InputError if they share no iteration space."""
     tracer = _Tracer(inputs, nodes)
     stores = [store for each in enumerate(outputs) for store in tracer.stores(*each)]
     steps, values = tracer.builder.needed_for([value for value, _ in stores])
-    return Kernel(
+    return VectorKernel(
         inputs,
         tuple(nodes[node].inferred.outputs[which] for node, which in outputs),
         tracer.frames.space,

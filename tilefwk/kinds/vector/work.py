@@ -9,7 +9,7 @@ import numpy as np
 
 from tilefwk.base.arithmetic import Numbers, ceil_div
 from tilefwk.base.dtypes import dtype_bits
-from tilefwk.hardware.chip import ARCH_A2, Chip
+from tilefwk.base.hardware.chip import ARCH_A2, Chip
 from tilefwk.kinds.vector.constants import FACTOR_OF
 from tilefwk.kinds.vector.layout import (
     BLOCK_BYTES,
@@ -18,7 +18,7 @@ from tilefwk.kinds.vector.layout import (
     FULL,
     SCALAR,
     Extent,
-    Layout,
+    PlaneLayout,
     Stream,
 )
 from tilefwk.kinds.vector.plan import Plan, partial_bytes, strips
@@ -75,7 +75,9 @@ class _Tile(NamedTuple):
     frequency: dict[Extent, Numbers]  # the share of tiles in which a value of each extent is new
 
 
-def count_work(layout: Layout, chip: Chip, plan: Plan, block_dim: Numbers, repacks: bool) -> Work:
+def count_work(
+    layout: PlaneLayout, chip: Chip, plan: Plan, block_dim: Numbers, repacks: bool
+) -> Work:
     count, length = strips(layout, plan)
     total = count * length
     per_block = np.minimum(plan.tiles_per_block, total)
@@ -100,7 +102,7 @@ def count_work(layout: Layout, chip: Chip, plan: Plan, block_dim: Numbers, repac
     )
 
 
-def _mean_tile(layout: Layout, plan: Plan, per_block: Numbers, length: Numbers) -> _Tile:
+def _mean_tile(layout: PlaneLayout, plan: Plan, per_block: Numbers, length: Numbers) -> _Tile:
     """Over the first block, which has no more short tiles than any other."""
     sides = [(plan.rows, plan.tile_rows), (plan.cols, plan.tile_cols)]
     (outer_size, outer), (inner_size, inner) = sides[:: -1 if layout.reduced == "rows" else 1]
@@ -182,7 +184,9 @@ def _pieces(stream: Stream, chip: Chip, plan: Plan, tile: _Tile) -> tuple[Number
     return segments, unaligned, burst_bytes, starts % line_bits != 0
 
 
-def _arithmetic(layout: Layout, chip: Chip, tile: _Tile, repeats: Numbers) -> dict[str, Arithmetic]:
+def _arithmetic(
+    layout: PlaneLayout, chip: Chip, tile: _Tile, repeats: Numbers
+) -> dict[str, Arithmetic]:
     padded_cols = np.ceil(tile.cols / layout.aligned_cols) * layout.aligned_cols
     result: dict[str, Arithmetic] = defaultdict(Arithmetic)
     for (factor, extent, passes), rates in _rates(layout, chip.npu_arch).items():
@@ -200,7 +204,7 @@ def _arithmetic(layout: Layout, chip: Chip, tile: _Tile, repeats: Numbers) -> di
 
 
 @lru_cache(maxsize=4096)
-def _rates(layout: Layout, npu_arch: int) -> dict[tuple[str, Extent, int], Arithmetic]:
+def _rates(layout: PlaneLayout, npu_arch: int) -> dict[tuple[str, Extent, int], Arithmetic]:
     """The work per element or per row, summed over steps of one factor, extent and pass count."""
     kernel = layout.kernel
     result: dict[tuple[str, Extent, int], Arithmetic] = defaultdict(Arithmetic)

@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from tilefwk.base.errors import InputError
-from tilefwk.hardware import Chip
-from tilefwk.hardware.memory import Memory
+from tilefwk.base.hardware import Chip
+from tilefwk.base.hardware.memory import Memory
 from tilefwk.workload.model.architecture import Architecture
 from tilefwk.workload.model.layers import LayerCounts, filled
 from tilefwk.workload.model.serving_shape import MAX_CHIPS, ServingShape

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tilefwk.base.errors import InputError, located
-from tilefwk.hardware import ARCH_950, Chip
+from tilefwk.base.hardware import ARCH_950, Chip
 from tilefwk.kinds.record import Op, Skipped
 from tilefwk.workload.document import Section
 from tilefwk.workload.fields import checked, choose_chip, op_from_fields

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from tilefwk.hardware import ARCH_950, Chip
-from tilefwk.hardware.chip import known_chips
+from tilefwk.base.hardware import ARCH_950, Chip
+from tilefwk.base.hardware.chip import known_chips
 from tilefwk.workload.profile.table import Group
 
 _CLOCK_STEP_MHZ = 50

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tilefwk.base.errors import InputError
+from tilefwk.base.hardware import Chip
 from tilefwk.base.limits import MAX_BATCH, MAX_SEQUENCE_TOKENS
-from tilefwk.hardware import Chip
 from tilefwk.kinds import registry
 from tilefwk.kinds.profiled import ProfiledKernel
 from tilefwk.kinds.record import Op, Skipped

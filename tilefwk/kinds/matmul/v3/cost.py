@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tilefwk.base.arithmetic import Numbers, ceil_div
-from tilefwk.hardware import Chip
+from tilefwk.base.hardware import Chip
 from tilefwk.kinds.matmul import cost
 from tilefwk.kinds.matmul.cost import Product
-from tilefwk.kinds.matmul.problem import Problem
+from tilefwk.kinds.matmul.problem import GroupedProduct
 from tilefwk.kinds.matmul.tiles import Tiles, lay_out
 from tilefwk.kinds.matmul.traffic import first_miss_share, miss_share, product_traffic, shared_us
 from tilefwk.kinds.matmul.v3.knowledge import (
@@ -30,7 +30,7 @@ from tilefwk.sim.pipeline import Stage
 from tilefwk.sim.program import CoreWork, Phase, Program, Run
 
 
-class Kernel(NamedTuple):
+class KernelVariant(NamedTuple):
     """What all records that are timed together have in common."""
 
     tiling_enable: int
@@ -46,7 +46,11 @@ class _Work(NamedTuple):
 
 
 def closed_form_us(
-    problem: Problem, chip: Chip, kernel: Kernel, record: Knowledge, constants: Constants
+    problem: GroupedProduct,
+    chip: Chip,
+    kernel: KernelVariant,
+    record: Knowledge,
+    constants: Constants,
 ) -> Numbers:
     work = _work(problem, chip, kernel, record, constants)
     time_us = cost.launch_us(work.cores, constants)
@@ -59,7 +63,11 @@ def closed_form_us(
 
 
 def event_program(
-    problem: Problem, chip: Chip, kernel: Kernel, record: Knowledge, constants: Constants
+    problem: GroupedProduct,
+    chip: Chip,
+    kernel: KernelVariant,
+    record: Knowledge,
+    constants: Constants,
 ) -> Program:
     work = _work(problem, chip, kernel, record, constants)
     cores, tasks, overlap = int(work.cores), int(work.tasks), constants["overlap"]
@@ -74,7 +82,11 @@ def event_program(
 
 
 def _work(
-    problem: Problem, chip: Chip, kernel: Kernel, record: Knowledge, constants: Constants
+    problem: GroupedProduct,
+    chip: Chip,
+    kernel: KernelVariant,
+    record: Knowledge,
+    constants: Constants,
 ) -> _Work:
     before: tuple[VectorPass, ...] = ()
     if any(kernel.conversions):
@@ -110,7 +122,11 @@ def _work(
 
 
 def _conversion(
-    problem: Problem, chip: Chip, converted: Conversions, cores: Numbers, constants: Constants
+    problem: GroupedProduct,
+    chip: Chip,
+    converted: Conversions,
+    cores: Numbers,
+    constants: Constants,
 ) -> VectorPass:
     moved = converted.a * problem.a_bytes + converted.b * problem.b_bytes
     cycles = moved * constants["convert_cycles"] / (cores * chip.vector_cores_per_cube)
@@ -120,7 +136,7 @@ def _conversion(
 
 
 def _missed_bytes(
-    problem: Problem, chip: Chip, record: Knowledge, cores: Numbers, constants: Constants
+    problem: GroupedProduct, chip: Chip, record: Knowledge, cores: Numbers, constants: Constants
 ) -> tuple[Numbers, Numbers]:
     """The bytes of A and of B that come from HBM.
 

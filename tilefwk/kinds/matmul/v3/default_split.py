@@ -19,7 +19,7 @@ HELD_SIDE = 384  # of the operand that stays in L1 while the other streams past
 _LONG_K = 27392
 
 
-class Layout(NamedTuple):
+class SplitLayout(NamedTuple):
     step_m: int
     step_n: int
     step_k: int
@@ -28,8 +28,11 @@ class Layout(NamedTuple):
     iterate_order: int
 
 
-HOLDS_A, HOLDS_B = Layout(3, 1, 3, 9, 6, 1), Layout(1, 3, 3, 6, 9, 0)  # the vendor's MK and NK
-_TWO_BLOCKS, _ONE_BLOCK = Layout(2, 1, 4, 8, 8, 1), Layout(1, 1, 4, 8, 8, 1)
+HOLDS_A, HOLDS_B = (
+    SplitLayout(3, 1, 3, 9, 6, 1),
+    SplitLayout(1, 3, 3, 6, 9, 0),
+)  # the vendor's MK and NK
+_TWO_BLOCKS, _ONE_BLOCK = SplitLayout(2, 1, 4, 8, 8, 1), SplitLayout(1, 1, 4, 8, 8, 1)
 
 
 def is_tiny(shape: Shape) -> bool:
@@ -41,7 +44,7 @@ def slice_k(shape: Shape) -> int:
     return 768 // shape.width
 
 
-def long_side(shape: Shape, layout: Layout) -> int:
+def long_side(shape: Shape, layout: SplitLayout) -> int:
     """A task's extent along the streamed operand: as much as keeps all cores' sums in L2."""
     held, streamed = (shape.m, shape.n) if layout == HOLDS_A else (shape.n, shape.m)
     held, slice_bytes = min(HELD_SIDE, held), slice_k(shape) * shape.width
@@ -67,7 +70,7 @@ def shared_split(shape: Shape, base: Knowledge) -> Knowledge | None:
     )
 
 
-def in_shared_layout(shape: Shape, base: Knowledge, layout: Layout) -> Knowledge:
+def in_shared_layout(shape: Shape, base: Knowledge, layout: SplitLayout) -> Knowledge:
     long = long_side(shape, layout)
     rows, columns = (HELD_SIDE, long) if layout == HOLDS_A else (long, HELD_SIDE)
     tiling = _in_layout(shape, base, layout)
@@ -144,7 +147,7 @@ def _wants_own_split(shape: Shape, has_l2_tiles: bool) -> bool:
     return k >= _LONG_K or (is_large and not has_l2_tiles) or is_gradient or is_aliased
 
 
-def _own_task(shape: Shape, base: Knowledge, layout: Layout) -> tuple[int, int, int]:
+def _own_task(shape: Shape, base: Knowledge, layout: SplitLayout) -> tuple[int, int, int]:
     """Rows, columns and cores."""
     m, n, cores = shape.m, shape.n, shape.cores
     row_unit, column_unit = (256 if shape.trans_a else 32) // shape.width, 256 // shape.width
@@ -179,7 +182,7 @@ def _snap(count: int, cores: int) -> int:
     return next(divisor for divisor in range(count, cores + 1) if cores % divisor == 0)
 
 
-def _in_layout(shape: Shape, base: Knowledge, layout: Layout) -> Knowledge:
+def _in_layout(shape: Shape, base: Knowledge, layout: SplitLayout) -> Knowledge:
     depth = 256 // shape.width
     return base._replace(
         singleCoreK=layout.step_k * depth,

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from tilefwk.base.arithmetic import Numbers
-from tilefwk.hardware.chip import ARCH_A2, KIB, Chip
+from tilefwk.base.hardware.chip import ARCH_A2, KIB, Chip
 
 if TYPE_CHECKING:
     from tilefwk.kinds.matmul.record import MatmulOp

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from tilefwk.base.arithmetic import Numbers, ceil_div
-from tilefwk.hardware import Chip
+from tilefwk.base.hardware import Chip
 from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES, FRACTAL
 from tilefwk.kinds.matmul.v3.default_split import (
     HOLDS_A,
     HOLDS_B,
-    Layout,
+    SplitLayout,
     in_shared_layout,
     slice_k,
 )
@@ -95,7 +95,7 @@ def _split_checks(shape: Shape, record: Knowledge) -> Iterator[Check]:
     yield Check("split_m", holds_b * (shape.m % FRACTAL), 0, message)
 
 
-def _has_layout(shape: Shape, record: Knowledge, layout: Layout) -> Numbers:
+def _has_layout(shape: Shape, record: Knowledge, layout: SplitLayout) -> Numbers:
     """The long side may also be the whole axis, as in every run on record."""
     wanted = in_shared_layout(shape, record, layout)._replace(dbL0A=2, dbL0B=2, dbL0C=record.dbL0C)
     long, whole = ("singleCoreN", shape.n) if layout == HOLDS_A else ("singleCoreM", shape.m)

@@ -7,9 +7,9 @@ from math import prod
 import numpy as np
 
 from tilefwk.base.arithmetic import Integers, Numbers, ceil_div, round_up
-from tilefwk.hardware import Chip
+from tilefwk.base.hardware import Chip
 from tilefwk.kinds.matmul.default import choose, fill_buffers
-from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES, FRACTAL, Problem
+from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES, FRACTAL, GroupedProduct
 from tilefwk.kinds.matmul.space import BLOCK_LADDERS, MOST_POINTS, grid_values
 from tilefwk.kinds.matmul.tiles import Tiles
 from tilefwk.kinds.matmul.v3.choice import Choice
@@ -21,7 +21,7 @@ from tilefwk.space import Candidates, Parameter
 _L2_SHARES = (0.4, 0.2)  # of L2, for one operand's part of a tile
 
 
-def grid(problem: Problem, chip: Chip, default: Choice) -> tuple[Parameter, ...]:
+def grid(problem: GroupedProduct, chip: Chip, default: Choice) -> tuple[Parameter, ...]:
     """Of the base kernel. Kernel 3 has so few tilings that `split_choices` lists them all."""
     along_m = _tile_counts(problem, chip, problem.a_bytes)
     along_n = _tile_counts(problem, chip, problem.b_bytes)
@@ -47,7 +47,7 @@ def split_choices(shape: Shape) -> Candidates:
 
 
 def choices_for_cores(
-    problem: Problem, chip: Chip, default: Choice, core_limits: Integers
+    problem: GroupedProduct, chip: Chip, default: Choice, core_limits: Integers
 ) -> Candidates:
     """The default's block, and that block with one side shared evenly in the fewest waves."""
     most_sums = chip.l0c_bytes // ACCUMULATOR_BYTES
@@ -71,7 +71,7 @@ def choices_for_cores(
     )
 
 
-def base_choices(problem: Problem, chip: Chip, **given: Numbers) -> Candidates:
+def base_choices(problem: GroupedProduct, chip: Chip, **given: Numbers) -> Candidates:
     """Whole tilings of the base kernel around these blocks."""
     along_m = _tile_counts(problem, chip, problem.a_bytes)[1:] or (1,)
     along_n = _tile_counts(problem, chip, problem.b_bytes)[1:] or (1,)
@@ -79,7 +79,9 @@ def base_choices(problem: Problem, chip: Chip, **given: Numbers) -> Candidates:
     return Choice(*tiles, l2_n_passes=along_n[0]).as_candidates()
 
 
-def completed(problem: Problem, chip: Chip, shape: Shape, given: Mapping[str, int]) -> Choice:
+def completed(
+    problem: GroupedProduct, chip: Chip, shape: Shape, given: Mapping[str, int]
+) -> Choice:
     """The given parameters, and for the others what suits them."""
     held = [order for order, name in enumerate(("step_n", "step_m")) if given.get(name, 1) > 1]
     if splits_k_over_cores(given.get("tiling_enable", BASE)):
@@ -118,13 +120,13 @@ def _split_choice(shape: Shape, cores: Numbers) -> Choice:
     return Choice(cores, *block, step, step, 2, 2, 2, 1, cores, tiling_enable=CORES_SPLIT_K)
 
 
-def _tile_counts(problem: Problem, chip: Chip, operand_bytes: float) -> tuple[int, ...]:
+def _tile_counts(problem: GroupedProduct, chip: Chip, operand_bytes: float) -> tuple[int, ...]:
     """One tile along an axis, then the counts that leave an operand's part in L2."""
     counts = (ceil_div(int(operand_bytes), int(chip.l2_bytes * share)) for share in _L2_SHARES)
     fits = problem.a_bytes + problem.b_bytes <= chip.l2_bytes * _L2_SHARES[0]
     return (1,) if fits else (1, *(min(count, 2**15) for count in counts))
 
 
-def _beside_bias(problem: Problem, chip: Chip) -> Chip:
+def _beside_bias(problem: GroupedProduct, chip: Chip) -> Chip:
     """A record leaves 1 KiB of L1 to a bias, however narrow its block."""
     return replace(chip, l1_bytes=chip.l1_bytes - BIAS_BYTES) if problem.op.bias else chip

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tilefwk.base.arithmetic import Numbers, ceil_div, round_up
-from tilefwk.hardware import Chip
+from tilefwk.base.hardware import Chip
 from tilefwk.kinds.matmul.cost import Product, load_cycles_per_byte, macs_per_cycle
-from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES, FRACTAL, Problem
+from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES, FRACTAL, GroupedProduct
 from tilefwk.kinds.matmul.traffic import first_miss_share, miss_share, shared_us
 from tilefwk.kinds.matmul.v3.default_split import SPLIT_BLOCK
 from tilefwk.kinds.matmul.v3.knowledge import Knowledge
@@ -35,7 +35,7 @@ class SplitWork(NamedTuple):
 
 
 def split_work(
-    problem: Problem, chip: Chip, record: Knowledge, is_shared: bool, constants: Constants
+    problem: GroupedProduct, chip: Chip, record: Knowledge, is_shared: bool, constants: Constants
 ) -> SplitWork:
     """`is_shared`: each core takes some slices of the whole output, not all slices of a part."""
     m, n, k = problem.rows, problem.n, problem.k

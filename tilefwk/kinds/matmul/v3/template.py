@@ -251,7 +251,9 @@ class BankTemplate(DenseTemplate, BankForm[MatmulOp]):
     def batch_time_us(self, candidates: Candidates, constants: Constants) -> Floats:
         time_us = partial(cost.closed_form_us, self.problem, self.chip, constants=constants)
         times_us, is_apart = np.empty(len(candidates)), np.zeros(len(candidates), np.bool_)
-        kernels = [cost.Kernel(enable, self.shape.conversions) for enable in (BASE, CORES_SPLIT_K)]
+        kernels = [
+            cost.KernelVariant(enable, self.shape.conversions) for enable in (BASE, CORES_SPLIT_K)
+        ]
         vendor_kernel = self._kernel(self._vendor)
         if vendor_kernel not in kernels and (is_apart := self._is_default(candidates)).any():
             times_us[is_apart] = time_us(vendor_kernel, self._vendor)
@@ -271,11 +273,11 @@ class BankTemplate(DenseTemplate, BankForm[MatmulOp]):
         record = _fields_of(TilingData.from_bytes(launch.tiling_data))
         return cost.event_program(self.problem, self.chip, self._kernel(record), record, constants)
 
-    def _kernel(self, record: Knowledge) -> cost.Kernel:
+    def _kernel(self, record: Knowledge) -> cost.KernelVariant:
         enable = record.tilingEnable
         if record == self._vendor:
-            return cost.Kernel(enable, default_conversions(self.shape, enable))
-        return cost.Kernel(enable, self.shape.conversions)
+            return cost.KernelVariant(enable, default_conversions(self.shape, enable))
+        return cost.KernelVariant(enable, self.shape.conversions)
 
     # Execution
 

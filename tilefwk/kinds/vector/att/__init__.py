@@ -9,8 +9,8 @@ from tilefwk.kinds.vector.att.figures import INSTRUCTIONS
 from tilefwk.kinds.vector.att.problem import (
     RESERVED_UB_BYTES,
     Instruction,
-    Problem,
     Solution,
+    SolverProblem,
     Transfer,
 )
 from tilefwk.kinds.vector.att.profiling import StageTimes, take_profile
@@ -22,8 +22,8 @@ __all__ = [
     "RESERVED_UB_BYTES",
     "Case",
     "Instruction",
-    "Problem",
     "Solution",
+    "SolverProblem",
     "StageTimes",
     "Transfer",
     "baseline_settings",

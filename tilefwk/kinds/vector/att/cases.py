@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 from tilefwk.autofuse import AutoFuseConfig, ForcedCase, parse_forced_cases
 from tilefwk.base.arithmetic import Numbers
 from tilefwk.base.errors import InputError
-from tilefwk.kinds.vector.att.problem import SPREAD_RESULT, Axis, Problem
+from tilefwk.kinds.vector.att.problem import SPREAD_RESULT, Axis, SolverProblem
 
 Cut: TypeAlias = Axis | Literal["both"]
 """A tile variable: the axis that it cuts, or both with one size."""
@@ -40,7 +40,7 @@ class Case:
         return rows & cols
 
 
-def all_cases(problem: Problem) -> tuple[Case, ...]:
+def all_cases(problem: SolverProblem) -> tuple[Case, ...]:
     if problem.reduced_axis:
         return _reduction_cases(problem, problem.reduced_axis)
     by_rows = Case(0, 0, ("rows",), fixed_cols=problem.cols)
@@ -54,7 +54,7 @@ def all_cases(problem: Problem) -> tuple[Case, ...]:
     return by_rows, replace(by_cols, number=1)
 
 
-def _reduction_cases(problem: Problem, reduced: Axis) -> tuple[Case, ...]:
+def _reduction_cases(problem: SolverProblem, reduced: Axis) -> tuple[Case, ...]:
     kept: Axis = "rows" if reduced == "cols" else "cols"
     if problem.stays_whole:
         sizes = (None, problem.cols) if reduced == "cols" else (problem.rows, None)
@@ -78,7 +78,9 @@ def hashed_settings(config: AutoFuseConfig, op_name: str) -> dict[str, int | str
     return settings
 
 
-def forced_cases(problem: Problem, config: AutoFuseConfig, op_name: str = "") -> tuple[Case, ...]:
+def forced_cases(
+    problem: SolverProblem, config: AutoFuseConfig, op_name: str = ""
+) -> tuple[Case, ...]:
     """The cases that the forcing flags leave to this op."""
     cases = all_cases(problem)
     if not hashed_settings(config, op_name):

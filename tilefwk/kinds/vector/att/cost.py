@@ -9,7 +9,7 @@ from tilefwk.base.arithmetic import Numbers, ceil_div
 from tilefwk.base.dtypes import dtype_bits
 from tilefwk.kinds.vector.att import figures, transfer_cost
 from tilefwk.kinds.vector.att.cases import Case
-from tilefwk.kinds.vector.att.problem import Problem, Transfer
+from tilefwk.kinds.vector.att.problem import SolverProblem, Transfer
 from tilefwk.kinds.vector.att.transfer_cost import BLOCK_BYTES, V1_LARGE_LOAD_BYTES, Copy, Traffic
 from tilefwk.kinds.vector.att.vector_cost import vector_work
 
@@ -58,7 +58,7 @@ class _Stream(NamedTuple):
 class CaseCost:
     """Prices tiles of one case. Sizes may be numbers or arrays."""
 
-    def __init__(self, problem: Problem, case: Case, v2: bool) -> None:
+    def __init__(self, problem: SolverProblem, case: Case, v2: bool) -> None:
         self._problem, self._v2 = problem, v2
         self._looped_axis = None if case.spreads else problem.reduced_axis
         self._loads = self._streams(problem.loads, case)

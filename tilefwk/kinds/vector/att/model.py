@@ -6,11 +6,11 @@ from typing import NamedTuple, TypeAlias
 
 from tilefwk.base.arithmetic import Numbers, ceil_div
 from tilefwk.base.dtypes import dtype_bits
-from tilefwk.hardware import Chip
-from tilefwk.hardware.chip import ARCH_A2
+from tilefwk.base.hardware import Chip
+from tilefwk.base.hardware.chip import ARCH_A2
 from tilefwk.kinds.vector.att.cases import Case, Cut
 from tilefwk.kinds.vector.att.cost import CaseCost, TileCost
-from tilefwk.kinds.vector.att.problem import RESERVED_UB_BYTES, Problem
+from tilefwk.kinds.vector.att.problem import RESERVED_UB_BYTES, SolverProblem
 
 Tile: TypeAlias = tuple[int, int]
 
@@ -32,7 +32,7 @@ class Variable(NamedTuple):
 class CaseModel:
     """Probes of the UB and costs of tiles are remembered: thresholds share most of them."""
 
-    def __init__(self, problem: Problem, case: Case, chip: Chip) -> None:
+    def __init__(self, problem: SolverProblem, case: Case, chip: Chip) -> None:
         self.problem, self.case = problem, case
         self.v2 = chip.npu_arch != ARCH_A2
         self.core_count = chip.vector_cores

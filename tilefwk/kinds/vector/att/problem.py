@@ -38,7 +38,7 @@ class Instruction:
 
 
 @dataclass(frozen=True)
-class Problem:
+class SolverProblem:
     """`batch` planes of `rows` x `cols` elements; `cols` is the innermost axis.
 
     `ub_use(tile_rows, tile_cols)` gives bytes with double buffering, for integers and arrays

@@ -8,7 +8,7 @@ from itertools import groupby
 from tilefwk.autofuse import AutoFuseConfig
 from tilefwk.base.arithmetic import ceil_div
 from tilefwk.base.errors import InputError
-from tilefwk.hardware import Chip
+from tilefwk.base.hardware import Chip
 from tilefwk.kinds.vector.att import tiling_cache
 from tilefwk.kinds.vector.att.axes_reorder import TradeOff, axes_reorder, choose_tiles, finish
 from tilefwk.kinds.vector.att.cases import Case, all_cases, forced_cases
@@ -16,7 +16,7 @@ from tilefwk.kinds.vector.att.cost import CaseCost, TileCost
 from tilefwk.kinds.vector.att.golden import golden
 from tilefwk.kinds.vector.att.high_perf import high_perf
 from tilefwk.kinds.vector.att.model import CaseModel, Point
-from tilefwk.kinds.vector.att.problem import Instruction, Problem, Solution, Transfer
+from tilefwk.kinds.vector.att.problem import Instruction, Solution, SolverProblem, Transfer
 from tilefwk.kinds.vector.att.profiling import timed
 
 CORE_SELECT_SHARES = ((0.2, 0.4), (0.1, 0.4), (0.0, 1.0), (0.05, 1.0), (0.1, 0.8))
@@ -25,7 +25,9 @@ CORE_SELECT_SHARES = ((0.2, 0.4), (0.1, 0.4), (0.0, 1.0), (0.05, 1.0), (0.1, 0.8
 _EMPTY = Solution(1, 1, 1, 1, tiling_case=0, r_variant=False, schedule_result=0, cycles=0.0)
 
 
-def solve(problem: Problem, chip: Chip, config: AutoFuseConfig, op_name: str = "") -> Solution:
+def solve(
+    problem: SolverProblem, chip: Chip, config: AutoFuseConfig, op_name: str = ""
+) -> Solution:
     """The vendor's tiling. InputError if no tile fits the UB, or the op lacks a forced case."""
     with timed("tiling", config):
         cases = forced_cases(problem, config, op_name)
@@ -36,7 +38,7 @@ def solve(problem: Problem, chip: Chip, config: AutoFuseConfig, op_name: str = "
 
 
 def core_select(
-    problem: Problem,
+    problem: SolverProblem,
     chip: Chip,
     config: AutoFuseConfig,
     core_limits: Iterable[int],
@@ -83,7 +85,7 @@ def baseline_settings(config: AutoFuseConfig) -> dict[str, int | str]:
 
 
 def _solve(
-    problem: Problem, chip: Chip, config: AutoFuseConfig, cases: tuple[Case, ...]
+    problem: SolverProblem, chip: Chip, config: AutoFuseConfig, cases: tuple[Case, ...]
 ) -> Solution:
     if problem.is_empty:
         return _EMPTY
@@ -130,7 +132,9 @@ def _as_one_tile(models: list[CaseModel], config: AutoFuseConfig) -> Solution | 
     return None
 
 
-def _feasible_models(problem: Problem, chip: Chip, cases: tuple[Case, ...]) -> list[CaseModel]:
+def _feasible_models(
+    problem: SolverProblem, chip: Chip, cases: tuple[Case, ...]
+) -> list[CaseModel]:
     models = [model for model in _models(problem, chip) if model.case in cases]
     if feasible := [model for model in models if model.feasible]:
         return feasible
@@ -143,7 +147,7 @@ def _feasible_models(problem: Problem, chip: Chip, cases: tuple[Case, ...]) -> l
 
 
 @lru_cache(maxsize=512)  # a workload's kernels, each solved under many thresholds
-def _models(problem: Problem, chip: Chip) -> list[CaseModel]:
+def _models(problem: SolverProblem, chip: Chip) -> list[CaseModel]:
     return [CaseModel(problem, case, chip) for case in all_cases(problem)]
 
 
@@ -175,7 +179,7 @@ def _merge_cycles(model: CaseModel, point: Point) -> float:
 
 @lru_cache(maxsize=4096)
 def _merge_cost(partials: int, outputs: int, v2: bool) -> TileCost:
-    merge = Problem(
+    merge = SolverProblem(
         partials,
         outputs,
         loads=(Transfer("fp32"),),

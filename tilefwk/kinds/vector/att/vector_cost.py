@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from tilefwk.base.arithmetic import Numbers, ceil_div
 from tilefwk.base.dtypes import dtype_bits
 from tilefwk.kinds.vector.att.figures import issued_cycles, linear_cycles
-from tilefwk.kinds.vector.att.problem import Problem, Transfer
+from tilefwk.kinds.vector.att.problem import SolverProblem, Transfer
 
 _REGISTER_BITS = 2048
 _BLOCK_BITS = 256
@@ -41,7 +41,7 @@ class VectorWork:
         return total
 
 
-def vector_work(problem: Problem, v2: bool) -> list[VectorWork]:
+def vector_work(problem: SolverProblem, v2: bool) -> list[VectorWork]:
     groups: dict[tuple[bool, bool], VectorWork] = {}
 
     def group(*spans: bool) -> VectorWork:

@@ -1,6 +1,0 @@
-"""The chips that tilefwk models."""
-
-from tilefwk.hardware.chip import ARCH_950, ARCH_A2, Chip
-from tilefwk.hardware.names import find_chip
-
-__all__ = ["ARCH_950", "ARCH_A2", "Chip", "find_chip"]

@@ -1,0 +1,162 @@
+"""The time of the stock kernel for TND, whose cores take whole rows and end at different times."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tilefwk.base.arithmetic import Floats, Integers, Numbers, ceil_div
+from tilefwk.kinds.attention import timing
+from tilefwk.kinds.attention.order.dealing import COLUMN_KEYS, Dealer, Path, Runs
+from tilefwk.kinds.attention.space import Shape
+from tilefwk.kinds.attention.stages import (
+    BARRIER_CYCLES,
+    FORWARD_STAGES,
+    MERGE_STAGES,
+    block_cycles,
+    part_cycles,
+    rates_for,
+)
+from tilefwk.sim.constants import Constants
+from tilefwk.sim.engine import simulate
+from tilefwk.sim.memory import shared_memory_us
+from tilefwk.sim.program import CoreWork, Phase, Program, Run
+
+# The figures of a row, which add up over a core: its share of the memory's time; then the count
+# and the four stages' cycles of its blocks that wait for the cube, and the same of the others.
+_MEMORY, _CUBE_BOUND, _VECTOR_BOUND = 0, slice(1, 6), slice(6, 11)
+# From those: a core's share of the memory's time, its busy and its hidden cycles, and its blocks.
+_TOTALS = np.array(
+    [
+        [1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0],
+        [0, 0, 1, 0, 1, 0, 0, 0, 1, 0, 1],
+        [0, 0, 0, 1, 0, 1, 0, 1, 0, 1, 0],
+        [0, 1, 0, 0, 0, 0, 1, 0, 0, 0, 0],
+    ],
+    float,
+).T
+
+
+@dataclass(frozen=True, eq=False)
+class DealtBatch:
+    """A batch in one order, with its rows on their cores. It holds geometry, never times."""
+
+    shape: Shape
+    dealer: Dealer
+    path: Path
+    q_lens: Integers
+    kv_lens: Integers
+
+    @cached_property
+    def runs(self) -> Runs:
+        return self.dealer.runs(self.q_lens)
+
+    @cached_property
+    def rows(self) -> Floats:
+        """Of each run on each core. Cut rows are shared evenly, a block at least to a core."""
+        if self.path != "cut":
+            return self.dealer.rows_per_core(self.runs, self.path)
+        used = min(int(self._blocks @ self.runs.rows), self.dealer.cores)
+        return np.asarray(np.outer(self.runs.rows / used, np.arange(self.dealer.cores) < used))
+
+    @cached_property
+    def keys(self) -> Integers:
+        """That a row of each run reads."""
+        request, first_token, *_ = self.runs
+        _, keys = self.dealer.key_span(first_token, self.q_lens[request], self.kv_lens[request])
+        return np.asarray(keys)
+
+    @cached_property
+    def used_cores(self) -> int:
+        return max(int(self.rows.any(axis=0).sum()), 1)
+
+    @cached_property
+    def _blocks(self) -> Integers:
+        return ceil_div(self.keys, COLUMN_KEYS)
+
+    @cached_property
+    def _heights(self) -> Floats:
+        runs = self.runs
+        return np.asarray(runs.tokens * self.shape.op.q_heads / runs.rows)
+
+    @cached_property
+    def _traffic(self) -> tuple[int, int, Floats]:
+        """The counts of `timing.loaded_keys`, and the share of each run's reads that are first."""
+        request, per_head = self.runs.request, self.runs.rows // self.dealer.kv_heads
+        loaded = np.bincount(request, self.keys * per_head, len(self.q_lens))
+        touched = np.minimum(np.bincount(request, self.keys, len(self.q_lens)), self.kv_lens)
+        return int(loaded.sum()), int(touched.sum()), (touched / np.maximum(loaded, 1))[request]
+
+    def figures(self, constants: Constants) -> Floats:
+        """Of one row of each run."""
+        shape, keys, (loaded, touched, first) = self.shape, self.keys, self._traffic
+        op, rates = shape.op, rates_for(shape.op, shape.chip, constants)
+        first_us = timing.memory_us(shape, touched, touched, self.used_cores, constants)
+        again_us = timing.memory_us(shape, loaded, touched, self.used_cores, constants) - first_us
+        key_bytes = 4 * op.head_dim * op.kv_heads * touched
+        cold = timing.miss_share(shape.chip, key_bytes, constants) if op.l2 == "warm" else 1.0
+        if is_strided := op.kv_heads > 1 and op.group > 1:
+            first_us += (
+                cold * min(key_bytes / shape.chip.l2_bytes, 1) * constants["strided_start_us"]
+            )
+        key_us = first * first_us / max(touched, 1)
+        key_us += (1 - first) * again_us / max(loaded - touched, 1)
+        # One core waits longer for a key from HBM than for one that is in L2.
+        rate = "strided_read_bytes_per_cycle" if is_strided else "core_read_bytes_per_cycle"
+        slower: Numbers = first * cold * max(1 / constants[rate] - rates.load_cycles, 0.0)
+        rates = rates._replace(
+            load_cycles=rates.load_cycles + slower,
+            score_cycles=constants["stock_softmax_cycles"],
+            mask_cycles=constants["stock_mask_cycles"],
+        )
+        whole = np.maximum(self._blocks - 1, 0)
+        widths = np.array([0 * keys + COLUMN_KEYS, keys - whole * COLUMN_KEYS])
+        closes = np.array([[0], [1]])
+        crossed = closes * (op.is_masked & (self.runs.tokens > 1))
+        cycles = np.array(block_cycles(rates, self._heights, widths, crossed, closes))
+        blocks = np.array([whole, keys > 0]) * np.concatenate([cycles[:1] * 0 + 1, cycles])
+        waits_for_cube = cycles[0] + cycles[2] > cycles[1] + cycles[3]
+        sums = (blocks * waits_for_cube).sum(axis=1), (blocks * ~waits_for_cube).sum(axis=1)
+        return np.asarray(np.vstack([keys * key_us / op.kv_heads, *sums]).T)
+
+    def totals(self, constants: Constants) -> Floats:
+        """What `closed_form_us` needs of one row of each run."""
+        return np.asarray(self.figures(constants) @ _TOTALS)
+
+    def closed_form_us(self, totals: Floats, constants: Constants) -> Floats:
+        """From the sums of `totals` over each core; the axes ahead of those are kept."""
+        memory_us, busy, hidden, blocks = np.moveaxis(totals, -1, 0)
+        core_us = (busy + hidden / np.maximum(blocks, 1)) / self.shape.chip.clock_mhz
+        rest = Program(*self._start(constants), self._merge(constants))
+        return np.asarray(simulate(rest).time_us + shared_memory_us(core_us, memory_us))
+
+    def program(self, constants: Constants) -> Program:
+        cores = self.rows.T @ self.figures(constants)
+        work = [
+            CoreWork([_mean_run(core[part]) for part in (_CUBE_BOUND, _VECTOR_BOUND)])
+            for core in cores
+        ]
+        shares_us = tuple(cores[:, _MEMORY].tolist())
+        overlap = constants["overlap"]
+        blocks = Phase("blocks", "MIX", FORWARD_STAGES, work, sum(shares_us), overlap, shares_us)
+        return Program(*self._start(constants), (blocks, *self._merge(constants)))
+
+    def _start(self, constants: Constants) -> tuple[float, float]:
+        return self.shape.chip.clock_mhz, timing.launch_us(self.shape, self.used_cores, constants)
+
+    def _merge(self, constants: Constants) -> tuple[Phase, ...]:
+        """A vector core for each cut row, of which the longest has the most parts."""
+        if self.path != "cut":
+            return ()
+        blocks, rows = self._blocks, self.runs.rows
+        parts = ceil_div(int(blocks.max()) * self.used_cores, int(blocks @ rows))
+        rates = rates_for(self.shape.op, self.shape.chip, constants)
+        run = Run(parts + 1, part_cycles(rates, float(self._heights.max())))
+        work = [CoreWork([run], min(int(rows.sum()), self.shape.chip.vector_cores), BARRIER_CYCLES)]
+        return (Phase("merge", "AIV", MERGE_STAGES, work, 0.0, constants["overlap"]),)
+
+
+def _mean_run(figures: Floats) -> Run:
+    blocks, *cycles = figures.tolist()
+    steps = max(round(blocks), blocks > 0)
+    return Run(steps, tuple(each / max(steps, 1) for each in cycles))

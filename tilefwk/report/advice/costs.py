@@ -1,0 +1,157 @@
+"""Each kernel's time, as an account that the actions draw on, so that none is counted twice."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+import numpy as np
+
+from tilefwk.base.hardware import Chip
+from tilefwk.kinds.protocols import TilingBytes
+from tilefwk.kinds.record import Tensor
+from tilefwk.serving.plans.advice import AdvisedKernel
+from tilefwk.serving.plans.composite import Plan
+from tilefwk.serving.plans.kernel import KernelPlan
+from tilefwk.serving.plans.results import KernelResult
+from tilefwk.workload import Workload
+from tilefwk.workload.profile.launches import Launches, RowGroup
+
+Served: TypeAlias = Mapping[int, tuple[Plan, KernelResult]]
+"""The ops that have a time, by their index in the workload."""
+
+_ROUNDING_SHARE = 1e-6
+
+
+@dataclass(eq=False)
+class Cost:
+    """All launches of one kernel. Times are the profile's where there is one."""
+
+    name: str
+    op_type: str
+    count: int
+    total_us: float
+    index: str | None = None
+    result: KernelResult | None = None
+    rows: RowGroup | None = None
+    operands: Sequence[Tensor] = ()  # in plain layouts
+    busiest: str = ""
+    cores_used: int = 0  # 0 where it is unknown
+    cores: int = 0
+    busiest_share: float = 1.0
+    passed_on: float = 1.0  # the share of its own saving by which the op that calls it gets faster
+    own_share: float = 1.0  # of its time; the rest is that of kernels on other streams
+    left_us: float = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.left_us = self.total_us
+
+    @property
+    def floor_us(self) -> float:
+        """The roofline of all its launches; 0 where it has none."""
+        return self.count * self.result.bound_us if self.result else 0.0
+
+    @property
+    def saved_us(self) -> float:
+        """By its route, over all its launches."""
+        own = self.result
+        return self.passed_on * self.count * own.saved_us / own.count if own else 0.0
+
+    def draw(self, wanted_us: float, *, past_roofline: bool = False) -> AdvisedKernel:
+        """Only removing work gets past the roofline."""
+        most_us = self.left_us - (0.0 if past_roofline else self.floor_us)
+        drawn_us = max(min(wanted_us, most_us), 0.0)
+        self.left_us -= drawn_us
+        return self.advised(self.own_share * drawn_us)
+
+    def advised(self, saves_us: float | None) -> AdvisedKernel:
+        function_hash = self.result.hash if self.result else None
+        return AdvisedKernel(
+            self.name, self.count, self.total_us, saves_us, self.index, function_hash
+        )
+
+
+def costs_of(workload: Workload, served: Served) -> list[Cost]:
+    if profile := workload.profile:
+        costs = [_profiled(rows, served, workload.chip) for rows in profile.launches.groups]
+        if profile.wall_clock:
+            for cost, own_us in zip(costs, _own_times_us(profile.launches), strict=True):
+                if 0 < own_us < cost.total_us * (1 - _ROUNDING_SHARE):
+                    cost.own_share = own_us / cost.total_us
+        return costs
+    return [
+        cost
+        for index, (plan, result) in served.items()
+        for cost in _planned(str(index), plan.reported, result, result.count, workload.chip)
+    ]
+
+
+def _own_times_us(launches: Launches) -> list[float]:
+    """Of each group on the AI cores. Launches that run at once share that time equally."""
+    groups = np.asarray(launches.group_indices)
+    computes = np.array([not (each.communicates or each.on_ai_cpu) for each in launches.groups])
+    rows = computes[groups]
+    starts_us = np.asarray(launches.starts_us)[rows]
+    ends_us = starts_us + np.asarray(launches.durations_us)[rows]
+    moments_us = np.sort(np.concatenate((starts_us, ends_us)))
+    started, ended = (
+        np.searchsorted(np.sort(each), moments_us[:-1], "right") for each in (starts_us, ends_us)
+    )
+    shared_us = np.append(0.0, np.cumsum(np.diff(moments_us) / np.maximum(started - ended, 1)))
+    first, last = (np.searchsorted(moments_us, each) for each in (starts_us, ends_us))
+    own_us = np.bincount(groups[rows], shared_us[last] - shared_us[first], len(launches.groups))
+    return [float(each) for each in own_us]
+
+
+def _profiled(rows: RowGroup, served: Served, chip: Chip) -> Cost:
+    _, result = served.get(-1 if rows.op_index is None else rows.op_index, (None, None))
+    shapes = ", ".join("x".join(map(str, slot.shape)) for slot in rows.inputs[:2] if slot.shape)
+    pipe, share = max(rows.pipe_shares.items(), key=lambda item: item[1], default=("", 0.0))
+    kernel = rows.name if rows.op_type == "N/A" else rows.op_type
+    return Cost(
+        result.name if result else f"{kernel} {shapes}".strip(),
+        rows.op_type,
+        rows.count,
+        rows.total_us,
+        str(rows.op_index) if result else None,
+        result,
+        rows,
+        [Tensor(s.shape, s.dtype) for s in rows.inputs if s.dtype and s.format == "ND"],
+        pipe and f"{pipe}, busy {share:.0%} of the time",
+        rows.block_dim if rows.on_ai_core else 0,
+        chip.vector_cores if rows.unit in ("AI_VECTOR_CORE", "MIX_AIV") else chip.cube_cores,
+        share if pipe else 1.0,
+    )
+
+
+def _planned(
+    index: str, plan: Plan, result: KernelResult, count: int, chip: Chip
+) -> Iterator[Cost]:
+    if isinstance(plan, KernelPlan):
+        yield _of_kernel(index, plan, result, count, chip)
+    children = dict.fromkeys(plan.children)  # as in the result, equal kernels stand once
+    for child, own in zip(children, result.children, strict=True):
+        place = f"{index}.{plan.children.index(child)}"
+        cost = _of_kernel(place, child.reported, own, count * own.count, chip)
+        yield replace(cost, passed_on=_passed_on(result))
+
+
+def _passed_on(parent: KernelResult) -> float:
+    """A kernel that runs beside a longer one saves nothing. Only the simulation can tell."""
+    children = parent.children
+    summed_us = sum(each.count * (each.default_us - each.time_us) for each in children)
+    if summed_us <= 0 or any(each.timing != parent.timing for each in children):
+        return 1.0
+    return min(max(parent.default_us - parent.time_us, 0.0) / summed_us, 1.0)
+
+
+def _of_kernel(index: str, plan: KernelPlan, result: KernelResult, count: int, chip: Chip) -> Cost:
+    time_us = result.default_us if result.measured_us is None else result.measured_us
+    cost = Cost(result.name, plan.op.summary().split()[0], count, count * time_us, index, result)
+    if isinstance(plan.template, TilingBytes):
+        cost.operands = plan.template.inputs
+    if plan.has_simulation and (phases := plan.simulation.phases):
+        longest = max(phases, key=lambda phase: phase.time_us)
+        cost.busiest = f"{plan.simulation.bottleneck}, as simulated"
+        cost.cores_used = len(longest.core_us)
+        cost.cores = chip.vector_cores if longest.core_type == "AIV" else chip.cube_cores
+    return cost

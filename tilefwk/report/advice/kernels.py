@@ -1,0 +1,133 @@
+"""What single kernels could do better, whatever their tiling."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from tilefwk.base.dtypes import dtype_bytes
+from tilefwk.kinds.record import Tensor
+from tilefwk.kinds.registry import kind_named
+from tilefwk.report.advice.commands import Commands
+from tilefwk.report.advice.costs import Cost
+from tilefwk.report.advice.findings import Finding, grouped, launches_text
+
+_CONVERSIONS = ("cast", "transpose", "transdata", "transposed")
+_BUSY_CORES_SHARE = 0.75
+_LEAST_SPLITTABLE_US = 10  # a shorter launch is mostly its start, which more cores make longer
+_FAR_FROM_ROOFLINE = 1.25
+_LEAST_BOUNDING_SHARE = 0.5
+_HINTS = {
+    "mte2": "It waits for reads: keep its inputs in L2, or fuse it with what writes them",
+    "memory": "It waits for memory: move fewer bytes, with a smaller dtype or by fusing",
+    "mte3": "It waits for writes: fuse it with what reads its output",
+    "fixpipe": "It waits for its output: write a smaller dtype",
+    "scalar": "It runs scalar code: use larger tiles, or static shapes",
+    "mac": "The cube is busy: look for work on masked or padded elements",
+    "cube": "The cube is busy: look for work on masked or padded elements",
+    "vec": "The vector unit is busy: use fewer passes, or a smaller dtype",
+    "launch": "It is mostly its own start: fuse it, or batch its launches",
+}
+
+
+def conversion_finding(costs: Sequence[Cost], commands: Commands) -> Finding:
+    found = [cost for cost in costs if cost.op_type.lower() in _CONVERSIONS]
+    evidence = f"{launches_text(found)} and compute nothing."
+    steps = {
+        (c.rows.inputs[0], c.rows.outputs[0]): c
+        for c in found
+        if c.rows and c.rows.inputs and c.rows.outputs
+    }
+    if undone := [cost for (before, after), cost in steps.items() if (after, before) in steps]:
+        evidence += f" Of these, {launches_text(undone)} to convert tensors there and back."
+    return Finding(
+        "conversions",
+        "Remove needless casts and transposes",
+        f"{evidence} Keep one dtype and layout between kernels; a matmul transposes for free.",
+        commands.comparing(),
+        [cost.draw(math.inf, past_roofline=True) for cost in found],
+    )
+
+
+def idle_cores_finding(costs: Sequence[Cost], commands: Commands) -> Finding | None:
+    found = [
+        cost
+        for cost in costs
+        if 0 < cost.cores_used <= _BUSY_CORES_SHARE * cost.cores
+        and cost.left_us >= _LEAST_SPLITTABLE_US * cost.count
+    ]
+    if not found:
+        return None
+    drawn = {cost: cost.draw(cost.left_us * (1 - cost.cores_used / cost.cores)) for cost in found}
+    worst = max(drawn, key=lambda cost: drawn[cost].saves_us or 0.0)
+    return Finding(
+        "idle-cores",
+        "Give more cores to kernels that leave cores idle",
+        f"{worst.name} runs on {worst.cores_used} of {worst.cores} cores. Batch such launches, or "
+        "split their work along another axis.",
+        _explaining(worst, commands),
+        list(drawn.values()),
+    )
+
+
+def alignment_finding(costs: Sequence[Cost], commands: Commands) -> Finding | None:
+    found = {cost: operand for cost in costs if _is_far(cost) and (operand := _unaligned(cost))}
+    if not found:
+        return None
+    worst = max(found, key=lambda cost: cost.left_us - cost.floor_us)
+    operand, alignment_bytes = found[worst], _alignment_bytes(worst)
+    return Finding(
+        "alignment",
+        "Pad unaligned inner axes",
+        f"{worst.name} reads rows of {operand.shape[-1]:,} elements, which is no multiple of "
+        f"{alignment_bytes} bytes. Pad that axis, or store a weight in the NZ format.",
+        _explaining(worst, commands),
+        [cost.draw(math.inf) for cost in found],
+    )
+
+
+def roofline_findings(costs: Sequence[Cost], commands: Commands) -> Iterator[Finding]:
+    """Of all that the other rules have left."""
+    for op_type, members in grouped(filter(_is_far, costs), lambda cost: cost.op_type).items():
+        worst = max(members, key=lambda cost: cost.left_us - cost.floor_us)
+        times = sum(each.total_us for each in members) / sum(each.floor_us for each in members)
+        evidence = f"{launches_text(members)}, {times:,.1f} times the roofline."
+        if claimed_us := round(sum(each.total_us - each.left_us for each in members)):
+            evidence += f" Other actions already count {claimed_us:,} us of that."
+        if worst.busiest:
+            evidence += f" The busiest pipe is {worst.busiest}.{_hint(worst)}"
+        yield Finding(
+            "roofline",
+            f"Bring {op_type} nearer to its roofline",
+            evidence,
+            _explaining(worst, commands),
+            [cost.draw(math.inf) for cost in members],
+        )
+
+
+def _hint(cost: Cost) -> str:
+    if cost.busiest_share < _LEAST_BOUNDING_SHARE:
+        return " So no pipe bounds it: fuse it or batch it if it is short, else overlap its steps."
+    return next((f" {hint}." for key, hint in _HINTS.items() if key in cost.busiest.lower()), "")
+
+
+def _is_far(cost: Cost) -> bool:
+    return cost.left_us > _FAR_FROM_ROOFLINE * cost.floor_us > 0
+
+
+def _alignment_bytes(cost: Cost) -> int:
+    return kind_named(cost.result.kind).row_alignment_bytes if cost.result else 0
+
+
+def _unaligned(cost: Cost) -> Tensor | None:
+    """Of the two main operands, the larger; a small one costs little however it lies."""
+    alignment_bytes = _alignment_bytes(cost)
+    matrices = [each for each in cost.operands[:2] if len(each.shape) > 1]
+    if not (alignment_bytes and matrices):
+        return None
+    largest = max(matrices, key=lambda each: each.size_bytes)
+    row_bytes = dtype_bytes(largest.dtype, largest.shape[-1])
+    divides_a_line = row_bytes and alignment_bytes % row_bytes == 0
+    return largest if row_bytes % alignment_bytes and not divides_a_line else None
+
+
+def _explaining(cost: Cost, commands: Commands) -> str | None:
+    return commands.line("explain", "--kernel", cost.index) if cost.index else commands.comparing()

@@ -1,0 +1,58 @@
+"""What every format says about a kernel."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilefwk.report.listing import Listed, leaves
+from tilefwk.serving.plans.kernel import MISSES, KernelPlan
+from tilefwk.serving.plans.results import KernelResult, UntimedKernel, result_json
+
+UNTUNED = "untuned"
+_SHOWN = (
+    *("index", "name", "kind", "hash", "count", "status", "source", "timing", "default_us"),
+    *("time_us", "gain", "gain_range", "is_tie", "baseline", "apply", "is_refuted", "order"),
+)
+STATUS_NOTES = (
+    "status is tuned, pinned (by the workload), or untuned (the default tiling, or one borrowed "
+    "from a similar shape).",
+    "timing says whether a kernel's times are simulated or measured. Confirm a simulated gain on "
+    "a device.",
+    "is_tie marks a gain inside the noise, and is_refuted a tiling that is clearly slower than the "
+    "profiled kernel. Neither is worth applying.",
+    "Under apply `order`, the tiling lists the requests' indices in their new order. Its gain is "
+    "that of the attention call, and not of the step.",
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Exported:
+    index: str
+    result: KernelResult | UntimedKernel
+    plan: KernelPlan
+
+    @property
+    def status(self) -> str:
+        source = self.plan.source
+        return UNTUNED if source in MISSES else "pinned" if source == "pinned" else "tuned"
+
+    def facts(self) -> dict[str, Any]:
+        """As JSON values. A custom kernel that was never measured has no times."""
+        plan, shown = self.plan, result_json(self.result)
+        shown |= {"index": self.index, "status": self.status}
+        shown = {"baseline": plan.baseline, "apply": plan.apply, "is_refuted": False} | shown
+        shown |= {name: shown.get(name) and list(shown[name]) for name in ("gain_range", "order")}
+        return {name: shown[name] for name in _SHOWN} | {
+            "tiling": dict(sorted(plan.tiling.items())),
+            "tiling_key": plan.launch.tiling_key,
+            "block_dim": plan.launch.block_dim,
+            "workspace_bytes": plan.launch.workspace_bytes,
+        }
+
+
+def exported_kernels(listed: Sequence[Listed]) -> list[Exported]:
+    return [Exported(each.index, each.result, plan) for each, plan in leaves(listed)]
+
+
+def timing_text(kernels: Sequence[Exported]) -> str:
+    return " and ".join(sorted({kernel.plan.timing for kernel in kernels}))
