@@ -6,14 +6,16 @@ from typing import Any
 from prefect import flow
 from prefect.artifacts import create_table_artifact
 from pydantic import SecretStr
+from typing_extensions import Unpack
 
+from tilefwk.base.keywords import takes
 from tilefwk.flows.dask_pool import dask_pool
 from tilefwk.flows.tasks import Sealed, task_runner
 from tilefwk.report.rows import artifact_rows
 from tilefwk.serving.plans.results import Report
 from tilefwk.storage.database import Database
 from tilefwk.tuning.options import TuneOptions
-from tilefwk.tuning.pending import PendingWork
+from tilefwk.tuning.pending import PendingWork, pending_work
 from tilefwk.tuning.run import Progress, run_tune
 from tilefwk.tuning.workers import Pool, worker_pool
 from tilefwk.workload import load
@@ -22,43 +24,26 @@ TUNING_FLOW = "tilefwk-tune"
 
 
 @flow(name=TUNING_FLOW)
+@takes(TuneOptions)
 def tune_flow(
     input: str | Path,
     soc: str | None = None,
     *,
     kv_lens: list[int] | str | int | None = None,
-    algo: str | None = None,
-    step_max: int | None = None,
-    trials: int | None = None,
-    sampler: Any = None,
-    refine: bool | None = None,
-    seed: int = 0,
-    evaluations: int | None = None,
-    seconds: float | None = None,
-    workers: int = 1,
-    dask: str | None = None,
     url: SecretStr | None = None,
     settings: dict[str, Any] | None = None,
     calibration: str | None = None,
     toolchain: str | None = None,
-    on_device: bool = False,
-    measure: Any = None,
-    check: Any = None,
-    measure_budget: int | None = None,
-    measure_candidates: int | None = None,
-    measure_repeats: int | None = None,
-    measure_timeout: float | None = None,
-    device: list[int | str] | int | str | None = None,
-    retry_failed: bool = False,
+    **options: Unpack[TuneOptions],
 ) -> dict[str, Any]:
     """Tune a profile, a workload file, a model's config or a log, and give the JSON report.
 
     The options are those of `tilefwk.tune`. The store is `url`, else the run's TILEFWK_DB.
     """
-    options = TuneOptions.among(locals())
     workload = load(input, soc, kv_lens=[kv_lens] if isinstance(kv_lens, int) else kv_lens)
     with Database(url.get_secret_value() if url else None) as database:
-        pending = options.pending_work(workload, database)
+        pending = pending_work(workload, database, options, settings, calibration, toolchain)
+        workers, dask = options.get("workers") or 1, options.get("dask")
         with worker_pool(workers) if dask is None else dask_pool(dask) as pool:
             return _tune_as_tasks(pending, database, pool, None).to_json()
 

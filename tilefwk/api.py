@@ -1,24 +1,25 @@
 """The public Python functions. Each imports its machinery when called, to keep start-up short."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
+
+from typing_extensions import Unpack
 
 from tilefwk.base.errors import InputError, MissError
 from tilefwk.base.hardware import find_chip
+from tilefwk.base.keywords import takes
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.registry import parse_op
 from tilefwk.serving.plans.results import Report
 from tilefwk.serving.targets import require_workload, resolve_setup
+from tilefwk.tuning.options import TuneOptions
 from tilefwk.workload import Workload
 
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
 
-    from optuna.samplers import BaseSampler
-
     from tilefwk.serving.lookup import TilingCache
     from tilefwk.tuning.calibrate.calibration import CalibrationReport
-    from tilefwk.tuning.device.settings import Program
     from tilefwk.tuning.workers import Pool
 
 Settings = Mapping[str, object]
@@ -84,34 +85,17 @@ def require_hits(report: Report) -> None:
         )
 
 
+@takes(TuneOptions)
 def tune(
     workload: Workload,
     *,
-    algo: str | None = None,
-    step_max: int | None = None,
-    trials: int | None = None,
-    sampler: "BaseSampler | str | None" = None,
-    refine: bool | None = None,
-    seed: int = 0,
-    evaluations: int | None = None,
-    seconds: float | None = None,
-    workers: int = 1,
-    dask: str | None = None,
     direct: bool = False,
     url: str | None = None,
     settings: Settings | None = None,
     calibration: str | None = None,
     toolchain: str | None = None,
     progress: Callable[[int, int], None] | None = None,
-    on_device: bool = False,
-    measure: "Program | None" = None,
-    check: "Program | None" = None,
-    measure_budget: int | None = None,
-    measure_candidates: int | None = None,
-    measure_repeats: int | None = None,
-    measure_timeout: float | None = None,
-    device: str | int | Sequence[str | int] | None = None,
-    retry_failed: bool = False,
+    **options: Unpack[TuneOptions],
 ) -> Report:
     """Tune every kernel that the store lacks, as a Prefect flow unless `direct` is set.
 
@@ -122,18 +106,17 @@ def tune(
     `on_device` measures stock operators through torch_npu in their place.
     """
     from tilefwk.storage.database import Database
-    from tilefwk.tuning.options import TuneOptions
+    from tilefwk.tuning.pending import pending_work
     from tilefwk.tuning.run import run_tune
     from tilefwk.tuning.workers import run_here
 
-    options = TuneOptions.among(locals())
     with Database(url) as database:
-        pending = options.pending_work(workload, database)
+        pending = pending_work(workload, database, options, settings, calibration, toolchain)
         if pending.is_cached:
             return run_tune(pending, database)
         if progress and pending.kernels_to_search:
             progress(0, pending.kernels_to_search)  # workers and servers take seconds to start
-        with _pool(workers, dask) as pool:
+        with _pool(options) as pool:
             if direct:
                 return run_tune(pending, database, pool.run if pool else run_here, progress)
             from tilefwk.flows.launch import tune_in_flow
@@ -176,11 +159,11 @@ def open_cache(
     return TilingCache(url or database_url(), read_only, setup)
 
 
-def _pool(workers: int, dask: str | None) -> "AbstractContextManager[Pool | None]":
+def _pool(options: TuneOptions) -> "AbstractContextManager[Pool | None]":
     from tilefwk.tuning.workers import worker_pool
 
-    if dask is None:
-        return worker_pool(workers)
+    if (address := options.get("dask")) is None:
+        return worker_pool(options.get("workers") or 1)
     from tilefwk.flows.dask_pool import dask_pool
 
-    return dask_pool(dask)
+    return dask_pool(address)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tilefwk.base.errors import InputError, TilefwkError
-from tilefwk.cli import measure_options, options
+from tilefwk.cli import options
 from tilefwk.cli.output import print_json, show
 
 if TYPE_CHECKING:
@@ -28,7 +28,9 @@ def prove_bank(
     ] = None,
     device: Annotated[str, typer.Option(metavar="ID", help="The device to run on.")] = "0",
     measure_repeats: Annotated[int, typer.Option(metavar="N", help="Runs of each record.")] = 3,
-    measure_timeout: measure_options.Timeout = None,
+    measure_timeout: Annotated[
+        float | None, options.described("SECONDS", "After which a run is killed (300).")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Run each record of a bank on the NPU: did it take effect, is it right, what does it gain?

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tilefwk.base.errors import InputError, NotInstalledError, TilefwkError, suggest
-from tilefwk.cli import measure_options, options, search_options
+from tilefwk.cli import options
+from tilefwk.cli.keywords import takes_flags
 from tilefwk.cli.options import described
 from tilefwk.cli.output import moment_text, print_json, show
+from tilefwk.tuning.options import MeasureOptions, SearchOptions, picked
 
 if TYPE_CHECKING:
     from tilefwk.schedules.definitions import Job
@@ -27,51 +29,24 @@ app = typer.Typer(
 )
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The schedule's name.")]
-_MEASURE_OPTIONS = (
-    "--check",
-    "--measure-budget",
-    "--measure-candidates",
-    "--measure-repeats",
-    "--measure-timeout",
-    "--device",
-)
+_SEARCHING = {
+    *SearchOptions.__annotations__,
+    *MeasureOptions.__annotations__,
+    *("soc", "calibration", "toolchain"),
+}
 # What each job takes beside its trigger.
 _JOB_OPTIONS = {
-    "tune": (
-        "INPUT",
-        "--soc",
-        "--kv-lens",
-        "--set",
-        "--trials",
-        "--sampler",
-        "--refine",
-        "--calibration",
-        "--toolchain",
-        "--on-device",
-        "--measure",
-        *_MEASURE_OPTIONS,
-    ),
-    "misses": (
-        "--budget",
-        "--module",
-        "--trials",
-        "--sampler",
-        "--refine",
-        "--calibration",
-        "--soc",
-        "--toolchain",
-        "--on-device",
-        "--measure",
-        *_MEASURE_OPTIONS,
-    ),
-    "verify": (),
-    "retention": ("--keep",),
+    "tune": {*_SEARCHING, "INPUT", "kv_lens", "set"},
+    "misses": {*_SEARCHING, "budget", "module"},
+    "verify": set(),
+    "retention": {"keep"},
 }
 _SHOWN_ROWS = 30
 _NOT_SERVED = "Nothing fires until `tilefwk serve` runs."
 
 
 @app.command()
+@takes_flags(SearchOptions, MeasureOptions)
 def add(
     name: Name,
     job: Annotated[str, typer.Argument(metavar="JOB", help="tune, misses, verify or retention.")],
@@ -88,19 +63,8 @@ def add(
     soc: options.Soc = None,
     kv_lens: options.KvLens = None,
     assignments: options.Set = None,
-    trials: search_options.Trials = None,
-    sampler: search_options.Sampler = None,
-    refine: search_options.Refine = None,
     calibration: options.Calibration = None,
     toolchain: options.Toolchain = None,
-    on_device: measure_options.OnDevice = False,
-    measure: measure_options.Measure = None,
-    check: measure_options.Check = None,
-    measure_budget: measure_options.Budget = None,
-    measure_candidates: measure_options.Candidates = None,
-    measure_repeats: measure_options.Repeats = None,
-    measure_timeout: measure_options.Timeout = None,
-    device: measure_options.Device = None,
     budget: Annotated[
         str | None, described("DURATION", "For misses: a run's time (10m; if it measures, 12h).")
     ] = None,
@@ -110,6 +74,7 @@ def add(
     ] = None,
     keep: Annotated[str | None, described("DURATION", "For retention: what stays (30d).")] = None,
     replace: Annotated[bool, typer.Option("--replace", help="If the name is taken.")] = False,
+    **tuning: Any,
 ) -> None:
     """Add a schedule, whether or not `tilefwk serve` is running.
 
@@ -121,28 +86,18 @@ def add(
     from tilefwk.schedules.definitions import Schedule, save_schedule
     from tilefwk.schedules.triggers import parse_trigger
 
-    given = {
+    own = {
         "INPUT": path,
-        "--soc": soc,
-        "--kv-lens": kv_lens,
-        "--set": assignments or None,
-        "--trials": trials,
-        "--sampler": sampler,
-        "--refine": refine,
-        "--calibration": calibration,
-        "--toolchain": toolchain,
-        "--on-device": on_device or None,
-        "--measure": measure,
-        "--check": check,
-        "--measure-budget": measure_budget,
-        "--measure-candidates": measure_candidates,
-        "--measure-repeats": measure_repeats,
-        "--measure-timeout": measure_timeout,
-        "--device": device,
-        "--budget": budget,
-        "--module": module or None,
-        "--keep": keep,
+        "soc": soc,
+        "kv_lens": kv_lens,
+        "set": assignments or None,
+        "calibration": calibration,
+        "toolchain": toolchain,
+        "budget": budget,
+        "module": module or None,
+        "keep": keep,
     }
+    given = {name: value for name, value in own.items() if value is not None} | tuning
     trigger = parse_trigger(cron, every, timezone, time.time())
     save_schedule(Schedule(name=name, job=_job(job, given), trigger=trigger), replace=replace)
     following = f"Next run: {moment_text(trigger.next_after(time.time()))}."
@@ -234,53 +189,45 @@ def _job(kind: str, given: dict[str, Any]) -> "Job":
 
     if kind not in _JOB_OPTIONS:
         raise InputError(f"unknown job {kind!r}", suggest(kind, _JOB_OPTIONS))
-    for option, value in given.items():
-        if value is not None and option not in _JOB_OPTIONS[kind]:
-            raise InputError(f"the {kind} job does not take this", "leave it out", option)
+    for name in given:
+        if name not in _JOB_OPTIONS[kind]:
+            flag = name if name.isupper() else f"--{name.replace('_', '-')}"
+            raise InputError(f"the {kind} job does not take this", "leave it out", flag)
     if kind == "verify":
         return VerifyJob()
     if kind == "retention":
-        return RetentionJob(keep_seconds=parse_duration(given["--keep"] or "30d", "--keep"))
-    search = {
-        "soc": given["--soc"] and _soc_from_anywhere(given["--soc"]),
-        "trials": given["--trials"],
-        "sampler": given["--sampler"],
-        "refine": given["--refine"],
-        "calibration": given["--calibration"],
-        "toolchain": given["--toolchain"],
-        "on_device": bool(given["--on-device"]),
-        "measure": given["--measure"],
-        "measure_options": _measure_options(given),
+        return RetentionJob(keep_seconds=parse_duration(given.get("keep", "30d"), "--keep"))
+    search = picked(given, SearchOptions, "calibration", "toolchain", "on_device", "measure")
+    measuring_options = picked(given, MeasureOptions)
+    search["measure_options"] = {
+        name: value for name, value in measuring_options.items() if name not in search
     }
+    if "measure" in given:  # its commands will run in this folder, wherever `serve` does
+        search["measure_options"]["folder"] = str(Path.cwd())
+    if "soc" in given:
+        search["soc"] = _soc_from_anywhere(given["soc"])
     job: TuneJob | MissesJob
     if kind == "misses":
-        measures = given["--measure"] or given["--on-device"]
-        for option in ("--soc", "--toolchain"):
-            if given[option] is not None and not measures:
-                raise InputError("it acts only on measurements", ADD_MEASURING, option)
-        budget = given["--budget"] or ("12h" if measures else "10m")
-        if given["--module"]:
-            modules = tuple(map(checked_module, given["--module"]))
+        measures = "measure" in given or "on_device" in given
+        for name in ("soc", "toolchain"):
+            if name in given and not measures:
+                raise InputError("it acts only on measurements", ADD_MEASURING, f"--{name}")
+        budget = given.get("budget", "12h" if measures else "10m")
+        if "module" in given:
+            modules = tuple(map(checked_module, given["module"]))
             search |= {"modules": modules, "folder": str(Path.cwd())}
         job = MissesJob(budget_seconds=parse_duration(budget, "--budget"), **search)
     else:
         job = TuneJob(
-            path=_input_path(given["INPUT"]),
-            kv_lens=given["--kv-lens"] and kv_lens_text(given["--kv-lens"]),
-            settings=options.settings_from(given["--set"]),
+            path=_input_path(given.get("INPUT")),
+            kv_lens=kv_lens_text(given["kv_lens"]) if "kv_lens" in given else None,
+            settings=options.settings_from(given.get("set")),
             **search,
         )
     if measuring := job.measuring():  # a missing command or device fails now
         require_budget(measuring)
     setup_of(job)
     return job
-
-
-def _measure_options(given: dict[str, Any]) -> dict[str, Any]:
-    """The commands will run in this folder, wherever `serve` does."""
-    named = {name[2:].replace("-", "_"): given[name] for name in _MEASURE_OPTIONS}
-    folder = {"folder": str(Path.cwd())} if given["--measure"] else {}
-    return {name: value for name, value in named.items() if value is not None} | folder
 
 
 def _input_path(path: Path | None) -> str:

@@ -1,87 +1,63 @@
-"""A tune's options, whichever way it was asked for: by command, in Python, or as a flow."""
+"""A tune's options, declared once for the command, Python, the flow and schedules."""
 
-import os
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Any
+from typing import Annotated, Any, TypedDict
 
-from tilefwk.base.errors import InputError
-from tilefwk.base.limits import MAX_WORKERS
-from tilefwk.serving.targets import resolve_setup
-from tilefwk.storage.database import Database
-from tilefwk.tuning.device.settings import Program, measure_settings
-from tilefwk.tuning.pending import PendingWork, find_pending_work, search_settings
-from tilefwk.workload import Workload
+from tilefwk.base.keywords import Help
+from tilefwk.search.sampler_choice import NAMES
 
 
-@dataclass(frozen=True)
-class TuneOptions:
-    """`tilefwk.tune` describes them. One that is None keeps its default."""
+class SearchOptions(TypedDict, total=False):
+    """How hard a kernel is searched. `sampler` is a name or an Optuna sampler."""
 
-    algo: str | None
-    step_max: int | None
-    trials: int | None
-    sampler: Any
-    refine: bool | None
-    seed: int
-    evaluations: int | None
-    seconds: float | None
-    workers: int
-    dask: str | None
-    settings: Mapping[str, object] | None
-    calibration: str | None
-    toolchain: str | None
-    on_device: bool
-    measure: Program | None
-    check: Program | None
-    measure_budget: int | None
-    measure_candidates: int | None
-    measure_repeats: int | None
-    measure_timeout: float | None
-    device: Any
-    retry_failed: bool
+    trials: Annotated[
+        int | None,
+        Help("Optuna trials a kernel. 0 turns Optuna off, and refinement unless --refine.", "N"),
+    ]
+    sampler: Annotated[
+        Any, Help(f"The Optuna sampler: {', '.join(NAMES)}. The first is ours.", "NAME")
+    ]
+    refine: Annotated[bool | None, Help("Local refinement; on unless --trials is 0.")]
 
-    @classmethod
-    def among(cls, arguments: Mapping[str, Any]) -> "TuneOptions":
-        """From a function's `locals()`, so that no front door can leave an option out."""
-        return cls(**{field.name: arguments[field.name] for field in fields(cls)})
 
-    def __post_init__(self) -> None:
-        if not 1 <= self.workers <= MAX_WORKERS:
-            fix = f"give 1 to {MAX_WORKERS}; this machine has {os.cpu_count()} cores"
-            raise InputError(f"{self.workers} is not allowed", fix, "workers")
-        if self.dask is not None and self.workers > 1:
-            problem = "a Dask cluster has its own workers"
-            raise InputError(problem, "leave one of them out", "workers")
+class MeasureOptions(TypedDict, total=False):
+    """How a device times the finalists. `measure` and `check` are commands or callables."""
 
-    def pending_work(self, workload: Workload, database: Database) -> PendingWork:
-        pgo = {"autofuse_pgo_algo": self.algo, "autofuse_pgo_step_max": self.step_max}
-        flags = {**(self.settings or {}), "autofuse_enable_pgo": True}
-        flags |= {name: value for name, value in pgo.items() if value is not None}
-        target = resolve_setup(flags, self.calibration, self.toolchain).target_for(workload)
-        search = search_settings(
-            target.config,
-            trials=self.trials,
-            sampler=self.sampler,
-            refine=self.refine,
-            seed=self.seed,
-            evaluations=self.evaluations,
-            seconds=self.seconds,
-        )
-        if self.workers > 1:
-            search.require_portable()
-        measuring = measure_settings(
-            self.measure,
-            self.evaluations or self.trials,
-            self.on_device,
-            check=self.check,
-            measure_budget=self.measure_budget,
-            measure_candidates=self.measure_candidates,
-            measure_repeats=self.measure_repeats,
-            measure_timeout=self.measure_timeout,
-            device=self.device,
-            retry_failed=self.retry_failed or None,
-        )
-        if measuring and measuring.installation:
-            target = measuring.installation.target(target)
-        return find_pending_work(workload, target, search, database, measuring)
+    on_device: Annotated[bool, Help("Time stock operators on the NPU, through torch_npu.")]
+    measure: Annotated[
+        Any,
+        Help("Time the finalists with it. It gets a JSON file's path, last or for {}.", "COMMAND"),
+    ]
+    check: Annotated[
+        Any, Help("Gets the same file after a run; exits with 0 if it was right.", "COMMAND")
+    ]
+    measure_budget: Annotated[int | None, Help("The most device runs in all (1000).", "N")]
+    measure_candidates: Annotated[
+        int | None, Help("Tilings to measure for a kernel (6; a custom kernel, 30).", "N")
+    ]
+    measure_repeats: Annotated[int | None, Help("Runs of each finalist (3).", "N")]
+    measure_timeout: Annotated[float | None, Help("After which a run is killed (300).", "SECONDS")]
+    device: Annotated[
+        list[int | str] | int | str | None,
+        Help("The device to measure on (0), or several: 0,1,2,3.", "IDS"),
+    ]
+
+
+class TuneOptions(SearchOptions, MeasureOptions, total=False):
+    """Those that a schedule takes too, and the rest."""
+
+    retry_failed: Annotated[bool, Help("Measure again the tilings that failed before.")]
+    algo: Annotated[str | None, Help("The PGO algorithm.", "core_select|pruning")]
+    step_max: Annotated[
+        int | None, Help("The largest stride between tile sizes under pruning.", "N")
+    ]
+    seed: Annotated[int | None, Help("The same seed gives the same winners (0).", "N")]
+    evaluations: Annotated[int | None, Help("The most candidates to time for a kernel.", "N")]
+    seconds: Annotated[float | None, Help("The longest to search for a kernel.", "N")]
+    workers: Annotated[int | None, Help("Processes that search (1).", "N")]
+    dask: Annotated[str | None, Help("Search on this Dask cluster's workers.", "ADDRESS")]
+
+
+def picked(options: Mapping[str, Any], group: type, *more: str) -> dict[str, Any]:
+    """Return those of the options that belong to a group, or that `more` names."""
+    return {name: options[name] for name in (*group.__annotations__, *more) if name in options}

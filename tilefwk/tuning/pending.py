@@ -1,11 +1,14 @@
 """What a tune has to do, worked out from the store as it is at the start."""
 
+import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tilefwk.autofuse import AutoFuseConfig
+from tilefwk.base.errors import InputError
+from tilefwk.base.limits import MAX_WORKERS
 from tilefwk.cache.key import FunctionKey
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.registry import kernels_of
@@ -15,15 +18,20 @@ from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.serving.plans.kernel import untuned_plan
 from tilefwk.serving.plans.keys import function_key
 from tilefwk.serving.replay import at_op
+from tilefwk.serving.targets import resolve_setup
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_same_problems
 from tilefwk.storage.searches import searches_made
 from tilefwk.tuning.device.measure_plan import MeasurePlan, plan_measurements
-from tilefwk.tuning.device.settings import MeasureSettings
+from tilefwk.tuning.device.settings import MeasureSettings, measure_settings
 from tilefwk.tuning.kernel import KernelJob
+from tilefwk.tuning.options import MeasureOptions, SearchOptions, TuneOptions, picked
 from tilefwk.tuning.thresholds import ThresholdJob, threshold_job
 from tilefwk.upkeep.composites import composite_ops
 from tilefwk.workload import Workload
+
+_PGO = ("algo", "step_max")  # AutoFuse has a flag for each of these
+_SEARCH_LIMITS = ("seed", "evaluations", "seconds")
 
 
 @dataclass(frozen=True)
@@ -49,8 +57,37 @@ class PendingWork:
         return not self.kernels_to_search and self.thresholds_are_cached
 
 
+def pending_work(
+    workload: Workload,
+    database: Database,
+    options: TuneOptions,
+    settings: Mapping[str, object] | None = None,
+    calibration: str | None = None,
+    toolchain: str | None = None,
+) -> PendingWork:
+    """Check a tune's options, and work out what they leave to do."""
+    workers = options.get("workers", 1)
+    if not isinstance(workers, int) or not 1 <= workers <= MAX_WORKERS:
+        fix = f"give 1 to {MAX_WORKERS}; this machine has {os.cpu_count()} cores"
+        raise InputError(f"{workers} is not allowed", fix, "workers")
+    if "dask" in options and workers > 1:
+        raise InputError("a Dask cluster has its own workers", "leave one of them out", "workers")
+    flags = {**(settings or {}), "autofuse_enable_pgo": True}
+    flags |= {f"autofuse_pgo_{name}": value for name, value in options.items() if name in _PGO}
+    target = resolve_setup(flags, calibration, toolchain).target_for(workload)
+    search = search_settings(target.config, **picked(options, SearchOptions, *_SEARCH_LIMITS))
+    if workers > 1:
+        search.require_portable()
+    measured = picked(options, MeasureOptions, "retry_failed")
+    search_budget = options.get("evaluations") or options.get("trials")
+    measuring = measure_settings(measured.pop("measure", None), search_budget, **measured)
+    if measuring and measuring.installation:
+        target = measuring.installation.target(target)
+    return find_pending_work(workload, target, search, database, measuring)
+
+
 def search_settings(config: AutoFuseConfig, **options: Any) -> SearchSettings:
-    """An option that is None keeps its default."""
+    """Return a search's settings, in which an option that is None keeps its default."""
     given = {name: value for name, value in options.items() if value is not None}
     return SearchSettings(config.autofuse_pgo_algo, config.autofuse_pgo_step_max, **given)
 
@@ -62,7 +99,7 @@ def find_pending_work(
     database: Database,
     measuring: MeasureSettings | None = None,
 ) -> PendingWork:
-    """Bad input fails here, before any search or server starts."""
+    """Find the kernels that need a search. Bad input fails here, before any server starts."""
     ops: dict[FunctionKey, Op] = {}
     counts: Counter[FunctionKey] = Counter()
     places: dict[FunctionKey, int] = {}
