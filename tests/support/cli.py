@@ -1,12 +1,31 @@
-"""The installed command, run as users run it, and small workloads to run it on."""
+"""The command, run with its own process and streams, and small workloads to run it on."""
 
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
+import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 TILEFWK = str(Path(sys.executable).with_name("tilefwk"))
+
+# Imports take most of a short command's time, so commands are forked from a process that has
+# made them. Prefect is not among them, since it reads its settings when it is imported.
+_FORKS = multiprocessing.get_context("forkserver")
+_SOURCE = Path(find_spec("tilefwk").origin).parent
+_FORKS.set_forkserver_preload(
+    [
+        *("optuna", "alembic.command", "numba", "scipy.optimize", "rich.progress", "pytest"),
+        *(
+            ".".join(path.relative_to(_SOURCE.parent).with_suffix("").parts)
+            for room in ("cli", "kinds", "report", "schedules", "tuning", "upkeep", "workload")
+            for path in sorted((_SOURCE / room).rglob("[!_]*.py"))
+        ),
+    ]
+)
+_MOST_SECONDS = 600
 
 ADD = {"kind": "vector", "op": "Add", "dtype": "fp16", "inputs": [[96, 700], [96, 700]]}
 MATMUL = {"kind": "matmul", "dtype": "bf16", "m": 200, "n": 384, "k": 640}
@@ -42,17 +61,46 @@ def write_ops(folder, ops=(ADD, MATMUL, ATTENTION), soc="910B2", name="workload.
     return path
 
 
-def run(*arguments, code=0, env=None, cwd=None):
-    """Asserts the exit code, and that no traceback is shown."""
-    done = subprocess.run(
-        [TILEFWK, *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        env=os.environ | (env or {}),
-        cwd=cwd,
-        timeout=600,
-        check=False,
-    )
+def _command(words, environment, folder, output, errors):
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(folder)
+    for descriptor, path in enumerate([output, errors], start=1):
+        os.dup2(os.open(path, os.O_WRONLY), descriptor)
+    sys.argv = words
+    from tilefwk.cli.main import main
+
+    main()
+
+
+def _forked(words, environment, folder):
+    with tempfile.NamedTemporaryFile("r") as output, tempfile.NamedTemporaryFile("r") as errors:
+        process = _FORKS.Process(
+            target=_command, args=(words, environment, folder, output.name, errors.name)
+        )
+        process.start()
+        process.join(_MOST_SECONDS)
+        process.kill()
+        return subprocess.CompletedProcess(words, process.exitcode, output.read(), errors.read())
+
+
+def run(*arguments, code=0, env=None, cwd=None, fresh=False):
+    """Run the command, and assert its exit code and that it shows no traceback.
+
+    `fresh` starts the installed program, for tests of start-up. So does a variable of Python's own.
+    """
+    words, environment = [TILEFWK, *map(str, arguments)], os.environ | (env or {})
+    if fresh or any(name.startswith("PYTHON") for name in env or ()):
+        done = subprocess.run(
+            words,
+            capture_output=True,
+            text=True,
+            env=environment,
+            cwd=cwd,
+            timeout=_MOST_SECONDS,
+        )
+    else:
+        done = _forked(words, environment, cwd or Path.cwd())
     assert done.returncode == code, done.stderr
     assert "Traceback" not in done.stderr
     return done
