@@ -36,6 +36,7 @@ SAMPLES = {
         "name": "k",
         "parameters": {"block": [16, 32], "mode": ["a", "b"]},
     },
+    "fixed": {"kind": "fixed", "op": "HcPre", "tokens": 64, "hidden": 4096},
     "graph": GRAPH,
     "triton": {"kind": "triton", "op": "k", "source": "0", "triton": "3.2.0", "device": "npu"}
     | {"configs": [{"BLOCK": 16}, {"BLOCK": 32, "multibuffer": False}]},

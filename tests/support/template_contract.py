@@ -21,6 +21,8 @@ def make_template(fields, soc="910B2", **target):
 
 def legal_tilings(template, count=4, seed=0):
     """The default and up to `count` random legal points of the grid."""
+    if not template.parameters:
+        return [template.default_tiling()]
     random = np.random.default_rng(seed)
     points = np.stack([random.choice(each.values, 2000) for each in template.parameters], axis=1)
     if isinstance(template, RequestOrder):
@@ -41,7 +43,7 @@ def assert_keeps_contract(template, count=4, batch_tolerance=0.15):
         assert pinned_tiling(template, template.describe(tiling)) == tiling
         launch = LaunchRecord.from_bytes(template.launch(tiling).to_bytes())
         assert template.faults(launch) == []
-        assert template.faults(replace(launch, tiling_data=launch.tiling_data[:-4]))
+        assert template.faults(replace(launch, tiling_data=launch.tiling_data[:-4] or b"0"))
         if isinstance(template, Modelled):
             time_us = template.simulate(launch).time_us
             assert time_us >= template.bound_us() >= 0

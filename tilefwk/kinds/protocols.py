@@ -61,6 +61,11 @@ class Modelled(Template[OpT]):
         """Whether the default's time rests on too few timings to rule out a gain of none."""
         return False
 
+    @property
+    def guesses(self) -> tuple[str, ...]:
+        """Return a sentence for each reason why no published timing bears out this op's time."""
+        return ()
+
     def reference_tilings(self) -> dict[str, Tiling]:
         """Other tilings that the vendor offers, by name; their gain is not ours to claim."""
         return {}

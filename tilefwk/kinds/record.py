@@ -51,6 +51,8 @@ class Op(BaseModel):
     """The fields that change no tiling's time on a device."""
     has_model: ClassVar[bool] = True
     """False for a kind that nothing simulates, whose only times are measured ones."""
+    has_tiling: ClassVar[bool] = True
+    """False for a kind with nothing to tune, which is never searched, stored or missed."""
     measured_by_command: ClassVar[bool] = True
     """False for a kind that only the program which defines it can run."""
 
@@ -118,6 +120,10 @@ class Op(BaseModel):
     def baseline_settings(self, config: AutoFuseConfig) -> dict[str, Any]:
         """The settings that change only its default tiling."""
         return {}
+
+
+class NoTimingsError(InputError):
+    """The op is sound, but nothing says how long it takes on this chip. Readers skip it."""
 
 
 @dataclass(frozen=True)

@@ -75,6 +75,8 @@ def explain_kernel(
 
 
 def _verdict(result: KernelResult, is_default: bool) -> str:
+    if result.source == "fixed":
+        return f"One launch takes {result.time_us:,.2f} us, simulated."
     if result.source == "default":
         return "This kernel has not been tuned, so this is its default tiling."
     if is_default:

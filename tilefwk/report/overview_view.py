@@ -18,6 +18,7 @@ from tilefwk.report.text import (
     time_text,
     wrapped,
 )
+from tilefwk.serving.plans.kernel import UNCHANGED
 from tilefwk.workload import Skipped
 from tilefwk.workload.record import WallClock
 
@@ -97,7 +98,7 @@ def _legend(kernels: Sequence[RankedKernel]) -> Iterator[str]:
         )
     if any(kernel.headroom_us is not None and kernel.headroom_us < 0 for kernel in kernels):
         yield UNDER_ROOFLINE_NOTE
-    if any(kernel.result.source != "default" for kernel in kernels):
+    if any(kernel.result.source not in UNCHANGED for kernel in kernels):
         yield (
             "Gain is that of the tiling over the default one, never over the profile; range is "
             "that gain under other plausible constants. A tie is not worth applying."

@@ -30,6 +30,7 @@ from tilefwk.report.text import (
 )
 from tilefwk.serving.plans.advice import BOUND
 from tilefwk.serving.plans.gains import gain_of
+from tilefwk.serving.plans.kernel import UNCHANGED
 from tilefwk.serving.plans.results import FlagStudy, KernelResult, Report
 from tilefwk.workload import ProfileSummary
 
@@ -107,7 +108,7 @@ def _best_savers(report: Report) -> list[KernelResult]:
 
 def _table(kernels: Sequence[KernelResult], show_source: bool) -> Table:
     hidden = set() if show_source else {"source"}
-    if all(kernel.source == "default" for kernel in kernels):
+    if all(kernel.source in UNCHANGED for kernel in kernels):
         hidden |= {">tuned", ">gain", "apply"}
     rows = [_cells(kernel) | dict.fromkeys(hidden, "") for kernel in kernels]
     return table_of(rows, spare=(">range", ">profile", ">count", ">roofline"))
@@ -132,7 +133,7 @@ def _cells(kernel: KernelResult) -> dict[str, str]:
 
 def _worth_applying(kernel: KernelResult) -> str:
     """A graph leaves the answer to its kernels."""
-    return "" if kernel.children else kernel.route
+    return "" if kernel.children else "fixed" if kernel.source == "fixed" else kernel.route
 
 
 def _steps(report: Report) -> Iterator[str]:
@@ -144,7 +145,7 @@ def _sums(heading: str, report: Report) -> Iterator[str]:
     """Measured and simulated times are never added up."""
     for timing, part in report.by_timing.items():
         total = f"{heading}, {timing}: {time_text(part.default_us)} us by default"
-        if sources := {kernel.source for kernel in part.kernels} - {"default"}:
+        if sources := {kernel.source for kernel in part.kernels} - set(UNCHANGED):
             how = "pinned" if sources == {"pinned"} else "tuned"
             total += f", {time_text(part.time_us)} us {how} ({_total_gain(part)})"
         yield total + "."
@@ -183,6 +184,8 @@ def _legend(kernels: Sequence[KernelResult], headers: Container[object]) -> Iter
     yield f"Times are us a launch, {timing}{roofline * ('roofline' in headers)}."
     if any(kernel.source == "pinned" for kernel in kernels):
         yield "p: at the tiling that the workload pins, which is never searched."
+    if any(kernel.source == "fixed" for kernel in kernels):
+        yield "fixed: an op that has a time and no tiling, so there is nothing to tune."
     if "profile" in headers:
         yield "The profile column was measured with the stock kernel, and is the base of no gain."
     if any(0 < (k.measured_us or k.time_us) < k.bound_us for k in kernels):
@@ -190,7 +193,7 @@ def _legend(kernels: Sequence[KernelResult], headers: Container[object]) -> Iter
     yield from sorted({f"* {stand_in_note(k.kind)}" for k in kernels if k.baseline == "stand-in"})
     if any(range_text(kernel.gain_range) for kernel in kernels):
         yield "range: the gain under other plausible constants of the cost model."
-    if any(kernel.is_tie and kernel.source != "default" for kernel in kernels):
+    if any(kernel.is_tie and kernel.source not in UNCHANGED for kernel in kernels):
         yield TIE_NOTE
     if any(kernel.is_worth_measuring for kernel in kernels):
         yield WORTH_MEASURING_NOTE

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from tilefwk.kinds.registry import kind_named
 from tilefwk.serving.plans.gains import gain_of, is_tie, is_worth_measuring
+from tilefwk.serving.plans.kernel import UNCHANGED
 from tilefwk.serving.plans.results import KernelResult, UntimedKernel
 
 APPLY_MEANINGS = {
@@ -64,7 +65,7 @@ def time_text(time_us: float | None) -> str:
 
 
 def gain_text(result: KernelResult | UntimedKernel) -> str:
-    if not isinstance(result, KernelResult) or result.source == "default":
+    if not isinstance(result, KernelResult) or result.source in UNCHANGED:
         return "-"
     if result.is_refuted and not result.is_tie and result.gain > 1:
         return "refuted"

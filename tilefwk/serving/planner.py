@@ -26,7 +26,7 @@ def serve(op: Op, target: Target, entries: EntryReader, key: FunctionKey | None 
 
 def _serve_kernel(op: Op, target: Target, key: FunctionKey, entries: EntryReader) -> KernelPlan:
     wrong = entries.wrong
-    if op.tiling:
+    if op.tiling or not op.has_tiling:
         plan = untuned_plan(op, target, key)
     else:
         plan = entries.exact(op, target, key) or _untuned_choice(op, target, key, entries)

@@ -144,7 +144,7 @@ def _kernels_to_tune(op: Op, target: Target) -> Iterator[Op]:
     for kernel in kernels_of(op, target):
         if kernel.tiling:
             untuned_plan(kernel, target)  # an illegal pin fails now
-        else:
+        elif kernel.has_tiling:
             yield kernel
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from tilefwk.base.errors import InputError, suggest
 from tilefwk.base.hardware import Chip
 from tilefwk.base.hardware.memory import Memory
-from tilefwk.kinds.record import Op, Skipped
+from tilefwk.kinds.record import NoTimingsError, Op, Skipped
 from tilefwk.workload.document import Section
 from tilefwk.workload.fields import checked, choose_chip, op_from_fields
 from tilefwk.workload.record import Workload
@@ -24,13 +24,19 @@ def read_workload_file(document: Section, path: Path, soc: str | None) -> Worklo
         raise InputError("the key `ops` is missing", "list the kernels under it")
     place = f"line {document.line_of('soc')}, soc"
     chip, soc_text = choose_chip(soc, document.get("soc"), path, place)
-    entries = _sections(document, "ops")
+    ops, places, skipped = [], [], list(map(_skipped, _sections(document, "skipped")))
+    for index, entry in enumerate(_sections(document, "ops")):
+        if isinstance(op := _op(entry, f"ops[{index}]", chip), Skipped):
+            skipped.append(op)
+        else:
+            ops.append(op)
+            places.append(f"line {entry.line}, ops[{index}]")
     return Workload(
         chip=chip,
-        ops=tuple(_op(entry, f"ops[{index}]", chip) for index, entry in enumerate(entries)),
-        skipped=tuple(map(_skipped, _sections(document, "skipped"))),
+        ops=tuple(ops),
+        skipped=tuple(skipped),
         path=str(path),
-        places=tuple(f"line {entry.line}, ops[{index}]" for index, entry in enumerate(entries)),
+        places=tuple(places),
         soc_text=soc_text,
         memory=None if document.get("memory") is None else _memory(document, chip),
     )
@@ -69,9 +75,11 @@ def _sections(document: Section, key: str) -> list[Section]:
     return entries
 
 
-def _op(entry: Section, position: str, chip: Chip) -> Op:
+def _op(entry: Section, position: str, chip: Chip) -> Op | Skipped:
     try:
-        return checked(op_from_fields(entry), chip)
+        return checked(op := op_from_fields(entry), chip)
+    except NoTimingsError as error:
+        return Skipped(op.label, op.count, op.count * (op.measured_us or 0.0), str(error))
     except InputError as error:
         key = f"{position}.{error.place}" if error.place else position
         place = f"line {entry.line_of(error.place)}, {key}"

@@ -51,7 +51,8 @@ class Exported:
 
 
 def exported_kernels(listed: Sequence[Listed]) -> list[Exported]:
-    return [Exported(each.index, each.result, plan) for each, plan in leaves(listed)]
+    tiled = ((each, plan) for each, plan in leaves(listed) if plan.op.has_tiling)
+    return [Exported(each.index, each.result, plan) for each, plan in tiled]
 
 
 def timing_text(kernels: Sequence[Exported]) -> str:

@@ -38,6 +38,7 @@ class CompositePlan:
     has_simulation = is_timed = True
     launch = order = knowledge = None
     apply_note = ""
+    guesses = ()
 
     @property
     def hash(self) -> str:

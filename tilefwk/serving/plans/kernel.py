@@ -24,8 +24,9 @@ from tilefwk.sim.plausible import plausible_constants
 from tilefwk.sim.program import Simulation
 from tilefwk.space import Tiling, TilingFields
 
-Source: TypeAlias = Literal["tuned", "cache", "neighbor", "default", "pinned"]
+Source: TypeAlias = Literal["tuned", "cache", "neighbor", "default", "pinned", "fixed"]
 MISSES: tuple[Source, ...] = ("neighbor", "default")
+UNCHANGED: tuple[Source, ...] = ("default", "fixed")  # a fixed op has no tiling to change
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +95,10 @@ class KernelPlan:
     def apply_note(self) -> str:
         notes = self.lost_route or self.template.apply_note, self.entry.note if self.entry else ""
         return " ".join(filter(None, notes))
+
+    @property
+    def guesses(self) -> tuple[str, ...]:
+        return self.template.guesses if isinstance(self.template, Modelled) else ()
 
     @property
     def order(self) -> tuple[int, ...] | None:
@@ -229,6 +234,7 @@ def plan_of(
     is_stock = template.stock is template
     is_default = source == "default" or (is_stock and tiling == template.default_tiling())
     fields, launch = template.describe(tiling), template.launch(tiling)
+    source = source if template.op.has_tiling else "fixed"
     return KernelPlan(template, key, source, fields, launch, is_default, saved_us=saved_us)
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tilefwk.cache.key import SIMULATED
+from tilefwk.serving.plans.kernel import UNCHANGED
 
 if TYPE_CHECKING:
     from tilefwk.serving.plans.results import KernelResult
@@ -17,7 +18,7 @@ _FAR_UNDER_US = 5.0  # kernels of a few microseconds vary by that ratio from lau
 def held_to_profile(result: "KernelResult") -> "KernelResult":
     """Without a route, where the profiled kernel is clearly faster than our winner already."""
     profiled_us = result.measured_us
-    has_winner = result.source != "default"
+    has_winner = result.source not in UNCHANGED
     if not (has_winner and profiled_us and result.time_us > REFUTING_RATIO * profiled_us):
         return result
     note = (

@@ -266,7 +266,7 @@ def result_of(
         tiling=plan.tiling,
         baseline=plan.baseline,
         apply=plan.apply,
-        assumed=op.assumed,
+        assumed=op.assumed + plan.guesses,
         references_us=plan.references_us,
         children=children,
         executed=executed,
