@@ -18,8 +18,8 @@ from sqlalchemy import (
 
 from tilefwk.storage.column_types import AnyText, Json
 
-SCHEMA_VERSION = "0002"
-OLDER_VERSIONS = ("0001",)
+SCHEMA_VERSION = "0003"
+OLDER_VERSIONS = ("0001", "0002")
 VERSION_TABLE = "tilefwk_alembic_version"
 
 metadata = MetaData()

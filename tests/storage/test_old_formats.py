@@ -7,9 +7,11 @@ Measured entries never do: a miss there means that a key or a launch record has 
 import json
 
 import pytest
+from sqlalchemy import inspect
 
 import tilefwk
 from support.formats import FIXTURES, restore_bundle, restore_store, rows_of
+from support.stores import raw_connection
 from tilefwk.cache.format_1 import upgrade_entry
 from tilefwk.kinds.pinning import pinned_tiling
 from tilefwk.kinds.registry import kind_names
@@ -22,6 +24,7 @@ from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_same_problems
 from tilefwk.storage.inventory import Selection
 from tilefwk.storage.runs import read_runs
+from tilefwk.storage.schema import upgrade
 from tilefwk.storage.searches import read_searches
 from tilefwk.storage.usage import costliest_misses
 from tilefwk.upkeep.bundles import import_bundle
@@ -59,11 +62,19 @@ def assert_sound_and_served(fixture, database):
     }
 
 
-def test_the_current_format_has_a_fixture_with_every_table_and_kind():
-    current = FIXTURES / f"format-{tables.SCHEMA_VERSION}"
-    columns = {name: set(row) for name, row in rows_of(current) if name != tables.VERSION_TABLE}
-    assert columns == {name: set(each.c.keys()) for name, each in tables.metadata.tables.items()}
-    kinds = {row["kind"] for _, row in rows_of(current, "tilefwk_entries")}
+def test_each_released_format_has_a_fixture_with_every_table_and_kind(tmp_path):
+    names = {folder.name.removeprefix("format-") for folder in FIXTURES.glob("format-????")}
+    assert names >= set(tables.OLDER_VERSIONS)
+    newest = FIXTURES / f"format-{max(names)}"
+    with raw_connection(f"sqlite:///{tmp_path}/built.db") as connection:
+        upgrade(connection, max(names))
+        built = inspect(connection)
+        declared = {
+            name: {column["name"] for column in built.get_columns(name)}
+            for name in built.get_table_names()
+        }
+    assert {name: set(row) for name, row in rows_of(newest)} == declared
+    kinds = {row["kind"] for _, row in rows_of(newest, "tilefwk_entries")}
     assert {"graph"} < kinds <= set(kind_names())
 
 
