@@ -136,7 +136,8 @@ def test_a_file_saved_again_gives_the_same_result(read, form):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "gbk"])
 def test_the_encoding_changes_nothing(read, encoding):
-    assert result(read(SAVED_AGAIN["title"], encoding=encoding)) == result(read(step()))
+    mark = "\ufeff" if encoding.endswith("-le") else ""
+    assert result(read(mark + SAVED_AGAIN["title"], encoding=encoding)) == result(read(step()))
 
 
 @pytest.mark.parametrize("rounded", ["{:.5E}".format, lambda value: f"{round(value, -1):.0f}"])

@@ -61,7 +61,8 @@ def test_a_platform_file_is_relative_to_the_workload(read, tmp_path):
 )
 def test_encodings_and_crlf_change_nothing(read, encoding):
     text = one_op("m: 1, name: 注意力").replace("\n", "\r\n")
-    assert read(text, encoding=encoding).ops[0].name == "注意力"
+    mark = "\ufeff" if encoding.endswith(("-le", "-be")) else ""
+    assert read(mark + text, encoding=encoding).ops[0].name == "注意力"
 
 
 @pytest.mark.parametrize("name", ["été", "5 µs", "Größe Ω", "投影", "eˣ", "Δw"])
@@ -69,10 +70,14 @@ def test_utf8_that_is_also_valid_gbk_stays_utf8(read, name):
     assert read(one_op(f"m: 1, name: {name}")).ops[0].name == name
 
 
-def test_a_file_in_no_known_encoding_is_told_to_be_saved_as_utf8(read):
-    for name in ("café", "café ", "été à Noël"):  # of odd and even length
-        with pytest.raises(InputError, match="save it as UTF-8"):
-            read(one_op(f"m: 1, name: '{name}'"), encoding="cp1252")
+@pytest.mark.parametrize("name", ["café", "café ", "été à Noël"])
+def test_a_file_of_western_windows_is_read(read, name):
+    assert read(one_op(f"m: 1, name: '{name}'"), encoding="cp1252").ops[0].name == name
+
+
+def test_utf16_without_its_mark_is_told_to_be_saved_as_utf8(read):
+    with pytest.raises(InputError, match="save the file as UTF-8"):
+        read(one_op("m: 1"), encoding="utf-16-le")
 
 
 def test_json_with_tabs_and_escapes_reads_like_yaml(read):

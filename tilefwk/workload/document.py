@@ -1,14 +1,16 @@
 """YAML and JSON as plain values that remember their lines.
 
-PyYAML builds the values. Left to itself it keeps the last of two equal keys, reads `010` as 8 and
-`1:30` as 90, and bounds neither nesting nor aliases, so the loader here is stricter.
+libyaml parses, and the values are built here in one pass. PyYAML's own builder keeps the last of
+two equal keys, reads `010` as 8 and `1:30` as 90, bounds neither nesting nor aliases, and takes
+five times as long for a large file. ruamel.yaml keeps lines, but is slower still.
 """
 
 import json
 import re
+from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import lru_cache
-from typing import Any, ClassVar, NoReturn
+from typing import Any
 
 import yaml
 
@@ -21,8 +23,10 @@ _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]*|[1-9][0-9]{0,2}(_[0-9]{3})+|0x[0-9a-fA-F]+)")
 _REAL = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,3})?")
 _LONGEST_NUMBER = 40
-_TAG = "tag:yaml.org,2002:"
-_PLAIN = "without quotes"  # a tag that no file can give
+_TEXT_TAG = "tag:yaml.org,2002:str"
+_KNOWN_TAGS = {None, _TEXT_TAG} | {
+    f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "map", "seq")
+}
 _SURROGATE_PAIR = re.compile(r"(?<!\\)\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w", re.ASCII)
 
 _SYNTAX_SLIPS = {
@@ -30,10 +34,6 @@ _SYNTAX_SLIPS = {
     r"^ *```": "remove the code fence",
     r"(^| )//": "remove the // comment; comments start with #",
     r"^[^#]*[\xa0\u3000\uff0c\uff1a]": "retype the no-break or full-width space, comma or colon",
-}
-_COMPOSING_FAULTS = {
-    "another document": ("a second document starts here", "join the two lists of ops"),
-    "second occurrence": ("the anchor is defined twice", "give it another name"),
 }
 
 
@@ -47,7 +47,7 @@ class Section(dict[str, Any]):
         self.lines: dict[str, int] = {}
 
     def line_of(self, place: str) -> int:
-        """The line of a place such as `nodes[2].op`, or of as much of it as exists."""
+        """Return the line of a place such as `nodes[2].op`, or of as much of it as exists."""
         line, value = self.line, self
         for key, index in re.findall(r"([^.\[\], ]+)|\[(\d+)\]", place):
             if isinstance(value, Section) and key in value:
@@ -61,35 +61,30 @@ class Section(dict[str, Any]):
 
 
 def parse_document(text: str) -> Any:
-    """The file's one document, made of Section, list, str, int, float, bool and None."""
+    """Return the file's one document, made of Section, list, str, int, float, bool and None."""
     if sum(map(text.count, (",", "\n", "[", "{", "- "))) > MAX_WORKLOAD_VALUES:
         raise InputError(f"the file has more than {MAX_WORKLOAD_VALUES:,} values", "split it")
     if text.lstrip().startswith("{"):
         text = _json_as_yaml(text)
     try:
-        return yaml.load(text, _Loader)
+        return _Builder(text).document()
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text) from None
     except yaml.YAMLError:
         found = yaml.reader.Reader.NON_PRINTABLE.search(text)
         line = text.count("\n", 0, found.start() if found else 0) + 1
-        raise InputError("there is a control character", "remove it", f"line {line}") from None
+        fix = "remove it, or save the file as UTF-8"
+        raise InputError("there is a control character", fix, f"line {line}") from None
 
 
 def _json_as_yaml(text: str) -> str:
-    """JSON is YAML but for tabs between tokens and the escapes of characters past U+FFFF."""
+    """Replace what only JSON has: tabs between tokens, and escapes of characters past U+FFFF."""
     text = text.replace("\t", " ")
     return _SURROGATE_PAIR.sub(lambda pair: json.loads(f'"{pair[0]}"'), text)
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> InputError:
     line = error.problem_mark.line + 1 if error.problem_mark else 1
-    if isinstance(error, yaml.composer.ComposerError):
-        if "undefined alias" in str(error.problem):
-            return _unknown_alias(text, error.problem_mark)
-        for words, (problem, fix) in _COMPOSING_FAULTS.items():
-            if words in str(error.problem):
-                return InputError(problem, fix, f"line {line}")
     problem = f"this is not valid YAML or JSON ({error.problem})"
     # The parser may stumble a few lines after the cause.
     first = max(line - 2, 1)
@@ -105,7 +100,7 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> InputError:
 
 @lru_cache(4096)  # most scalars repeat
 def plain_value(text: str) -> Any:
-    """`no` and `on` stay text, which a field that wants a truth value still reads as one."""
+    """Read an unquoted scalar. `no` and `on` stay text, which a field may still read as truths."""
     if len(text) > _LONGEST_NUMBER:
         return text
     if _INTEGER.fullmatch(text):
@@ -118,113 +113,126 @@ def plain_value(text: str) -> Any:
     return _WORDS.get(text.lower(), text)
 
 
-class _Loader(yaml.CSafeLoader):
-    def __init__(self, text: str) -> None:
-        super().__init__(text)
-        self.text = text
-        self.depth = 0
-        self.alias_nodes = 0
-        self.extents: dict[yaml.Node, tuple[int, int] | None] = {}  # None while it is walked
+@dataclass
+class _Anchor:
+    value: Any
+    nodes: int
+    depth: int
 
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        if kind is yaml.ScalarNode and implicit[0]:
-            return _TAG + "merge" if value == "<<" else _PLAIN
-        collections = {yaml.MappingNode: "map", yaml.SequenceNode: "seq"}
-        return _TAG + collections.get(kind, "str")
 
-    def descend_resolver(self, current_node: Any, current_index: Any) -> None:
-        """Called for each node while it is parsed, which recurses on the C stack."""
-        self.depth += 1
-        if self.depth > MAX_NESTING + 1:
-            raise _too_deep(current_node)
-        if isinstance(current_index, int) and current_index >= MAX_OPS:
-            raise _error(current_node, f"the list has more than {MAX_OPS:,} entries", "split it")
+@dataclass
+class _Builder:
+    """Builds the values from libyaml's events, and stops at the first one past a limit."""
 
-    def ascend_resolver(self) -> None:
-        self.depth -= 1
+    text: str
+    anchors: dict[str, _Anchor] = field(default_factory=dict)
+    nodes: int = 0
+    alias_nodes: int = 0
+    deepest: int = 0
 
-    def construct_document(self, node: Any) -> Any:
-        self.checked_extent(node, 0)
-        return self.construct_object(node, deep=True)
+    def __post_init__(self) -> None:
+        self.next_event: Any = yaml.CSafeLoader(self.text).get_event
 
-    def checked_extent(self, node: Any, depth: int) -> tuple[int, int]:
-        """How many values a node holds and how deep they go, with its aliases expanded."""
-        if isinstance(node, yaml.ScalarNode):
-            return 1, 0
-        if node not in self.extents:
-            self.extents[node] = None
-            children = _checked_values(node) if isinstance(node, yaml.MappingNode) else node.value
-            inner = [self.checked_extent(child, depth + 1) for child in children] or [(0, 0)]
-            sizes, depths = zip(*inner, strict=True)
-            extent = self.extents[node] = 1 + sum(sizes), 1 + max(depths)
-        elif known := self.extents[node]:
-            extent = known
-            self.alias_nodes += extent[0]
+    def document(self) -> Any:
+        self.next_event()  # the stream's start
+        if isinstance(self.next_event(), yaml.StreamEndEvent):
+            return None
+        value = self.value(self.next_event(), 0)
+        self.next_event()  # the document's end
+        if isinstance(event := self.next_event(), yaml.DocumentStartEvent):
+            raise _error(event, "a second document starts here", "join the two lists of ops")
+        return value
+
+    def value(self, event: Any, depth: int, as_text: bool = False) -> Any:
+        if isinstance(event, yaml.AliasEvent):
+            return self.alias(event, depth)
+        if event.tag not in _KNOWN_TAGS:
+            raise _error(event, f"the tag {event.tag[:60]!r} is not supported", "remove it")
+        nodes_before, deepest_before = self.nodes, self.deepest
+        self.nodes += 1
+        self.deepest = depth
+        if isinstance(event, yaml.ScalarEvent):
+            value = self.scalar(event, as_text)
+        elif depth >= MAX_NESTING:
+            raise _too_deep(event)
+        elif isinstance(event, yaml.MappingStartEvent):
+            value = self.section(event, depth + 1)
         else:
-            raise _unknown_alias(self.text, node.start_mark)
-        if depth + extent[1] > MAX_NESTING:
-            raise _too_deep(node)
+            value = self.sequence(event, depth + 1)
+        if event.anchor:
+            self.anchors[event.anchor] = _Anchor(
+                value, self.nodes - nodes_before, self.deepest - depth
+            )
+        if deepest_before > self.deepest:
+            self.deepest = deepest_before
+        return value
+
+    def scalar(self, event: Any, as_text: bool) -> Any:
+        text = event.value
+        if event.style or event.tag == _TEXT_TAG:
+            return text
+        if as_text:
+            return "" if text in ("null", "~") else text
+        return plain_value(text)
+
+    def alias(self, event: Any, depth: int) -> Any:
+        if (anchor := self.anchors.get(event.anchor)) is None:
+            name = event.anchor[:60]
+            raise _error(event, f"*{name} names no finished value", f"define &{name} above it")
+        self.nodes += anchor.nodes
+        self.alias_nodes += anchor.nodes
+        self.deepest = max(self.deepest, depth + anchor.depth)
         if self.alias_nodes > MAX_YAML_ALIAS_NODES:
             problem = f"aliases expand to more than {MAX_YAML_ALIAS_NODES:,} values"
-            raise _error(node, problem, "use `count` to repeat an op")
-        return extent
+            raise _error(event, problem, "use `count` to repeat an op")
+        if self.deepest > MAX_NESTING:
+            raise _too_deep(event)
+        return anchor.value
 
-    def construct_section(self, node: Any) -> Section:
-        if not isinstance(node, yaml.MappingNode):
-            return self.refuse_tag(node)
-        self.flatten_mapping(node)  # `<<`: merged keys come first, so the section's own win
-        section = Section(_line(node))
-        for key, value in node.value:
-            section.lines[key.value] = _line(key)
-            if value.tag != _PLAIN:
-                section[key.value] = self.construct_object(value, deep=True)
-            elif key.value in _TEXT_KEYS:
-                section[key.value] = "" if value.value in ("null", "~") else value.value
-            else:
-                section[key.value] = plain_value(value.value)
+    def sequence(self, start: Any, depth: int) -> list[Any]:
+        items: list[Any] = []
+        while not isinstance(event := self.next_event(), yaml.SequenceEndEvent):
+            if len(items) == MAX_OPS:
+                raise _error(start, f"the list has more than {MAX_OPS:,} entries", "split it")
+            items.append(self.value(event, depth))
+        return items
+
+    def section(self, start: Any, depth: int) -> Section:
+        section = Section(_line(start))
+        while not isinstance(event := self.next_event(), yaml.MappingEndEvent):
+            if not isinstance(event, yaml.ScalarEvent):
+                raise _error(event, "a key must be a plain name", "check the brackets and colons")
+            if len(section) == MAX_OPS:
+                raise _error(start, f"the mapping has more than {MAX_OPS:,} keys", "split it")
+            key = event.value
+            if key in section:
+                problem = f"the key {key[:60]!r} is repeated from line {section.lines[key]}"
+                raise _error(event, problem, "keep one, or start a new op with `-`")
+            section.lines[key] = _line(event)
+            section[key] = self.value(self.next_event(), depth, key in _TEXT_KEYS)
+        if "<<" in section:
+            _merge(section)
         return section
 
-    def construct_plain(self, node: Any) -> Any:
-        return plain_value(self.construct_scalar(node))
 
-    def refuse_tag(self, node: Any) -> NoReturn:
-        raise _error(node, f"the tag {node.tag[:60]!r} is not supported", "remove it")
-
-    yaml_constructors: ClassVar[dict[Any, Any]] = {
-        None: refuse_tag,
-        _TAG + "map": construct_section,
-        _TAG + "seq": yaml.SafeLoader.construct_sequence,
-        _TAG + "str": yaml.SafeLoader.construct_scalar,
-        **dict.fromkeys((_PLAIN, _TAG + "int", _TAG + "float", _TAG + "bool"), construct_plain),
-    }
+def _merge(section: Section) -> None:
+    """Apply YAML's merge key: the section's own keys win, then those of the earlier source."""
+    sources, line = section.pop("<<"), section.lines.pop("<<")
+    for source in sources if isinstance(sources, list) else [sources]:
+        if not isinstance(source, Section):
+            raise InputError("`<<` merges only mappings", "write `<<: *anchor`", f"line {line}")
+        for key, value in source.items():
+            if key not in section:
+                section[key], section.lines[key] = value, source.lines[key]
 
 
-def _checked_values(mapping: yaml.MappingNode) -> list[yaml.Node]:
-    if len(mapping.value) > MAX_OPS:
-        raise _error(mapping, f"the mapping has more than {MAX_OPS:,} keys", "split it")
-    keys: dict[str, yaml.Node] = {}
-    for key, _ in mapping.value:
-        if not isinstance(key, yaml.ScalarNode):
-            raise _error(key, "a key must be a plain name", "check the brackets and colons")
-        if (first := keys.setdefault(key.value, key)) is not key:
-            problem = f"the key {key.value[:60]!r} is repeated from line {_line(first)}"
-            raise _error(key, problem, "keep one, or start a new op with `-`")
-    return [value for _, value in mapping.value]
+def _too_deep(event: Any) -> InputError:
+    return _error(event, f"values are nested more than {MAX_NESTING} deep", "check the brackets")
 
 
-def _unknown_alias(text: str, mark: Any) -> InputError:
-    name = re.split(r"[^\w-]", text[mark.index + 1 : mark.index + 61])[0]
-    problem, fix = f"*{name} names no finished value", f"define &{name} above it"
-    return InputError(problem, fix, f"line {mark.line + 1}")
+def _error(event: Any, problem: str, fix: str) -> InputError:
+    return InputError(problem, fix, f"line {_line(event)}")
 
 
-def _too_deep(node: yaml.Node) -> InputError:
-    return _error(node, f"values are nested more than {MAX_NESTING} deep", "check the brackets")
-
-
-def _error(node: yaml.Node, problem: str, fix: str) -> InputError:
-    return InputError(problem, fix, f"line {_line(node)}")
-
-
-def _line(node: yaml.Node) -> int:
-    return int(node.start_mark.line) + 1
+def _line(event: Any) -> int:
+    return int(event.start_mark.line) + 1

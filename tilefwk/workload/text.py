@@ -1,16 +1,18 @@
 """Text files as people save them: any usual encoding and line ending."""
 
+import io
 import stat
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TextIO
 
 from tilefwk.base.errors import InputError
 from tilefwk.base.limits import MAX_LINE_CHARACTERS, MAX_PROFILE_BYTES
-from tilefwk.base.text import encoding_of
+from tilefwk.base.text import decoded
 
+_HEAD_CHARACTERS = 1000
 _NOT_TEXT = {
     b"PK\x03\x04": ("a spreadsheet or a zip archive", "save it as CSV, or unpack it"),
     b"\xd0\xcf\x11\xe0": ("a spreadsheet", "save it as CSV"),
@@ -22,7 +24,7 @@ _NOT_TEXT = {
 @dataclass(frozen=True)
 class TextFile:
     path: Path
-    encoding: str
+    utf_8: bytes = field(repr=False)  # a str takes four bytes a letter if any one is rare
     size_bytes: int
 
     def read(self, characters: int = -1) -> str:
@@ -42,7 +44,7 @@ class TextFile:
         _require_at_most(self.size_bytes, limit_bytes)
 
     def _open(self) -> TextIO:
-        return self.path.open(encoding=self.encoding, errors="replace")  # a log may grow
+        return io.TextIOWrapper(io.BytesIO(self.utf_8), "utf-8")
 
 
 def text_file(path: Path) -> TextFile:
@@ -51,7 +53,7 @@ def text_file(path: Path) -> TextFile:
         if not stat.S_ISREG(status.st_mode):
             raise InputError("this is not a regular file", "save the input to a file")
         _require_at_most(status.st_size, MAX_PROFILE_BYTES)
-        return TextFile(path, _encoding(path), status.st_size)
+        return TextFile(path, _text(path).encode(), status.st_size)
     except OSError as error:
         is_example = path.parts[:1] == ("examples",) and not Path("examples").exists()
         fix = "`tilefwk examples` writes the manual's files" if is_example else "check the path"
@@ -64,9 +66,13 @@ def _require_at_most(size_bytes: int, limit_bytes: int) -> None:
         raise InputError(problem, "split it, or record fewer steps")
 
 
-def _encoding(path: Path) -> str:
+def _text(path: Path) -> str:
     data = path.read_bytes()
     for magic, (what, fix) in _NOT_TEXT.items():
         if data.startswith(magic):
             raise InputError(f"the file is {what}", fix)
-    return encoding_of(data)
+    text = decoded(data)
+    if text[:_HEAD_CHARACTERS].count("\0") > min(len(text), _HEAD_CHARACTERS) // 4:
+        problem = "the file is not text, or is UTF-16 without a byte order mark"
+        raise InputError(problem, "save the file as UTF-8")
+    return text

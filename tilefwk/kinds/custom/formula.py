@@ -8,8 +8,11 @@ import ast
 import math
 import operator
 from collections.abc import Callable, Collection, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
+from threading import get_ident
 from typing import Any, TypeAlias
+
+from simpleeval import DEFAULT_OPERATORS, EvalWithCompoundTypes
 
 from tilefwk.base.arithmetic import ceil_div, round_up
 from tilefwk.base.errors import InputError, suggest
@@ -41,24 +44,22 @@ _ARITHMETIC: dict[type, Callable[..., Any]] = {
     ast.USub: operator.neg,
     ast.UAdd: operator.pos,
 }
-_COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-    ast.In: lambda value, choices: value in choices,
-    ast.NotIn: lambda value, choices: value not in choices,
+_LOGIC = (ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.In, ast.NotIn, ast.Not)
+_SYNTAX = {
+    *(ast.Name, ast.Load, ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.And, ast.Or, ast.IfExp),
+    *(ast.Tuple, ast.List, ast.Compare, *_LOGIC, *_ARITHMETIC),
 }
 _TRUTHS = {"true": True, "false": False}  # as YAML and JSON spell them
 _ALLOWED = f"use arithmetic, comparisons, and, or, not, if-else, and {', '.join(FUNCTIONS)}"
 
 
 def normal_form(text: str) -> str:
-    """The same for formulas that differ only in spaces and brackets."""
-    parse_formula(text)
-    return ast.unparse(_tree(text))
+    """Return one text for all formulas that differ only in spaces and brackets."""
+    try:
+        parse_formula(text)
+        return ast.unparse(_tree(text))
+    except RecursionError:
+        raise InputError("the formula is nested too deeply", "simplify it") from None
 
 
 def require_known_names(text: str, known: Collection[str]) -> None:
@@ -71,10 +72,13 @@ def require_known_names(text: str, known: Collection[str]) -> None:
 
 @lru_cache(maxsize=1024)
 def parse_formula(text: str) -> Formula:
-    try:
-        return _compile(_tree(text))
-    except RecursionError:
-        raise InputError("the formula is nested too deeply", "simplify it") from None
+    """Check a formula's syntax, and return the function that simpleeval makes of it."""
+    tree = _tree(text)
+    for node in ast.walk(tree):
+        if not _is_allowed(node):
+            shown = ast.unparse(node) or text
+            raise InputError(f"{shown[:60]!r} is not allowed in a formula", _ALLOWED)
+    return partial(_value, text, tree)
 
 
 def _tree(text: str) -> ast.expr:
@@ -86,42 +90,32 @@ def _tree(text: str) -> ast.expr:
         raise InputError(f"{text[:60]!r} is not a formula", _ALLOWED) from None
 
 
-def _compile(node: ast.expr) -> Formula:
+def _is_allowed(node: ast.AST) -> bool:
     match node:
-        case ast.Constant(int() | float() | str() as constant):
-            return lambda _: constant
-        case ast.Name(name):
-            return (lambda _: _TRUTHS[name]) if name in _TRUTHS else operator.itemgetter(name)
-        case ast.BinOp(left, sign, right) if type(sign) in _ARITHMETIC:
-            return _on_numbers(_ARITHMETIC[type(sign)], [left, right])
-        case ast.UnaryOp(ast.Not(), operand):
-            negated = _compile(operand)
-            return lambda values: not negated(values)
-        case ast.UnaryOp(prefix, operand) if type(prefix) in _ARITHMETIC:
-            return _on_numbers(_ARITHMETIC[type(prefix)], [operand])
-        case ast.Call(ast.Name(name), arguments, []) if name in FUNCTIONS:
-            return _on_numbers(FUNCTIONS[name], arguments)
-        case ast.BoolOp(word, operands):
-            parts, join = list(map(_compile, operands)), all if type(word) is ast.And else any
-            return lambda values: join(part(values) for part in parts)
-        case ast.IfExp(condition, body, other):
-            test, yes, no = map(_compile, (condition, body, other))
-            return lambda values: yes(values) if test(values) else no(values)
-        case ast.Tuple(elements) | ast.List(elements):
-            items = list(map(_compile, elements))
-            return lambda values: [item(values) for item in items]
-        case ast.Compare(left, signs, rights) if all(type(s) in _COMPARISONS for s in signs):
-            sides = list(map(_compile, [left, *rights]))
-            links = list(
-                zip((_COMPARISONS[type(s)] for s in signs), sides, sides[1:], strict=False)
-            )
-            return lambda values: all(holds(a(values), b(values)) for holds, a, b in links)
-    raise InputError(f"{ast.unparse(node)[:60]!r} is not allowed in a formula", _ALLOWED)
+        case ast.Constant(int() | float() | str()):
+            return True
+        case ast.Call(ast.Name(name), _, []):
+            return name in FUNCTIONS
+    return type(node) in _SYNTAX
 
 
-def _on_numbers(function: Callable[..., Any], operands: list[ast.expr]) -> Formula:
-    parts = list(map(_compile, operands))
-    return lambda values: _number(function(*[_number(part(values)) for part in parts]))
+def _value(text: str, tree: ast.expr, values: Values) -> Any:
+    evaluator = _evaluator(get_ident())
+    evaluator.names = {**values, **_TRUTHS}
+    return evaluator.eval(text, tree)
+
+
+@lru_cache(maxsize=64)
+def _evaluator(_thread: int) -> Any:
+    """Make a thread's own evaluator, since one holds the names of the formula that it works on."""
+    operators = {sign: DEFAULT_OPERATORS[sign] for sign in _LOGIC}
+    operators |= {sign: partial(_on_numbers, each) for sign, each in _ARITHMETIC.items()}
+    functions = {name: partial(_on_numbers, each) for name, each in FUNCTIONS.items()}
+    return EvalWithCompoundTypes(operators, functions)
+
+
+def _on_numbers(function: Callable[..., Any], *operands: object) -> int | float:
+    return _number(function(*map(_number, operands)))
 
 
 def _number(value: object) -> int | float:

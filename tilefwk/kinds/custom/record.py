@@ -1,14 +1,17 @@
 """A kernel of the user's own: its parameters, its rules, and what tells it from other kernels."""
 
+import json
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from hashlib import blake2b
 from keyword import iskeyword
 from pathlib import Path
+from threading import Lock
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
+from cachetools import FIFOCache, cached
 from pydantic import (
     BeforeValidator,
     Field,
@@ -21,7 +24,6 @@ from typing_extensions import Self
 
 from tilefwk.base.errors import InputError, located, suggest
 from tilefwk.base.limits import MAX_CUSTOM_PARAMETERS, MAX_CUSTOM_VALUES
-from tilefwk.kinds.custom.recent import Recent
 from tilefwk.kinds.custom.rules import Rule
 from tilefwk.kinds.record import Op
 
@@ -73,7 +75,23 @@ def _source_text(given: object) -> object:
         raise InputError(f"{given} cannot be read ({error.strerror})", "check the path") from None
 
 
-_recent: dict[type, Recent[Any]] = defaultdict(Recent)
+def _plain(value: object) -> object:
+    if isinstance(value, range):
+        return {"\0range": repr(value)}
+    if isinstance(value, np.integer):
+        return int(value)
+    raise TypeError("a file or a callable may have changed since")
+
+
+# Unlike a tuple of the values, this text tells 1, 1.0 and True apart.
+_as_text = json.JSONEncoder(default=_plain, check_circular=False).encode
+
+
+@cached(FIFOCache(4096), key=lambda kind, text, _parse: (kind, text), lock=Lock())
+def _recent(_kind: type, _text: str, parse: Callable[[], Any]) -> Any:
+    return parse()
+
+
 _Few = Field(max_length=MAX_CUSTOM_PARAMETERS)
 _Text = Annotated[str, Field(max_length=_LONGEST_TEXT, coerce_numbers_to_str=True)]
 _Scalar = Annotated[Any, BeforeValidator(_scalar)]
@@ -100,7 +118,12 @@ class CustomOp(Op):
 
     @classmethod
     def parse(cls, fields: Mapping[str, Any]) -> Self:
-        op: Self = _recent[cls].record(fields, super().parse)
+        """Check the fields once, since a kernel's wrapper gives the same ones at every launch."""
+        try:
+            text = _as_text(fields)
+        except (TypeError, ValueError, RecursionError):
+            return super().parse(fields)
+        op: Self = _recent(cls, text, partial(super().parse, fields))
         return op
 
     @model_validator(mode="before")
