@@ -6,7 +6,6 @@ from typing import Any
 from prefect import flow
 from prefect.artifacts import create_table_artifact
 from pydantic import SecretStr
-from typing_extensions import Unpack
 
 from tilefwk.base.keywords import takes
 from tilefwk.flows.dask_pool import dask_pool
@@ -14,33 +13,34 @@ from tilefwk.flows.tasks import Sealed, task_runner
 from tilefwk.report.rows import artifact_rows
 from tilefwk.serving.plans.results import Report
 from tilefwk.storage.database import Database
-from tilefwk.tuning.options import TuneOptions
+from tilefwk.tuning.options import TuneOptions, picked
 from tilefwk.tuning.pending import PendingWork, pending_work
 from tilefwk.tuning.run import Progress, run_tune
 from tilefwk.tuning.workers import Pool, worker_pool
 from tilefwk.workload import load
+from tilefwk.workload.options import InputOptions
 
 TUNING_FLOW = "tilefwk-tune"
 
 
 @flow(name=TUNING_FLOW)
-@takes(TuneOptions)
+@takes(InputOptions, TuneOptions)
 def tune_flow(
     input: str | Path,
     soc: str | None = None,
     *,
-    kv_lens: list[int] | str | int | None = None,
     url: SecretStr | None = None,
     settings: dict[str, Any] | None = None,
     calibration: str | None = None,
     toolchain: str | None = None,
-    **options: Unpack[TuneOptions],
+    **given: Any,
 ) -> dict[str, Any]:
-    """Tune a profile, a workload file, a model's config or a log, and give the JSON report.
+    """Tune any input that `tilefwk.load` reads, and give the JSON report.
 
-    The options are those of `tilefwk.tune`. The store is `url`, else the run's TILEFWK_DB.
+    The options are those of `load` and `tune`. The store is `url`, else the run's TILEFWK_DB.
     """
-    workload = load(input, soc, kv_lens=[kv_lens] if isinstance(kv_lens, int) else kv_lens)
+    workload = load(input, soc, **picked(given, InputOptions))
+    options = picked(given, TuneOptions)
     with Database(url.get_secret_value() if url else None) as database:
         pending = pending_work(workload, database, options, settings, calibration, toolchain)
         workers, dask = options.get("workers") or 1, options.get("dask")

@@ -4,11 +4,14 @@ from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
+from typing_extensions import Unpack
 
 from tilefwk.base.errors import InputError, TilefwkError
 from tilefwk.cli import cache_upkeep, options
+from tilefwk.cli.keywords import takes_flags
 from tilefwk.cli.output import print_json, show
 from tilefwk.cli.request import Request
+from tilefwk.workload.options import InputOptions
 
 app = typer.Typer(
     help="Look into the store and look after it.\n\nExample: tilefwk cache stats",
@@ -188,14 +191,15 @@ def verify(as_json: options.Json = False) -> None:
 
 
 @app.command()
+@takes_flags(InputOptions)
 def why(
     path: options.Input,
     soc: options.Soc = None,
-    kv_lens: options.KvLens = None,
     assignments: options.Set = None,
     calibration: options.Calibration = None,
     toolchain: options.Toolchain = None,
     as_json: options.Json = False,
+    **inputs: Unpack[InputOptions],
 ) -> None:
     """For each kernel that misses, name the fields in which the nearest entry differs.
 
@@ -207,7 +211,7 @@ def why(
     from tilefwk.storage.database import Database
     from tilefwk.upkeep.why import MissExplainer
 
-    request = Request(path, soc, kv_lens, assignments, calibration, toolchain)
+    request = Request(path, soc, inputs, assignments, calibration, toolchain)
     workload = request.workload()
     target = request.target_for(workload)
     with Database(read_only=True) as database:

@@ -5,11 +5,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from typing_extensions import Unpack
 
 from tilefwk.base.errors import InputError
 from tilefwk.cli import options
+from tilefwk.cli.keywords import takes_flags
 from tilefwk.cli.output import print_json, show
 from tilefwk.cli.request import Request
+from tilefwk.workload.options import InputOptions
 
 if TYPE_CHECKING:
     from tilefwk.tuning.calibrate.calibration import CalibrationReport
@@ -17,6 +20,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+@takes_flags(InputOptions)
 def calibrate(
     paths: Annotated[
         list[Path] | None,
@@ -32,10 +36,10 @@ def calibrate(
     list_saved: Annotated[
         bool, typer.Option("--list", help="List the saved calibrations instead.")
     ] = False,
-    kv_lens: options.KvLens = None,
     assignments: options.Set = None,
     toolchain: options.Toolchain = None,
     as_json: options.Json = False,
+    **inputs: Unpack[InputOptions],
 ) -> None:
     """Fit the cost model to your profiles, and to the device runs of `tune --measure`.
 
@@ -48,13 +52,14 @@ def calibrate(
     from tilefwk.workload import Workload, load
 
     if list_saved:
-        if any((paths, soc, name, kv_lens, assignments, toolchain)):
+        if any((paths, soc, name, inputs, assignments, toolchain)):
             raise InputError("--list takes no input and no option but --json", "remove them")
         _list_saved(as_json)
         return
-    if kv_lens and not paths:
-        raise InputError("--kv-lens applies to a profile", "give one, or remove it")
-    workloads = [load(path, soc, kv_lens=kv_lens) for path in paths or ()]
+    if inputs and not paths:
+        flag = f"--{next(iter(inputs)).replace('_', '-')}"
+        raise InputError(f"{flag} applies to an input, such as a profile", "give one, or remove it")
+    workloads = [load(path, soc, **inputs) for path in paths or ()]
     if soc and not workloads:
         workloads = [Workload(find_chip(soc), ())]
     settings = options.settings_from(assignments)
@@ -64,7 +69,7 @@ def calibrate(
         return
     _print_report(report)
     if report.path and paths:
-        request = Request(paths[0], soc, kv_lens, assignments, report.name, toolchain)
+        request = Request(paths[0], soc, inputs, assignments, report.name, toolchain)
         show(["", "Next:", f"  {request.command('tune')}"])
 
 

@@ -6,12 +6,16 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from typing_extensions import Unpack
 
 from tilefwk.base.errors import InputError, RegressionError
 from tilefwk.cli import options
+from tilefwk.cli.keywords import takes_flags
 from tilefwk.cli.output import print_json, show
+from tilefwk.workload.options import InputOptions
 
 
+@takes_flags(InputOptions)
 def compare(
     old: Annotated[Path, typer.Argument(metavar="OLD", help="A profile or a workload.")],
     new: Annotated[Path, typer.Argument(metavar="NEW", help="A later one.")],
@@ -22,11 +26,11 @@ def compare(
         str | None, options.described("OLD,NEW", "The steps in each, where a file does not say.")
     ] = None,
     soc: options.Soc = None,
-    kv_lens: options.KvLens = None,
     assignments: options.Set = None,
     calibration: options.Calibration = None,
     top: options.Top = options.DEFAULT_TOP,
     as_json: options.Json = False,
+    **inputs: Unpack[InputOptions],
 ) -> None:
     """Say what got slower, faster or more frequent between two inputs. It uses no store.
 
@@ -40,7 +44,7 @@ def compare(
     limit = None if fail_above is None else _percent(fail_above)
     step_counts = None if steps is None else _step_counts(steps)
     setup = resolve_setup(options.settings_from(assignments), calibration)
-    before, after = load_to_compare((old, new), soc, kv_lens)
+    before, after = load_to_compare((old, new), soc, inputs)
     comparison = compare_workloads(before, after, setup, step_counts)
     if as_json:
         print_json(comparison.to_json())

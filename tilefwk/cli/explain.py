@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typing_extensions import Unpack
 
 from tilefwk.cli import options
+from tilefwk.cli.keywords import takes_flags
 from tilefwk.cli.output import print_json, show, write_file
 from tilefwk.cli.request import Request
+from tilefwk.workload.options import InputOptions
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
     from tilefwk.workload.record import BusiestPipe
 
 
+@takes_flags(InputOptions)
 def explain(
     path: options.Input,
     kernel: options.Kernel = None,
@@ -29,12 +33,12 @@ def explain(
         Path | None, typer.Option(metavar="FILE", help="Write a Chrome trace, for Perfetto.")
     ] = None,
     soc: options.Soc = None,
-    kv_lens: options.KvLens = None,
     assignments: options.Set = None,
     calibration: options.Calibration = None,
     toolchain: options.Toolchain = None,
     top: options.Top = options.DEFAULT_TOP,
     as_json: options.Json = False,
+    **inputs: Unpack[InputOptions],
 ) -> None:
     """Show where the time goes, or why one kernel has its tiling. It never writes to the store.
 
@@ -53,7 +57,7 @@ def explain(
     from tilefwk.storage.database import Database
     from tilefwk.upkeep.stored_kernels import stored_workload
 
-    request = Request(path, soc, kv_lens, assignments, calibration, toolchain)
+    request = Request(path, soc, inputs, assignments, calibration, toolchain)
     with Database(read_only=True) as database:
         if not os.path.lexists(path) and (stored := stored_workload(database, str(path), soc)):
             workload, target = stored

@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from typing_extensions import Unpack
 
 from tilefwk.base.errors import InputError, MissError, suggest
 from tilefwk.cli import options
+from tilefwk.cli.keywords import takes_flags
 from tilefwk.cli.output import write_file
 from tilefwk.cli.request import Request
+from tilefwk.workload.options import InputOptions
 
 if TYPE_CHECKING:
     from tilefwk.kinds.target import Target
@@ -28,6 +31,7 @@ _TUNE_FIRST = "run `tilefwk tune` on this input first, with the same chip and se
 log = logging.getLogger(__name__)
 
 
+@takes_flags(InputOptions)
 def export(
     path: options.Input,
     form: Annotated[
@@ -51,10 +55,10 @@ def export(
         bool, typer.Option("--strict", help="Exit with 3 if a kernel was never tuned.")
     ] = False,
     soc: options.Soc = None,
-    kv_lens: options.KvLens = None,
     assignments: options.Set = None,
     calibration: options.Calibration = None,
     toolchain: options.Toolchain = None,
+    **inputs: Unpack[InputOptions],
 ) -> None:
     """Write tuned tilings in a form that you can apply. It never writes to the store.
 
@@ -73,7 +77,7 @@ def export(
     from tilefwk.storage.database import Database
 
     _check_options(form, kernel, layout, output)
-    request = Request(path, soc, kv_lens, assignments, calibration, toolchain)
+    request = Request(path, soc, inputs, assignments, calibration, toolchain)
     workload = request.workload()
     target = request.target_for(workload)
     with Database(read_only=True) as database:

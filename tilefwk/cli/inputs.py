@@ -8,24 +8,27 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typing_extensions import Unpack
 
 from tilefwk.base.commands import command_line
 from tilefwk.base.errors import InputError
 from tilefwk.cli import options
+from tilefwk.cli.keywords import takes_flags
 from tilefwk.cli.output import print_json, show
+from tilefwk.workload.options import InputOptions
 
 Numbers = Annotated[str | None, typer.Option(metavar="N[,N...]", help="For a model's config.")]
 
 
+@takes_flags(InputOptions)
 def import_workload(
     path: Annotated[
-        Path, typer.Argument(metavar="FILE", help="A profile, or a Hugging Face config.json.")
+        Path, typer.Argument(metavar="FILE", help="A serve script, a profile or a config.json.")
     ],
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="WORKLOAD", help="The YAML or JSON to write.")
     ],
     soc: options.Soc = None,
-    kv_lens: options.KvLens = None,
     tensor_parallel: Annotated[
         int | None, typer.Option("--tensor-parallel", "--tp", metavar="N", help="For a config.")
     ] = None,
@@ -35,6 +38,7 @@ def import_workload(
     w8a8: Annotated[bool, typer.Option("--w8a8", help="For a config: int8 matmuls.")] = False,
     batch_sizes: Numbers = None,
     context_lengths: Numbers = None,
+    **inputs: Unpack[InputOptions],
 ) -> None:
     """Write the editable workload behind a profile or a model's config.
 
@@ -53,11 +57,14 @@ def import_workload(
         "context_lengths": _numbers(context_lengths, "--context-lengths"),
     }
     if shape := {name: value for name, value in given.items() if value is not None}:
-        if kv_lens:
+        if "kv_lens" in inputs:
             raise InputError("it is for profiles", "use --context-lengths", "--kv-lens")
+        if inputs:
+            fix = "leave it out, or leave out the options for a config"
+            raise InputError("it is for serve scripts", fix, f"--{next(iter(inputs))}")
         workload = workload_from_model(path, soc, ServingShape(**shape))
     else:
-        workload = load(path, soc, kv_lens=kv_lens)
+        workload = load(path, soc, **inputs)
     write_workload(workload, output)
     for warning in workload.memory.warnings if workload.memory else ():
         logging.getLogger(__name__).warning("%s", warning)

@@ -10,7 +10,7 @@ from tilefwk.base.errors import InputError
 Input = Annotated[
     Path,
     typer.Argument(
-        metavar="INPUT", help="A workload (YAML or JSON), a profiler CSV or its folder."
+        metavar="INPUT", help="A serve script, server:NAME, a profile, a config or a workload."
     ),
 ]
 Soc = Annotated[

@@ -1,8 +1,9 @@
 """A command's input with the options that decide its hashes: to load it, and to repeat it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tilefwk.base.commands import command_line
 from tilefwk.cli.options import settings_from
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 class Request:
     path: Path
     soc: str | None
-    kv_lens: str | None
+    inputs: Mapping[str, Any]  # of InputOptions
     assignments: list[str] | None
     calibration: str | None
     toolchain: str | None
@@ -24,7 +25,7 @@ class Request:
     def workload(self) -> "Workload":
         from tilefwk.workload import load
 
-        return load(self.path, self.soc, kv_lens=self.kv_lens)
+        return load(self.path, self.soc, **self.inputs)
 
     def target_for(self, workload: "Workload") -> "Target":
         from tilefwk.serving.targets import resolve_setup
@@ -39,7 +40,7 @@ class Request:
             self.path,
             *flags,
             soc=self.soc,
-            kv_lens=self.kv_lens,
+            **{name: str(value) for name, value in self.inputs.items()},
             set=self.assignments,
             calibration=self.calibration,
             toolchain=self.toolchain,

@@ -4,17 +4,21 @@ import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from typing_extensions import Unpack
 
 from tilefwk.base.errors import TilefwkError
 from tilefwk.cli import options
+from tilefwk.cli.keywords import takes_flags
 from tilefwk.cli.output import print_json, show
 from tilefwk.cli.request import Request
+from tilefwk.workload.options import InputOptions
 
 if TYPE_CHECKING:
     from tilefwk.serving.plans.results import Report
     from tilefwk.workload import Workload
 
 
+@takes_flags(InputOptions)
 def replay(
     path: options.Input,
     soc: options.Soc = None,
@@ -27,12 +31,12 @@ def replay(
     read_only: Annotated[
         bool, typer.Option("--read-only", help="Record no hit and queue no miss.")
     ] = False,
-    kv_lens: options.KvLens = None,
     assignments: options.Set = None,
     calibration: options.Calibration = None,
     toolchain: options.Toolchain = None,
     top: options.Top = options.DEFAULT_TOP,
     as_json: options.Json = False,
+    **inputs: Unpack[InputOptions],
 ) -> None:
     """Serve every kernel from the cache and simulate the stored blobs. It never searches.
 
@@ -41,7 +45,7 @@ def replay(
     from tilefwk import api
     from tilefwk.serving.plans.execution import DIFFERS
 
-    request = Request(path, soc, kv_lens, assignments, calibration, toolchain)
+    request = Request(path, soc, inputs, assignments, calibration, toolchain)
     workload = request.workload()
     report = api.replay(
         workload,
@@ -60,14 +64,15 @@ def replay(
         api.require_hits(report)
 
 
+@takes_flags(InputOptions)
 def estimate(
     path: options.Input,
     soc: options.Soc = None,
-    kv_lens: options.KvLens = None,
     assignments: options.Set = None,
     calibration: options.Calibration = None,
     top: options.Top = options.DEFAULT_TOP,
     as_json: options.Json = False,
+    **inputs: Unpack[InputOptions],
 ) -> None:
     """Time the default, or pinned, tilings on the simulator. It touches no database.
 
@@ -75,7 +80,7 @@ def estimate(
     """
     from tilefwk import api
 
-    request = Request(path, soc, kv_lens, assignments, calibration, toolchain=None)
+    request = Request(path, soc, inputs, assignments, calibration, toolchain=None)
     workload = request.workload()
     settings = options.settings_from(assignments)
     report = api.estimate(workload, settings=settings, calibration=calibration)

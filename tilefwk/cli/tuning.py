@@ -2,31 +2,30 @@
 
 from dataclasses import replace
 from pathlib import Path
-
-from typing_extensions import Unpack
+from typing import Any
 
 from tilefwk.cli import options
 from tilefwk.cli.keywords import takes_flags
 from tilefwk.cli.output import progress_bar
 from tilefwk.cli.request import Request
 from tilefwk.cli.serving import print_report
-from tilefwk.tuning.options import TuneOptions
+from tilefwk.tuning.options import TuneOptions, picked
+from tilefwk.workload.options import InputOptions
 
 _EXAMPLE = Path(__file__).parents[1] / "examples" / "qwen3-32b-served.yaml"
 
 
-@takes_flags(TuneOptions)
+@takes_flags(InputOptions, TuneOptions)
 def tune(
     path: options.Input,
     soc: options.Soc = None,
     direct: options.Direct = False,
-    kv_lens: options.KvLens = None,
     assignments: options.Set = None,
     calibration: options.Calibration = None,
     toolchain: options.Toolchain = None,
     top: options.Top = options.DEFAULT_TOP,
     as_json: options.Json = False,
-    **given: Unpack[TuneOptions],
+    **given: Any,
 ) -> None:
     """Tune each kernel's tiling in a Prefect flow, and store the winners.
 
@@ -36,7 +35,7 @@ def tune(
     """
     from tilefwk import api
 
-    request = Request(path, soc, kv_lens, assignments, calibration, toolchain)
+    request = Request(path, soc, picked(given, InputOptions), assignments, calibration, toolchain)
     workload = request.workload()
     with progress_bar() as progress:
         report = api.tune(
@@ -46,7 +45,7 @@ def tune(
             calibration=calibration,
             toolchain=toolchain,
             progress=progress,
-            **given,
+            **picked(given, TuneOptions),
         )
     if "on_device" in given and report.device:  # the tag may be the one that the harness found
         request = replace(request, toolchain=report.device.toolchain or toolchain)

@@ -3,11 +3,16 @@
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from typing_extensions import Unpack
+
 from tilefwk.base.errors import located
+from tilefwk.base.keywords import takes
 from tilefwk.base.limits import MAX_LINE_CHARACTERS
 from tilefwk.workload.model.serving_shape import ServingShape
+from tilefwk.workload.options import InputOptions, from_anywhere
 from tilefwk.workload.profile.columns import find_header
 from tilefwk.workload.profile.database import database_sheet, is_database
 from tilefwk.workload.profile.folder import profile_in
@@ -19,34 +24,38 @@ from tilefwk.workload.text import text_file
 logger = logging.getLogger(__name__)
 
 
+@takes(InputOptions)
 def load(
-    path: str | os.PathLike[str],
-    soc: str | None = None,
-    *,
-    kv_lens: Sequence[int] | str | None = None,
+    path: str | os.PathLike[str], soc: str | None = None, **options: Unpack[InputOptions]
 ) -> Workload:
     """Read a workload file, a profile or its folder, a model's config or a log of batches.
 
     `soc` overrides the file's chip. `kv_lens` gives the KV lengths that a profile does not record.
     """
-    return _load(Path(path), soc, kv_lens)
+    return _load(Path(path), soc, options)
 
 
 def load_to_compare(
-    paths: Sequence[Path], soc: str | None, kv_lens: Sequence[int] | str | None
+    paths: Sequence[Path], soc: str | None, options: InputOptions
 ) -> list[Workload]:
     """A profile needs no chip beside another, since both are measured, nor beside a workload."""
-    loaded = [_load(path, soc, kv_lens, guesses_chip=True) for path in paths]
+    loaded = [_load(path, soc, options, guesses_chip=True) for path in paths]
     named = next((each.soc for each in loaded if not each.profile), None)
     if soc or not named:
         return loaded
     pairs = zip(paths, loaded, strict=True)
-    return [_load(path, named, kv_lens) if each.profile else each for path, each in pairs]
+    return [_load(path, named, options) if each.profile else each for path, each in pairs]
 
 
 def _load(
-    path: Path, soc: str | None, kv_lens: Sequence[int] | str | None, guesses_chip: bool = False
+    path: Path, soc: str | None, options: InputOptions, guesses_chip: bool = False
 ) -> Workload:
+    return replace(_read(path, soc, options, guesses_chip), options=from_anywhere(options))
+
+
+def _read(path: Path, soc: str | None, options: InputOptions, guesses_chip: bool) -> Workload:
+    given = options.get("kv_lens")
+    kv_lens = [given] if isinstance(given, int) else given
     with located(file=str(path)):
         if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
             path = profile_in(path)

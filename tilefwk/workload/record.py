@@ -1,5 +1,6 @@
 """What every reader returns."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tilefwk.base.hardware import Chip
@@ -49,6 +50,7 @@ class Workload:
     profile: ProfileSummary | None = None
     soc_text: str = ""  # names the chip again from any folder, with its overrides
     memory: Memory | None = None  # of a model
+    options: Mapping[str, str] = field(default_factory=dict)  # which read it again, from anywhere
 
     @property
     def soc(self) -> str:

@@ -29,7 +29,7 @@ class Commands:
         settings = target.changed_settings().items()
         options: dict[str, str | list[str] | None] = {
             "soc": workload.soc.removeprefix("Ascend"),
-            "kv_lens": workload.profile.kv_lens if workload.profile else None,
+            **workload.options,
             "set": [f"{key}={_text(value)}" for key, value in settings if "_pgo" not in key],
             "calibration": target.calibration.name if target.calibration else None,
             "toolchain": target.toolchain or None,
@@ -53,7 +53,7 @@ class Commands:
 
     def comparing(self) -> str | None:
         """With an input of the same form, from after the change."""
-        soc, kv_lens = self.options["soc"], self.options["kv_lens"]
+        soc, kv_lens = self.options["soc"], self.options.get("kv_lens")
         paths = [self.path, f"AFTER{Path(self.path).suffix}"]
         return command_line("compare", paths, soc=soc, kv_lens=kv_lens) if self.path else None
 
