@@ -46,5 +46,5 @@ def test_optuna_dashboard_serves_the_journal(tmp_path):
 
 
 def test_a_folder_that_is_missing_is_bad_input(tmp_path):
-    with pytest.raises(InputError, match="cannot write"):
+    with pytest.raises(InputError, match="cannot be written"):
         write_journal(tmp_path / "missing" / "studies.log", {})

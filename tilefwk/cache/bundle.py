@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tilefwk.base.errors import DamagedEntryError, InputError
-from tilefwk.base.files import replacing
+from tilefwk.base.files import output_file, starts_with
 from tilefwk.cache.entry import Entry
 from tilefwk.cache.format_1 import upgrade_entry, was_calibrated
 from tilefwk.cache.key import MEASURED, canonical_json, digest, timing_of
@@ -24,27 +24,24 @@ _FIX = "copy it again, or make it again with `tilefwk cache export`"
 
 
 def write_bundle(path: Path, entries: Iterable[Entry], notes: Iterable[str] = ()) -> int:
-    """Returns how many were written. A file of that name stays whole until the new one is."""
+    """Write a bundle, in the place of nothing but a bundle, and return its count of entries."""
     if os.path.exists(path) and not path.is_file():  # noqa: PTH110 (Path.exists may raise)
         raise InputError("this is not a file", "choose another name", file=str(path))
     written = 0
-    try:
-        with replacing(path) as file:
-            file.write(_MAGIC + _WORD.pack(_VERSION))
-            for entry in entries:
-                data = entry.to_bytes()
-                file.write(_WORD.pack(len(data)) + data)
-                written += 1
-            file.write(_WORD.pack(0))
-            for note in notes:
-                data = f"{digest(note)} {note}".encode()
-                file.write(_WORD.pack(len(data)) + data)
-            file.write(_WORD.pack(0))
-    except OSError as error:
-        problem = f"cannot be written ({error.strerror})"
-        raise InputError(
-            problem, "free some space, or choose another file", file=str(path)
-        ) from error
+    with output_file(path) as file:
+        if path.exists() and path.stat().st_size and not starts_with(path, _MAGIC):
+            problem = "this is not a bundle, and a bundle replaces only a bundle"
+            raise InputError(problem, "choose another name, or remove the file", file=str(path))
+        file.write(_MAGIC + _WORD.pack(_VERSION))
+        for entry in entries:
+            data = entry.to_bytes()
+            file.write(_WORD.pack(len(data)) + data)
+            written += 1
+        file.write(_WORD.pack(0))
+        for note in notes:
+            data = f"{digest(note)} {note}".encode()
+            file.write(_WORD.pack(len(data)) + data)
+        file.write(_WORD.pack(0))
     return written
 
 

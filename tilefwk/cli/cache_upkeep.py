@@ -95,8 +95,6 @@ def export_command(
     from tilefwk.upkeep.bundles import export_bundle
 
     with Database(read_only=True) as database:
-        if bundle.resolve() == Path(database.name).resolve():
-            raise InputError("this is the store itself", "choose another file", file=str(bundle))
         written = export_bundle(database, selection(kind, soc, name), bundle)
     print(f"Entries written to {bundle}: {written}.")
 

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from tilefwk.base.errors import InputError
+from tilefwk.base.files import write_output
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -25,7 +26,7 @@ def examples(
     try:
         for path, copy in missing.items():
             copy.parent.mkdir(parents=True, exist_ok=True)
-            copy.write_bytes(data := path.read_bytes())
+            write_output(copy, data := path.read_bytes())
             if data.startswith(b"#!"):
                 copy.chmod(0o755)
     except OSError as error:

@@ -10,7 +10,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tilefwk.base.errors import InputError
+from tilefwk.base.files import write_output
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -34,13 +34,7 @@ def show(parts: Iterable["RenderableType"]) -> None:
 
 def write_file(path: Path, content: bytes, *, source: Path) -> None:
     """`source` is the command's input, which is never overwritten."""
-    try:
-        if path.exists() and path.samefile(source):
-            raise InputError("this is the input itself", "choose another name", file=str(path))
-        path.write_bytes(content)
-    except OSError as error:
-        problem = f"cannot be written ({error.strerror})"
-        raise InputError(problem, "check the folder", file=str(path)) from None
+    write_output(path, content, [source])
 
 
 def moment_text(epoch_seconds: float | None) -> str:

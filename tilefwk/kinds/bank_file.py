@@ -117,9 +117,8 @@ def merge_into_bank(
                 for record, line in _records_and_lines(path)
                 if record.key not in new and record not in withdrawn
             ]
-            old_mode = real.stat().st_mode if real.exists() else None
             with replacing(real) as file:
-                mode = stat.S_IMODE(old_mode or os.fstat(file.fileno()).st_mode)
+                mode = stat.S_IMODE(os.fstat(file.fileno()).st_mode)
                 os.fchmod(file.fileno(), mode | stat.S_IRUSR | stat.S_IWUSR)  # or it is not loaded
                 file.writelines(line + b"\n" for line in (*kept, *new.values()))
     return len(kept)

@@ -11,7 +11,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, IntD
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
-from tilefwk.base.errors import InputError
+from tilefwk.base.files import output_file
 from tilefwk.search.study import create_study
 
 
@@ -20,17 +20,14 @@ def write_journal(path: Path, studies: Mapping[str, Sequence[Mapping[str, Any]]]
 
     A record has `tiling` and `time_us`; its other fields become the trial's user attributes.
     """
-    try:
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            storage = JournalStorage(JournalFileBackend(os.fspath(draft)))
-            for name, records in studies.items():
-                study = create_study(name, storage=storage)
-                distributions = _distributions([record["tiling"] for record in records])
-                study.add_trials(_as_trial(record, distributions) for record in records)
-            draft.replace(path)
-    except OSError as error:
-        raise InputError(f"cannot write it: {error.strerror}", file=str(path)) from error
+    with output_file(path) as file, tempfile.TemporaryDirectory() as folder:
+        draft = Path(folder, "journal")
+        storage = JournalStorage(JournalFileBackend(os.fspath(draft)))
+        for name, records in studies.items():
+            study = create_study(name, storage=storage)
+            distributions = _distributions([record["tiling"] for record in records])
+            study.add_trials(_as_trial(record, distributions) for record in records)
+        file.write(draft.read_bytes())
 
 
 def _distributions(tilings: Sequence[Mapping[str, Any]]) -> dict[str, BaseDistribution]:

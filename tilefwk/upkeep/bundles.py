@@ -48,11 +48,15 @@ class _Note(BaseModel):
 
 
 def export_bundle(database: Database, selection: Selection, path: Path) -> int:
-    """The selected entries, with the kernels that the graphs among them call."""
+    """Write the selected entries, with the kernels that the graphs among them call.
+
+    With none, it raises an InputError and leaves the file as it was.
+    """
     states, measured = EntryStates(database), set()
     sources = {each for each in read_time_sources(database) if timing_of(each) == MEASURED}
 
     def noted_entries() -> Iterator[Entry]:
+        entry = None
         for entry in _sound_entries(database, selection):
             if entry.key.timing == MEASURED:
                 measured.add(entry_runs_hash(entry))
@@ -62,6 +66,10 @@ def export_bundle(database: Database, selection: Selection, path: Path) -> int:
             ):
                 sources.add(entry.key.time_source)
             yield entry
+        if entry is None:
+            problem = f"the store {database.name} has no such entries, so nothing was written"
+            fix = "check TILEFWK_HOME or TILEFWK_DB, and what you select"
+            raise InputError(problem, fix, file=str(path))
 
     def notes() -> Iterator[str]:
         yield canonical_json({"time_sources": sorted(sources)})

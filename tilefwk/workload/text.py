@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TextIO
 
 from tilefwk.base.errors import InputError
+from tilefwk.base.files import note_input
 from tilefwk.base.limits import MAX_LINE_CHARACTERS, MAX_PROFILE_BYTES
 from tilefwk.base.text import decoded
 
@@ -48,6 +49,7 @@ class TextFile:
 
 
 def text_file(path: Path) -> TextFile:
+    note_input(path)
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):

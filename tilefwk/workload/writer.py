@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from tilefwk.base.errors import InputError
+from tilefwk.base.files import write_output
 from tilefwk.kinds.record import Op
 from tilefwk.workload.record import Workload
 
@@ -24,13 +24,7 @@ def write_workload(workload: Workload, path: str | os.PathLike[str]) -> None:
     if workload.skipped:
         document["skipped"] = [asdict(entry) for entry in workload.skipped]
     text = json.dumps(document, indent=1) if path.suffix.lower() == ".json" else yaml_text(document)
-    try:
-        if path.exists() and Path(workload.path).exists() and path.samefile(workload.path):
-            raise InputError("this is the input itself", "choose another name", file=str(path))
-        path.write_text(text.rstrip("\n") + "\n", encoding="utf-8")
-    except OSError as error:
-        problem = f"cannot be written ({error.strerror})"
-        raise InputError(problem, "check the folder", file=str(path)) from None
+    write_output(path, (text.rstrip("\n") + "\n").encode(), [Path(workload.path)])
 
 
 def _fields(op: Op) -> dict[str, Any]:

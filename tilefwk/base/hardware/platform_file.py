@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tilefwk.base.errors import InputError, located
+from tilefwk.base.files import note_input
 from tilefwk.base.hardware.chip import Chip
 from tilefwk.base.text import decoded
 
@@ -34,6 +35,7 @@ _Entries = dict[tuple[str, str], tuple[str, int]]  # (section, key): (value, lin
 
 
 def read_platform_file(path: Path, chip_named: Callable[[str], Chip]) -> Chip:
+    note_input(path)
     with located(file=str(path)):
         entries = _entries(path)
         name, _ = _required(entries, "version", "SoC_version")
