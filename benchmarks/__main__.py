@@ -38,7 +38,6 @@ PARTS = {
     "synthetic": "synthetic_spaces:run",
     "stages": "ablation:simulated",
     "samplers": "ablation:recorded",
-    "released": "released:tune",
 }
 _USER_SETTINGS = ("TILEFWK_", "AUTOFUSE_", "PREFECT_", "PYTHONDONTWRITEBYTECODE")
 
