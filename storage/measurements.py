@@ -27,6 +27,7 @@ class Measurement:
     later_us: dict[str, list[float]] = field(default_factory=dict)  # by series: confirmations
     failure: str | None = None
     device: str = ""  # that last ran it
+    figures: dict[str, list[float]] = field(default_factory=dict)  # that runs gave beside the time
 
     @property
     def all_samples_us(self) -> list[float]:

@@ -179,6 +179,7 @@ measurements = Table(
     Column("failure", AnyText),
     Column("created_at", Double, nullable=False),
     Column("device", AnyText, nullable=False, server_default=""),
+    Column("figures", Json(dict), nullable=False, server_default="{}"),
     Index(
         "ix_tilefwk_measurements_failure",
         "hash",

@@ -102,8 +102,8 @@ def compiled(monkeypatch):
 
 
 def test_a_rank_holds_its_own_device_and_the_driver_names_the_chip(compiled, monkeypatch):
-    held, run = set(), Device.run
-    monkeypatch.setattr(Device, "run", lambda self, *a: held.add(self.name) or run(self, *a))
+    held, hold = set(), Device.held
+    monkeypatch.setattr(Device, "held", lambda self: held.add(self.machine_name) or hold(self))
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "94,95")
     by_rows(tuner := tuned(compiled, 2048, 256, 1024))
     assert (held, best(tuner)) == ({"95"}, 1024)

@@ -11,11 +11,15 @@ import psutil
 import pytest
 
 from support.cli import MATMUL, run, run_json, write_ops
-from support.devices import CUSTOM, script, tune
+from support.devices import CUSTOM, script, tune, workload_of
 from support.processes import has_ended, started, wait_until
 from tilefwk import InputError
-from tilefwk.tuning.device.command import RunFailedError
-from tilefwk.tuning.device.device import Device
+from tilefwk.kinds.registry import template_for
+from tilefwk.kinds.target import Target
+from tilefwk.tuning.device.device import open_devices
+from tilefwk.tuning.device.program import ProgramRunner
+from tilefwk.tuning.device.runner import RunFailedError
+from tilefwk.tuning.device.runs import Runs
 from tilefwk.tuning.device.settings import MeasureSettings
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "measure"
@@ -25,7 +29,13 @@ QUICK = f"{BLOCK}\necho $((6400 / block))"
 
 
 def run_once(command, **options):
-    return Device(MeasureSettings(command, **options)).run({}, False, lambda: None)
+    workload = workload_of(TINY)
+    template = template_for(workload.ops[0], Target(workload.chip))
+    with open_devices(["0"]) as (device,):
+        runs = Runs(ProgramRunner(template, MeasureSettings(command, **options)), device)
+        if (time_us := runs.run_once(template.default_tiling())) is None:
+            raise RunFailedError(runs.measurements[0].failure)
+    return time_us
 
 
 def has_gone(process_id):

@@ -15,7 +15,7 @@ from support.cli import write_ops
 from support.devices import FakeDevice, script, tune
 from support.processes import has_ended, started, wait_until
 from tilefwk import InputError
-from tilefwk.tuning.device.assignment import Assignment, Assignments
+from tilefwk.tuning.device.dispatch import Assignment, Assignments
 
 FIELDS = {"kind": "custom", "parameters": {"block": [1, 2]}, "default": {"block": 1}}
 OPS = [FIELDS | {"name": f"k{number}"} for number in range(6)]

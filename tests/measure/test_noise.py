@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from support.devices import BEST, CUSTOM, FakeDevice, tune
-from tilefwk.tuning.device.confirmation import confirm_winner
-from tilefwk.tuning.device.runner import KernelRunner
-from tilefwk.tuning.device.significance import beats
+from tilefwk.tuning.device.loop import Finalists, find_winner
+from tilefwk.tuning.device.runs import Runs
+from tilefwk.tuning.device.verdict import beats
 
 
 def test_equal_tilings_rarely_win_by_luck_and_a_clear_gain_nearly_always_does():
@@ -57,7 +57,7 @@ def test_one_stray_slow_run_does_not_hide_a_real_gain():
 class DriftingRunner:
     """Stands in for the store alone, so that a thousand confirmations take a second."""
 
-    take_turns = KernelRunner.take_turns
+    take_turns, overturned = Runs.take_turns, 0
 
     def __init__(self, seed, drift):
         chance = random.Random(seed)
@@ -66,6 +66,7 @@ class DriftingRunner:
         self._seed, self._stored_under, self.series = seed, "", {}
         self.has_failed = self._is_unchecked = self._recheck_baseline = lambda tiling: False
         self.candidate_hash = str
+        self.start_with, self.passes_check = min, lambda tiling: True
 
     def samples_us(self, tiling, series):
         return self.series.setdefault((tiling, series), [])
@@ -86,11 +87,11 @@ class DriftingRunner:
     ids=["pairs", "alternating", "fives", "wave", "ramp"],
 )
 def test_no_drift_makes_more_than_one_false_winner_in_a_hundred(drift):
-    finalists = [(block,) for block in range(1, 6)]
+    finalists = Finalists([(block,) for block in range(1, 6)])
     verdicts = [
-        confirm_winner(DriftingRunner(seed, drift), (0,), finalists, None, 3) for seed in range(600)
+        find_winner(DriftingRunner(seed, drift), [(0,)], lambda _: finalists) for seed in range(600)
     ]
-    assert sum(verdict.winner != (0,) for verdict in verdicts) <= 8
+    assert sum(verdict.winner.tiling != (0,) for verdict in verdicts) <= 8
 
 
 def test_the_order_of_runs_is_drawn_from_the_seed(tmp_path):

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tilefwk.tuning.device.command import RunFailedError
 from tilefwk.tuning.device.replies import read_reply
+from tilefwk.tuning.device.runner import RunFailedError
 
 HEADER = "Op Name,Op Type,Task Duration(us),Block Dim,Current Freq,Rated Freq\n"
 

@@ -9,10 +9,9 @@ from optuna.samplers import GridSampler, PartialFixedSampler, RandomSampler, TPE
 import tilefwk
 from support.toy_space import ToySpace
 from tilefwk.base.errors import InputError
-from tilefwk.search.discrete import minimize, search_space
+from tilefwk.search.discrete import minimize
 from tilefwk.search.kernel import search_tilings
 from tilefwk.search.settings import SearchSettings
-from tilefwk.search.values import ValueSpace
 
 VALUES = {"x": range(12), "y": [1, 2, 4, 8], "mode": [None, ("fused", 2)]}
 RULES = [lambda point: point["x"] % 3 != 1]
@@ -169,17 +168,6 @@ def test_optuna_and_refinement_are_switched_apart(options, origins):
     trials = sum(trial["origin"] == "optuna" for trial in found.trials)
     counts = {"optuna": trials, "refine": found.evaluations - trials - 1 - space.core_count}
     assert {origin for origin, count in counts.items() if count} == origins
-
-
-@pytest.mark.parametrize(("hinted_best", "evaluations"), [(30, 4), (3, 25)])
-def test_hints_help_and_wrong_ones_are_overcome(hinted_best, evaluations):
-    def bowl(tiling, best=30):
-        return 1 + ((tiling[0] - best) ** 2 + (tiling[1] - 5) ** 2) / 100
-
-    space = ValueSpace({"x": range(40), "y": range(10)})
-    hints = [((x, y), bowl((x, y), hinted_best)) for x in range(0, 40, 3) for y in (1, 5, 8)]
-    assert search_space(space, bowl, evaluations=evaluations, hints=hints).best_cost <= 1.02
-    assert search_space(space, bowl, evaluations=9, stop=lambda steps: steps[2:]).evaluations == 3
 
 
 def test_a_new_sampler_searches_again_and_workers_change_nothing(tmp_path):

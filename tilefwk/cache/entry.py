@@ -50,6 +50,7 @@ class Entry:
     stand_in: dict[str, int | str] = field(default_factory=dict)
     """The tiling that `default_us` was measured at, where the default one failed to run."""
     note: str = ""  # what a reader must know of how it was measured
+    is_unchecked: bool = False  # it won on a device, and nothing judged its output
 
     def __post_init__(self) -> None:
         if not all(map(_is_amount, (self.time_us, self.default_us, self.bound_us, *self.sizes))):
@@ -76,6 +77,8 @@ class Entry:
             manifest["stand_in"] = self.stand_in
         if self.note:
             manifest["note"] = self.note
+        if self.is_unchecked:
+            manifest["is_unchecked"] = True
         value = self.value
         parts = (
             canonical_json(manifest).encode(),
@@ -122,6 +125,7 @@ def _read_manifest(text: bytes) -> tuple[FunctionKey, dict[str, Any]]:
         fields = {name: manifest[name] for name in _MANIFEST}
         fields["stand_in"] = dict(manifest.get("stand_in", {}))
         fields["note"] = str(manifest.get("note", ""))
+        fields["is_unchecked"] = bool(manifest.get("is_unchecked"))
         is_typed = _is_key(key) and _are_typed(fields)
     except (ValueError, KeyError, TypeError, RecursionError):
         raise DamagedEntryError("the manifest cannot be read") from None

@@ -183,7 +183,7 @@ def _job(kind: str, given: dict[str, Any]) -> "Job":
     from tilefwk.schedules.jobs import setup_of
     from tilefwk.schedules.kernel_modules import checked_module
     from tilefwk.schedules.triggers import parse_duration
-    from tilefwk.tuning.device.measure_plan import require_budget
+    from tilefwk.tuning.device.budget import require_budget
     from tilefwk.tuning.device.settings import ADD_MEASURING
     from tilefwk.workload.profile.reader import kv_lens_text
 

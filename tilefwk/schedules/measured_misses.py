@@ -13,9 +13,9 @@ from tilefwk.serving.plans.kernel import untuned_plan
 from tilefwk.serving.plans.keys import function_key, measured_key
 from tilefwk.storage.database import Database
 from tilefwk.storage.usage import Miss
+from tilefwk.tuning.device.budget import plan_in_order
 from tilefwk.tuning.device.device import open_devices
-from tilefwk.tuning.device.measure_plan import plan_in_order
-from tilefwk.tuning.device.measuring import Measuring
+from tilefwk.tuning.device.dispatch import Dispatcher
 from tilefwk.tuning.device.settings import MeasureSettings
 from tilefwk.tuning.kernel import KernelJob
 from tilefwk.upkeep.recording import record_time_sources
@@ -67,8 +67,8 @@ def measure_misses(
     plan = plan_in_order(list(distinct.values()), settings, database, EntryReader(database))
     for target in {k.target.toolchain: k.target for k in distinct.values()}.values():
         record_time_sources(database, target, measures=True)
-    with open_devices(settings) as devices:
-        work = Measuring(replace(plan, deadline=deadline), devices, database)
+    with open_devices(settings.devices) as devices:
+        work = Dispatcher(replace(plan, deadline=deadline), devices, database)
         work.run(run_id)
     failures = {measured_key(k.key, k.target): reason for k, reason in work.failed}
     left = lacking()

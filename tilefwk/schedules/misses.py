@@ -26,7 +26,7 @@ from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_entries
 from tilefwk.storage.inventory import Selection, list_entries
 from tilefwk.storage.usage import MAX_QUEUED_BUCKETS, Miss, costliest_misses, remove_misses
-from tilefwk.tuning.device.measure_plan import why_left_alone
+from tilefwk.tuning.device.budget import why_left_alone
 from tilefwk.tuning.kernel import KernelJob
 from tilefwk.tuning.pending import find_pending_work
 from tilefwk.tuning.run import search_and_store

@@ -12,7 +12,7 @@ import numpy as np
 from tilefwk.base.arithmetic import Floats
 from tilefwk.base.errors import InputError
 from tilefwk.base.limits import MAX_SEARCH_EVALUATIONS
-from tilefwk.search.evaluator import Evaluator, Step
+from tilefwk.search.evaluator import Evaluator
 from tilefwk.search.sampler_choice import SamplerChoice, make_sampler
 from tilefwk.search.settings import LARGEST_SEED, require_integer, require_seconds
 from tilefwk.search.values import Constraint as Constraint
@@ -56,7 +56,7 @@ def minimize(
     starts: Iterable[Mapping[str, Any]] = (),
     sampler: SamplerChoice = None,
 ) -> Minimum:
-    """The cheapest point found with at most `evaluations` calls of `cost`.
+    """Returns the cheapest point found with at most `evaluations` calls of `cost`.
 
     `cost` gets each point once, and only if every constraint is true of it; it returns None for
     a failure. `known` results are reused free, and `starts` are tried first; either is passed
@@ -93,14 +93,8 @@ def search_space(
     known: Results = (),
     starts: Iterable[Tiling] = (),
     sampler: SamplerChoice = None,
-    hints: Results = (),
-    stop: Callable[[Sequence[Step]], bool] | None = None,
 ) -> Evaluator:
-    """As `minimize`, over a `Space`. It gives all results, even if none has a cost.
-
-    `hints` are results of similar problems, each as a multiple of its problem's best cost. They
-    only steer our sampler. `stop` gets this run's evaluations before each trial, and may end it.
-    """
+    """Searches a `Space` as `minimize` does, and gives all results, even if none has a cost."""
     from tilefwk.search.study import run_study
 
     require_integer("evaluations", evaluations, 0, MAX_SEARCH_EVALUATIONS)
@@ -121,8 +115,7 @@ def search_space(
     evaluator.add_results(reused, np.array([earlier[as_tiling(row)] for row in reused]))
     for row in evaluator.untimed(as_rows(starts)):  # one by one, to heed the time limit
         evaluator.evaluate(row[None], "start", keep_all=True)
-    slowdowns = [(tiling, _as_cost(slowdown)) for tiling, slowdown in hints]
-    run_study(evaluator, evaluations, seed, chosen, hints=slowdowns, stop=stop)
+    run_study(evaluator, evaluations, seed, chosen)
     return evaluator
 
 

@@ -30,13 +30,9 @@ class Proposer:
         self._surrogate = Surrogate(grid.labels)
         self._pool = grid.sample(0, random)  # random legal points, kept since they may be rare
         self._runners_up = self._pool  # the last trial's best candidates
-        self._proposals = self._hinted = 0
+        self._proposals = 0
         # How many candidates get second moves. A narrow search makes none, and never leaves.
         self._followed = min(breadth // 256, 1 + breadth // int(grid.lengths.sum()))
-
-    def take_hints(self, points: Candidates, slowdowns: Floats) -> None:
-        rows = training_rows(slowdowns, MOST_TRAINING_POINTS)
-        self._surrogate.take_hints(self._grid.indices(points[rows]), slowdowns[rows])
 
     def propose(self, points: Candidates, costs: Floats, random_trials: int) -> Integers | None:
         """A legal point that is none of `points`, if one is left. A NaN cost is not known yet."""
@@ -44,9 +40,7 @@ class Proposer:
         points, costs = points[~np.isnan(costs)], costs[~np.isnan(costs)]
         self._top_up_pool(taken)
         self._proposals += 1
-        is_hinted = self._surrogate.trusts_hints
-        self._hinted += is_hinted  # such points lie close together, so they replace no random one
-        if not is_hinted and len(costs) - self._hinted < random_trials:
+        if len(costs) < random_trials:
             return next(iter(self._random_points(taken)), None)
         rows = training_rows(costs, MOST_TRAINING_POINTS)
         power = RANK_POWERS[self._proposals % len(RANK_POWERS)]

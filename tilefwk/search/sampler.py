@@ -15,11 +15,10 @@ from optuna.trial import FrozenTrial, TrialState
 from tilefwk.base.errors import InputError
 from tilefwk.search.encoding import Encoding, values_of
 from tilefwk.search.proposer import Proposer
-from tilefwk.space import Tiling, as_candidates
+from tilefwk.space import Tiling
 
 RANDOM_TRIALS = 10
 BREADTH = 1024  # an evaluation may take seconds on a device, so the sampler looks widely
-HINTS = "tilefwk:hints"  # a study's attribute: (params, slowdown) pairs from similar problems
 
 _lock = threading.Lock()  # for `n_jobs`; outside the sampler, so that one can be pickled
 
@@ -101,10 +100,6 @@ class _StudyModel:
         self._proposer = Proposer(encoding.legality, encoding.grid, breadth, random)
         self._finished: dict[int, tuple[FrozenTrial, Tiling | None, float]] = {}
         self._offered: dict[int, Tiling] = {}  # a running trial may not hold its params yet
-        hints = [(encoding.point(params), cost) for params, cost in study.user_attrs.get(HINTS, ())]
-        if hints:
-            points, slowdowns = zip(*hints, strict=True)
-            self._proposer.take_hints(as_candidates(points), np.array(slowdowns))
 
     def is_of(self, study: Study, distributions: dict[str, BaseDistribution]) -> bool:
         return (self._study_name, self._encoding.distributions) == (study.study_name, distributions)

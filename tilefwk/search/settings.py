@@ -14,7 +14,7 @@ ALGORITHMS = ("core_select", "pruning")
 DEFAULT_STEP_MAX = 16
 LARGEST_STEP_MAX = 1024
 LARGEST_SEED = 2**63 - 1
-USUAL_TRIALS = 8  # stands for `trials=None` in a record, so that older stores' searches are kept
+USUAL_TRIALS = 8  # the least that `trials=None` gives a kernel
 
 
 @dataclass(frozen=True)
@@ -72,13 +72,11 @@ class SearchSettings:
         record = {
             "algo": self.algo,
             "step_max": self.step_max,
-            "trials": USUAL_TRIALS if self.trials is None else self.trials,
+            "trials": self.trials,
             "seed": self.seed,
             "evaluations": self.evaluations,
             "seconds": self.seconds,
         }
-        if self.trials == USUAL_TRIALS:
-            record["trials_given"] = True
         if self.refines != (self.trials != 0):
             record["refine"] = self.refines
         if self.sampler_name:

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,18 +11,12 @@ from optuna.samplers import BaseSampler
 
 from tilefwk.base.errors import InputError
 from tilefwk.search.encoding import Encoding
-from tilefwk.search.evaluator import Evaluator, Step
+from tilefwk.search.evaluator import Evaluator
 from tilefwk.search.grid import Grid
 from tilefwk.search.proposer import training_rows
 from tilefwk.search.random_points import random_legal
-from tilefwk.search.sampler import (
-    BREADTH,
-    HINTS,
-    RANDOM_TRIALS,
-    ExhaustedError,
-    SurrogateSampler,
-)
-from tilefwk.space import Candidates, Tiling, as_candidates
+from tilefwk.search.sampler import BREADTH, RANDOM_TRIALS, ExhaustedError, SurrogateSampler
+from tilefwk.space import Candidates, as_candidates
 
 MOST_EARLIER_TRIALS = 2000
 # A sampler ends once it has offered so many repeated, or illegal, points since its last new one.
@@ -40,8 +34,6 @@ def run_study(
     *,
     breadth: int = BREADTH,
     earlier_trials: int = MOST_EARLIER_TRIALS,
-    hints: Sequence[tuple[Tiling, float]] = (),
-    stop: Callable[[Sequence[Step]], bool] | None = None,
 ) -> None:
     """Time up to `trials` new points that the sampler offers; without one, ours.
 
@@ -57,10 +49,10 @@ def run_study(
         seed=seed, random_trials=random_trials, breadth=breadth, encoding=encoding
     )
     study = _Study(evaluator, encoding, sampler or ours, seed)
-    study.add_results(points, costs.tolist(), hints)
+    study.add_results(points, costs.tolist())
     last = evaluator.evaluations + trials
     while evaluator.remaining and evaluator.evaluations < last:
-        if (stop and stop(evaluator.steps)) or not study.time_new_point():
+        if not study.time_new_point():
             break
     if sampler and not len(evaluator.costs):  # it met no legal point, but the space may have one
         evaluator.evaluate(study.any_new_point(), "start", keep_all=True)
@@ -89,15 +81,12 @@ class _Study:
         self._stopped = threading.Event()
         self._study.stop = self._stopped.set  # type: ignore[method-assign]
 
-    def add_results(
-        self, points: Candidates, costs: Sequence[float], hints: Sequence[tuple[Tiling, float]]
-    ) -> None:
+    def add_results(self, points: Candidates, costs: Sequence[float]) -> None:
         params, distributions = self._encoding.params, self._encoding.distributions
         self._study.add_trials(
             optuna.create_trial(value=cost, params=params(point), distributions=distributions)
             for point, cost in zip(points, costs, strict=True)
         )
-        self._study.set_user_attr(HINTS, [(params(np.array(each)), cost) for each, cost in hints])
 
     def time_new_point(self) -> bool:
         """False if the sampler has none left to offer."""

@@ -20,8 +20,6 @@ PRIOR_NOISE = 0.01
 PRIOR_SPREAD, PAIR_SPREAD = 0.8, 1.0
 LEARNING_RATE = 0.2
 FAILURE_NOISE = 0.15  # a lone failure says little of its neighbours; several together do
-HINT_NOISE = 0.05
-LEAST_HINT_WEIGHT = 0.2
 
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])
 
@@ -35,7 +33,6 @@ class _Posterior:
     level: float
     variance: float
     best: float
-    hint_weight: float
 
 
 class Surrogate:
@@ -48,39 +45,21 @@ class Surrogate:
         self._log_weights = self._prior.copy()
         self._first_moment = self._second_moment = np.zeros_like(self._prior)
         self._steps = 0
-        self._hints: tuple[Floats, Floats] | None = None
         self._posterior: _Posterior | None = None
 
-    @property
-    def trusts_hints(self) -> bool:
-        """Whether there are any, and the timed points have not told against them."""
-        fit = self._posterior
-        return self._hints is not None and (fit is None or fit.hint_weight >= LEAST_HINT_WEIGHT)
-
-    def take_hints(self, points: Integers, slowdowns: Floats) -> None:
-        """Results of similar problems give the prior mean, as far as the timed points agree."""
-        if (scores := _scores(slowdowns, 1)) is not None:
-            known = self._features.of(points)
-            covariance = self._similarity(known, known, np.exp(self._prior))
-            covariance += HINT_NOISE * np.eye(len(scores))
-            self._hints = known, np.asarray(np.linalg.solve(covariance, scores), np.float64)
-
     def fit(self, points: Integers, costs: Floats, power: float) -> None:
-        """Ranks are raised to `power`. Below 1 the best stand out, and the search is bolder."""
+        """Fits the ranks, raised to `power`. Below 1 the best stand out, and it is bolder."""
         if (scores := _scores(costs, power)) is None:
             self._posterior = None
             return
         known, weights = self._features.of(points), np.exp(self._log_weights)
-        best, hinted = scores.min(), self._hinted(known)
-        hint_weight = max(0.0, (hinted @ scores + 1) / (len(hinted) * hinted.var() + 1))
-        scores = scores - hint_weight * hinted
         similarity = self._similarity(known, known, weights)
         inverse = np.linalg.inv(similarity + np.diag(weights[-1] + FAILURE_NOISE * np.isinf(costs)))
         level = inverse.sum(axis=0) @ scores / inverse.sum()
         coefficients = inverse @ (scores - level)
         variance = max((scores - level) @ coefficients / len(scores), 0.1)
         self._posterior = _Posterior(
-            known, weights, inverse, coefficients, level, variance, best, hint_weight
+            known, weights, inverse, coefficients, level, variance, scores.min()
         )
 
         by_covariance = (np.outer(coefficients, coefficients) / variance - inverse) / 2
@@ -90,20 +69,14 @@ class Surrogate:
         self._adam_step(np.append(by_feature, by_covariance.trace()) * weights)
 
     def expected_gains(self, candidates: Integers) -> Floats:
-        """Each one's expected improvement. While all costs are equal, only hints count."""
+        """Returns each one's expected improvement, which is 0 while all costs are equal."""
         features, fit = self._features.of(candidates), self._posterior
         if fit is None:
-            return -self._hinted(features)
+            return np.zeros(len(features))
         cross = self._similarity(features, fit.known, fit.weights)
         unexplained = np.maximum(1 - ((cross @ fit.inverse) * cross).sum(axis=1), 1e-9)
-        mean = fit.level + cross @ fit.coefficients + fit.hint_weight * self._hinted(features)
+        mean = fit.level + cross @ fit.coefficients
         return _expected_gain(fit.best - mean, np.sqrt(fit.variance * unexplained))
-
-    def _hinted(self, features: Floats) -> Floats:
-        if self._hints is None:
-            return np.zeros(len(features))
-        known, coefficients = self._hints
-        return np.asarray(self._similarity(features, known, np.exp(self._prior)) @ coefficients)
 
     def _similarity(self, left: Floats, right: Floats, weights: Floats) -> Floats:
         by_column = weights[self._features.owners]
@@ -122,7 +95,7 @@ class Surrogate:
 
 
 def _scores(costs: Floats, power: float) -> Floats | None:
-    """Standardised ranks; None if all are equal."""
+    """Returns standardised ranks; None if all are equal."""
     ranks = np.sort(costs).searchsorted(costs)
     if not ranks.any():
         return None
@@ -131,7 +104,7 @@ def _scores(costs: Floats, power: float) -> Floats | None:
 
 
 def _expected_gain(mean: Floats, deviation: Floats) -> Floats:
-    """The mean of max(gain, 0) for a normal gain."""
+    """Returns the mean of max(gain, 0) for a normal gain."""
     z = mean / deviation
     density = np.exp(-z * z / 2) / math.sqrt(2 * math.pi)
     return np.asarray(mean * _erfc(-z / math.sqrt(2)) / 2 + deviation * density)

@@ -22,7 +22,7 @@ from tilefwk.serving.targets import resolve_setup
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_same_problems
 from tilefwk.storage.searches import searches_made
-from tilefwk.tuning.device.measure_plan import MeasurePlan, plan_measurements
+from tilefwk.tuning.device.budget import MeasurePlan, plan_measurements
 from tilefwk.tuning.device.settings import MeasureSettings, measure_settings
 from tilefwk.tuning.kernel import KernelJob
 from tilefwk.tuning.options import MeasureOptions, SearchOptions, TuneOptions, picked

@@ -40,7 +40,7 @@ def run_tune(
     """Record the run, search against the model, measure, and report from what is stored."""
     workload, target, total = pending.workload, pending.target, pending.kernels_to_search
     if pending.is_cached and database.read_only:
-        from tilefwk.tuning.device.measuring import device_use
+        from tilefwk.tuning.device.dispatch import device_use
 
         device = device_use(pending.measuring, database) if pending.measuring else None
         return _report(pending, _plans(pending, database), database, 0, device)
@@ -54,7 +54,7 @@ def run_tune(
         evaluations = search_and_store(pending, database, runner, run_id, partial(tell, 0))
         device = None
         if pending.measuring:  # after all searches, so that none competes with it for the host
-            from tilefwk.tuning.device.measuring import measure_kernels
+            from tilefwk.tuning.device.dispatch import measure_kernels
 
             on_measured = partial(tell, len(pending.jobs))
             device = measure_kernels(pending.measuring, database, run_id, on_measured)

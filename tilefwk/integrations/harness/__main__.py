@@ -1,4 +1,4 @@
-"""`python -m tilefwk.integrations.harness REQUEST.json`, or `--probe` and the devices' numbers."""
+"""`python -m tilefwk.integrations.harness REQUEST.json`, or `--probe` in place of the file."""
 
 import json
 import os
@@ -28,9 +28,10 @@ def run(request: dict[str, Any]) -> dict[str, Any]:
     timer = Timer(device, request["chip"]["l2_bytes"], is_cold=request["op"]["l2"] == "cold")
     order = {"order": request["order"]} if request["order"] else {}
     try:
-        return {"time_us": form.time_us(timer, **call["arguments"], **order)}
+        time_us = form.time_us(timer, **call["arguments"], **order)
     except WrongResultError as error:
         return {"correct": False, "reason": str(error)}
+    return {"time_us": time_us} | ({} if call["form"] == "function" else {"correct": True})
 
 
 def _prepare_environment(folder: Path, bank: dict[str, str]) -> None:
@@ -48,12 +49,12 @@ def _prepare_environment(folder: Path, bank: dict[str, str]) -> None:
         os.environ.pop(variable, None)
 
 
-def main(first: str, *devices: str) -> None:
+def main(first: str) -> None:
     try:
         if first == "--probe":
             from tilefwk.integrations.harness.probe import probe
 
-            reply = probe(list(map(int, devices)))
+            reply = probe()
         else:
             reply = run(json.loads(Path(first).read_bytes()))
     except Exception as error:  # noqa: BLE001 (the last line is reported, and CANN's say little)

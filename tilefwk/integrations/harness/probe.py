@@ -9,11 +9,11 @@ import torch
 import torch_npu
 
 
-def probe(devices: list[int]) -> dict[str, Any]:
+def probe() -> dict[str, Any]:
     count = torch_npu.npu.device_count() if torch_npu.npu.is_available() else 0
     return {
         "device_count": count,
-        "chips": [torch_npu.npu.get_device_name(each) for each in devices if each < count],
+        "chip": torch_npu.npu.get_device_name(0) if count else "",  # the same for every index
         "cann": _cann_version(),
         "torch_npu": str(torch_npu.__version__),
         "is_npu": hasattr(torch_npu, "_C"),  # the extension through which it drives a device

@@ -8,7 +8,6 @@ import numpy as np
 
 from tilefwk.base.errors import StoreError, TilefwkError
 from tilefwk.base.home import database_url
-from tilefwk.base.limits import MAX_DEVICE_RUNS
 from tilefwk.cache.key import canonical_json, digest
 from tilefwk.integrations.triton.backend import device_name
 from tilefwk.integrations.triton.buffers import Buffers
@@ -33,15 +32,15 @@ from tilefwk.storage.entries import remove_entries
 from tilefwk.storage.locks import taking_turns
 from tilefwk.storage.runs import add_progress, recorded_run, save_results
 from tilefwk.storage.searches import SearchRecord
-from tilefwk.tuning.device.confirmation import confirm_winner
 from tilefwk.tuning.device.device import Device
-from tilefwk.tuning.device.measure_plan import CUSTOM_FINALISTS
-from tilefwk.tuning.device.measured_kernel import store_winner
-from tilefwk.tuning.device.runner import KernelRunner, NoBaselineError
-from tilefwk.tuning.device.settings import MeasureSettings, Request
+from tilefwk.tuning.device.loop import best_of, find_winner, store_winner
+from tilefwk.tuning.device.replies import microseconds
+from tilefwk.tuning.device.runner import Reading, Run, RunFailedError, Runner
+from tilefwk.tuning.device.runs import NoBaselineError, Runs
 from tilefwk.upkeep.recording import record_time_sources
 
 _WAIT_SECONDS = 900  # for another rank that tunes this key; hundreds of configs compile in that
+_REPEATS = 3
 _QUANTILES = (0.5, 0.2, 0.8)
 _LEAST_US = 1e-3  # a timer may round down to 0
 
@@ -67,22 +66,27 @@ def unstored_winner(problem: KeyedLaunch, launch: Launch) -> int:
         return _Tuning(problem, launch, database).winner()
 
 
-class _ConfigBenchmark:
-    """What the device calls for each run."""
+class _ConfigRunner(Runner):
+    # The name under which earlier runs are stored.
+    program_digest, is_in_process = digest("_ConfigBenchmark"), True
 
     def __init__(self, problem: KeyedLaunch, launch: Launch) -> None:
+        super().__init__(problem.template)
         self._problem, self._launch = problem, launch
         self.buffers: Buffers | None = None
 
-    def __call__(self, request: Request) -> float:
+    def run(self, run: Run) -> Reading:
         tuner, launch = self._problem.tuner, self._launch
-        config = self._problem.configs[self._problem.position_of(request["tiling"])]
-        if self.buffers:
-            self.buffers.restore()  # an update in place must not drift from config to config
-        times_ms = tuner.do_bench(
-            lambda: run_with_hooks(tuner, launch, config), quantiles=_QUANTILES
-        )
-        return 1e3 * float(np.ravel(times_ms)[0]) or _LEAST_US
+        config = self._problem.configs[self._problem.position_of(self.describe(run.tiling))]
+        try:
+            if self.buffers:
+                self.buffers.restore()  # an update in place must not drift from config to config
+            times_ms = tuner.do_bench(
+                lambda: run_with_hooks(tuner, launch, config), quantiles=_QUANTILES
+            )
+            return Reading(microseconds(1e3 * float(np.ravel(times_ms)[0]) or _LEAST_US))
+        except (Exception, SystemExit) as error:
+            raise RunFailedError.of(error) from error
 
 
 class _Tuning:
@@ -90,18 +94,12 @@ class _Tuning:
         self._problem, self._launch, self._database = problem, launch, database
         self._key = function_key(problem.op, problem.target)
         self._tilings = problem.template.tilings
-        self._benchmark = _ConfigBenchmark(problem, launch)
-        self._device = Device(MeasureSettings(self._benchmark, device=device_name(launch.kernel)))
-        self._device.warned.add("alarm")  # Triton has no timeout in any thread
+        self._benchmark = _ConfigRunner(problem, launch)
+        self._device = Device(device_name(launch.kernel))
         self._sizes = sizes_digest(launch)
-        self._runner = KernelRunner(
-            problem.template,
-            self._device,
-            database,
-            stored_under=measurements_hash(problem.op, problem.target),
-            asked_by=self._sizes,
-            most_runs=MAX_DEVICE_RUNS,
-            seed=0,
+        stored_under = measurements_hash(problem.op, problem.target)
+        self._runner = Runs(
+            self._benchmark, self._device, database, stored_under=stored_under, asked_by=self._sizes
         )
 
     def winner(self) -> int:
@@ -180,22 +178,26 @@ class _Tuning:
         configs = [problem.configs[each] for each in right]
         order = [right[at] for at in self._launch.likeliest_first(configs, problem.target.chip)]
         first_us = {at: time_us for at in order if (time_us := runner.run_once(tilings[at]))}
+        working = [tilings[each] for each in sorted(first_us) or right]
+        ranked = [tilings[each] for each in sorted(first_us, key=first_us.__getitem__)]
+        confirmed = (t for t in ranked if t != working[0] and runner.measurement(t).later_us)
         try:
-            baseline = runner.start_with([tilings[each] for each in sorted(first_us) or right])
-            ranked = [tilings[each] for each in sorted(first_us, key=first_us.__getitem__)]
-            rivals = [each for each in ranked if each != baseline]
-            confirmed = (each for each in rivals if runner.measurement(each).later_us)
-            finalists, repeats = rivals[:CUSTOM_FINALISTS], self._device.settings.repeats
-            verdict = confirm_winner(runner, baseline, finalists, next(confirmed, None), repeats)
+            outcome = find_winner(
+                runner,
+                working,
+                lambda baseline: best_of(runner, baseline, ranked),
+                holder=next(confirmed, None),
+                repeats=_REPEATS,
+            )
         except NoBaselineError:
             failures = (runner.measurement(each).failure or "not timed" for each in tilings)
             raise problem.all_out_error(dict(enumerate(failures))) from None
-        settings = {"configs": len(tilings), "repeats": repeats}
+        settings = {"configs": len(tilings), "repeats": _REPEATS}
         name = digest(canonical_json(settings))
-        search = SearchRecord(self._key.hash, name, settings, self._device.runs, {"rejections": {}})
-        store_winner(self._database, self._key, problem.target, runner, finalists, verdict, search)
+        search = SearchRecord(self._key.hash, name, settings, self._device.runs, {})
+        store_winner(self._database, self._key, problem.target, runner, outcome, search)
         problem.tuner.configs_timings = {
             config: [1e-3 * first_us.get(at, float("inf"))] * len(_QUANTILES)
             for at, config in enumerate(problem.configs)
         }
-        return tilings.index(verdict.winner)
+        return tilings.index(outcome.winner.tiling)

@@ -97,6 +97,11 @@ class KernelPlan:
         return " ".join(filter(None, notes))
 
     @property
+    def is_unchecked(self) -> bool:
+        """Tells whether its tiling won on a device while nothing judged its output."""
+        return bool(self.entry and self.entry.is_unchecked)
+
+    @property
     def guesses(self) -> tuple[str, ...]:
         return self.template.guesses if isinstance(self.template, Modelled) else ()
 

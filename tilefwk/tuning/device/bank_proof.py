@@ -1,10 +1,9 @@
 """A finished bank on the device: whether each record takes effect, is right, and gains."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 from tilefwk.base.errors import InputError
@@ -15,13 +14,20 @@ from tilefwk.kinds.record import Op
 from tilefwk.kinds.registry import kernels_of, op_from_bank_record, template_for
 from tilefwk.kinds.target import Target
 from tilefwk.serving.plans.gains import is_tie
-from tilefwk.tuning.device.canary import canary_can_show, has_changed
-from tilefwk.tuning.device.command import RunFailedError
+from tilefwk.space import Tiling, TilingFields
 from tilefwk.tuning.device.device import Device
-from tilefwk.tuning.device.replies import WRONG_RESULT
-from tilefwk.tuning.device.requests import harness_request
-from tilefwk.tuning.device.settings import Request
+from tilefwk.tuning.device.harness import (
+    HarnessRunner,
+    bank_is_unread,
+    canary_can_show,
+    has_changed,
+    why_unfit,
+)
+from tilefwk.tuning.device.loop import Finalists, find_winner
+from tilefwk.tuning.device.runs import NoBaselineError, Runs
+from tilefwk.tuning.device.settings import MeasureSettings, Request
 
+_RECORD: Tiling = ()  # stands for the file's record, which need not be any tiling of ours
 FASTER, TIE = "faster", "tie"  # the verdicts that pass
 
 
@@ -44,7 +50,7 @@ class RecordProof:
 
 
 def loadable_records(folder: Path, chip: Chip) -> list[BankRecord]:
-    """Raises InputError for a file that the operator would not load as it is."""
+    """Reads the bank. Raises InputError for a file that the operator would not load as it is."""
     path = bank_path(folder, chip)
     if not (records := read_bank(path)):
         fix = f"write them with `tilefwk export INPUT --soc {chip.name} --format bank`"
@@ -65,9 +71,14 @@ def loadable_records(folder: Path, chip: Chip) -> list[BankRecord]:
 
 
 def prove_records(
-    records: Sequence[BankRecord], folder: Path, ops: Sequence[Op], target: Target, device: Device
+    records: Sequence[BankRecord],
+    folder: Path,
+    ops: Sequence[Op],
+    target: Target,
+    settings: MeasureSettings,
+    device: Device,
 ) -> Iterator[RecordProof]:
-    """A record runs as the first of `ops` that has its key, else as the product of the key."""
+    """Runs each record, as the first of `ops` that has its key, else as the key's own product."""
     known: dict[bytes, BankForm[Any]] = {}
     for kernel in (each for op in ops for each in kernels_of(op, target)):
         if template := _bank_template(kernel, target):
@@ -80,7 +91,8 @@ def prove_records(
         except InputError as error:
             yield RecordProof(f"line {number}", "not run", note=error.problem)
             continue
-        proof = _prove(template, {"folder": str(folder.absolute())}, device)
+        runs = Runs(_BankRunner(template, settings, folder), device)
+        proof = _prove(template, runs, settings.repeats)
         faults = [f"tilefwk would not write it: {each}" for each in template.record_faults(record)]
         yield replace(proof, note="; ".join(filter(None, [proof.note, *faults[:1]])))
 
@@ -90,50 +102,62 @@ def _bank_template(op: Op, target: Target) -> BankForm[Any] | None:
     return template if isinstance(template, BankForm) else None
 
 
-def _prove(template: BankForm[Any], bank: Mapping[str, str], device: Device) -> RecordProof:
-    """Each run under the bank lies between two of the stock tiling, which have to agree."""
-    name, stock = template.op.label, harness_request(template, template.default_tiling())
+class _BankRunner(HarnessRunner):
+    """Runs the user's own bank folder as it is."""
 
-    def run(request: Request) -> float:
-        return device.run(request, check=False, on_start=lambda: None)
+    def __init__(self, template: BankForm[Any], settings: MeasureSettings, folder: Path) -> None:
+        super().__init__(template, settings)
+        self._bank = {"folder": str(folder.absolute())}
 
-    def reads_canary(stock_us: float) -> bool | None:
-        if not canary_can_show(template):
-            return None
-        try:
-            canary = harness_request(template, template.canary())
-        except RunFailedError:  # no record is safe for this key
-            return None
-        try:
-            return has_changed(stock_us, run(canary))
-        except RunFailedError:
-            return True
+    def request(self, tiling: Tiling) -> Request:
+        if tiling == _RECORD:
+            return super().request(self.template.default_tiling()) | {"bank": self._bank}
+        return super().request(tiling)
 
-    stock_us: list[float] = []
-    pairs_us, took_effect = [], None
+    def describe(self, tiling: Tiling) -> TilingFields:
+        return {} if tiling == _RECORD else super().describe(tiling)
+
+    def candidate_hash(self, tiling: Tiling) -> str:
+        return "record" if tiling == _RECORD else super().candidate_hash(tiling)
+
+
+def _prove(template: BankForm[Any], runs: Runs, repeats: int) -> RecordProof:
+    """Judges the record as a tune judges the winner that it holds."""
+    name, stock = template.op.label, template.default_tiling()
     try:
-        stock_us.append(run(stock))
-        for _ in range(device.settings.repeats):
-            try:
-                time_us = run(stock | {"bank": bank})
-            except RunFailedError as failure:
-                run(stock)  # or the device is to blame
-                if str(failure).startswith(WRONG_RESULT):
-                    return RecordProof(name, "wrong", True, False, stock_us[0], note=str(failure))
-                return RecordProof(name, "failed", None, None, stock_us[0], note=str(failure))
-            stock_us.append(run(stock))
-            if not is_tie(stock_us[-2], stock_us[-1]):
-                continue
-            pairs_us.append((median(stock_us[-2:]), time_us))
-            took_effect = took_effect or has_changed(*pairs_us[-1]) or reads_canary(stock_us[-1])
-            if took_effect is False:
-                note = "a record that is slow on purpose changes nothing either"
-                return RecordProof(name, "ignored", False, True, *pairs_us[-1], note=note)
-    except RunFailedError as failure:
+        runs.start_with([stock])
+        stock_us = runs.first_run_us(stock)
+        took_effect = _takes_effect(template, runs)
+        if took_effect is False:
+            note = "a record that is slow on purpose changes nothing either"
+            time_us = runs.first_run_us(_RECORD)
+            return RecordProof(name, "ignored", False, True, stock_us, time_us, note=note)
+        outcome = find_winner(
+            runs, [stock], lambda _: Finalists([], 1), holder=_RECORD, repeats=repeats
+        )
+    except NoBaselineError as failure:
         return RecordProof(name, "not run", note=f"the stock tiling failed: {failure}")
-    if not pairs_us:
-        note = f"the stock tiling took {min(stock_us):,.1f} to {max(stock_us):,.1f} us by turns"
-        return RecordProof(name, "unsteady", None, True, note=note)
-    default_us, time_us = map(median, zip(*pairs_us, strict=True))
-    verdict = TIE if is_tie(default_us, time_us) else FASTER if time_us < default_us else "slower"
-    return RecordProof(name, verdict, took_effect, True, default_us, time_us, default_us / time_us)
+    if why := runs.measurement(_RECORD).failure:
+        if runs.is_wrong(_RECORD):
+            return RecordProof(name, "wrong", True, False, stock_us, note=why)
+        return RecordProof(name, "failed", None, None, stock_us, note=why)
+    (made,) = outcome.comparisons
+    if is_tie(made.baseline_us, made.time_us):
+        verdict = TIE
+    else:
+        verdict = FASTER if made.is_faster else "slower" if made.is_slower else "unsteady"
+    note = f"its runs vary by {made.noise:.0%}, so chance may explain that" * (
+        verdict == "unsteady"
+    )
+    times = made.baseline_us, made.time_us, made.gain
+    return RecordProof(name, verdict, took_effect, True, *times, note)
+
+
+def _takes_effect(template: BankForm[Any], runs: Runs) -> bool | None:
+    """Tells whether the record, or else a canary, changes the time. None if no run can show it."""
+    stock_us, time_us = runs.run_once(template.default_tiling()), runs.run_once(_RECORD)
+    if not (stock_us and time_us) or has_changed(stock_us, time_us):
+        return True
+    if not canary_can_show(template) or why_unfit(template, template.canary()):
+        return None
+    return not bank_is_unread(runs, template)

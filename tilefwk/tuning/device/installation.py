@@ -1,7 +1,6 @@
 """The torch_npu, CANN and devices that the shipped harness finds on this machine."""
 
 import json
-import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +8,7 @@ from dataclasses import dataclass, replace
 from tilefwk.base.errors import InputError
 from tilefwk.base.hardware import Chip
 from tilefwk.base.hardware.names import chip_named
+from tilefwk.base.processes import run_process
 from tilefwk.kinds.target import Target
 
 HARNESS = (sys.executable, "-m", "tilefwk.integrations.harness")
@@ -46,7 +46,7 @@ class Installation:
             return self.chip_name == chip.name
 
     def target(self, wanted: Target, place: str = _PLACE) -> Target:
-        """Another part would not read the bank, and its times would be kept under a wrong name."""
+        """Adds the toolchain tag. Refuses another chip, whose times would get a wrong name."""
         if not self.has_chip(wanted.chip):
             problem = f"the input is for {wanted.chip.name}, and the device is {self.chip_name}"
             raise InputError(problem, f"give --soc {self.chip_name}", place)
@@ -58,31 +58,20 @@ def find_installation(devices: Sequence[str], place: str = _PLACE) -> Installati
     for each in devices:
         if not each.isdecimal() or each != str(int(each)):
             raise InputError(f"{each!r} is no device's number", "give one such as 0", "device")
-    try:
-        done = subprocess.run(
-            [*HARNESS, "--probe", *devices],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            timeout=_PROBE_SECONDS,
-            check=False,
-        )
-    except subprocess.TimeoutExpired:
-        problem = f"torch_npu did not answer in {_PROBE_SECONDS} s"
-        raise InputError(problem, "check the devices with `npu-smi info`", place) from None
-    replies = [line for line in done.stdout.splitlines() if line.startswith('{"device_count"')]
+    ended = run_process([*HARNESS, "--probe"], _PROBE_SECONDS)
+    if ended.code is None:
+        fix = "check the devices with `npu-smi info`"
+        raise InputError(f"the probe of torch_npu {ended.failure}", fix, place)
+    replies = [line for line in ended.output.splitlines() if line.startswith('{"device_count"')]
     if not replies:
-        said = done.stderr.strip().rpartition("\n")[2][:200] or f"exit code {done.returncode}"
-        raise InputError(f"it needs torch_npu, which cannot be used here ({said})", _INSTALL, place)
+        problem = f"it needs torch_npu, which cannot be used here (its probe {ended.failure})"
+        raise InputError(problem, _INSTALL, place)
     found = json.loads(replies[-1])
-    count, chips = found["device_count"], found["chips"]
+    count = found["device_count"]
     if not count:
         fix = "check `npu-smi info` and ASCEND_RT_VISIBLE_DEVICES"
         raise InputError("torch_npu finds no device", fix, place)
-    if len(chips) < len(devices):
+    if max(map(int, devices)) >= count:
         problem = f"there is no device {max(devices, key=int)}"
         raise InputError(problem, f"torch_npu finds {count}, numbered from 0", "device")
-    if len(set(chips)) > 1:
-        problem = f"these are different chips ({', '.join(sorted(set(chips)))})"
-        raise InputError(problem, "name devices of one kind", "device")
-    return Installation(chips[0], found["cann"], found["torch_npu"], found["is_npu"])
+    return Installation(found["chip"], found["cann"], found["torch_npu"], found["is_npu"])

@@ -17,8 +17,8 @@ from tilefwk.space import Tiling, TilingFields
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_timed_alike
 from tilefwk.storage.measurements import Measurement, read_measurements
-from tilefwk.tuning.device.measure_plan import MeasureJob
-from tilefwk.tuning.device.significance import noise_of
+from tilefwk.tuning.device.budget import MeasureJob
+from tilefwk.tuning.device.verdict import noise_of
 
 _MOST_SHAPES = 4
 _DEVIATIONS = 4  # of one run's noise: a tiling further behind the leader is really slower
@@ -38,7 +38,7 @@ class OtherShape:
 
 
 def other_shapes(job: MeasureJob, template: Template[Any], database: Database) -> list[OtherShape]:
-    """The nearest first."""
+    """Returns the nearest measured shapes of this kernel, the nearest first."""
     op = job.kernel.op
     stored = read_timed_alike(database, job.key, _MOST_ENTRIES)
     entries = [each for each in stored if len(each.sizes) == len(op.sizes())]
@@ -59,13 +59,13 @@ def always_fails(tiling: Tiling, shapes: Sequence[OtherShape]) -> bool:
 
 
 def noise_reach(shapes: Sequence[OtherShape]) -> float:
-    """By what share one run can make a tiling seem slower than an equal one."""
+    """Returns the share by which one run can make a tiling seem slower than an equal one."""
     known = [each.noise for each in shapes if each.noise is not None]
     return _DEVIATIONS * median(known) if known else math.inf
 
 
 def screenings_needed(shapes: Sequence[OtherShape], repeats: int) -> int:
-    """On a quiet device, one run of each finalist finds the leader."""
+    """Returns the runs of each finalist. On a quiet device, one finds the leader."""
     return 1 if noise_reach(shapes) < _NEAR_ENOUGH else repeats
 
 

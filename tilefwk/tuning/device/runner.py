@@ -1,274 +1,74 @@
-"""One kernel's runs on the device. Each is stored at once, and none is ever paid for twice."""
+"""The seam of the device loop: whatever can run one candidate of one kernel is a `Runner`."""
 
-import random
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from tilefwk.cache.key import canonical_json, digest
 from tilefwk.kinds.template import Template
-from tilefwk.space import Tiling
-from tilefwk.storage.database import Database
-from tilefwk.storage.measurements import Measurement, read_measurements, save_measurement
-from tilefwk.tuning.device.command import RunFailedError
-from tilefwk.tuning.device.device import Device
-from tilefwk.tuning.device.requests import harness_request, request_for
-
-SCREENING = "screening"
-CHECKS = "checks"  # runs made only so that the check has a result to judge
-_DOUBTED = "doubted"  # in place of a check's digest, so that any check judges it again
-_ELSEWHERE = "device "  # begins the name of a series that another device ran
-_AFTER_FAILURES = "after failures"
-_SUSPICIOUS_FAILURES = 3  # in a row
-_DIED = "the process died while the callable ran"
-_DIED_AMONG_OTHERS = f"{_DIED} on several devices; the next tune tries it once more"
-_OTHER_PROGRAM = (
-    "times that another command measured are reused; give a new --toolchain tag to measure anew"
-)
+from tilefwk.space import Tiling, TilingFields
 
 
-class OutOfRunsError(Exception):
-    """The kernel's share of the budget is spent."""
+class RunFailedError(Exception):
+    """One run gave no time. It costs that candidate, and never ends the tune.
+
+    If the output was wrong, the message begins with `storage.measurements.WRONG_RESULT`.
+    """
+
+    @classmethod
+    def of(cls, error: BaseException) -> "RunFailedError":
+        return cls(f"raised {type(error).__name__}: {str(error)[:200]}")
 
 
-class NoBaselineError(Exception):
-    """The baseline gave no time, so nothing can be compared with it."""
+@dataclass(frozen=True)
+class Run:
+    """What a runner is asked for, while the device is held for it."""
+
+    tiling: Tiling
+    device: str
+    wants_check: bool  # false once this tiling's output has been judged in this tune
+    to_beat_us: float
+    """The best time so far. A run that is clearly slower may stop early and give its estimate.
+
+    It is infinite for the baseline and in a confirmation, whose runs have to be whole.
+    """
+    locks: tuple[int, ...]  # open files; a child that inherits them holds the device if we die
+    on_poll: Callable[[], None]  # to be called while waiting; it raises once the tune is stopped
 
 
-class KernelRunner:
-    """Runs belong to a named series: the screening, or one leader's confirmation."""
+@dataclass(frozen=True)
+class Reading:
+    time_us: float  # less is better
+    is_checked: bool = False  # the output was judged, and is right
+    figures: Mapping[str, float] = field(default_factory=dict)  # stored, but never compared
+    warning: str = ""  # logged once
 
-    def __init__(
-        self,
-        template: Template[Any],
-        device: Device,
-        database: Database,
-        *,
-        stored_under: str,
-        asked_by: str,
-        most_runs: int,
-        seed: int,
-    ) -> None:
-        self.template, self._device, self._database = template, device, database
-        self._stored_under, self._asked_by, self._seed = stored_under, asked_by, seed
-        self._last_run = device.runs + most_runs
-        self._program = device.settings.measure_digest
-        self._request = harness_request if device.settings.installation else request_for
-        self._check = device.settings.check_digest
-        self._checked_now: set[Tiling] = set()
-        self.overturned = 0  # tilings that had run well, and have now given a wrong result
-        self._candidate_hashes: dict[Tiling, str] = {}
-        self._baseline: Tiling | None = None
-        self.has_worked = False  # in this tune
-        self._recent_failures: list[Tiling] = []  # failed since the last run that worked
-        stored = read_measurements(database, stored_under)
-        self._wrong = {each.candidate_hash: each for each in stored if each.is_wrong}
-        self._died_once = {m.candidate_hash for m in stored if m.failure == _DIED_AMONG_OTHERS}
-        self._stored = {
-            each.candidate_hash: _without_failure(each) if self._deserves_retry(each) else each
-            for each in stored
-        }
-        if any(each.samples_us and each.program != self._program for each in self.measurements):
-            device.warn_once("program", _OTHER_PROGRAM)
 
-    # What is known
+class Runner(ABC):
+    program_digest = ""
+    """Names what runs. Failures that were stored under another name are tried again."""
+    check_digest = ""
+    """Names the judge of outputs, if there is one. What another has judged is judged again."""
+    is_in_process = False
+    """Whether a crash takes this process with it, so that it must be recorded in advance."""
 
-    @property
-    def measurements(self) -> list[Measurement]:
-        return list(self._stored.values())
+    def __init__(self, template: Template[Any]) -> None:
+        self.template = template
 
-    def measurement(self, tiling: Tiling) -> Measurement:
-        name = self.candidate_hash(tiling)
-        fields = self.template.describe(tiling)
-        return self._stored.get(name) or Measurement(name, fields, self._asked_by, self._program)
+    @abstractmethod
+    def run(self, run: Run) -> Reading:
+        """Runs one tiling once. Raises RunFailedError if that gives no time, or a wrong output."""
+
+    def describe(self, tiling: Tiling) -> TilingFields:
+        return self.template.describe(tiling)
 
     def candidate_hash(self, tiling: Tiling) -> str:
-        """By its bytes; a custom kernel's by its values, as its bytes shift when a list grows."""
-        if tiling not in self._candidate_hashes:
-            template = self.template
-            self._candidate_hashes[tiling] = digest(
-                template.launch(tiling).to_bytes().hex()
-                if template.op.has_model
-                else canonical_json(template.describe(tiling))
-            )
-        return self._candidate_hashes[tiling]
+        """Returns what a tiling's runs are stored under. Tilings of one hash share their runs.
 
-    def has_failed(self, tiling: Tiling) -> bool:
-        return self.measurement(tiling).failure is not None
-
-    def is_wrong(self, tiling: Tiling) -> bool:
-        return self.measurement(tiling).is_wrong
-
-    def is_ours(self, tiling: Tiling) -> bool:
-        """Whether this very search asked for it, now or before a break."""
-        return self.measurement(tiling).asked_by == self._asked_by
-
-    def samples_us(self, tiling: Tiling, series: str) -> list[float]:
-        known = self.measurement(tiling)
-        return known.samples_us if series == SCREENING else known.later_us.get(series, [])
-
-    def first_run_us(self, tiling: Tiling) -> float | None:
-        return None if self.has_failed(tiling) else self.samples_us(tiling, SCREENING)[0]
-
-    # Running
-
-    def leave_other_devices(self) -> None:
-        """Times of two devices do not compare. They are kept, but decide nothing here."""
-        for each in self.measurements:
-            if each.device not in ("", self._device.name):
-                series = {SCREENING: each.samples_us} | each.later_us
-                kept: dict[str, list[float]] = defaultdict(list)
-                for name, times_us in series.items():
-                    is_filed = name == CHECKS or name.startswith(_ELSEWHERE)
-                    kept[name if is_filed else f"{_ELSEWHERE}{each.device}: {name}"] += times_us
-                moved = replace(each, samples_us=[], later_us=dict(kept), device="")
-                self.save(moved if each.is_wrong else _without_failure(moved))
-
-    def start_with(self, baselines: Sequence[Tiling]) -> Tiling:
-        """The first that runs. It goes before any candidate, so a broken command costs none.
-
-        When all have failed before, they are tried again: the user may have mended the command.
+        It is taken from the launch's bytes; without a model, from the values, because a custom
+        kernel's bytes shift when one of its lists grows.
         """
-        if all(map(self.has_failed, baselines)):
-            for baseline in baselines:
-                self.save(_without_failure(self.measurement(baseline)))
-        for baseline in baselines:
-            if self.run_once(baseline) is not None:
-                self._baseline = baseline
-                return baseline
-        raise NoBaselineError(self.measurement(baselines[0]).failure)
-
-    def run_once(self, tiling: Tiling) -> float | None:
-        """The time of its first run, which is made now if it is due; None if it has failed."""
-        self.take_turns([tiling], SCREENING, [1])
-        return self.first_run_us(tiling)
-
-    def take_turns(self, tilings: Sequence[Tiling], series: str, blocks: Sequence[int]) -> None:
-        """For each block, so many runs of each tiling, less those that the series already has.
-
-        A block's order is drawn from the seed, so that no drift can keep in step with it. It stops
-        if the first tiling fails.
-        """
-        turns: Counter[Tiling] = Counter()
-        for number, size in enumerate(blocks):
-            order = list(tilings) * size
-            if number or series != SCREENING:  # the likeliest go first, as the budget may end
-                random.Random(f"{self._seed} {self._stored_under} {series} {number}").shuffle(order)
-            for tiling in order:
-                turns[tiling] += 1
-                is_short = len(self.samples_us(tiling, series)) < turns[tiling]
-                if (is_short or self._is_unchecked(tiling)) and not self.has_failed(tiling):
-                    self._run(tiling, series if is_short else CHECKS)
-                    self._recheck_baseline(tiling)
-                if self.has_failed(tilings[0]):
-                    return
-
-    def passes_check(self, tiling: Tiling) -> bool:
-        """As the check is now, which no digest can tell: it may read anything.
-
-        Once it rejects what it has passed before, none of its earlier verdicts is trusted.
-        """
-        if self._check and tiling not in self._checked_now and not self.has_failed(tiling):
-            self._run(tiling, CHECKS)
-            self._recheck_baseline(tiling)
-        return not self.has_failed(tiling)
-
-    def clear_failure(self, tiling: Tiling) -> None:
-        """The fault may not be its own. A wrong result stands until the next tune has tried it."""
-        known = self.measurement(tiling)
-        doubted = replace(known, program="", checked_by=known.checked_by and _DOUBTED)
-        self.save(doubted if self.is_wrong(tiling) else _without_failure(known))
-
-    def _recheck_baseline(self, tiling: Tiling) -> None:
-        """If the baseline fails too, the fault lies with the device or the command."""
-        if not self.has_failed(tiling):
-            self.has_worked, self._recent_failures = True, []
-        elif tiling == self._baseline:
-            for failed in self._recent_failures:
-                self.clear_failure(failed)
-            raise NoBaselineError(self.measurement(tiling).failure)
-        elif self._baseline:
-            self._recent_failures.append(tiling)
-            if not self.has_worked or len(self._recent_failures) >= _SUSPICIOUS_FAILURES:
-                self._run(self._baseline, _AFTER_FAILURES)
-                self._recheck_baseline(self._baseline)
-
-    def _run(self, tiling: Tiling, series: str) -> None:
-        if self._device.runs >= self._last_run:
-            raise OutOfRunsError
-        check = tiling not in self._checked_now
-        before = after = replace(self.measurement(tiling), program=self._program)
-        judged = replace(before, checked_by=self._check or before.checked_by)
-        if series != CHECKS:
-            judged = replace(judged, device=self._device.name)
-
-        def blame_in_advance() -> None:
-            """A callable's crash takes us with it. A tiling that has run before is no suspect."""
-            settings = self._device.settings
-            if callable(settings.measure) and not before.all_samples_us:
-                is_sure = not settings.devices[1:] or before.candidate_hash in self._died_once
-                self.save(replace(judged, failure=_DIED if is_sure else _DIED_AMONG_OTHERS))
-
-        try:
-            request = self._request(self.template, tiling)
-            time_us = self._device.run(request, check, blame_in_advance)
-            self._checked_now.add(tiling)
-            self._wrong.pop(before.candidate_hash, None)
-            samples_us = [*self.samples_us(tiling, series), time_us]
-            if series == SCREENING:
-                after = replace(judged, samples_us=samples_us)
-            else:
-                after = replace(judged, later_us=before.later_us | {series: samples_us})
-        except RunFailedError as failure:
-            reason = "".join(each if each.isprintable() else " " for each in str(failure))
-            after = replace(judged, failure=reason)
-            self.overturned += after.is_wrong and bool(before.all_samples_us)
-        finally:
-            self.save(after)
-
-    def save(self, measurement: Measurement) -> None:
-        """In the store, a wrong result stands until that tiling has run well."""
-        written = measurement
-        if measurement.is_wrong:
-            self._wrong[measurement.candidate_hash] = measurement
-        elif wrong := self._wrong.get(measurement.candidate_hash):
-            written = replace(
-                measurement,
-                failure=wrong.failure,
-                checked_by=wrong.checked_by,
-                program=wrong.program,
-            )
-        with self._database.writing() as connection:
-            save_measurement(connection, self._stored_under, written)
-        self._stored[measurement.candidate_hash] = measurement
-
-    def _is_unchecked(self, tiling: Tiling) -> bool:
-        if self._check and self.overturned:
-            return tiling not in self._checked_now
-        return self._check not in ("", self.measurement(tiling).checked_by)
-
-    def _deserves_retry(self, stored: Measurement) -> bool:
-        """On request, or under another command. Only a check can clear what a check found wrong."""
-        if stored.failure in (None, _DIED_AMONG_OTHERS):
-            return bool(stored.failure)
-        if stored.is_wrong and stored.checked_by not in ("", self._check):
-            return bool(self._check)
-        return self._device.settings.retry_failed or stored.program != self._program
-
-
-def device_of(stored: Sequence[Measurement]) -> str | None:
-    """The device whose times a kernel's search would go on from."""
-    return next((each.device for each in stored if each.device and each.samples_us), None)
-
-
-def counted_runs(stored: Sequence[Measurement]) -> int:
-    """The runs that a kernel's searches have taken."""
-    return sum(
-        len(each.all_samples_us) - len(each.later_us.get(CHECKS, ())) + bool(each.failure)
-        for each in stored
-    )
-
-
-def _without_failure(measurement: Measurement) -> Measurement:
-    return replace(measurement, failure=None, checked_by="")
+        if self.template.op.has_model:
+            return digest(self.template.launch(tiling).to_bytes().hex())
+        return digest(canonical_json(self.describe(tiling)))

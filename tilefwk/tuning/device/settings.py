@@ -1,6 +1,9 @@
 """What `tune --measure` or `tune --on-device` is told."""
 
+import os
 import re
+import shlex
+import shutil
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,7 +15,7 @@ from tilefwk.base.errors import InputError
 from tilefwk.base.limits import MAX_DEVICE_RUNS
 from tilefwk.cache.key import digest
 from tilefwk.search.settings import require_integer
-from tilefwk.tuning.device.command import command_words
+from tilefwk.tuning.device.device import machine_name
 from tilefwk.tuning.device.installation import HARNESS, Installation, find_installation
 
 Request: TypeAlias = dict[str, Any]
@@ -22,6 +25,7 @@ Program: TypeAlias = str | Sequence[str] | Callable[[Request], Any]
 
 ADD_MEASURING = "add --measure COMMAND or --on-device"
 HARNESS_DIGEST = digest("on-device")  # the same under any Python's path
+_SHELL_WORDS = {"|", "||", "&&", ";", "&", "<", ">", ">>", "2>", "2>&1"}
 _MOST_REPEATS = 1000
 _DEVICE = re.compile(r"(?!\d*(?:-|\.\.)\d+$)[\w.:-]{1,40}", re.ASCII)  # 0-3 would pass for one name
 _MOST_DEVICES = 64
@@ -75,7 +79,7 @@ class MeasureSettings:
 
     @cached_property
     def check_digest(self) -> str:
-        """With the files that a command names, so that a mended script clears what it rejected."""
+        """Covers the files that the check names too, so a mended script clears what it rejected."""
         check = self.check
         if check is None or callable(check):
             return program_digest(check)
@@ -83,6 +87,29 @@ class MeasureSettings:
             Path(self.folder or "", word) for word in command_words(check, "check", self.folder)
         )
         return digest(repr([check, *map(_contents, named)]))
+
+
+def command_words(command: object, place: str, folder: str | None) -> list[str]:
+    """Splits a command. Raises InputError unless its first word is a program that can be run."""
+    if not isinstance(command, str | os.PathLike | list | tuple):
+        raise InputError(f"{command!r} is not valid", "give a command or a callable", place)
+    try:
+        words = shlex.split(command) if isinstance(command, str) else command
+    except ValueError as error:
+        raise InputError(f"the command cannot be read ({error})", "check it", place) from None
+    words = [os.fspath(words)] if isinstance(words, os.PathLike) else list(map(str, words))
+    if words and folder and os.sep in words[0]:
+        words[0] = str(Path(folder, words[0]))
+    if not words or not shutil.which(words[0]):
+        problem = f"there is no executable program {''.join(words[:1])!r}"
+        fix = "check its path and its execute permission"
+        if words and shutil.which(local := f"./{words[0]}"):
+            fix = f"write {local} for the one in this folder"
+        raise InputError(problem, fix, place)
+    if shell_words := _SHELL_WORDS.intersection(words):
+        problem = f"no shell runs the command, so {min(shell_words)!r} would be an argument"
+        raise InputError(problem, "put the line into a script", place)
+    return words
 
 
 def _contents(script: Path) -> bytes:
@@ -111,7 +138,7 @@ def measure_settings(
     on_device: bool = False,
     **options: Any,
 ) -> MeasureSettings | None:
-    """From `tune`'s options, of which those left out are None. None if nothing measures.
+    """Reads `tune`'s options, of which those left out are None. Gives None if nothing measures.
 
     `search_budget` is the search's own, which a custom kernel can only spend on the device.
     """
@@ -132,6 +159,8 @@ def measure_settings(
         is_one = isinstance(devices := fields["device"], str) or not isinstance(devices, Iterable)
         fields["device"] = ",".join(map(str, [devices] if is_one else devices))
     settings = MeasureSettings(measure, **fields)
+    for name in settings.devices:
+        machine_name(name)  # refuses one that is not visible, before any work
     if on_device:
         return replace(settings, installation=find_installation(settings.devices))
     return settings

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from tilefwk.base.arithmetic import Floats
 from tilefwk.kinds.template import Template
-from tilefwk.space import Tiling
+from tilefwk.space import Parameter, Tiling
 from tilefwk.tuning.device.other_shapes import OtherShape, always_fails
-from tilefwk.tuning.device.tiling_grid import TilingGrid
 
 _FAR = 2.0  # octaves, beyond what the change of size explains
 _SMALL_LOSS = 1.03  # a step that lost less is tried again once another parameter has moved
@@ -19,6 +19,7 @@ _LEAST_DRIFT = 0.5  # octaves by which the best tiling may move, however near th
 _SURPRISE = 3.0  # times as far behind the best at one shape as at the other
 _LEAST_LAG = 0.03  # behind the best; smaller lags say nothing about the lie of the space
 _HUMP = 0.1  # steps cannot cross one of this height
+_LONGEST_AXIS = 5.0  # octaves, for a parameter whose values have no logarithm
 
 
 class WarmStart:
@@ -43,7 +44,7 @@ class WarmStart:
         )
 
     def search(self) -> None:
-        """The winners, then steps from the best of them, then a look at the far side."""
+        """Tries the winners, steps on from the best of them, and then looks at the far side."""
         if self._winners[1:]:
             offsets = np.array([shape.offset for shape in self._shapes if shape.winner])
             self._time_us(self._grid.along_trend(self._winners, offsets))
@@ -55,14 +56,15 @@ class WarmStart:
         self.descend()
 
     def descend(self) -> None:
-        """One parameter at a time, until no step that may pay is left."""
+        """Steps along one parameter at a time, until no step that may pay is left."""
         start = None
-        while start != (start := self.best):
+        while start != self.best:
+            start = self.best
             for column in self._columns:
                 self._walk(column)
 
     def trades(self) -> list[Tiling]:
-        """Steps along a ridge, as between two sides of a tile. Steep parameters make ridges."""
+        """Lists steps along a ridge, which steep parameters make, such as a tile's two sides."""
         grid, best = self._grid, self.best
 
         def steepness(column: int) -> float:
@@ -74,13 +76,13 @@ class WarmStart:
         return [each for each in found if each not in self._times_us and self._may_work(each)]
 
     def start_afresh(self) -> None:
-        """The best tiling now lies elsewhere, where no earlier step says anything."""
+        """Descends from a new best tiling, about which no earlier step says anything."""
         self._losses.clear()
         self.descend()
 
     @property
     def is_misled(self) -> bool:
-        """Whether this shape belies the nearest other one, or that one the next."""
+        """Tells whether results carry over badly: from the nearest shape, or to it from the next."""
         best_us = self._time_us(self.best)
         slowdowns = {each: us and us / best_us for each, us in self._times_us.items()}
         here = OtherShape((0.0,) * len(self._shapes[0].offset), self.best, slowdowns)
@@ -89,7 +91,7 @@ class WarmStart:
         return not self._winners or any(self._belies(*pair, is_rugged) for pair in pairs)
 
     def _belies(self, ours: OtherShape, theirs: OtherShape, is_rugged: bool) -> bool:
-        """The winner has jumped, or a tiling has gained or lost more than a drift explains.
+        """Tells whether the winner has jumped, or a tiling moved more than a drift explains.
 
         Steps can be trusted in a smooth space, so there it takes much more to raise a doubt.
         """
@@ -111,7 +113,7 @@ class WarmStart:
         return False
 
     def _is_rugged(self, shape: OtherShape) -> bool:
-        """Along some parameter, a tiling is clearly slower than those on both sides of it."""
+        """Tells whether some tiling is clearly slower than those on both sides of it."""
         lines = defaultdict(list)
         for tiling, slowdown in sorted(shape.slowdowns.items()):
             for at in range(len(tiling)):
@@ -136,7 +138,7 @@ class WarmStart:
         return not always_fails(tiling, self._shapes) and not self._template.violations(tiling)
 
     def _walk(self, column: int) -> None:
-        """Along one parameter for as long as that pays, the likelier way first."""
+        """Steps along one parameter for as long as that pays, the likelier way first."""
         start = self.best
         for step in sorted(self._grid.steps(start, column), key=lambda t: self._slowdown(t) or 1):
             if self._losses.get((column, step[column]), 1.0) > _SMALL_LOSS:
@@ -151,7 +153,7 @@ class WarmStart:
                 return
 
     def _past_limit(self, step: Tiling, column: int) -> float:
-        """A step that is illegal or fails may work if another parameter gives way."""
+        """Times an illegal or failing step again, with another parameter giving way."""
         others = (at for at in self._columns if at != column)
         around = [each for at in others for each in self._grid.steps(step, at)]
         if not self._template.violations(step):  # only runs can tell; most limits are of size
@@ -160,7 +162,7 @@ class WarmStart:
         return next((each for each in times_us if each < math.inf), math.inf)
 
     def _far_side(self) -> Iterator[Tiling]:
-        """The best that other shapes found far from here, and then the farthest from all tried."""
+        """Yields the best that other shapes found far away, then the farthest from all tried."""
         distance = self._grid.distance
         known = [each for shape in self._shapes for each in shape.slowdowns if self._slowdown(each)]
         untried = [each for each in known if each not in self._times_us]
@@ -170,5 +172,50 @@ class WarmStart:
             yield max(untried, key=lambda each: min(distance(each, at) for at in self._times_us))
 
     def _slowdown(self, tiling: Tiling) -> float | None:
-        """At the nearest shape that ran it."""
+        """Returns its time over the best, at the nearest shape that ran it."""
         return next((s.slowdowns[tiling] for s in self._shapes if tiling in s.slowdowns), None)
+
+
+class TilingGrid:
+    """Steps and distances in octaves, since doubling a tile matters about as much at any size."""
+
+    def __init__(self, parameters: Sequence[Parameter]) -> None:
+        self.axes = [each.values for each in parameters]
+        self.is_ordered = [not any(isinstance(v, str) for v in each.labels) for each in parameters]
+        self._places = list(map(_places, parameters))
+
+    def steps(self, start: Tiling, column: int) -> list[Tiling]:
+        """Lists the next value up and the next down; for a choice by name, every other one."""
+        axis, value = self.axes[column], start[column]
+        above, below = [v for v in axis if v > value], [v for v in axis if v < value]
+        values = above[:1] + below[-1:] if self.is_ordered[column] else above + below
+        return [(*start[:column], each, *start[column + 1 :]) for each in values]
+
+    def trades(self, start: Tiling, up: int, down: int) -> list[Tiling]:
+        """Lists a step up in one parameter with a step down in another; none at an end."""
+        raised = (each for each in self.steps(start, up) if each[up] > start[up])
+        return [each for at in raised for each in self.steps(at, down) if each[down] < start[down]]
+
+    def distance(self, ours: Tiling, theirs: Tiling) -> float:
+        gaps = self._place(ours) - self._place(theirs)
+        return float(np.linalg.norm(np.where(self.is_ordered, gaps, gaps != 0)))
+
+    def along_trend(self, tilings: Sequence[Tiling], offsets: Floats) -> Tiling:
+        """Fits a line through these tilings, one at each offset, and returns its tiling at 0."""
+        places = np.array(list(map(self._place, tilings)))
+        centre, middle = offsets.mean(axis=0), places.mean(axis=0)
+        slopes = np.linalg.lstsq(offsets - centre, places - middle, rcond=0.1)[0]
+        wanted = np.where(self.is_ordered, middle - centre @ slopes, places[0])
+        columns = zip(self.axes, self._places, wanted, strict=True)
+        return tuple(axis[np.abs(each - place).argmin()] for axis, each, place in columns)
+
+    def _place(self, tiling: Tiling) -> Floats:
+        columns = zip(tiling, self.axes, self._places, strict=True)
+        return np.array([np.interp(value, axis, places) for value, axis, places in columns])
+
+
+def _places(parameter: Parameter) -> Floats:
+    values = parameter.labels or parameter.values
+    if all(not isinstance(each, str) and each > 0 for each in values):
+        return np.asarray(np.log2(np.array(values, float)))
+    return np.linspace(0, min(len(values) - 1, _LONGEST_AXIS), len(values))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
@@ -14,10 +13,11 @@ from tilefwk.search.evaluator import rank
 from tilefwk.search.kernel import SearchResult
 from tilefwk.serving.plans.kernel import check_launch
 from tilefwk.space import Tiling, as_tiling
-from tilefwk.tuning.device.measure_plan import MeasureJob
+from tilefwk.tuning.device.budget import MeasureJob
+from tilefwk.tuning.device.harness import why_unfit
+from tilefwk.tuning.device.loop import Finalists
 from tilefwk.tuning.device.other_shapes import OtherShape, screenings_needed
-from tilefwk.tuning.device.requests import why_unfit
-from tilefwk.tuning.device.runner import KernelRunner
+from tilefwk.tuning.device.runs import Runs
 from tilefwk.tuning.kernel import search_kernel
 
 _BORROWED = 2  # winners of the nearest shapes
@@ -26,21 +26,14 @@ _SLOWEST = 1.25  # times the model's best: about twice its median error
 _SPEED_WEIGHT = 8  # a tiling that is 9% slower must be twice as far from the others
 
 
-@dataclass(frozen=True)
-class Finalists:
-    tilings: list[Tiling]
-    rejections: dict[str, int]  # of the search that found them, by constraint
-    screenings: int  # runs of each, before the leader is chosen
-
-
 def modelled_finalists(
     job: MeasureJob,
     template: Modelled[Any],
-    runner: KernelRunner,
+    runs: Runs,
     favourite: Tiling | None,
     shapes: Sequence[OtherShape],
 ) -> Finalists:
-    """The simulated winner and those of other shapes, then fast tilings that differ most.
+    """Lists the simulated winner, those of other shapes, and then fast tilings that differ most.
 
     A larger number of candidates only adds to the end of the list.
     """
@@ -50,12 +43,12 @@ def modelled_finalists(
         *filter(None, (each.winner for each in shapes[:_BORROWED])),
     ]
     first += [*template.reference_tilings().values()]
-    seen = {runner.candidate_hash(template.default_tiling())}
+    seen = {runs.candidate_hash(template.default_tiling())}
 
     def is_new_and_sound(tiling: Tiling) -> bool:
-        if runner.candidate_hash(tiling) in seen:
+        if runs.candidate_hash(tiling) in seen:
             return False
-        seen.add(runner.candidate_hash(tiling))
+        seen.add(runs.candidate_hash(tiling))
         try:
             check_launch(template, template.launch(tiling))
         except DamagedEntryError:
@@ -65,7 +58,7 @@ def modelled_finalists(
     others = _far_apart(found, [template.default_tiling(), *first])
     offers = chain(first, (each for each in others if not _did_badly(each, shapes)))
     tilings = list(islice(filter(is_new_and_sound, offers), job.candidates))
-    return Finalists(tilings, found.rejections, screenings_needed(shapes, job.measuring.repeats))
+    return Finalists(tilings, screenings_needed(shapes, job.measuring.repeats), found.rejections)
 
 
 def _did_badly(tiling: Tiling, shapes: Sequence[OtherShape]) -> bool:
@@ -74,7 +67,7 @@ def _did_badly(tiling: Tiling, shapes: Sequence[OtherShape]) -> bool:
 
 
 def _far_apart(found: SearchResult, taken: Sequence[Tiling]) -> Iterator[Tiling]:
-    """The model cannot tell near-equals apart, so its very best are mostly one idea repeated."""
+    """Yields fast tilings that lie far apart, as the model's very best are mostly one idea."""
     rows = rank(found.tilings, found.times_us, _POOL)
     rows = rows[found.times_us[rows] <= _SLOWEST * found.times_us[rows[0]]]
     tilings, times_us = found.tilings[rows], found.times_us[rows] + math.ulp(1.0)

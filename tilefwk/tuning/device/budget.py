@@ -20,13 +20,13 @@ from tilefwk.serving.plans.keys import baseline_key, measured_key, measurements_
 from tilefwk.storage.database import Database
 from tilefwk.storage.measurements import Measurement, read_measurements
 from tilefwk.storage.searches import SearchRecord, read_searches
-from tilefwk.tuning.device.confirmation import confirmation_runs
-from tilefwk.tuning.device.requests import harness_candidates, why_unreached
-from tilefwk.tuning.device.runner import counted_runs
+from tilefwk.tuning.device.harness import harness_candidates, why_unreached
+from tilefwk.tuning.device.loop import MOST_FINALISTS
+from tilefwk.tuning.device.runs import counted_runs
 from tilefwk.tuning.device.settings import MeasureSettings
+from tilefwk.tuning.device.verdict import confirmation_runs
 from tilefwk.tuning.kernel import KernelJob
 
-CUSTOM_FINALISTS = 5  # of a custom kernel's search, which are screened with repeats
 _CHOSEN = ("seed", "sampler", "algo", "calibration", "repeats", "command", "check")
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class MeasureJob:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """All that makes this search on the device differ from another of the same kernel."""
+        """Holds all that makes this search on the device differ from another of the same kernel."""
         kernel, search = self.kernel, self.kernel.search
         proposer: dict[str, Any] = {"seed": search.seed, "seconds": search.seconds}
         if kernel.op.has_model:
@@ -64,7 +64,7 @@ class MeasureJob:
 
     @property
     def extra_candidates(self) -> int:
-        """Those that make up for a misled start, as far as a whole confirmation still fits."""
+        """Counts those that make up for a misled start, as far as a confirmation still fits."""
         spare = self.most_runs - 1 - self.candidates - 2 * confirmation_runs(self.measuring.repeats)
         return max(0, min(self.measuring.extra_candidates, spare))
 
@@ -90,7 +90,7 @@ class MeasurePlan:
         return list(filter(self.needs_device, self.jobs))
 
     def needs_device(self, job: MeasureJob) -> bool:
-        """A finished search's winner still has to pass the check as it is now."""
+        """Tells whether it must run. A finished search's winner still has to pass the check."""
         return not job.is_done or self.settings.check is not None
 
 
@@ -100,7 +100,7 @@ def plan_measurements(
     database: Database,
     entries: EntryReader,
 ) -> MeasurePlan:
-    """`kernels` come with their counts."""
+    """Plans these kernels, which come with their counts, the costliest first."""
     if not kernels:
         log.warning("there is nothing to measure: pinned kernels are not tuned")
     ordered = [kernel for kernel, _ in sorted(kernels, key=lambda each: -_cost_us(*each))]
@@ -125,12 +125,12 @@ def plan_in_order(
 
 
 def why_left_alone(kernel: KernelJob, settings: MeasureSettings) -> str:
-    """A user's command is taken to run any kernel; the shipped harness does not."""
+    """Says why the harness cannot run a kernel. A user's command is taken to run any."""
     return why_unreached(template_for(kernel.op, kernel.target)) if settings.installation else ""
 
 
 def _why_kept(kernel: KernelJob, settings: MeasureSettings, entries: EntryReader) -> str:
-    """The harness could not run such a winner again, and would put the default in its place."""
+    """Says why a winner stays: the harness cannot run it, and would store the default."""
     op, target = kernel.op, kernel.target
     held = settings.installation and entries.stored(op, target, measured_key(kernel.key, target))
     is_kept = held and held.apply not in ("none", "bank", "order")
@@ -148,7 +148,7 @@ def require_budget(settings: MeasureSettings) -> None:
 def extended(
     plan: MeasurePlan, database: Database, entries: EntryReader | None = None, *, is_idle: bool
 ) -> MeasurePlan:
-    """With the next kernels that fit. A share is cut only when no other job can give runs back."""
+    """Adds the next kernels that fit. A share is cut only when no other job can give runs back."""
     jobs, runs_left, settings = [], plan.runs_left, plan.settings
     entries = entries or EntryReader(database)
     for kernel in plan.left_out:
@@ -168,7 +168,7 @@ def charged_runs(job: MeasureJob, database: Database) -> int:
 
 
 def _cost_us(kernel: KernelJob, count: int) -> float:
-    """A custom kernel of unknown cost goes first: without the device it gets nothing at all."""
+    """Returns its time in all. An unknown one is infinite: only the device can tune that kernel."""
     if kernel.op.measured_us:
         return count * kernel.op.measured_us
     plan = untuned_plan(kernel.op, kernel.target, kernel.key)
@@ -196,8 +196,8 @@ def _share(kernel: KernelJob, settings: MeasureSettings, runs_left: int) -> Meas
 
 
 def _needed_runs(kernel: KernelJob, settings: MeasureSettings, candidates: int) -> int:
-    """One run of each candidate, the repeats of the finalists and the baseline, a confirmation."""
-    finalists = candidates if kernel.op.has_model else min(candidates, CUSTOM_FINALISTS)
+    """Counts a run of each candidate, the repeats of the best and the baseline, a comparison."""
+    finalists = candidates if kernel.op.has_model else min(candidates, MOST_FINALISTS)
     repeats = settings.repeats
     return candidates + finalists * (repeats - 1) + repeats + confirmation_runs(repeats)
 
@@ -211,10 +211,11 @@ def _is_done(job: MeasureJob, database: Database, entries: EntryReader) -> bool:
 
 
 def _covers(made: SearchRecord, wanted: dict[str, Any]) -> bool:
-    """By what the user chose, so that no release with another model or default costs a run."""
-    # Format 1 did not record the calibration.
-    had: dict[str, Any] = {"calibration": wanted.get("calibration")} | made.settings
-    most_runs = made.settings.get("most_runs", 0)
+    """Tells whether an earlier search did all that is wanted.
+
+    Only the user's own choices are compared, so a release with another default costs no run.
+    """
+    had, most_runs = made.settings, made.settings.get("most_runs", 0)
     return bool(
         all(had.get(name) == wanted.get(name) for name in _CHOSEN)
         and had.get("candidates", 0) >= wanted["candidates"]

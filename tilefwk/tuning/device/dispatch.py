@@ -1,11 +1,15 @@
-"""The step of a tune that runs on the devices. It stays in the process that owns the store."""
+"""Which device takes which kernel of a tune. This stays in the process that owns the store.
+
+A baseline that fails shows a fault of the kernel or of the device. Another device tells which.
+"""
 
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from typing import Generic, TypeVar
 
 from tilefwk.base.errors import located
 from tilefwk.serving.plans.keys import measurements_hash
@@ -13,13 +17,15 @@ from tilefwk.serving.plans.results import DeviceUse, Failure
 from tilefwk.storage.database import Database
 from tilefwk.storage.measurements import read_measurements
 from tilefwk.storage.runs import add_progress
-from tilefwk.tuning.device.assignment import Assignment, Assignments
+from tilefwk.tuning.device.budget import MeasureJob, MeasurePlan, charged_runs, extended
 from tilefwk.tuning.device.device import Device, open_devices
-from tilefwk.tuning.device.measure_plan import MeasureJob, MeasurePlan, charged_runs, extended
-from tilefwk.tuning.device.measured_kernel import check_served, measure_kernel
-from tilefwk.tuning.device.runner import NoBaselineError, OutOfRunsError, device_of
+from tilefwk.tuning.device.kernel_tune import check_served, measure_kernel
+from tilefwk.tuning.device.runs import NoBaselineError, OutOfRunsError, device_of
 from tilefwk.tuning.kernel import KernelJob
 
+JobT = TypeVar("JobT")
+
+_MOST_FAILURES = 2  # kernels in a row that fail on a device before it gets no new one
 _OVER_BUDGET = "the budget of device runs does not reach this far; raise --measure-budget"
 
 log = logging.getLogger(__name__)
@@ -28,14 +34,14 @@ log = logging.getLogger(__name__)
 def measure_kernels(
     plan: MeasurePlan, database: Database, run_id: int, on_done: Callable[[int], None]
 ) -> DeviceUse:
-    with open_devices(plan.settings) as devices:
-        work = Measuring(plan, devices, database)
+    with open_devices(plan.settings.devices) as devices:
+        work = Dispatcher(plan, devices, database)
         work.run(run_id, on_done)
         return work.conclude()
 
 
 def device_use(plan: MeasurePlan, database: Database) -> DeviceUse:
-    """Failures of earlier runs are listed too: a tiling never vanishes without its reason."""
+    """Lists the plan's failures, earlier ones too: no tiling vanishes without its reason."""
     kernels = [*(job.kernel for job in plan.jobs), *plan.left_out]
     ops = {measurements_hash(each.op, each.target): each.op for each in kernels}
     failures = tuple(
@@ -56,7 +62,7 @@ def device_use(plan: MeasurePlan, database: Database) -> DeviceUse:
     )
 
 
-class Measuring:
+class Dispatcher:
     """Each device measures one kernel at a time. Runs that a kernel saves go to further kernels.
 
     All of this is kept by the calling thread; a device's thread only runs `measure_kernel`.
@@ -116,7 +122,7 @@ class Measuring:
         return True
 
     def conclude(self) -> DeviceUse:
-        """With a check, what is served for the kernels that got no winner has to pass it too."""
+        """Reports the devices' use, after checking what the kernels without a winner are served."""
         plan, set_aside = self._plan, self._assignments.set_aside
         unmeasured = self.failed + [(kernel, _OVER_BUDGET) for kernel in self._out_of_runs]
         warnings = self.set_aside_warnings
@@ -124,7 +130,7 @@ class Measuring:
             device = min(self._devices, key=lambda each: each.name in set_aside)
             for kernel in (*(kernel for kernel, _ in unmeasured), *plan.left_out):
                 runs_left = plan.settings.budget - self.runs
-                if fault := check_served(kernel, device, self._database, runs_left):
+                if fault := check_served(kernel, plan.settings, device, self._database, runs_left):
                     warnings.append(f"{kernel.op.label}: the tiling that is served {fault}.")
         use = device_use(plan, self._database)
         return replace(
@@ -140,7 +146,8 @@ class Measuring:
     def _admit(self, jobs: Iterable[MeasureJob]) -> None:
         for job in jobs:
             self._granted[job.key.hash] = job.most_runs
-            home = device_of(job.stored_runs(self._database))
+            card = device_of(job.stored_runs(self._database))
+            home = next((each.name for each in self._devices if each.machine_name == card), None)
             self._assignments.waiting.append(Assignment(job, job.key.family_hash, home))
 
     def _start(self, job: MeasureJob, device: Device) -> None:
@@ -174,3 +181,69 @@ class Measuring:
     def _grant(self, job: MeasureJob, runs: int) -> None:
         runs_left = self._plan.runs_left + self._granted[job.key.hash] - runs
         self._plan, self._granted[job.key.hash] = replace(self._plan, runs_left=runs_left), runs
+
+
+@dataclass(eq=False)
+class Assignment(Generic[JobT]):
+    job: JobT
+    family: str  # kernels of one family learn from each other
+    home: str | None  # the device that has its earlier runs
+    failures: dict[str, str] = field(default_factory=dict)  # by device: why its baseline failed
+
+
+class Assignments(Generic[JobT]):
+    def __init__(self, devices: Sequence[str]) -> None:
+        self.waiting: list[Assignment[JobT]] = []
+        self.running: dict[str, Assignment[JobT]] = {}
+        # Since the device's last success, less those that turned out to fail everywhere.
+        self._failed: dict[str, list[Assignment[JobT]]] = {device: [] for device in devices}
+
+    @property
+    def set_aside(self) -> dict[str, str]:
+        """Gives the suspect devices, each with its last failure. It is final once all is done."""
+        return {
+            device: failed[-1].failures[device]
+            for device, failed in self._failed.items()
+            if self._is_suspect(device)
+        }
+
+    def take(self, device: str) -> Assignment[JobT] | None:
+        """Takes one of its own kernels, else one that has no running relative to learn from."""
+        families = {each.family for each in self.running.values()}
+        allowed = (each for each in self.waiting if self._may_take(device, each))
+        taken = min(allowed, key=lambda a: (a.home != device, a.family in families), default=None)
+        if taken:
+            self.waiting.remove(taken)
+            self.running[device] = taken
+        return taken
+
+    def finish(self, device: str) -> None:
+        del self.running[device]
+        self._failed[device].clear()
+
+    def fail(self, device: str, reason: str) -> bool:
+        """Records a failed baseline, and tells whether its kernel now waits for another device."""
+        failed = self.running.pop(device)
+        failed.failures[device], failed.home = reason, None
+        self._failed[device].append(failed)
+        if len(failed.failures) < len(self._failed):
+            self.waiting.insert(0, failed)
+            return True
+        for others in self._failed.values():
+            others[:] = [each for each in others if each is not failed]
+        return False
+
+    def _may_take(self, device: str, waiting: Assignment[JobT]) -> bool:
+        """Tells whether it may. A suspect device tries a kernel last, and so may be cleared."""
+        untried = self._failed.keys() - waiting.failures.keys()
+        if self._is_suspect(device):
+            return (
+                device in untried and bool(waiting.failures) and all(map(self._is_suspect, untried))
+            )
+        home = waiting.home
+        return device in untried and (
+            home == device or home not in untried or self._is_suspect(home)
+        )
+
+    def _is_suspect(self, device: str) -> bool:
+        return len(self._failed[device]) >= _MOST_FAILURES
