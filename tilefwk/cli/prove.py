@@ -62,9 +62,7 @@ def prove_bank(
     records, ops = loadable_records(folder, target.chip), load(path, soc).ops if path else ()
     proofs = []
     with open_devices(settings.devices) as (own,):
-        for proof in prove_records(
-            records, folder, ops, target, settings, own
-        ):  # each takes minutes
+        for proof in prove_records(records, folder, ops, target, settings, own):
             proofs.append(proof)
             done = f"{len(proofs)} of {len(records)}: {proof.name[:60]}: {proof.verdict}"
             print(printable(done), file=sys.stderr)

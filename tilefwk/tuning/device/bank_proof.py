@@ -146,9 +146,7 @@ def _prove(template: BankForm[Any], runs: Runs, repeats: int) -> RecordProof:
         verdict = TIE
     else:
         verdict = FASTER if made.is_faster else "slower" if made.is_slower else "unsteady"
-    note = f"its runs vary by {made.noise:.0%}, so chance may explain that" * (
-        verdict == "unsteady"
-    )
+    note = f"runs vary by {made.noise:.0%}, so that may be chance" * (verdict == "unsteady")
     times = made.baseline_us, made.time_us, made.gain
     return RecordProof(name, verdict, took_effect, True, *times, note)
 

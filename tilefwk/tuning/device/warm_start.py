@@ -82,7 +82,7 @@ class WarmStart:
 
     @property
     def is_misled(self) -> bool:
-        """Tells whether results carry over badly: from the nearest shape, or to it from the next."""
+        """Tells whether results carry over badly: to this shape, or to the nearest one."""
         best_us = self._time_us(self.best)
         slowdowns = {each: us and us / best_us for each, us in self._times_us.items()}
         here = OtherShape((0.0,) * len(self._shapes[0].offset), self.best, slowdowns)
