@@ -5,10 +5,11 @@ formats. It leaves a damaged row as it is, for `cache verify` to find.
 """
 
 import json
-from contextlib import suppress
 
 import sqlalchemy as sa
 from alembic import op
+
+from tilefwk.cache.key import digest
 
 revision = "0003"
 down_revision = "0002"
@@ -24,11 +25,17 @@ def _extend_device_runs(connection: sa.Connection) -> None:
     op.add_column(
         "tilefwk_measurements", sa.Column("figures", sa.JSON(), nullable=False, server_default="{}")
     )
-    keys = sa.column("hash"), sa.column("search_key")
-    searches = sa.table("tilefwk_searches", *keys, sa.column("settings", sa.JSON()))
-    texts = sa.select(*keys, sa.cast(searches.c.settings, sa.Text))
-    for entry_hash, search_key, text in connection.execute(texts).all():
-        if '"most_runs"' in text and '"algo"' in text:
-            with suppress(ValueError, TypeError):
-                row = searches.update().where(keys[0] == entry_hash, keys[1] == search_key)
-                connection.execute(row.values(settings={"calibration": ""} | json.loads(text)))
+    query = sa.text(
+        "SELECT hash, search_key, settings, evaluations, summary, checksum FROM tilefwk_searches"
+        " WHERE CAST(settings AS TEXT) LIKE '%most_runs%'"
+    ).columns(settings=sa.JSON, summary=sa.JSON)
+    change = sa.text(
+        "UPDATE tilefwk_searches SET settings = :settings, checksum = :checksum"
+        " WHERE hash = :hash AND search_key = :key"
+    ).bindparams(sa.bindparam("settings", type_=sa.JSON))
+    for *fields, checksum in connection.execute(query).all():
+        is_sound = checksum == digest(json.dumps(fields, default=str))
+        if is_sound and "algo" in fields[2]:  # only a model's search has one
+            fields[2] = settings = {"calibration": ""} | fields[2]
+            row = {"hash": fields[0], "key": fields[1], "checksum": digest(json.dumps(fields))}
+            connection.execute(change, row | {"settings": settings})
