@@ -74,11 +74,12 @@ def test_deepseek_has_mla_dense_layers_and_experts(ops):
     assert found["decode b16 gate_up_proj"].count == 3
     assert found["decode b16 shared down_proj"].count == 58
     experts = found["decode b16 experts gate_up_proj"]
-    assert (experts.group_tokens, experts.n) == ((2,) * 8, 4096)  # 4 batches x 16 x 8 / 256
+    # 4 batches of 16 tokens choose 8 of 256 each: 16 rows here, and 87% of the experts are busy.
+    assert (experts.group_tokens, experts.n) == ((3, 3, 2, 2, 2, 2, 2, 0), 4096)
 
 
 def test_a_long_prompt_is_prefilled_in_chunks(ops):
-    op = ops(QWEN, context_lengths=(10**6,))["prefill 1000000 attention kv1000000"]
+    op = ops(QWEN, context_lengths=(10**6,))["prefill 1000000 last chunk attention kv1000000"]
     assert (op.q_lens, op.kv_lens) == (8192, 10**6)
 
 
@@ -112,7 +113,7 @@ def test_load_uses_the_defaults_and_the_result_can_be_written(ops, tmp_path):
         (QWEN, {"batch_sizes": (0,)}, "batch size cannot be 0"),
         (DEEPSEEK, {"expert_parallel": 3}, "256 experts"),
         (DEEPSEEK, {"expert_parallel": 4, "tensor_parallel": 6}, "multiple"),
-        (QWEN | {"model_type": "jamba"}, {}, "does not know the layers"),
+        (QWEN | {"model_type": "jamba", "attn_layer_period": 8}, {}, "attn_layer_period: .*jamba"),
         (QWEN | {"hidden_size": None}, {}, "`hidden_size` is missing"),
         (QWEN | {"num_attention_heads": 0}, {}, "line 1, num_attention_heads"),
         ({"soc": "910B2", "ops": []}, {}, "not a model's config"),

@@ -16,7 +16,8 @@ from tilefwk.workload import load
 
 def attention_counts(workload):
     found = by_name(workload).items()
-    return {name.split(" kv")[0]: op.count for name, op in found if op.kind == "attention"}
+    cores = ((name.split(" kv")[0], op.count) for name, op in found)
+    return {name: count for name, count in cores if name.endswith(("attention", "indexer"))}
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -34,25 +35,25 @@ def test_a_familys_weights_agree_with_its_config(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "attention", "skipped"),
+    ("name", "attention"),
     [
-        ("deepseek_v32", {}, {"indexer": 61, "sparse attention": 61}),
-        ("glm_moe_dsa", {}, {"indexer": 21, "sparse attention": 78}),
-        ("qwen3_next", {"attention": 12}, {"linear attention": 36}),
-        ("minimax", {"attention": 1}, {"linear attention": 3}),
-        ("gpt_oss", {"attention": 12, "windowed attention": 12}, {}),
-        ("gemma3", {"attention": 10, "windowed attention": 52}, {}),
-        ("llama4", {"attention": 12, "chunked attention": 36}, {}),
+        ("deepseek_v32", {"indexer": 61, "sparse attention": 61}),
+        ("glm_moe_dsa", {"indexer": 21, "sparse attention": 78}),
+        ("qwen3_next", {"attention": 12, "linear attention": 36}),
+        ("minimax", {"attention": 1, "linear attention": 3}),
+        ("gpt_oss", {"attention": 12, "windowed attention": 12}),
+        ("gemma3", {"attention": 10, "windowed attention": 52}),
+        ("llama4", {"attention": 12, "chunked attention": 36}),
     ],
 )
-def test_each_layer_is_modelled_as_what_it_is_or_skipped(tmp_path, name, attention, skipped):
+def test_each_layer_is_modelled_as_what_it_is(tmp_path, name, attention):
     workload = read_config(tmp_path, CONFIGS[name])
-    assert (attention_counts(workload), skipped_counts(workload)) == (attention, skipped)
+    assert (attention_counts(workload), skipped_counts(workload)) == (attention, {})
 
 
 def test_fields_outrank_the_model_type(tmp_path, caplog):
     sparse = read_config(tmp_path, CONFIGS["deepseek_v32"] | {"model_type": "deepseek_v3"})
-    assert not attention_counts(sparse) and skipped_counts(sparse)["indexer"] == 61
+    assert attention_counts(sparse) == {"indexer": 61, "sparse attention": 61}
     types = ["full_attention", "mamba", "linear_attention", "mamba"] * 20
     hybrid = read_config(tmp_path, LLAMA_70B | {"layer_types": types})
     assert attention_counts(hybrid) == {"attention": 20}
@@ -62,14 +63,14 @@ def test_fields_outrank_the_model_type(tmp_path, caplog):
 
 def test_linear_layers_under_another_familys_name():
     workload = load(shared("cases/outside/linear_attention_config.json"), "A3")
-    assert attention_counts(workload) == {"attention": 2}
-    assert skipped_counts(workload) == {"linear attention": 6}
+    assert attention_counts(workload) == {"attention": 2, "linear attention": 6}
+    assert not workload.skipped
     assert by_name(workload)["qkv_proj"].n == (2 * 16 + 2 + 2) * 256
 
 
 def test_a_query_sees_only_its_own_chunk(tmp_path):
     workload = read_config(tmp_path, CONFIGS["llama4"], context_lengths=(10_000,))
-    prefill = by_name(workload, "prefill 10000")["chunked attention kv10000"]
+    prefill = by_name(workload, "prefill 10000 last chunk")["chunked attention kv10000"]
     assert (prefill.q_lens, prefill.kv_lens) == ((6384, 1808), (8192, 1808))
     assert by_name(workload)["chunked attention kv10000"].kv_lens == 1808
 
@@ -89,8 +90,8 @@ def test_a_nested_model_takes_its_familys_defaults(tmp_path):
     ("fields", "words"),
     [
         (
-            {"model_type": "qwen3_6"},
-            "does not know the layers of 'qwen3_6'; give tilefwk a profile",
+            {"model_type": "qwen3_6", "loops": 4},
+            "loops: tilefwk knows neither the family 'qwen3_6' nor .*; give tilefwk a profile",
         ),
         ({"mamba_d_state": 16}, "mamba_d_state: this key gives the model layers"),
         ({"linear_num_value_heads": 32}, "`layer_types` is missing"),

@@ -2,24 +2,20 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tilefwk.base.errors import InputError
 from tilefwk.workload.document import Section
-from tilefwk.workload.model.families import FAMILIES, Family
+from tilefwk.workload.model.families import FAMILIES, PLAIN, Family
+from tilefwk.workload.model.known_keys import unknown_key
 
 _NESTED_KEYS = ("text_config", "llm_config", "language_config", "thinker_config")
 _DIFFUSION_KEYS = ("_class_name", "_diffusers_version")
 _MODEL_KEYS = ("model_type", "architectures", "hidden_size", *_NESTED_KEYS, *_DIFFUSION_KEYS)
 _LARGEST_FIGURE = 2**24
+MAX_LAYERS_OR_EXPERTS = 2**14
 _USE_A_PROFILE = "give tilefwk a profile of it, which it can read"
-# Fields that change a model's layers in ways that nothing here reads, whatever its `model_type`.
-_UNMODELLED = re.compile(
-    r"mamba_\w+|ssm_\w+|swa_\w+|altup_\w+|hybrid_\w*pattern|block_configs|layers_block_type"
-    r"|(add_)?cross_attention\w*|is_encoder_decoder|linear_attn_config|compress_ratios"
-    r"|sparse_(attention_)?config|moe_num_experts|zero_expert_num|moe_latent_size|use_cla"
-)
 _OTHER_PARTS = re.compile(r"(vision|visual|audio|speech|talker)(_config)?")
 
 
@@ -28,6 +24,7 @@ class Config:
     sections: tuple[Section, ...]  # the first that has a key gives its value
     wrappers: tuple[Section, ...]  # the multimodal configs around it, the innermost first
     family: Family
+    note: str = ""  # a warning, where the family is not known
 
     def get(self, key: str) -> Any:
         """A null that the file states overrides the family's default."""
@@ -67,11 +64,24 @@ class Config:
             raise self.invalid(key, "give a list, in square brackets")
         return value
 
+    def inside(self, key: str) -> "Config":
+        """Return the config with the fields of this key's mapping ahead of its own."""
+        if not isinstance(section := self.get(key), Section | None):
+            raise self.invalid(key, "give a mapping, in curly brackets")
+        return replace(self, sections=(section, *self.sections)) if section else self
+
+    @property
+    def layers(self) -> int:
+        """Return their number, which a list of single blocks may give alone."""
+        blocks = self.get("layers_block_type") or self.get("hybrid_override_pattern")
+        listed = len(blocks) if isinstance(blocks, str | list) else None
+        return self.figure("num_hidden_layers", default=listed, largest=MAX_LAYERS_OR_EXPERTS)
+
     def of_layer(self, key: str, layer: int) -> Any:
         """An entry of a list with one for each layer; None if there is no such list."""
         if not (entries := self.listed(key)):
             return None
-        if len(entries) < (layers := self.figure("num_hidden_layers")):
+        if len(entries) < (layers := self.layers):
             problem = f"there are {len(entries)} entries for {layers} layers"
             raise InputError(problem, "give one for each layer", self.place(key))
         if not isinstance(entries[layer], str | int):
@@ -113,17 +123,17 @@ def language_model(document: Section) -> Config:
             raise InputError(problem, _USE_A_PROFILE)
         raise InputError("the key `model_type` is missing", "use the model's own config.json")
     name = str(named["model_type"]).strip().lower()
-    if (family := FAMILIES.get(name.removesuffix("_text"))) is None:
+    family, stranger = FAMILIES.get(name.removesuffix("_text")), f"the family {name[:60]!r}"
+    note = f"tilefwk does not know {stranger}, so its layers follow from its fields alone"
+    config = Config((section,), tuple(wrappers), family or PLAIN, "" if family else note)
+    if key := unknown_key(section, is_known_family=family is not None):
+        problem = "this key gives the model layers that tilefwk does not know"
+        if not family:
+            problem = f"tilefwk knows neither {stranger} nor what this key does to its layers"
+        raise InputError(problem, _USE_A_PROFILE, config.place(key))
+    if not family and "hidden_size" not in section:
         place = f"line {named.lines['model_type']}, model_type"
-        raise InputError(
-            f"tilefwk does not know the layers of {name[:60]!r}", _USE_A_PROFILE, place
-        )
-    config = Config((section,), tuple(wrappers), family)
-    for key, value in section.items():
-        is_encoder = key == "use_bidirectional_attention" and value in (True, "all")
-        if is_encoder or (value and _UNMODELLED.fullmatch(key)):
-            problem = "this key gives the model layers that tilefwk does not know"
-            raise InputError(problem, _USE_A_PROFILE, config.place(key))
+        raise InputError(f"tilefwk does not know the layers of {stranger}", _USE_A_PROFILE, place)
     return config
 
 

@@ -33,20 +33,21 @@ def _sizes(
     return dict(zip(keys, (layers, hidden, heads, mlp), strict=True), vocab_size=words, **more)
 
 
-_PLAIN = Family()
+PLAIN = Family()
 _LLAMA = Family(o_bias=True)
-_WINDOWED = _PLAIN.having(use_sliding_window=True)
-_QWEN2 = _PLAIN.having(attention_bias=True)
+_WINDOWED = PLAIN.having(use_sliding_window=True)
+_QWEN2 = PLAIN.having(attention_bias=True)
 _QWEN3 = _LLAMA.having(use_qk_norm=True)
 _QWEN3_NEXT = _QWEN3.having(
     attn_output_gate=True, full_attention_interval=4, head_dim=256, partial_rotary_factor=0.25
 )
-_GLM = _PLAIN.having(attention_bias=True, head_dim=128, partial_rotary_factor=0.5)
-_GLM_MOE = _PLAIN.having(partial_rotary_factor=0.5, first_k_dense_replace=1, n_shared_experts=1)
-_SPARSE = _PLAIN.having(index_topk=2048, first_k_dense_replace=3)
+_GLM = PLAIN.having(attention_bias=True, head_dim=128, partial_rotary_factor=0.5)
+_GLM_MOE = PLAIN.having(partial_rotary_factor=0.5, first_k_dense_replace=1, n_shared_experts=1)
+_SPARSE = PLAIN.having(index_topk=2048, first_k_dense_replace=3)
 _GEMMA = Family(activation="GeGlu").having(head_dim=256, tie_word_embeddings=True)
 _GEMMA2 = replace(_GEMMA, norms=4)
 _GEMMA3 = _GEMMA2.having(use_qk_norm=True, sliding_window_pattern=6, sliding_window=4096)
+_STEP = PLAIN.having(use_qk_norm=True, use_head_wise_attn_gate=True, first_k_dense_replace=3)
 _INTERNLM = Family(aliases={"attention_bias": "bias"}, o_bias=True).having(attention_bias=True)
 
 _FAMILIES = {
@@ -58,12 +59,19 @@ _FAMILIES = {
         _WINDOWED, nested_defaults=_sizes(32, 4096, 32, 14336, 32000, num_key_value_heads=8)
     ),
     "mixtral ministral ministral3 phi3 phi3_v phi4mm phi4_multimodal": _WINDOWED,
-    "deepseek deepseek_v2 deepseek_v3 kimi_k2": _PLAIN,
+    "deepseek deepseek_v2 deepseek_v3 kimi_k2 kimi_k25": PLAIN,
     "deepseek_v32": _SPARSE,
+    "deepseek_v4": PLAIN.having(qk_rope_head_dim=64, index_topk=512),
+    "kimi_linear kimi_k3": PLAIN.having(first_k_dense_replace=1),
+    "nemotron_h": PLAIN.having(mlp_hidden_act="relu2"),
+    "mimo_v2_flash": PLAIN.having(swa_num_key_value_heads=8),
+    "step3p5": _STEP,
+    "step3p7": _STEP.having(num_sliding_attention_heads=96),
     "qwen2 qwen2_moe qwen2_vl qwen2_5_vl qwen2_5_omni": _QWEN2,
     "qwen3 qwen3_vl": _QWEN3.having(head_dim=128),
     "qwen3_moe qwen3_vl_moe qwen3_omni_moe": _QWEN3,
-    "qwen3_next qwen3_5 qwen3_5_moe": _QWEN3_NEXT,
+    "qwen3_next": _QWEN3_NEXT.having(mtp_num_hidden_layers=1),
+    "qwen3_5 qwen3_5_moe": _QWEN3_NEXT,
     "chatglm": replace(
         _GLM.having(attention_bias=False),
         aliases={
@@ -96,12 +104,13 @@ _FAMILIES = {
     ),
     "minimax minimax_m1 minimax_text_01": Family(has_lightning_attention=True),
     "minimax_m2": Family(qk_norm="token").having(use_qk_norm=True, head_dim=128),
+    "minimax_m3 minimax_m3_vl": PLAIN.having(use_qk_norm=True, head_dim=128),
     "phi": Family(norm="layer", norms=1, activation="Gelu", o_bias=True).having(
         attention_bias=True, mlp_bias=True, partial_rotary_factor=0.5
     ),
     "phimoe": replace(_WINDOWED, norm="layer", o_bias=True),
     "internlm internlm2": _INTERNLM,
-    "internlm3 granite": _PLAIN,
+    "internlm3 granite": PLAIN,
     "seed_oss": _QWEN2.having(head_dim=128),
 }
 FAMILIES = {name: family for names, family in _FAMILIES.items() for name in names.split()}

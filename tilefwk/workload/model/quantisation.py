@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilefwk.base.errors import InputError, located
 from tilefwk.base.limits import MAX_WORKLOAD_BYTES
@@ -31,8 +31,9 @@ _GROUP_SIZE = 128  # the default of GPTQ and AWQ
 _MOST_PATTERNS = 1000
 _DESCRIPTION = "quant_model_description.json"  # where msModelSlim lists each tensor's scheme
 
-_ATTENTION = ("self_attn", "attention", "self_attention")
-_MLP = ("mlp", "feed_forward", "block_sparse_moe")
+_ATTENTION = ("self_attn", "attention", "self_attention", "mixer")
+_LATENT = ("self_attn", "attn")
+_MLP = ("mlp", "feed_forward", "block_sparse_moe", "ffn", "mixer")
 _UP, _DOWN = ("gate_proj", "gate_up_proj", "w1", "fc1"), ("down_proj", "w2", "fc2")
 _EXPERTS = [f"{mlp}.experts{one}" for mlp in _MLP for one in ("", ".0")]
 _SHARED = [f"{mlp}.shared_expert{plural}" for mlp in _MLP for plural in ("", "s")]
@@ -42,30 +43,43 @@ _MODULES = {
     for op, parents, names in (
         ("qkv_proj", _ATTENTION, ("q_proj", "qkv_proj", "wqkv", "query_key_value")),
         ("o_proj", _ATTENTION, ("o_proj", "wo", "dense")),
-        ("q_a_proj", ["self_attn"], ["q_a_proj"]),
-        ("q_proj", ["self_attn"], ["q_b_proj", "q_proj"]),
-        ("kv_a_proj", ["self_attn"], ["kv_a_proj_with_mqa"]),
-        ("indexer q_proj", ["self_attn.indexer"], ["wq_b"]),
+        ("q_a_proj", _LATENT, ["q_a_proj", "wq_a"]),
+        ("q_proj", _LATENT, ["q_b_proj", "q_proj", "wq_b"]),
+        ("kv_a_proj", _LATENT, ["kv_a_proj_with_mqa", "wkv"]),
+        ("gate_proj", ["self_attn"], ["g_proj"]),
+        ("indexer q_proj", ["self_attn.indexer", "attn.indexer"], ["wq_b"]),
         ("indexer k_proj", ["self_attn.indexer"], ["wk"]),
         ("linear in_proj", ["linear_attn"], ["in_proj_qkvz", "in_proj_qkv"]),
         ("linear out_proj", ["linear_attn"], ["out_proj"]),
+        ("kimi in_proj", ["self_attn"], ["q_proj"]),
+        ("kimi out_proj", ["self_attn"], ["o_proj"]),
+        ("mamba in_proj", ["mixer"], ["in_proj"]),
+        ("mamba out_proj", ["mixer"], ["out_proj"]),
         ("lightning in_proj", ["self_attn"], ["qkv_proj"]),
         ("lightning out_proj", ["self_attn"], ["out_proj"]),
         ("gate_up_proj", _MLP, _UP),
         ("up_proj", _MLP, ("up_proj", "fc1")),
         ("down_proj", _MLP, _DOWN),
         ("experts gate_up_proj", _EXPERTS, _UP),
+        ("experts up_proj", _EXPERTS, ["up_proj"]),
         ("experts down_proj", _EXPERTS, _DOWN),
         ("shared gate_up_proj", _SHARED, _UP),
+        ("shared up_proj", _SHARED, ["up_proj"]),
         ("shared down_proj", _SHARED, _DOWN),
     )
 }
-_ROOTS = ("model", "model.language_model", "language_model.model")
+_ROOTS = ("model", "model.language_model", "language_model.model", "backbone")
 _ALL_LINEAR_LAYERS = "Linear"
 _IGNORE_KEYS = (
     *("ignore", "ignored_layers", "exclude_modules"),
     *("modules_to_not_convert", "llm_int8_skip_modules"),
 )
+
+
+class _Pattern(NamedTuple):
+    expression: re.Pattern[str]
+    scheme: Scheme
+    layer: int | None = None  # the only one that it can match; a config may have one for each
 
 
 @dataclass
@@ -74,19 +88,22 @@ class Quantisation:
 
     usual: Scheme = field(default_factory=Scheme)
     names: dict[str, Scheme] = field(default_factory=dict)
-    patterns: list[tuple[re.Pattern[str], Scheme]] = field(default_factory=list)
+    patterns: list[_Pattern] = field(default_factory=list)
+    by_op: dict[str, Scheme] = field(default_factory=dict)  # in place of the usual one
     cache_note: str = ""
 
     def of_layer(self, index: int) -> tuple[tuple[str, Scheme], ...]:
-        return tuple((op, self._scheme(index, modules)) for op, modules in _MODULES.items())
+        patterns = [each for each in self.patterns if each.layer in (None, index)]
+        return tuple((op, self._scheme(index, op, patterns)) for op in _MODULES)
 
-    def _scheme(self, index: int, modules: list[str]) -> Scheme:
-        if not self.names and not self.patterns:
-            return self.usual
-        paths = [f"{root}.layers.{index}.{module}" for module in modules for root in _ROOTS]
+    def _scheme(self, index: int, op: str, patterns: list[_Pattern]) -> Scheme:
+        usual = self.by_op.get(op, self.usual)
+        if not self.names and not patterns:
+            return usual
+        paths = [f"{root}.layers.{index}.{module}" for module in _MODULES[op] for root in _ROOTS]
         named = (self.names[part] for path in paths for part in _parts(path) if part in self.names)
-        matched = (scheme for each, scheme in self.patterns if any(map(each.match, paths)))
-        return next(named, None) or next(matched, self.usual)
+        matched = (each.scheme for each in patterns if any(map(each.expression.match, paths)))
+        return next(named, None) or next(matched, usual)
 
     def add(self, module: object, scheme: Scheme) -> None:
         """`module` is a name, a name with `*`, or `re:` and a regular expression."""
@@ -94,10 +111,12 @@ class Quantisation:
         if text == _ALL_LINEAR_LAYERS:
             self.usual = scheme
         elif text.startswith("re:"):
-            self.patterns.append((_pattern(text.removeprefix("re:")), scheme))
+            self.patterns.append(_Pattern(_pattern(text.removeprefix("re:")), scheme))
         elif "*" in text:
+            found = re.search(r"layers\.(\d{1,5})\.", text)
+            layer = int(found[1]) if found else None
             for glob in (f"*{text}", f"*{text}.*"):
-                self.patterns.append((re.compile(fnmatch.translate(glob)), scheme))
+                self.patterns.append(_Pattern(re.compile(fnmatch.translate(glob)), scheme, layer))
         else:
             self.names.setdefault(text.removesuffix(".weight").strip("."), scheme)
         if len(self.patterns) > _MOST_PATTERNS:
@@ -123,6 +142,11 @@ def _pattern(text: str) -> re.Pattern[str]:
     raise InputError(f"the pattern {text[:60]!r} cannot be used", fix)
 
 
+def all_w8a8() -> Quantisation:
+    """Return int8 for every linear layer but the one that the vendor's W8A8 models leave alone."""
+    return Quantisation(W8A8, by_op={"linear out_proj": Scheme()})
+
+
 def read_quantisation(config: Config, folder: Path) -> Quantisation:
     given = config.anywhere("quantization_config", "compression_config")
     stated = given if isinstance(given, dict) else {"quant_method": given}
@@ -137,6 +161,8 @@ def read_quantisation(config: Config, folder: Path) -> Quantisation:
         for group in groups:
             for target in _entries(group.get("targets")) or [_ALL_LINEAR_LAYERS]:
                 result.add(target, _of_group(group))
+    elif given and "fp4" in str(config.get("expert_dtype")):  # DeepSeek-V4's
+        result.by_op = dict.fromkeys(("experts gate_up_proj", "experts down_proj"), _MXFP4)
     if isinstance(rules := stated.get("dynamic"), dict):  # GPTQ's exceptions
         for rule, own in rules.items():
             scheme = None if rule.startswith("-:") else _integers({**stated, **_mapping(own)})

@@ -1,99 +1,87 @@
-"""A model's config and a serving shape as a workload."""
+"""A model's config and a serving shape as a workload, with the memory that it needs."""
 
 import logging
-from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from tilefwk.base.errors import InputError, located
-from tilefwk.base.hardware import ARCH_950, Chip
-from tilefwk.kinds.record import Op, Skipped
+from tilefwk.base.errors import InputError
+from tilefwk.base.hardware.memory import Memory
 from tilefwk.workload.document import Section
-from tilefwk.workload.fields import checked, choose_chip, op_from_fields
-from tilefwk.workload.model.architecture import Architecture
-from tilefwk.workload.model.attention_layers import UNKNOWN_LAYER
-from tilefwk.workload.model.config import Config, language_model
-from tilefwk.workload.model.footprint import footprint
-from tilefwk.workload.model.layer_fields import read_architecture
-from tilefwk.workload.model.layers import LayerCounts, model_steps
-from tilefwk.workload.model.quantisation import W8A8, Quantisation, Scheme, read_quantisation
-from tilefwk.workload.model.serving_shape import ServingShape
-from tilefwk.workload.model.step import Step
+from tilefwk.workload.fields import choose_chip
+from tilefwk.workload.model.config import language_model
+from tilefwk.workload.model.served import ServedModel, served_model
+from tilefwk.workload.model.serving_shape import MAX_CHIPS, Batch, ServingShape
 from tilefwk.workload.record import Workload
 
 logger = logging.getLogger(__name__)
 
+_PREFILL_CHUNK_TOKENS = 8192  # servers feed a longer prompt in chunks
+
 
 def read_model(document: Section, path: Path, soc: str | None, serving: ServingShape) -> Workload:
-    config = language_model(document)
-    model = read_architecture(config)
     if soc is None:
+        language_model(document)  # a model that cannot be read needs no chip
         raise InputError("a model's config names no chip", "pass --soc, as in --soc 910B2")
     chip, soc_text = choose_chip(soc, None, path, "")
-    if serving.expert_parallel > 1 and model.experts is None:
-        raise InputError("the model has no experts", "leave the expert-parallel size at 1")
-    quantisation = _quantisation(config, path, serving)
-    layers = _layer_counts(model, quantisation, chip)
-    steps = list(model_steps(model, layers, serving))
-    ops = [op for step in steps for op in _ops(step, chip, quantisation.cache_note)]
-    for warning in dict.fromkeys(_warnings(steps[0], quantisation.cache_note)):
+    model, batches = served_model(path, chip, serving, document), list(_batches(serving))
+    steps = [model.step(name, batch, prefix) for name, prefix, batch in batches]
+    ops = tuple(op for step in steps for op in step.ops)
+    for warning in model.warnings:
         logger.warning("%s: %s", path, warning)
+    skipped = {(each.op, each.reason): each for step in steps for each in step.skipped}
     return Workload(
         chip=chip,
-        ops=tuple(ops),
-        skipped=tuple(_left_out(steps[0])),
+        ops=ops,
+        skipped=(*skipped.values(), *model.left_out),
         path=str(path),
         places=tuple(op.name for op in ops),
         soc_text=soc_text,
-        memory=footprint(steps, layers, chip),
+        memory=_footprint(model, [batch for *_, batch in batches]),
     )
 
 
-def _quantisation(config: Config, path: Path, serving: ServingShape) -> Quantisation:
-    if serving.w8a8:
-        return Quantisation(W8A8)
-    with located(place="quantization_config"):
-        return read_quantisation(config, path.parent)
+def _batches(serving: ServingShape) -> Iterator[tuple[str, str, Batch]]:
+    """Yield a prefill and the decodes of each context, with the step's name and that of its ops."""
+    contexts, q_len = tuple(dict.fromkeys(serving.context_lengths)), 1 + serving.draft_tokens
+    for context in contexts:
+        chunk = min(context, _PREFILL_CHUNK_TOKENS)
+        name = f"prefill {context}" + " last chunk" * (chunk < context)
+        yield name, name, Batch((chunk,), (context,))
+    for size in dict.fromkeys(serving.batch_sizes):
+        for context in contexts:
+            name, suffix = f"decode b{size}", f" kv{context}" * (len(contexts) > 1)
+            yield name + suffix, name, Batch((q_len,) * size, (max(context, q_len),) * size)
 
 
-def _layer_counts(model: Architecture, quantisation: Quantisation, chip: Chip) -> LayerCounts:
-    def on_chip(scheme: Scheme) -> Scheme:
-        if scheme.weights != "fp8" or chip.npu_arch == ARCH_950:
-            return scheme
-        cause = f"the weights are fp8, which {chip.name} cannot multiply"
-        return Scheme(note=f"{cause}, so they are {model.dtype} here; import with --w8a8 for int8")
+def _footprint(model: ServedModel, batches: list[Batch]) -> Memory:
+    """Return the memory of the largest step, also at those larger parallel sizes that need less."""
 
-    return Counter(
-        (layer, tuple((op, on_chip(scheme)) for op, scheme in quantisation.of_layer(index)))
-        for index, layer in enumerate(model.layers)
+    def kv_bytes(served: ServedModel, batch: Batch) -> int:
+        return len(batch.q_lens) * served.request_bytes(batch.kv_lens[0], batch.q_lens[0])
+
+    largest = max(batches, key=lambda batch: kv_bytes(model, batch))
+    least_bytes, larger = model.weights_bytes + kv_bytes(model, largest), {}
+    for tensor, expert in _larger_sizes(model):
+        with suppress(InputError):  # the chips cannot share the model evenly
+            sizes = replace(model.deployment, tensor_parallel=tensor, expert_parallel=expert)
+            other = replace(model, deployment=sizes)
+            if (needed := other.weights_bytes + kv_bytes(other, largest)) < least_bytes:
+                larger[f"--tp {tensor}" + f" --ep {expert}" * (expert > 1)] = least_bytes = needed
+    return Memory(model.weights_bytes, kv_bytes(model, largest), model.chip.memory_bytes, larger)
+
+
+def _larger_sizes(served: ServedModel) -> list[tuple[int, int]]:
+    """Return the fewest chips first, and among those the least change."""
+    model, given = served.architecture, served.deployment
+    tensors = list(_divisors(model.heads, given.tensor_parallel))
+    experts = list(_divisors(model.experts.count if model.experts else 1, given.expert_parallel))
+    return sorted(
+        ((tensor, expert) for tensor in tensors for expert in experts),
+        key=lambda sizes: (max(sizes), sizes[1] != given.expert_parallel, sizes),
     )
 
 
-def _ops(step: Step, chip: Chip, cache_note: str) -> Iterator[Op]:
-    needs_context = step.name.startswith("decode") and len(set(step.serving.context_lengths)) > 1
-    name = step.name + f" kv{step.context}" * needs_context
-    for fields in step.ops.values():
-        notes = {"assumed": [cache_note]} if cache_note and fields["kind"] == "attention" else {}
-        with located(place=fields["name"]):
-            op = checked(op_from_fields(fields | notes | {"step": name}), chip)
-        yield op
-
-
-def _warnings(step: Step, cache_note: str) -> Iterator[str]:
-    yield from filter(None, [*step.notes, cache_note])
-    for (op, reason), count in step.skipped.items():
-        if reason == UNKNOWN_LAYER:
-            yield f"{op!r} is skipped in {count} of {len(step.model.layers)} layers: {reason}"
-    if not step.model.vocabulary:
-        yield "there is no `vocab_size`, so the times and the memory lack lm_head and the embedding"
-
-
-def _left_out(step: Step) -> Iterator[Skipped]:
-    """Counts are for one step."""
-    for (op, reason), count in step.skipped.items():
-        yield Skipped(op, count, 0.0, reason)
-    reason = "only the language model's own layers are in the times and the memory"
-    for part in dict.fromkeys(step.model.other_parts):
-        yield Skipped(f"{part} model", 1, 0.0, reason)
-    if step.model.draft_layers:
-        yield Skipped("multi-token prediction", step.model.draft_layers, 0.0, reason)
+def _divisors(total: int, least: int) -> Iterator[int]:
+    return (size for size in range(least, min(total, MAX_CHIPS) + 1) if total % size == 0)
