@@ -1,15 +1,21 @@
 """Whole commands: a real profile beside bare imports, and 1,000 kernels in three ways."""
 
 import json
+import os
+import signal
+import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.comparing import SOC, Row, in_turn, ratio
+from benchmarks.comparing import SOC, Row, duration, in_turn, ratio
 from benchmarks.kernels import distinct_kernels
 from benchmarks.processes import P01, TILEFWK, Finished, first_tune, run, write_workload
-from tilefwk.flows.server import starting_server
+from tilefwk.flows.login import new_login
+from tilefwk.flows.server import listening, starting_server
+from tilefwk.storage.database import WAIT_SECONDS, Database
 
 LIGHT_IMPORTS = "import sqlalchemy, numpy, pydantic"
 PREFECT_IMPORTS = "import prefect.flows, prefect.tasks"
@@ -44,10 +50,10 @@ def parallel(count: int = 1000) -> Iterator[Row]:
         kernels = distinct_kernels(count)
         path = write_workload(Path(folder, "kernels.json"), kernels)
         few = write_workload(Path(folder, "few.json"), kernels[:20])
-        with starting_server(is_private=False) as server:  # the one that `serve` runs
-            url = server.api_url_once_started()
-            first_tune(few, PREFECT_API_URL=url)  # warms the server and the bytecode
-            flow = first_tune(path, "--json", PREFECT_API_URL=url)
+        with starting_server(listening(0, "port"), new_login(), is_private=False) as starting:
+            server = starting.once_started()  # the one that `serve` runs
+            first_tune(few, **server.variables)  # warms the server and the bytecode
+            flow = first_tune(path, "--json", **server.variables)
         one = first_tune(path, "--json", "--direct")
         two = first_tune(path, "--json", "--direct", "--workers", 2)
     if not _winners(flow) == _winners(one) == _winners(two):
@@ -56,6 +62,30 @@ def parallel(count: int = 1000) -> Iterator[Row]:
     yield ratio(what, flow.seconds, one.seconds, at_most=1.3)
     what = f"`tune --direct` of {count:,} kernels, one worker / two"
     yield ratio(what, one.seconds, two.seconds, at_least=1.6)
+
+
+def waiting() -> Iterator[Row]:
+    """Time what must not wait: an exit after Ctrl-C, and a replay beside a writer."""
+    with TemporaryDirectory() as home:
+        path = write_workload(Path(home, "kernels.json"), distinct_kernels(1000))
+        command = [TILEFWK, "tune", path, "--direct", "--workers", "2"]
+        environment = os.environ | {"TILEFWK_HOME": home}
+        with subprocess.Popen(
+            command, env=environment, stderr=subprocess.DEVNULL, start_new_session=True
+        ) as tune:
+            time.sleep(8)  # well into the searches
+            pressed = time.perf_counter()
+            os.killpg(tune.pid, signal.SIGINT)
+            if tune.wait() != 130:
+                raise RuntimeError("the tune was not interrupted")
+            seconds = time.perf_counter() - pressed
+        yield Row(
+            "Seconds from Ctrl-C to the exit of a tune", duration(seconds), seconds, at_most=2
+        )
+        with Database(f"sqlite:///{home}/tilefwk.db") as database, database.writing():
+            seconds = run(TILEFWK, "replay", P01, "--soc", SOC, TILEFWK_HOME=home).seconds
+        what = "`replay` of p01 beside a writer / the time that another writer would wait"
+        yield ratio(what, seconds, WAIT_SECONDS, at_most=0.5)
 
 
 def _winners(tune: Finished) -> list[tuple[object, float]]:

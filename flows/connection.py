@@ -5,20 +5,29 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 from unittest.mock import patch
 from urllib.request import getproxies
 
 import httpx
 
 from tilefwk.base.errors import TilefwkError
-from tilefwk.flows.server import ANSWER_SECONDS, LOOPBACK, running_api_url, starting_server
+from tilefwk.flows.login import CLIENT_VARIABLE, new_login
+from tilefwk.flows.server import (
+    ANSWER_SECONDS,
+    LOOPBACK,
+    Server,
+    listening,
+    running_server,
+    starting_server,
+)
 
 _RETRIES = 2  # Prefect's five take a minute for each request to a server that has stopped
 
 
 @contextmanager
 def connected() -> Iterator[None]:
-    """To the server of the caller's flow, else a running one, else a private one.
+    """Connect to the server of the caller's flow, else a running one, else a private one.
 
     The address outranks any .env or profile. Prefect's settings are as before afterwards.
     """
@@ -26,19 +35,21 @@ def connected() -> Iterator[None]:
         yield
         return
     with ExitStack() as stack:
-        api_url = running_api_url()
-        private = None if api_url else stack.enter_context(starting_server(is_private=True))
+        running = running_server()
+        starting = running or stack.enter_context(
+            starting_server(listening(0, "port"), new_login(), is_private=True)
+        )
         from prefect import flows, tasks  # noqa: F401 (slow, so while the server starts)
         from prefect.settings import temporary_settings
 
-        if private:
-            api_url = private.api_url_once_started()
-        stack.enter_context(
-            temporary_settings({"api.url": api_url}, {"client.max_retries": _RETRIES})
-        )
+        api_url, login = starting if isinstance(starting, Server) else starting.once_started()
+        settings: dict[Any, Any] = {"api.url": api_url}
+        if login:
+            settings |= {"api.auth_string": login, "api.key": None}
+        stack.enter_context(temporary_settings(settings, {"client.max_retries": _RETRIES}))
         stack.enter_context(_loopback_unproxied())
         stack.enter_context(_silenced())
-        if api_url and not private:
+        if not login:
             _require_answer(api_url)
         try:
             yield
@@ -52,7 +63,7 @@ def connected() -> Iterator[None]:
 
 
 def _send_queued() -> None:
-    """An event left for a server that has stopped would keep the program from exiting."""
+    """Send all events, since one left for a stopped server keeps the program from exiting."""
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogHandler
 
@@ -71,7 +82,7 @@ def _is_inside_flow() -> bool:
 
 @contextmanager
 def _loopback_unproxied() -> Iterator[None]:
-    """Prefect's clients take proxies from the environment alone."""
+    """Exempt the loopback from proxies, which Prefect's clients take from the environment alone."""
     proxies = getproxies()
     unproxied = proxies.pop("no", "")
     with ExitStack() as stack:
@@ -84,7 +95,7 @@ def _loopback_unproxied() -> Iterator[None]:
 
 @contextmanager
 def _silenced() -> Iterator[None]:
-    """Failures are ours to report, unless the user has chosen a level for Prefect's logs."""
+    """Silence Prefect's logs unless the user has chosen their level, since we report failures."""
     from prefect.settings import temporary_settings
 
     with ExitStack() as stack:
@@ -109,3 +120,9 @@ def _require_answer(api_url: str) -> None:
     with impatient, get_client(sync_client=True) as client:
         if client.api_healthcheck():
             raise TilefwkError(f"the Prefect server at {shown} cannot be reached; {fix}")
+        try:
+            client.hello()
+        except httpx.HTTPStatusError as error:
+            fix = f"set {CLIENT_VARIABLE} to its USER:PASSWORD, or add --direct"
+            problem = f"the Prefect server at {shown} answers {error.response.status_code}"
+            raise TilefwkError(f"{problem}; {fix}") from None

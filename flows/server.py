@@ -4,11 +4,13 @@ import os
 import socket
 import sqlite3
 import time
+from base64 import b64encode
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 from zlib import crc32
 
 import httpx
@@ -17,6 +19,7 @@ from filelock import FileLock
 from tilefwk.base.errors import TilefwkError
 from tilefwk.base.home import home_folder, home_write_errors
 from tilefwk.flows.address import service_api_url
+from tilefwk.flows.login import CLIENT_VARIABLE, SERVER_VARIABLE, service_login
 from tilefwk.flows.supervision import Process, python_module, supervised
 
 LOOPBACK = "127.0.0.1"
@@ -43,17 +46,28 @@ _PRIVATE_SETTINGS = {  # it lasts for one command, and only records it
 }
 
 
+class Server(NamedTuple):
+    api_url: str
+    login: str | None  # None for a user's own server, whose login Prefect's settings hold
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """Return the environment in which Prefect's clients use this server."""
+        return {"PREFECT_API_URL": self.api_url} | (
+            {CLIENT_VARIABLE: self.login} if self.login else {}
+        )
+
+
 @dataclass(frozen=True)
 class StartingServer:
-    port: int
+    server: Server
     process: Process
     on_started: Callable[[], object]
 
-    def api_url_once_started(self) -> str:
-        url = f"http://{LOOPBACK}:{self.port}/api"
-        wait_for_answer(f"{url}/health", self.process, "server")
+    def once_started(self) -> Server:
+        wait_for_answer(f"{self.server.api_url}/health", self.process, "server")
         self.on_started()
-        return url
+        return self.server
 
 
 def prefect_home() -> Path:
@@ -65,43 +79,53 @@ def log_file(part: str) -> Path:
 
 
 def child_environment() -> dict[str, str]:
-    """Settings meant for the user's other Prefect servers must not steer ours."""
+    """Return the environment without the settings that are meant for other Prefect servers."""
     kept = {name: value for name, value in os.environ.items() if not _steers_prefect(name)}
     return kept | {"PREFECT_HOME": str(prefect_home()), "PREFECT_LOGGING_LEVEL": "WARNING"}
 
 
-def running_api_url() -> str | None:
-    """The server in PREFECT_API_URL, else that of `tilefwk serve`."""
-    if url := os.environ.get("PREFECT_API_URL"):
-        return url
-    url = service_api_url()
-    return url if url and _answers(f"{url}/health") else None
+def running_server() -> Server | None:
+    """Find the server in PREFECT_API_URL, else that of `tilefwk serve` if we know its login."""
+    chosen, served = os.environ.get("PREFECT_API_URL"), service_api_url()
+    if chosen and chosen.rstrip("/") != served:
+        return Server(chosen, None)
+    login = service_login()
+    if served and login and _answers(f"{served}/hello", login):
+        return Server(served, login)
+    return Server(chosen, None) if chosen else None
 
 
 @contextmanager
-def starting_server(*, is_private: bool) -> Iterator[StartingServer]:
-    """Returns at once, so that the caller can import Prefect meanwhile."""
+def starting_server(
+    listener: socket.socket, login: str, *, is_private: bool
+) -> Iterator[StartingServer]:
+    """Start a server and return at once, so that the caller can import Prefect meanwhile.
+
+    It takes the socket over, so that no other program can take the port and be sent the login.
+    """
     environment = child_environment() | _SERVER_SETTINGS | (_PRIVATE_SETTINGS if is_private else {})
     environment["PREFECT_SERVER_UI_STATIC_DIRECTORY"] = str(prefect_home() / "ui")
+    environment[SERVER_VARIABLE] = login
     environment.pop("TILEFWK_DB", None)
     with ExitStack() as running, ExitStack() as starting:
-        with home_write_errors():
+        server = Server(f"http://{LOOPBACK}:{listener.getsockname()[1]}/api", login)
+        with listener, home_write_errors():
             prefect_home().mkdir(parents=True, exist_ok=True)
             must_migrate = starting.enter_context(_migration())
             environment["PREFECT_SERVER_DATABASE_MIGRATE_ON_START"] = str(must_migrate)
-            port = free_port(0, "port")
-            command = python_module(
-                "prefect", "server", "start", "--host", LOOPBACK, "--port", port
+            command = python_module("tilefwk.flows.server_process", listener.fileno())
+            process = running.enter_context(
+                supervised(command, log_file("server"), environment, [listener.fileno()])
             )
-            process = running.enter_context(supervised(command, log_file("server"), environment))
-        yield StartingServer(port, process, starting.close)
+        yield StartingServer(server, process, starting.close)
 
 
 @contextmanager
 def _migration() -> Iterator[bool]:
-    """Whether the next server must migrate Prefect's database. If so, no other starts meanwhile.
+    """Tell whether the next server must migrate Prefect's database.
 
-    Prefect would load all its migrations at each start, and two that run at once collide.
+    If so, no other starts meanwhile. Prefect would load all its migrations at each start, and two
+    that run at once collide.
     """
     database_file = prefect_home() / "prefect.db"
     stamp = crc32(version("prefect").encode()) // 2 + 1
@@ -123,7 +147,7 @@ def _migration() -> Iterator[bool]:
 
 
 def free_port(wanted: int, option: str) -> int:
-    """Port 0 is any free one."""
+    """Return the wanted port if it is free, or any free one for 0."""
     with listening(wanted, option) as probe:
         return int(probe.getsockname()[1])
 
@@ -144,14 +168,17 @@ def wait_for_answer(url: str, process: Process, part: str) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def _answers(url: str) -> bool:
-    """For our own servers, which speak plain HTTP: loading certificates would only cost time."""
+def _answers(url: str, login: str | None = None) -> bool:
+    """Ask one of our own servers. They speak plain HTTP, so no certificates are loaded."""
+    headers = {"Authorization": f"Basic {b64encode(login.encode()).decode()}"} if login else {}
     try:
-        return httpx.get(url, timeout=ANSWER_SECONDS, trust_env=False, verify=False).is_success
+        return httpx.get(
+            url, headers=headers, timeout=ANSWER_SECONDS, trust_env=False, verify=False
+        ).is_success
     except (httpx.HTTPError, httpx.InvalidURL):
         return False
 
 
 def _steers_prefect(name: str) -> bool:
     is_telemetry_switch = "TELEMETRY" in name or "ANALYTICS" in name
-    return name.startswith("PREFECT_") and not is_telemetry_switch and "AUTH_STRING" not in name
+    return name.startswith("PREFECT_") and not is_telemetry_switch

@@ -10,7 +10,7 @@ from typing import NoReturn
 from tilefwk.base.errors import TilefwkError
 from tilefwk.base.home import database_url, held_alone, home_folder
 from tilefwk.flows.address import announced
-from tilefwk.flows.gate import relayed
+from tilefwk.flows.login import lasting_login
 from tilefwk.flows.server import (
     LOOPBACK,
     child_environment,
@@ -35,7 +35,7 @@ def serve(
     dashboard_command: Sequence[str],
     on_ready: Callable[[str, str], None],
 ) -> NoReturn:
-    """Runs until it is interrupted or a part ends. `on_ready` gets the UI's and dashboard's URL."""
+    """Run until it is interrupted or a part ends. `on_ready` gets the UI's and dashboard's URL."""
     if os.environ.get("PREFECT_API_URL"):
         log.warning("PREFECT_API_URL is not used: `serve` starts a Prefect server of its own")
     with Database() as database, database.writing():
@@ -45,20 +45,19 @@ def serve(
         listener = stack.enter_context(listening(prefect_port, "--prefect-port"))
         dashboard_port = free_port(dashboard_port, "--dashboard-port")
         dashboard_url = f"http://{LOOPBACK}:{dashboard_port}"
-        server = stack.enter_context(starting_server(is_private=False))
-        parts = {"server": server.process}
+        starting = stack.enter_context(starting_server(listener, lasting_login(), is_private=False))
+        parts = {"server": starting.process}
 
         def start(part: str, command: Sequence[str], **more: str) -> None:
             process = supervised(command, log_file(part), _environment() | more)
             parts[part] = stack.enter_context(process)
 
         start("dashboard", [*dashboard_command, "--port", str(dashboard_port)])
-        api_url = server.api_url_once_started()
-        start("runner", python_module("tilefwk.flows.runner_process"), PREFECT_API_URL=api_url)
+        server = starting.once_started()
+        start("runner", python_module("tilefwk.flows.runner_process"), **server.variables)
         wait_for_answer(f"{dashboard_url}/healthz", parts["dashboard"], "dashboard")
-        stack.enter_context(relayed(listener, server.port))
-        stack.enter_context(announced(api_url))
-        on_ready(f"http://{LOOPBACK}:{listener.getsockname()[1]}", dashboard_url)
+        stack.enter_context(announced(server.api_url))
+        on_ready(server.api_url.removesuffix("/api"), dashboard_url)
         while not (ended := [name for name, part in parts.items() if part.poll() is not None]):
             time.sleep(_POLL_SECONDS)
     raise TilefwkError(f"the {ended[0]} has ended, so all is stopped; see {log_file(ended[0])}")
@@ -71,7 +70,7 @@ def _only_service() -> AbstractContextManager[None]:
 
 
 def _environment() -> dict[str, str]:
-    """The parts run in another folder, away from any .env, so paths are made absolute.
+    """Return the parts' environment, with absolute paths: they run away from any .env.
 
     The store's URL travels only here, since any user can read a command line.
     """

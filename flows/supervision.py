@@ -22,15 +22,18 @@ _KILL_ON_SIGTERM = ("--rewrite", f"{signal.SIGTERM:d}:{signal.SIGKILL:d}")
 
 
 def python_module(name: str, *arguments: object) -> list[str]:
-    """-P keeps the working folder, where a user may have a flows/ package, off the path."""
+    """Return the command that runs a module. -P keeps a user's own flows/ folder off the path."""
     return [sys.executable, "-P", "-m", name, *map(str, arguments)]
 
 
 @contextmanager
 def supervised(
-    command: Sequence[str], log_file: Path, environment: Mapping[str, str]
+    command: Sequence[str],
+    log_file: Path,
+    environment: Mapping[str, str],
+    descriptors: Sequence[int] = (),
 ) -> Iterator[Process]:
-    """Runs in the log's folder. Gives a process that ends when the command does."""
+    """Run a command in the log's folder, and give a process that ends when the command does."""
     if log_file.exists() and log_file.stat().st_size > _LARGEST_LOG_BYTES:
         log_file.replace(log_file.with_suffix(".old.log"))
     end_with_parent = None
@@ -48,6 +51,7 @@ def supervised(
             stderr=log,
             cwd=log_file.parent,
             env=environment,
+            pass_fds=descriptors,
             start_new_session=True,
             preexec_fn=end_with_parent,
         )

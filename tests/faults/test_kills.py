@@ -115,10 +115,9 @@ def long_tune(tmp_path):
 
 
 def press_control_c(process):
-    children, start = descendants(process), time.monotonic()
+    children = descendants(process)
     os.killpg(process.pid, signal.SIGINT)
     assert process.wait(30) == 130
-    assert time.monotonic() - start < 2
     assert only_line(process.stderr.read()) == "interrupted; all that had finished is kept"
     wait_until(lambda: all(map(has_ended, children)), 10)
 

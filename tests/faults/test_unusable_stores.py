@@ -4,7 +4,6 @@ import os
 import resource
 import socket
 import sqlite3
-import time
 from contextlib import closing
 
 import pytest
@@ -15,7 +14,7 @@ from support.postgres import free_port
 from support.processes import started, wait_until
 from support.stores import contents, made_up_entry, sql, store
 from tilefwk.base.errors import StoreError
-from tilefwk.storage.database import WAIT_SECONDS, Database
+from tilefwk.storage.database import Database
 from tilefwk.upkeep.verification import verify_store
 
 QUICK = ("--direct", "--trials=0", "--evaluations=5")
@@ -166,9 +165,7 @@ def test_an_open_cache_outlasts_a_server_that_goes_away(
 def test_another_writer_does_not_stall_a_replay(path, more, database_url):
     tune(path)
     with Database() as database, database.writing():
-        start = time.monotonic()
         done = run("replay", more)
-        assert time.monotonic() - start < WAIT_SECONDS / 2
     assert "not recorded" in (line := only_line(done.stderr))
     assert "wait for the other writer" in line
 
@@ -183,14 +180,23 @@ def test_a_program_that_locks_the_whole_file_is_named(home, monkeypatch):
 
 
 @pytest.mark.parametrize("form", [["--json"], []], ids=["json", "table"])
-def test_a_closed_pipe_gets_one_line_and_the_results_are_kept(path, form):
+def test_a_closed_pipe_is_no_error_and_the_results_are_kept(path, form):
     reading_end, writing_end = os.pipe()
     os.close(reading_end)
     with started("tune", path, *QUICK, *form, stdout=writing_end) as process:
         os.close(writing_end)
         _, stderr = process.communicate(timeout=120)
-    assert (process.returncode, "output was closed" in only_line(stderr)) == (1, True)
+    assert process.returncode == 0
+    assert all(line.startswith("Tuning ") for line in stderr.strip().splitlines())
     assert sound_entries() == 1
+
+
+def test_a_gate_keeps_its_exit_code_behind_a_closed_pipe(path):
+    reading_end, writing_end = os.pipe()
+    os.close(reading_end)
+    with started("replay", path, "--strict", stdout=writing_end, stderr=writing_end) as process:
+        os.close(writing_end)
+        assert process.wait(120) == 3
 
 
 def test_a_full_disk_under_the_output_gets_one_line(path, tmp_path, no_bytecode):

@@ -11,7 +11,7 @@ import pytest
 
 from support.cli import ADD, MATMUL, run, run_json, write_ops
 from support.postgres import free_port
-from support.processes import followed
+from support.processes import assert_strangers_are_refused, followed, listening_ports
 from support.tunes import is_searching, matmuls, newest_run, winners, winners_here
 
 TWO_CALLS = """
@@ -100,6 +100,8 @@ def test_any_ending_leaves_no_process_and_keeps_what_finished(used_home, tmp_pat
     ops = matmuls(100, n=512 + 16 * ending)
     with followed("tune", write_ops(tmp_path, ops)) as tune:
         tune.until(lambda: is_searching(tune))
+        (port,) = set(listening_ports(tune.survivors()))
+        assert_strangers_are_refused(port)
         assert tune.end_with(ending) == code
     assert len(tune.descendants) == 2  # the supervisor and the server
     stopped = newest_run()

@@ -4,9 +4,12 @@ import os
 import re
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+import threading
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
 
 import httpx
 import pytest
@@ -15,8 +18,9 @@ from distributed import LocalCluster
 import tilefwk
 from support.cli import MATMUL, run, run_json, write_ops
 from support.postgres import PASSWORD, free_port, new_database
-from support.processes import followed, wait_until
+from support.processes import assert_strangers_are_refused, followed, listening_ports, wait_until
 from support.tunes import is_searching, matmuls, newest_run, winners, winners_here
+from tilefwk.flows.login import lasting_login, login_file, service_login
 from tilefwk.flows.schedule_status import schedule_statuses
 from tilefwk.schedules.definitions import (
     MissesJob,
@@ -60,10 +64,19 @@ class Service:
         self.command = self._stack.enter_context(followed("serve", *ANY_PORTS, env=self.env))
         self.command.until(lambda: "Dashboard" in self.command.stdout)
         self.ui, self.dashboard = re.findall(r"http://127\.0\.0\.1:\d+", self.command.stdout)
+        self.login_file = Path(re.search(r"login in (\S+)\. ", self.command.stderr)[1])
+        self.auth = tuple(self.login_file.read_text().split(":"))
+        self.variables = {
+            "PREFECT_API_URL": f"{self.ui}/api",
+            "PREFECT_API_AUTH_STRING": self.login_file.read_text(),
+        }
+
+    def post(self, path, body):
+        answer = httpx.post(f"{self.ui}/api/{path}", json=body, auth=self.auth, timeout=120)
+        return answer.raise_for_status().json()
 
     def read(self, what, **filters):
-        answer = httpx.post(f"{self.ui}/api/{what}/filter", json=filters, timeout=120)
-        return answer.raise_for_status().json()
+        return self.post(f"{what}/filter", filters)
 
     def deployment(self, name):
         return next((each for each in self.read("deployments") if each["name"] == name), None)
@@ -75,8 +88,8 @@ class Service:
     def fire(self, name):
         """As the UI's Run button does. Gives the state that the run ends in."""
         deployment = self.command.until(lambda: self.deployment(name))
-        url = f"{self.ui}/api/deployments/{deployment['id']}/create_flow_run"
-        run_id = httpx.post(url, json={"state": {"type": "SCHEDULED"}}, timeout=120).json()["id"]
+        path = f"deployments/{deployment['id']}/create_flow_run"
+        run_id = self.post(path, {"state": {"type": "SCHEDULED"}})["id"]
         ended = {"id": {"any_": [run_id]}, "end_time": {"is_null_": False}}
         return self.command.until(lambda: self.read("flow_runs", flow_runs=ended))[0]["state"]
 
@@ -122,10 +135,45 @@ def test_the_ui_and_the_dashboard_answer_on_loopback_only(service):
     assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
 
 
-@pytest.mark.parametrize("header", [{"host": "other.example"}, {"origin": "http://other.example"}])
-def test_prefect_refuses_pages_of_other_sites(service, header):
-    assert httpx.get(f"{service.ui}/api/health", headers={"origin": service.ui}).is_success
-    assert httpx.get(f"{service.ui}/api/health", headers=header).status_code == 403
+def test_no_port_of_the_service_obeys_a_stranger(service):
+    service.command.until(lambda: service.deployment("leap"))
+    ports = set(listening_ports(service.command.survivors()))
+    assert {int(each.rpartition(":")[2]) for each in (service.ui, service.dashboard)} <= ports
+    assert_strangers_are_refused(int(service.ui.rpartition(":")[2]))
+    for port in ports:  # the third is the runner's, on which its flows give a token of their own
+        with suppress(httpx.TransportError):
+            assert httpx.post(f"http://127.0.0.1:{port}/api/variables/", json={}).is_client_error
+    assert service.read("variables") == []
+    assert service.login_file.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_login_that_others_could_read_is_replaced(home):
+    home.mkdir()
+    first = lasting_login()
+    assert lasting_login() == first
+    login_file().chmod(0o644)
+    assert service_login() is None
+    assert lasting_login() not in (first, "")
+
+
+def test_the_run_button_outlasts_another_writer_of_prefects_database(service):
+    deployment = service.command.until(lambda: service.deployment("leap"))
+    path = f"deployments/{deployment['id']}/create_flow_run"
+    file = Path(service.env["TILEFWK_HOME"], "prefect", "prefect.db")
+    with closing(sqlite3.connect(file, timeout=60, check_same_thread=False)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        timer = threading.Timer(1, other.rollback)
+        timer.start()
+        created = service.post(path, {"name": "pressed", "state": {"type": "CANCELLED"}})
+        timer.join()
+    pressed = service.read("flow_runs", flow_runs={"name": {"any_": ["pressed"]}})
+    assert [each["id"] for each in pressed] == [created["id"]]
+
+
+def test_a_configured_server_that_wants_a_login_says_so(service, tmp_path):
+    env = {"PREFECT_API_URL": f"{service.ui}/api", "TILEFWK_HOME": str(tmp_path)}
+    path = write_ops(tmp_path, matmuls(1, n=1408))
+    assert "set PREFECT_API_AUTH_STRING" in run("tune", path, code=1, env=env).stderr
 
 
 def test_a_second_service_on_one_home_is_refused(service):
@@ -179,8 +227,7 @@ def test_a_killed_tune_resumes_on_the_services_server(service, tmp_path):
 
 
 def test_a_task_is_retried_unless_its_input_is_bad(service):
-    env = {"PREFECT_API_URL": f"{service.ui}/api"}
-    with followed("-c", FLAKY_TASKS, program=sys.executable, env=env) as script:
+    with followed("-c", FLAKY_TASKS, program=sys.executable, env=service.variables) as script:
         tries = script.result()
     assert tries == {"flaky": [2, "Completed"], "broken": [3, "Failed"], "bad input": [1, "Failed"]}
 
@@ -205,7 +252,7 @@ print(json.dumps(reports))
 
 def test_the_flow_and_a_tune_are_subflows_of_a_users_own(service, tmp_path):
     path, other = (write_ops(tmp_path, matmuls(2, n=n), name=f"{n}.json") for n in (640, 896))
-    (tmp_path / ".env").write_text(f"PREFECT_API_URL={service.ui}/api\n")
+    (tmp_path / ".env").write_text("\n".join(map("=".join, service.variables.items())))
     env = {"TILEFWK_HOME": str(tmp_path)}
     with followed(
         "-c", OWN_FLOW, path, other, program=sys.executable, env=env, cwd=tmp_path
@@ -224,7 +271,7 @@ def test_the_flow_is_served_like_any_other(service, tmp_path):
     script = (
         f"import tilefwk.flows as f; f.tune_flow.serve('mine', parameters={{'input': '{path}'}})"
     )
-    env = {"PREFECT_API_URL": f"{service.ui}/api", "PREFECT_RUNNER_POLL_FREQUENCY": "1"}
+    env = service.variables | {"PREFECT_RUNNER_POLL_FREQUENCY": "1"}
     with followed("-c", script, program=sys.executable, env=env, cwd=tmp_path):
         assert service.fire("mine")["type"] == "COMPLETED"
     assert run_json("replay", path, "--strict")["evaluations"] == 0
@@ -250,7 +297,7 @@ def dask_cluster():
 
 def test_dask_loses_nothing_with_a_worker_and_a_configured_server_is_used(service, tmp_path):
     path = write_ops(tmp_path, matmuls(20, n=768))
-    env = {"PREFECT_API_URL": f"{service.ui}/api", "TILEFWK_HOME": str(tmp_path)}
+    env = service.variables | {"TILEFWK_HOME": str(tmp_path)}
     with (
         dask_cluster() as (cluster, workers),
         followed("tune", path, "--json", "--dask", cluster.scheduler_address, env=env) as tune,
@@ -276,9 +323,9 @@ def test_the_password_is_in_no_file_page_or_command_line(service):
         run("schedule", "list", "--json").stdout,
     ]
     shown += [httpx.get(service.dashboard + page).text for page in ("/", "/healthz", "/metrics")]
-    shown += [httpx.get(f"{service.ui}/api/admin/settings").text]
+    shown += [httpx.get(f"{service.ui}/api/admin/settings", auth=service.auth).text]
     shown += [" ".join(each.cmdline()) for each in service.command.survivors()]
-    assert not [text for text in shown if PASSWORD in text]
+    assert not [text for text in shown if PASSWORD in text or service.auth[1] in text]
     found = ["grep", "-rlF", "--exclude-dir=ui", PASSWORD, service.env["TILEFWK_HOME"]]
     assert subprocess.run(found, check=False).returncode == 1  # Prefect's database is there too
 

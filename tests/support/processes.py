@@ -7,6 +7,7 @@ import tempfile
 import time
 from contextlib import contextmanager, suppress
 
+import httpx
 import psutil
 
 from support.cli import TILEFWK
@@ -44,6 +45,20 @@ def has_ended(process):
     with suppress(psutil.NoSuchProcess):
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
     return True
+
+
+def listening_ports(processes):
+    sockets = [each for process in processes for each in process.net_connections()]
+    return [each.laddr.port for each in sockets if each.status == "LISTEN"]
+
+
+def assert_strangers_are_refused(prefect_port):
+    """Another user of the machine, one who guesses, and the page of another site."""
+    url, variable = f"http://127.0.0.1:{prefect_port}/api/variables/", {"name": "a", "value": 1}
+    foreign = {"host": "other.example", "origin": "http://other.example"}
+    with httpx.Client(timeout=120, trust_env=False) as client:
+        for how in ({}, {"auth": ("tilefwk", "")}, {"headers": foreign}):
+            assert client.post(url, json=variable, **how).status_code == 401
 
 
 class Command:

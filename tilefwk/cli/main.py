@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 from importlib import import_module
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -65,7 +65,7 @@ def _root(
 
 
 def build_app(only: str | None = None) -> typer.Typer:
-    """With `only`, no other command's module is imported."""
+    """Build the command line. With `only`, no other command's module is imported."""
     app = typer.Typer(
         add_completion=False,
         no_args_is_help=True,
@@ -94,6 +94,25 @@ class _StandardError(logging.Handler):
             print(f"{record.levelname.lower()}: {printable(line)}", file=sys.stderr)
 
 
+class _Output(io.FileIO):
+    """Drops what nobody reads any more, as after `| head`. The command keeps its own exit code."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            return len(data)
+
+
+def _forgiving(stream: Any) -> Any:
+    """Reopen a standard stream so that neither a closed pipe nor a rare letter fails a command."""
+    if stream is None or stream not in (sys.__stdout__, sys.__stderr__):
+        return stream
+    output = io.BufferedWriter(_Output(stream.fileno(), "w", closefd=False))
+    is_prompt = stream.line_buffering or stream.write_through
+    return io.TextIOWrapper(output, stream.encoding, "backslashreplace", line_buffering=is_prompt)
+
+
 def main() -> None:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     arguments = [each for each in sys.argv[1:] if each != "--debug"]
@@ -106,8 +125,7 @@ def main() -> None:
     # Our arrays are small: BLAS threads would only take cores from worker processes.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
-        sys.stdout.reconfigure(errors="backslashreplace")
+    sys.stdout, sys.stderr = _forgiving(sys.stdout), _forgiving(sys.stderr)
     try:
         _run(arguments)
     except KeyboardInterrupt:
@@ -122,14 +140,12 @@ def main() -> None:
 
 
 def _run(arguments: list[str]) -> None:
-    """Typer and Rich turn Ctrl-C and a closed pipe into silent exits. This turns them back."""
+    """Run the command, and raise Ctrl-C again, which Typer turns into a silent exit."""
     try:
         build_app(arguments[0] if arguments else None)(arguments, prog_name="tilefwk")
     except SystemExit as exit_request:
         if exit_request.code == _INTERRUPTED:
             raise KeyboardInterrupt from None
-        if isinstance(exit_request.__context__, BrokenPipeError):
-            raise exit_request.__context__ from None
         raise
     finally:
         _flush_output()
@@ -146,8 +162,6 @@ def _flush_output() -> None:
 def _one_line(error: Exception) -> str:
     if isinstance(error, TilefwkError):
         return str(error)
-    if isinstance(error, BrokenPipeError):
-        return "the output was closed before all of it was written; what was stored is kept"
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return f"cannot write ({error.strerror}); free some space and run the command again"
     if isinstance(error, MemoryError):
@@ -156,6 +170,6 @@ def _one_line(error: Exception) -> str:
 
 
 def _exit_interrupted() -> NoReturn:
-    """Waits for no thread that is still searching. Child processes follow by themselves."""
+    """Exit without waiting for a thread that still searches. Children follow by themselves."""
     print("interrupted; all that had finished is kept", file=sys.stderr, flush=True)
     os._exit(_INTERRUPTED)
