@@ -27,6 +27,7 @@ PARTS = {
     "ordering": "request_order:speed",
     "profile": "commands:profile",
     "parallel": "commands:parallel",
+    "waiting": "commands:waiting",
     "scaling": "scaling:run_all",
     "quality": "search_quality:quality",
     "warm": "device_runs:warm_starts",

@@ -13,6 +13,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from tilefwk.base.errors import TilefwkError
+from tilefwk.base.files import protect_inputs
 
 # command: (module of this package, its function or its own Typer group)
 COMMANDS = {
@@ -115,6 +116,7 @@ def _forgiving(stream: Any) -> Any:
 
 def main() -> None:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    protect_inputs()
     arguments = [each for each in sys.argv[1:] if each != "--debug"]
     debug = len(arguments) < len(sys.argv) - 1
     log = logging.getLogger("tilefwk")
