@@ -38,8 +38,12 @@ def serve(
     """Run until it is interrupted or a part ends. `on_ready` gets the UI's and dashboard's URL."""
     if os.environ.get("PREFECT_API_URL"):
         log.warning("PREFECT_API_URL is not used: `serve` starts a Prefect server of its own")
-    with Database() as database, database.writing():
-        pass  # a store that cannot be written fails now, not in each scheduled run
+    with Database() as database:
+        if database.is_older():
+            log.warning("the store has an older format, which the first scheduled run upgrades")
+        else:
+            with database.writing():
+                pass  # a store that cannot be written fails now, not in each scheduled run
     with ExitStack() as stack:
         stack.enter_context(_only_service())
         listener = stack.enter_context(listening(prefect_port, "--prefect-port"))

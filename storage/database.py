@@ -1,9 +1,12 @@
 """The one way to the database: reads that never write, and write transactions."""
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,7 +14,8 @@ from sqlalchemy import Connection, Engine, Executable, Table, inspect, text
 from sqlalchemy.exc import DBAPIError
 from typing_extensions import Self
 
-from tilefwk.base.errors import StoreError
+from tilefwk.base.errors import ServerDownError, StoreError
+from tilefwk.base.files import replacing
 from tilefwk.base.home import database_url
 from tilefwk.storage import engines
 from tilefwk.storage.forking import delaying_forks
@@ -21,6 +25,7 @@ WAIT_SECONDS = 60.0  # for another writer
 SHORT_WAIT_SECONDS = 2.0  # for a write that can be done without
 _SHRINK_WAIT_MS = 10_000
 _MAX_PARAMETERS = 500  # in one IN list
+_VERSION = f"SELECT version_num FROM {VERSION_TABLE}"
 Value = TypeVar("Value")
 # A phrase in the driver's message: what to do about it.
 _FIXES = {
@@ -34,17 +39,49 @@ _FIXES = {
     "read-only": "choose a writable TILEFWK_HOME or TILEFWK_DB",
     "connect": "check that the server is up, and the address and login in TILEFWK_DB",
 }
+# What libpq and PostgreSQL say of a server that is down, and not of a wrong name or login.
+_OUTAGES = (
+    *("connection refused", "timeout expired", "timed out", "connection reset", "server closed"),
+    *("no route to host", "network is unreachable", "temporary failure in name resolution"),
+    *("the database system is", "not currently accepting", "too many clients", "connection slots"),
+    *("failed: no such file", "lock timeout"),
+)
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Upgrade:
+    store: str
+    old_format: int
+    new_format: int
+    copy: str | None  # of a SQLite file, as it was
+
+    def __str__(self) -> str:
+        return (
+            f"the store {self.store} is upgraded from format {self.old_format} to "
+            f"{self.new_format}, which older releases of tilefwk cannot use"
+            + (f"; a copy as it was is in {self.copy}" if self.copy else "")
+        )
 
 
 class Database:
-    """Nothing is opened until it is needed. A store that does not exist yet reads as empty."""
+    """Nothing is opened until it is needed. A store that does not exist yet reads as empty.
 
-    def __init__(self, url: str | None = None, *, read_only: bool = False) -> None:
+    A store of an older format is read through an upgraded copy in memory, and cannot be written.
+    """
+
+    def __init__(
+        self, url: str | None = None, *, read_only: bool = False, upgrades: bool = False
+    ) -> None:
+        """With `upgrades`, which is for jobs that store results, the first write upgrades it."""
+        self._upgrades = upgrades
         self._url = engines.parse_url(url or database_url())
         self._file = engines.sqlite_file(self._url)
         self.name = engines.display_name(self._url)
         self.read_only = read_only or engines.is_write_protected(self._url)
-        self._has_schema = self._is_older = False
+        self._has_schema = False
+        self._older_version: str | None = None
         self._copy: tuple[object, Engine] | None = None  # with the revision that it was made at
         self._opened_by, self._opened_inode = os.getpid(), self._inode()
 
@@ -71,7 +108,16 @@ class Database:
 
     def exists(self) -> bool:
         with self._one_line_errors():
-            return self._find_schema() or self._is_older
+            return self._find_schema() or bool(self._older_version)
+
+    def is_older(self) -> bool:
+        return self.exists() and bool(self._older_version)
+
+    def check_format(self) -> None:
+        """Raise StoreError if a newer release has upgraded the store since it was opened."""
+        if any(row[0] != SCHEMA_VERSION for row in self.rows(text(_VERSION))):
+            self._has_schema = False
+            self.exists()
 
     def stamp(self) -> object:
         """Something that changes when a SQLite file is written to. None for a server."""
@@ -96,19 +142,66 @@ class Database:
 
     @contextmanager
     def writing(self, wait_seconds: float = WAIT_SECONDS) -> Iterator[Connection]:
-        """One transaction, and the only one that writes meanwhile. The first one migrates."""
-        if self.read_only:
-            raise StoreError(f"the store {self.name} is read-only; {_FIXES['read-only']}")
+        """Open a transaction, the only one that writes meanwhile. The first creates the store."""
+        self._require_permission()
         with self._one_line_errors():
             if not self._find_schema():
-                from tilefwk.storage.schema import upgrade
-
-                with engines.sole_writer(self._writer, wait_seconds) as connection:
-                    upgrade(connection)
-                    connection.commit()
+                if self._older_version and not self._upgrades:
+                    raise self._other_format(self._older_version)
+                if upgrade := self._migrate(wait_seconds, self._upgrades):
+                    log.warning("%s", upgrade)
+            self._upgrades = False  # an older store that is put back in its place stays so
             with engines.sole_writer(self._writer, wait_seconds) as connection:
+                if (version := _version(connection)) != SCHEMA_VERSION:
+                    raise self._other_format(version)
                 yield connection
                 connection.commit()
+
+    def upgrade(self) -> Upgrade | None:
+        """Migrate a store of an older format, and keep a copy of its file. None for any other."""
+        if not self.is_older():
+            return None
+        self._require_permission()
+        with self._one_line_errors():
+            return self._migrate(WAIT_SECONDS, may_upgrade=True)
+
+    def _require_permission(self) -> None:
+        if self.read_only:
+            raise StoreError(f"the store {self.name} is read-only; {_FIXES['read-only']}")
+
+    def _migrate(self, wait_seconds: float, may_upgrade: bool) -> Upgrade | None:
+        """Create or upgrade the schema, unless another process has done so meanwhile."""
+        from tilefwk.storage.schema import upgrade
+
+        with engines.sole_writer(self._writer, wait_seconds) as connection:
+            version = _version_if_any(connection)
+            if version and not (may_upgrade and version in OLDER_VERSIONS):
+                return None
+            copy = self._keep_copy(self._file, version) if self._file and version else None
+            upgrade(connection)
+            connection.commit()
+        return Upgrade(self.name, int(version), int(SCHEMA_VERSION), copy) if version else None
+
+    def _keep_copy(self, file: Path, version: str) -> str:
+        """Copy the store to a free name, while the caller holds the write lock."""
+        names = (f"{file}.format-{int(version)}{f'.{n}' * (n > 1)}.bak" for n in count(1))
+        name = next(each for each in names if not os.path.lexists(each))
+        with replacing(Path(name)) as draft, self._reader.connect() as connection:
+            os.fchmod(draft.fileno(), file.stat().st_mode & 0o777)
+            connection.exec_driver_sql("VACUUM INTO ?", (str(draft.name),))
+        return name
+
+    def _other_format(self, version: str | None) -> StoreError:
+        self._has_schema = False
+        if version in OLDER_VERSIONS:
+            return StoreError(
+                f"the store {self.name} has the older format {int(version)}, which this tilefwk "
+                "only reads; run `tilefwk cache upgrade` once no older release needs it"
+            )
+        return StoreError(
+            f"the store {self.name} has format {version}, from a newer tilefwk "
+            f"(this one reads {SCHEMA_VERSION}); upgrade tilefwk, or choose another TILEFWK_DB"
+        )
 
     @cached_property
     def _reader(self) -> Engine:
@@ -132,17 +225,15 @@ class Database:
             return True
         version = self._stored_version()
         if version not in (None, SCHEMA_VERSION, *OLDER_VERSIONS):
-            raise StoreError(
-                f"the store {self.name} has format {version}, from a newer tilefwk "
-                f"(this one reads {SCHEMA_VERSION}); upgrade tilefwk, or choose another TILEFWK_DB"
-            )
-        self._has_schema, self._is_older = version == SCHEMA_VERSION, version in OLDER_VERSIONS
-        self._copy = self._copy if self._is_older else None
+            raise self._other_format(version)
+        self._older_version = version if version in OLDER_VERSIONS else None
+        self._has_schema = version == SCHEMA_VERSION
+        self._copy = self._copy if self._older_version else None
         return version == SCHEMA_VERSION
 
     def _upgraded_copy(self) -> Engine | None:
-        """What is read of an older format until a write migrates it. None without a store."""
-        if not self._is_older:
+        """Return what is read in the place of an older format. None without a store."""
+        if not self._older_version:
             return None
         from tilefwk.storage.schema import upgraded_copy
 
@@ -157,9 +248,7 @@ class Database:
             if self._file:
                 self._file.lstat()  # any other failure is no proof that there is no store
             with self._reader.connect() as connection:
-                if not inspect(connection).has_table(VERSION_TABLE):
-                    return None
-                return connection.execute(text(f"SELECT version_num FROM {VERSION_TABLE}")).scalar()
+                return _version_if_any(connection)
         except FileNotFoundError:
             return None
         except DBAPIError as error:
@@ -185,7 +274,17 @@ class Database:
             (fix for phrase, fix in _FIXES.items() if phrase in reason.lower()),
             "check TILEFWK_HOME or TILEFWK_DB, and your access to it",
         )
-        return StoreError(f"cannot use the store {self.name} ({reason}); {fix}")
+        is_down = not self._file and any(phrase in reason.lower() for phrase in _OUTAGES)
+        error = ServerDownError if is_down else StoreError
+        return error(f"cannot use the store {self.name} ({reason}); {fix}")
+
+
+def _version(connection: Connection) -> str | None:
+    return connection.exec_driver_sql(_VERSION).scalar()
+
+
+def _version_if_any(connection: Connection) -> str | None:
+    return _version(connection) if inspect(connection).has_table(VERSION_TABLE) else None
 
 
 def _file_stamp(path: str) -> tuple[int, int, int] | None:

@@ -36,6 +36,12 @@ class DatabaseWithTimeouts(Database):
         except TimeoutError:
             raise self._failure("the connection has stopped answering") from None
 
+    def _upgraded_copy(self) -> Engine | None:
+        """Leave it to the background to copy an older store again, which takes a while."""
+        copy = self._copy
+        is_background = threading.current_thread() is self.background_thread
+        return copy[1] if copy and not is_background else super()._upgraded_copy()
+
     @cached_property
     def _reader(self) -> Engine:
         engine = engines.make_engine(self._url, writes=False, wait_seconds=READ_TIMEOUT_SECONDS)
@@ -43,3 +49,10 @@ class DatabaseWithTimeouts(Database):
             setting = f"SET LOCAL lock_timeout = {_SERVER_LOCK_MS}"
             event.listen(engine, "begin", lambda connection: connection.exec_driver_sql(setting))
         return engine
+
+
+class EmptyDatabase(Database):
+    """Stands in for a store that has never answered."""
+
+    def rows(self, query: Executable, parameters: dict[str, Any] | None = None) -> list[Row[Any]]:
+        return []

@@ -110,7 +110,7 @@ def tune(
     from tilefwk.tuning.run import run_tune
     from tilefwk.tuning.workers import run_here
 
-    with Database(url) as database:
+    with Database(url, upgrades=True) as database:
         pending = pending_work(workload, database, options, settings, calibration, toolchain)
         if pending.is_cached:
             return run_tune(pending, database)

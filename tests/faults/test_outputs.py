@@ -10,6 +10,7 @@ import pytest
 
 import tilefwk
 from support.cli import MATMUL, TILEFWK, only_line, run, write_ops
+from support.formats import FIXTURES
 from tilefwk.base.files import write_output
 
 WRITERS = {
@@ -62,6 +63,13 @@ def test_no_output_replaces_an_input(folder, name):
     before = (folder / "alias").read_bytes()
     assert "the input" in only_line(run(*WRITERS[name], "alias", code=2).stderr)
     assert (folder / "alias").read_bytes() == before
+
+
+def test_a_platform_file_is_an_input_too(folder):
+    before = (FIXTURES / "format-0001-measured" / "lab.ini").read_bytes()
+    (folder / "lab.ini").write_bytes(before)
+    refusal = run(*WRITERS["import"], "lab.ini", "--soc", "lab.ini", code=2).stderr
+    assert ("the input" in refusal, (folder / "lab.ini").read_bytes()) == (True, before)
 
 
 @pytest.mark.parametrize("name", ["export", "import"])

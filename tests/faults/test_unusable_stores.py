@@ -1,6 +1,7 @@
 """A store or an output that cannot be used gets one clear line, and nothing is damaged."""
 
 import os
+import re
 import resource
 import socket
 import sqlite3
@@ -42,10 +43,10 @@ def sound_entries():
     return found.checked
 
 
-def refusals(path):
+def refusals(path, opens=(tilefwk.open_cache,)):
     """Of the real `tune`, and of each way to read."""
     lines = [only_line(run("tune", path, *QUICK, code=1).stderr).removeprefix("error: ")]
-    for read in (tilefwk.open_cache, sound_entries, lambda: tilefwk.replay(tilefwk.load(path))):
+    for read in (*opens, sound_entries, lambda: tilefwk.replay(tilefwk.load(path))):
         with pytest.raises(StoreError) as caught:
             read()
         lines.append(str(caught.value))
@@ -130,14 +131,14 @@ def test_a_store_from_a_newer_version_is_left_as_it_is(path, database_url):
 def test_a_server_that_cannot_be_reached_is_named(path, monkeypatch):
     address = f"127.0.0.1:{free_port()}"
     monkeypatch.setenv("TILEFWK_DB", f"postgresql://test@{address}/store")
-    assert all(address in line and "server is up" in line for line in refusals(path))
+    assert all(address in line and "server is up" in line for line in refusals(path, opens=()))
 
 
-def test_a_server_that_never_answers_is_given_up():
+def test_a_server_that_never_answers_is_given_up(caplog):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"postgresql://test@127.0.0.1:{silent.getsockname()[1]}/store?connect_timeout=2"
-        with pytest.raises(StoreError, match=r"timeout.*server is up"):
-            tilefwk.open_cache(url)
+        tilefwk.open_cache(url).close()
+    assert re.search(r"serving default tilings.*timeout.*server is up", only_line(caplog.text))
 
 
 def test_an_open_cache_outlasts_a_server_that_goes_away(

@@ -40,7 +40,7 @@ def fixture(request):
 @pytest.fixture
 def database(fixture, database_url):
     restore_store(fixture, database_url)
-    with Database() as opened:
+    with Database(upgrades=True) as opened:
         yield opened
 
 

@@ -57,8 +57,8 @@ def assert_served(**options):
 
 
 def migrate():
-    with Database() as database, database.writing():
-        pass
+    with Database() as database:
+        assert database.upgrade()
 
 
 def test_a_reader_is_served_and_changes_nothing(old_url):
@@ -136,8 +136,7 @@ def kill(connection, cursor, statement, *_):
     if statement.startswith("UPDATE tilefwk_results"):
         os.kill(os.getpid(), signal.SIGKILL)
 
-with Database().writing():
-    pass
+Database().upgrade()
 """
 
 

@@ -30,6 +30,10 @@ class StoreError(TilefwkError):
     """The database cannot be opened, read or written."""
 
 
+class ServerDownError(StoreError):
+    """The database's server does not answer now, and may later."""
+
+
 class NotInstalledError(TilefwkError, ImportError):
     """tilefwk-runtime was asked for a part that only the full distribution has."""
 

@@ -231,3 +231,4 @@ def why(
 app.command()(cache_upkeep.prune)
 app.command("export")(cache_upkeep.export_command)
 app.command("import")(cache_upkeep.import_command)
+app.command()(cache_upkeep.upgrade)

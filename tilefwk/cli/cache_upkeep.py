@@ -1,4 +1,4 @@
-"""`cache prune|export|import`, and the options that select entries."""
+"""`cache prune|export|import|upgrade`, and the options that select entries."""
 
 import time
 from dataclasses import asdict, replace
@@ -110,7 +110,7 @@ def import_command(
     from tilefwk.storage.database import Database
     from tilefwk.upkeep.bundles import import_bundle
 
-    with Database() as database:
+    with Database(upgrades=True) as database:
         counts = import_bundle(database, bundle)
     if as_json:
         print_json(counts)
@@ -120,3 +120,27 @@ def import_command(
         print(f"Left out, since their tiling is known to give a wrong result: {counts['wrong']}.")
     if counts["unknown"]:
         print(f"Taken unchecked, since their kind is unknown to this version: {counts['unknown']}.")
+
+
+def upgrade(as_json: options.Json = False) -> None:
+    """Bring the store to this release's format, and keep a copy of a SQLite file.
+
+    Older releases cannot use the store afterwards, so upgrade the servers that share it first.
+
+    Example: tilefwk cache upgrade
+    """
+    from tilefwk.storage.database import Database
+
+    with Database() as database:
+        if not database.exists():
+            fix = "check TILEFWK_HOME or TILEFWK_DB"
+            raise InputError(f"there is no store at {database.name}", fix)
+        done = database.upgrade()
+    if as_json:
+        print_json(
+            {"store": database.name, "upgraded": bool(done)} | (asdict(done) if done else {})
+        )
+    elif done:
+        print(f"Done: {done}.")
+    else:
+        print(f"The store {database.name} already has this release's format.")

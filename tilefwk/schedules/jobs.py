@@ -36,7 +36,7 @@ def run_schedule(
     input_name = job.path if isinstance(job, TuneJob) else job.kind
     with (
         only_run_of(schedule),
-        Database() as database,
+        Database(upgrades=True) as database,
         suppress(FailedJobError),
         recorded_run(
             database, command_of(schedule.name), input_name, "", job.model_dump()

@@ -13,21 +13,22 @@ from weakref import WeakValueDictionary
 
 from typing_extensions import Self
 
-from tilefwk.base.errors import InputError, StoreError
+from tilefwk.base.errors import InputError, ServerDownError, StoreError
 from tilefwk.base.hardware import Chip, find_chip
 from tilefwk.kinds.record import Op
 from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.serving.held import Served
 from tilefwk.serving.planner import serve
 from tilefwk.serving.plans.composite import Plan
-from tilefwk.serving.plans.kernel import MISSES
-from tilefwk.serving.plans.keys import KeyWriter
+from tilefwk.serving.plans.kernel import MISSES, KernelPlan
+from tilefwk.serving.plans.keys import KeyWriter, measurements_hash
 from tilefwk.serving.store_view import StoreView
 from tilefwk.serving.targets import Setup
 from tilefwk.serving.usage import Tally, UsageWriter
 from tilefwk.split import without_stalls
 from tilefwk.storage.forking import delaying_forks
-from tilefwk.storage.timeouts import DatabaseWithTimeouts
+from tilefwk.storage.measurements import Measurement, read_measurements
+from tilefwk.storage.timeouts import DatabaseWithTimeouts, EmptyDatabase
 
 _BACKGROUND_SECONDS = 1.0
 _MISS_RECHECK_SECONDS = 0.05  # a miss looks this often whether the store has changed
@@ -40,8 +41,8 @@ log = logging.getLogger(__name__)
 class TilingCache:
     """Serves tilings and never tunes. It sees new entries within a second.
 
-    Threads may share one, and child processes may inherit it or be sent it. If the store fails
-    after it was opened, it warns once, and serves what it holds, else defaults, until it is back.
+    Threads may share one, and child processes may inherit it or be sent it. While the store is
+    down it warns once, and serves what it holds, else defaults. It never upgrades a store.
     """
 
     _background: "tuple[threading.Thread, threading.Event, Finalize[Any]] | None"
@@ -51,7 +52,10 @@ class TilingCache:
         self._opened_with = url, read_only, setup, token or os.urandom(16)
         self._database = DatabaseWithTimeouts(url, read_only=read_only)
         self._database.background_thread = threading.current_thread()
-        self._view = StoreView(self._database)
+        try:
+            self._view, outage = StoreView(self._database, self._database), None
+        except ServerDownError as error:
+            self._view, outage = StoreView(self._database, EmptyDatabase(url)), error
         self._database.background_thread = None
         self._plans = self._view.plans
         self._keys_for = lru_cache(maxsize=64)(
@@ -60,6 +64,8 @@ class TilingCache:
         self._recheck_at = self._retry_at = -math.inf
         self._begin_in_this_process()
         _caches[self._opened_with[-1]] = self
+        if outage:
+            self._go_offline(outage)
 
     def __enter__(self) -> Self:
         return self
@@ -84,6 +90,31 @@ class TilingCache:
         if tally.count == 1:
             self._usage.note(tally)
         return served.plan
+
+    def stored(self, op: Op, soc: str | Chip) -> KernelPlan | None:
+        """Return this op's own entry as of now. It counts no lookup, and queues no miss."""
+        self._start()
+        self.refresh()
+        keys = self._keys_for(soc)
+        try:
+            return EntryReader(self._database, index=self._view.index).exact(
+                op, keys.target, keys.key(op)
+            )
+        except StoreError as error:
+            self._go_offline(error)
+            return None
+
+    def wrong_runs(self, op: Op, soc: str | Chip) -> list[Measurement]:
+        """Return the runs of this op that gave a wrong result under this toolchain."""
+        stored_under = measurements_hash(op, self._keys_for(soc).target)
+        try:
+            if not self._view.index.is_offline:
+                return [
+                    run for run in read_measurements(self._database, stored_under) if run.is_wrong
+                ]
+        except StoreError as error:
+            self._go_offline(error)
+        return []
 
     def count(self, name: str, amount: float = 1) -> None:
         """Add to one of the store's named counters. The background writes it."""

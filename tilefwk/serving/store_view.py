@@ -18,10 +18,11 @@ _LONGEST_FILTERING_SECONDS = 0.5  # in one turn, so that a huge store holds up n
 class StoreView:
     """Its methods raise StoreError, and leave it as it was."""
 
-    def __init__(self, database: Database) -> None:
-        self.plans, self.index = HeldPlans(), Index(database)
+    def __init__(self, database: Database, first_read: Database) -> None:
+        self.plans, self.index = HeldPlans(), Index(first_read)
         self._database = database
-        self._stamp, self._revision = database.stamp(), read_revision(database)
+        self._stamp = database.stamp()
+        self._revision = read_revision(database) if first_read is database else -1
         self.index.extend_filter()
         self._refreshing = threading.Lock()
 
@@ -39,6 +40,7 @@ class StoreView:
 
     def catch_up(self) -> None:
         """The slow part, for the background. It also tries a store that had failed."""
+        self._database.check_format()
         self.refresh(wait=False)
         if self.index.is_offline:
             read_hashes(self._database, "", 1)
@@ -58,7 +60,8 @@ class StoreView:
         database = self._database
         stamp, revision = database.stamp(), read_revision(database)
         if revision != self._revision:
-            if not database.exists():
+            database.check_format()
+            if self._revision > 0 and not database.exists():
                 raise StoreError(f"the store {database.name} is gone; restore it, or tune again")
             if changed := read_changes(database, self._revision, revision):
                 if WRONG_TILINGS in changed.hashes:
