@@ -1,10 +1,10 @@
 PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
-VLLM_RELEASES := 0.27.1 0.35.0
-VLLM_PYTHON := .venv/vllm/bin/python
+VLLM_INSTALL := $(BIN)/uv pip install --quiet --no-compile --python .venv/vllm/bin/python
+SHELL := bash
 
-.PHONY: test-vllm refit accuracy demo test soak check constraints bench golden wheels
+.PHONY: test-vllm test-vllm-short refit accuracy demo test soak check constraints bench golden wheels
 
 demo: .venv/.user
 	$(BIN)/tilefwk demo
@@ -17,11 +17,12 @@ soak: .venv/.dev .venv/.torch
 	TILEFWK_SOAK=1 $(BIN)/pytest --numprocesses 2 tests/faults/test_kills.py tests/faults/test_races.py \
 		tests/autotune/test_compiler.py
 
-# Once for each release of vLLM that the plugin knows, with the runtime distribution.
-test-vllm: .venv/vllm/.imports $(VLLM_RELEASES:%=.venv/vllm/%)
-	$(BIN)/uv pip install --quiet --python $(VLLM_PYTHON) --reinstall-package tilefwk-runtime ./runtime
-	for release in $(VLLM_RELEASES); do PYTHONPATH=.venv/vllm/$$release $(VLLM_PYTHON) -P -m pytest \
-		--noconftest --tb=short -s tests/integrations/against_vllm.py || exit 1; done
+# The plugin in real servers on the CPU. `.ci/run` runs the short form.
+test-vllm: vllm-0.23.0 vllm-0.35.0 .venv/.upstream-triton
+	$(BIN)/pytest -s tests/integrations/against_vllm.py
+
+test-vllm-short: vllm-0.23.0
+	$(BIN)/pytest -s tests/integrations/against_vllm.py -k short
 
 check: .venv/.dev
 	$(BIN)/python tools/check.py
@@ -70,15 +71,20 @@ $(BIN)/uv:
 		micromamba create --quiet --yes --prefix $(CURDIR)/.venv/python3.10 --channel conda-forge python=3.10
 	@touch $@
 
-.venv/vllm/.imports: tests/integrations/vllm-imports.txt | $(BIN)/uv
-	$(PYTHON) -m venv .venv/vllm
-	$(VLLM_PYTHON) -m pip install --quiet --no-compile torch==2.13.0
-	$(BIN)/uv pip install --quiet --no-compile --python $(VLLM_PYTHON) --requirement $<
-	$(BIN)/uv pip install --quiet --no-compile --python $(VLLM_PYTHON) --no-deps xgrammar apache-tvm-ffi==0.1.11
+# A serving machine: what `vllm serve` imports and tilefwk-runtime. It borrows the CPU build of torch.
+.venv/vllm/.imports: tests/support/vllm/requirements.txt | .venv/.torch
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv/vllm
+	cd .venv/vllm/lib/*/site-packages && ln -sf ../../../../lib/*/site-packages/{torch,torch-*,torchgen,functorch} .
+	$(VLLM_INSTALL) --requirement $<
+	$(VLLM_INSTALL) --no-deps xgrammar apache-tvm-ffi==0.1.11 compressed-tensors loguru
 	@touch $@
 
 .venv/vllm/0.%: | .venv/vllm/.imports
-	$(BIN)/uv pip install --quiet --no-compile --python $(VLLM_PYTHON) --no-deps --target $@ vllm==0.$*
+	$(VLLM_INSTALL) --no-deps --target $@ vllm==0.$*
+
+.PRECIOUS: .venv/vllm/0.%
+vllm-%: .venv/vllm/%
+	$(VLLM_INSTALL) --reinstall-package tilefwk-runtime ./runtime
 
 .venv/.%: pyproject.toml constraints.txt | $(BIN)/uv
 	$(INSTALL) --editable '.[$*]'
