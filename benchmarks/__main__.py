@@ -23,7 +23,7 @@ PARTS = {
     "neighbors": "drifting_stream:run",
     "order": "request_order:gains",
     "swaps": "request_order:streams",
-    "ordered": "request_order:misses",
+    "ordered": "request_order:agreement",
     "ordering": "request_order:speed",
     "profile": "commands:profile",
     "parallel": "commands:parallel",

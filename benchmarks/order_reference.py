@@ -1,6 +1,7 @@
 """The yardstick for orders of requests: the published time model, its greedy and its search.
 
-Written from the description of the stock kernel, and sharing no code with the package.
+Written from the description of the stock kernel, and sharing no code with the package. The
+published timings have no prefill, whose rows are given the costs that the simulator finds.
 """
 
 from collections.abc import Sequence
@@ -34,22 +35,35 @@ class Batch:
         return seats
 
     @cached_property
+    def chunk_rows(self) -> list[tuple[int, int]]:
+        """The queries and keys of each row. The chunk is of over 64 tokens, so it has one head."""
+        cached = self.chunk_keys - self.chunk_tokens
+        return [
+            (min(128, self.chunk_tokens - start), min(self.chunk_keys, start + 128 + cached))
+            for start in range(0, self.chunk_tokens, 128)
+            for _ in range(self.kv_heads * GROUP)
+        ]
+
+    @cached_property
     def prefill(self) -> Floats:
-        """The chunk is of over 64 tokens, so each of its rows holds one query head."""
-        loads, row = np.zeros(self.cores), self.decodes * self.kv_heads
-        for start in range(0, self.chunk_tokens, 128):
-            keys = min(self.chunk_keys, start + 128 + self.chunk_keys - self.chunk_tokens)
-            for _ in range(self.kv_heads * GROUP):
-                loads[row % self.cores] += keys
-                row += 1
+        """The chunk's load on each core, in the keys that a decode would read meanwhile."""
+        loads = np.zeros(self.cores)
+        for row, (queries, keys) in enumerate(self.chunk_rows, self.decodes * self.kv_heads):
+            row_ns = keys * (5 + 4.6 * queries / 128) + 1400 + 4600 * queries / 128
+            loads[row % self.cores] += round(row_ns / (5.3 if self.kv_heads == 1 else 9.6))
         return loads
+
+    @cached_property
+    def _keys_in_l2(self) -> float:
+        return float(self.prefill.sum() - sum(keys for _, keys in self.chunk_rows) / 4)
 
     def loads_us(self, loads: Floats) -> Floats:
         """While a cores have work, each reads at the lesser of its own rate and its share."""
         launch_us, core, shared = (
             (69, 107e3, 1387e3) if self.kv_heads == 1 else (62.5, 60.5e3, 1030e3)
         )
-        rates = np.minimum(core, shared / np.arange(self.cores, 0, -1))
+        from_memory = 1 - self._keys_in_l2 / loads.reshape(-1, self.cores)[0].sum()
+        rates = np.minimum(core, shared / from_memory / np.arange(self.cores, 0, -1))
         return np.asarray(launch_us + np.diff(np.sort(loads), prepend=0) @ (4 * HEAD_DIM / rates))
 
     def time_us(self, keys: Integers) -> float:

@@ -100,11 +100,11 @@ def streams() -> Iterator[Row]:
     yield Row(f"Swaps a step {what}", worst(np.median(swaps)), max(swaps), at_most=0.2)
 
 
-def misses() -> Iterator[Row]:
-    """By our own simulator, on a chip of each count of cores and each bandwidth."""
+def agreement() -> Iterator[Row]:
+    """Times the orders by the simulator, on a chip of each count of cores and each bandwidth."""
     for soc, has_prefill in product(("910B2", "910B3", "910B4"), (False, True)):
         draw, ops = np.random.default_rng(0), []
-        for kv_heads, decodes, _ in product(KV_HEADS, (16, 32, 64, 128), range(2)):
+        for kv_heads, decodes, _ in product(KV_HEADS, (16, 32, 64, 128), range(8)):
             batch, keys = new_batch(draw, 24, kv_heads, decodes, has_prefill=has_prefill)
             fields = batch.arguments(keys.tolist())
             del fields["soc"]
@@ -112,13 +112,12 @@ def misses() -> Iterator[Row]:
             ops.append({"kind": "attention", **call, **fields})
         with tuned_store(ops[:1], soc) as (url, _), tilefwk.open_cache(url) as cache:
             plans = [cache.lookup(tilefwk.make_op(**each), soc) for each in ops[1:]]
-        with tuned_store(ops[1:], soc) as (_, tuned):
-            served_us = sum(plan.time_us for plan in plans)
+        gain = sum(plan.default_us for plan in plans) / sum(plan.time_us for plan in plans)
         yield Row(
-            f"Share of a tune's saving in a miss's order: {soc}{', with a prefill' * has_prefill}",
-            f"gain {tuned.default_us / served_us:.3f}; tuned {tuned.gain:.3f}",
-            (tuned.default_us - served_us) / (tuned.default_us - tuned.time_us),
-            at_least=0.8,
+            f"Orders that the simulator finds slower: {soc}{', with a prefill' * has_prefill}",
+            f"of {len(plans)} batches, which gain {gain:.3f}",
+            sum(plan.time_us > plan.default_us for plan in plans),
+            at_most=0,
         )
 
 

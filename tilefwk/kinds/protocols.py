@@ -194,10 +194,6 @@ class RequestOrder(Modelled[OpT]):
     def interchangeable(self) -> list[Integers]:
         """Groups of positions whose requests may change places."""
 
-    @abstractmethod
-    def swapped_time_us(self, tiling: Tiling, pairs: Integers) -> Floats:
-        """The closed-form time after each swap of two positions of one group."""
-
 
 class BankForm(Template[OpT]):
     """A kernel whose stock operator reads its tiling from a knowledge bank: the route `bank`."""

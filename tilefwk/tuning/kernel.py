@@ -13,12 +13,11 @@ from tilefwk.kinds.protocols import Modelled, RequestOrder
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.registry import model_for
 from tilefwk.kinds.target import Target
-from tilefwk.search.kernel import SearchResult, search_tilings
+from tilefwk.search.kernel import SearchResult, TrialRecord, search_tilings
 from tilefwk.search.settings import SearchSettings
 from tilefwk.serving.plans.kernel import KernelPlan, check_launch, plan_of
-from tilefwk.space import Tiling, TilingFields
+from tilefwk.space import Tiling, TilingFields, as_candidates
 from tilefwk.storage.searches import SearchRecord
-from tilefwk.tuning.orders import search_orders
 
 _MOST_FINALISTS = 1000  # what `autofuse_pgo_topn=0`, the vendor's "all", is held to
 
@@ -83,15 +82,24 @@ def tune_kernel(job: KernelJob) -> Outcome:
 
 
 def search_kernel(job: KernelJob, template: Modelled[Any]) -> SearchResult:
+    if isinstance(template, RequestOrder):
+        return _timed_order(template)
     starts: list[Tiling] = [template.default_tiling(), *template.reference_tilings().values()]
     for fields in job.warm_starts:
         with suppress(InputError):  # its parameters may be those of an older template
             starts.append(template.complete(parameter_values(template, fields)))
-    if isinstance(template, RequestOrder):
-        return search_orders(template, job.search, starts)
     return search_tilings(
         template, lambda rows: template.batch_time_us(rows, template.constants), job.search, starts
     )
+
+
+def _timed_order(template: RequestOrder[Any]) -> SearchResult:
+    """Times the order that a miss and a running server get. No other could be served."""
+    order, _ = template.quick_tiling()
+    times_us = template.batch_time_us(as_candidates([order]), template.constants)
+    time_us, fields = float(times_us[0]), template.describe(order)
+    trial = TrialRecord(number=1, tiling=fields, time_us=time_us, origin="start")
+    return SearchResult(1, [trial], {}, as_candidates([order]), times_us)
 
 
 def _merit(plan: KernelPlan, time_us: float) -> tuple[float, bool, bytes]:

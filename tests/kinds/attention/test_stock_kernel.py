@@ -71,7 +71,7 @@ def test_the_950_has_the_stock_blocks(fields, tiles):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_the_closed_form_and_its_swaps_follow_the_simulation(seed):
+def test_the_closed_form_follows_the_simulation(seed):
     draw = random.Random(seed)
     fields = ragged(seed, 30, kv_heads=draw.choice([1, 2, 4, 7]), sparse_mode=draw.choice([0, 3]))
     if seed % 2:
@@ -81,7 +81,6 @@ def test_the_closed_form_and_its_swaps_follow_the_simulation(seed):
     one, other = draw.sample(positions.tolist(), 2)
     swapped = tuple({one: other, other: one}.get(at, at) for at in given)
     (closed_us,) = template.batch_time_us(np.array([swapped]), template.constants)
-    assert template.swapped_time_us(given, np.array([[one, other]]))[0] == pytest.approx(closed_us)
     assert template.simulate(template.launch(swapped)).time_us == pytest.approx(closed_us, rel=0.02)
 
 
@@ -91,7 +90,7 @@ def test_a_tune_stores_an_order_that_replay_and_lookup_serve():
     missed, tuned = tilefwk.replay(batches), tilefwk.tune(batches, direct=True)
     assert missed.evaluations == 0 < tuned.evaluations
     assert tuned.gain_range[0] > 1.1
-    assert missed.default_us - missed.time_us >= 0.8 * (tuned.default_us - tuned.time_us)
+    assert missed.time_us == pytest.approx(tuned.time_us)
     replayed = tilefwk.replay(batches)
     with tilefwk.open_cache() as cache:
         for op, miss, kernel, hit in zip(
@@ -102,11 +101,26 @@ def test_a_tune_stores_an_order_that_replay_and_lookup_serve():
             assert list(miss.order) == tilefwk.order_requests(op.kv_lens, **heads)
             assert (kernel.baseline, kernel.route, hit.source) == ("vendor", "order", "cache")
             assert hit.order == kernel.order == cache.lookup(op, "910B2").order
-            assert kernel.time_us <= miss.time_us
+            assert kernel.order == miss.order
             lengths = {"q_lens": op.query_lengths, "kv_lens": op.key_lengths}
             by_hand = {name: [each[at] for at in kernel.order] for name, each in lengths.items()}
             assert estimated(TND | by_hand).time_us == pytest.approx(kernel.time_us)
     assert tuned.kernels[2].order[-1] == 31
+
+
+@pytest.mark.parametrize("soc", ["910B2", "910B3", "910B4"])
+def test_the_simulator_agrees_that_a_new_order_is_faster(soc):
+    draw = random.Random(soc)
+    for seed in range(60):
+        kv_heads, chunk = draw.choice([1, 2, 4, 8]), draw.randint(30, 2048)
+        fields = ragged(seed, draw.choice([16, 32, 64]), kv_heads=kv_heads, q_heads=8 * kv_heads)
+        if seed % 2:
+            fields["q_lens"] = [1] * len(fields["kv_lens"]) + [chunk]
+            fields["kv_lens"].append(chunk + draw.choice([0, 4000]))
+        template = make_template(fields, soc)
+        orders = template.quick_tiling()[0], template.default_tiling()
+        ordered_us, given_us = (template.simulate(template.launch(each)).time_us for each in orders)
+        assert ordered_us <= given_us, fields
 
 
 @pytest.mark.parametrize(

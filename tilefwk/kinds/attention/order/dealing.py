@@ -36,9 +36,10 @@ class Runs(NamedTuple):
 
 
 class Dealer(NamedTuple):
-    """All of a call that the dealing depends on, but for its lengths; and its head size."""
+    """All of a call that the dealing depends on, but for its lengths; and what sets its pace."""
 
     cores: int
+    hbm_tbps: float
     kv_heads: int
     group: int
     head_dim: int
@@ -51,7 +52,7 @@ class Dealer(NamedTuple):
         has_window = op.is_masked and op.sparse_mode != SparseMode.RIGHT_DOWN_CAUSAL
         window = op.tokens if has_window else None
         heads = op.kv_heads, op.group, op.head_dim
-        return cls(chip.cube_cores, *heads, op.page_size, op.sparse_mode, window)
+        return cls(chip.cube_cores, chip.hbm_tbps, *heads, op.page_size, op.sparse_mode, window)
 
     def path(self, q_lens: tuple[int, ...], longest_keys: int) -> Path:
         """The order of the requests never changes it."""

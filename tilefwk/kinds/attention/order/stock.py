@@ -39,8 +39,6 @@ _NOTES = {
 class StockTemplate(RequestOrder[AttentionOp], Executable[AttentionOp]):
     """A tiling lists the requests' indices in their new order."""
 
-    evaluation_budget = 20_000
-
     def declines(self) -> str | None:
         op = self.op
         if not has_stock_kernel(op, self.chip) or self.chip.vector_cores_per_cube == 1:
@@ -190,13 +188,6 @@ class StockTemplate(RequestOrder[AttentionOp], Executable[AttentionOp]):
         return np.array(
             [b.closed_form_us(b.rows.T @ b.totals(constants), constants) for b in batches]
         )
-
-    def swapped_time_us(self, tiling: Tiling, pairs: Integers) -> Floats:
-        batch = self.dealt(tiling)
-        totals, rows = batch.totals(self.constants), batch.rows
-        one, other = np.searchsorted(batch.runs.request, pairs.T)
-        moved = (rows[other] - rows[one])[..., None] * (totals[one] - totals[other])[:, None]
-        return batch.closed_form_us(rows.T @ totals + moved, self.constants)
 
     def program(self, launch: LaunchRecord, constants: Constants) -> Program:
         return self.dealt(_decoded(launch)).program(constants)
