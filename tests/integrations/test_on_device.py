@@ -187,6 +187,10 @@ def test_vector_operators_are_timed_as_they_are_and_the_rest_costs_no_run(npu):
         "only single": PRODUCT | {"dtype": "int8", "name": "quantised"},
         "only in TND": BATCH | {"layout": "BSND", "name": "padded"},
         "no order": BATCH | {"kv_lens": 100, "q_lens": 1, "batch": 30, "name": "even"},
+        "mask of sparse_mode 1": BATCH | {"sparse_mode": 1, "name": "full"},
+        "up to 512": BATCH | {"page_size": 1024, "name": "long pages"},
+        "multiple of 16": BATCH | {"page_size": 24, "name": "odd pages"},
+        "65,535": BATCH | {"q_heads": 128, "kv_heads": 128, "head_dim": 512, "name": "wide"},
         "ApplyMomentum": ADD | {"op": "ApplyMomentum", "inputs": [[9]] * 3, "name": "step"},
         "custom kernel": CUSTOM,
     }
@@ -199,6 +203,20 @@ def test_vector_operators_are_timed_as_they_are_and_the_rest_costs_no_run(npu):
         assert "as it is" in kernel.apply_note
     with Database() as database:
         assert len([*_in_store(database, Target(workload_of(ADD).chip, toolchain="mine"))]) == 2
+
+
+@pytest.mark.parametrize("l2", ["cold", "warm"])
+@pytest.mark.parametrize("host_us", [90, 700])
+def test_a_slow_host_does_not_count_in_the_time(npu, l2, host_us):
+    npu.behaves(host_us=host_us)
+    assert tune(NORM | {"l2": l2}).kernels[0].time_us == pytest.approx(50)
+
+
+def test_a_host_too_slow_to_hide_gives_no_time(npu):
+    npu.behaves(host_us=20_000)
+    report = tune(NORM)
+    assert report.timing == "simulated"
+    assert "host launches too slowly" in report.device.failures[0].reason
 
 
 def test_a_winner_of_the_users_own_command_stays(npu):

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -131,6 +132,27 @@ def test_the_msprof_wrapper_is_read_from_its_table_and_warns_of_a_low_clock(
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     assert run_once([EXAMPLES / "msprof.sh", "add", "./launch"]) == 7.5
     assert "800 MHz, below the rated 1650" in caplog.text
+
+
+@pytest.mark.parametrize(("visible", "device", "card"), [("4,5", 1, "5"), ("", 1, "1")])
+def test_devices_count_among_the_visible_ones(tmp_path, monkeypatch, visible, device, card):
+    seen = tmp_path / "seen"
+    script(tmp_path, f'echo "$ASCEND_RT_VISIBLE_DEVICES $6" > {seen}; echo 5', "msprof")
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", visible)
+    monkeypatch.setattr(tempfile, "tempdir", str(locks := tmp_path / "locks"))
+    locks.mkdir()
+    options = {"measure": [EXAMPLES / "msprof.sh", "add", "./launch"], "measure_repeats": 1}
+    tune(TINY | {"l2": "warm"}, device=device, **options)
+    assert seen.read_text().split() == [card, "--replay-mode=application"]
+    assert [each.name for each in locks.glob("*device*")] == [f"tilefwk-device-{card}.lock"]
+
+
+def test_a_device_that_is_not_visible_is_refused_before_any_work(monkeypatch, home):
+    monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "4,5")
+    with pytest.raises(InputError, match=r"no device 4.*leaves 2, numbered from 0"):
+        tune(TINY, measure="true", device=4)
+    assert not home.exists()
 
 
 def test_a_killed_tune_resumes_and_repeats_no_finished_run(tmp_path):

@@ -8,6 +8,7 @@ bank            "ignored"
 fault           what any record but a canary does: "wrong", "unwritten", "hang" or "crash"
 attention       "balances", or "mixes" requests up that are not in the given order
 broken          the devices on which every launch fails
+host_us         what the host takes to queue one launch
 log             a file that gets a line for each process that launches
 """
 
@@ -27,9 +28,19 @@ __version__ = "0.0"
 _SETTINGS = json.loads(os.environ.get("STAND_IN_NPU", "{}"))
 _CHIP, _CORES = _SETTINGS.get("chip", "Ascend910B3"), 20
 _STOCK_US, _RECORD_US, _CANARY_US, _FUNCTION_US = 1000.0, 800.0, 3000.0, 50.0
-_LARGE = 2**24  # elements; only the buffer that empties L2 has more
-_state = SimpleNamespace(clock_us=0.0, device=None, is_logged=False, is_timing=False)
-_results, _in_nz = {}, set()
+_state = SimpleNamespace(clock_us=0.0, host_us=0.0, device=None, is_logged=False, is_timing=False)
+_results, _in_nz, _buffers = {}, set(), {}
+_SWEPT_IN_A_US = 400_000  # fp32 elements, at 1.6 TB/s
+
+
+def _launch(time_us):
+    """The device starts a kernel once the host has queued it, and the one before has ended."""
+    _state.host_us += _SETTINGS.get("host_us", 5)
+    _state.clock_us = max(_state.clock_us, _state.host_us) + time_us
+
+
+def _synchronize():
+    _state.host_us = _state.clock_us
 
 
 def _log(**facts):
@@ -78,7 +89,7 @@ def _product(a, b, bias, out):
         _results["product"] = result
     written = slice(-1 if fault == "unwritten" else None)
     out[written] = _results["product"][written]
-    _state.clock_us += _CANARY_US if is_canary else _RECORD_US if record else _STOCK_US
+    _launch(_CANARY_US if is_canary else _RECORD_US if record else _STOCK_US)
     return out
 
 
@@ -103,13 +114,13 @@ def npu_fused_infer_attention_score(query, key, value, **call):
     _log(requests=len(kv_lens))
     seats = _CORES // kv_heads
     busiest = max(sum(kv_lens[seat::seats]) for seat in range(seats))
-    _state.clock_us += sum(kv_lens) if _SETTINGS.get("attention") == "balances" else busiest
+    _launch(sum(kv_lens) if _SETTINGS.get("attention") == "balances" else busiest)
     return _results[known], None
 
 
 def npu_rms_norm(x, gamma):
     _log(function="npu_rms_norm")
-    _state.clock_us += _FUNCTION_US
+    _launch(_FUNCTION_US)
     assert x.shape[-1:] == gamma.shape
     return x, None
 
@@ -127,8 +138,11 @@ class _OnTheHost(TorchFunctionMode):
 
         arguments = ["cpu" if is_npu(each) else each for each in arguments]
         keywords = {name: "cpu" if is_npu(v) else v for name, v in (keywords or {}).items()}
-        if function is torch.zeros and arguments[0] > _LARGE:
-            arguments[0] = 1
+        if function is torch.zeros:  # only the buffer that empties L2 is made so
+            _buffers[buffer := function(1)] = arguments[0]
+            return buffer
+        if function is torch.Tensor.sum and arguments[0] in _buffers:
+            return _launch(1 + _buffers[arguments[0]] / _SWEPT_IN_A_US)
         if function is torch.matmul and "out" in keywords:
             return _product(*arguments, None, keywords["out"])
         if function is torch.nn.functional.linear:
@@ -136,7 +150,7 @@ class _OnTheHost(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         if _state.is_timing and not _results and not name.startswith("__"):
             _log(function=name)
-            _state.clock_us += _FUNCTION_US
+            _launch(_FUNCTION_US)
         return function(*arguments, **keywords)
 
 
@@ -164,5 +178,5 @@ npu = SimpleNamespace(
     get_device_name=lambda _index: _CHIP,
     is_available=lambda: bool(npu.device_count()),
     set_device=_set_device,
-    synchronize=lambda: None,
+    synchronize=_synchronize,
 )

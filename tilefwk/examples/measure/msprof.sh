@@ -14,8 +14,19 @@ set -eu
 kernel_prefix=$1
 shift
 
-# tilefwk holds this device's lock for the length of the run. The launcher sees it as device 0.
-export ASCEND_RT_VISIBLE_DEVICES="$TILEFWK_DEVICE"
+# tilefwk holds this device's lock for the length of the run. Its number counts among the devices
+# that are visible already, and the launcher sees it as device 0.
+device=$TILEFWK_DEVICE
+if [ -n "${ASCEND_RT_VISIBLE_DEVICES:-}" ]; then
+    device=$(echo "$ASCEND_RT_VISIBLE_DEVICES" | awk -F '[, ]+' -v n="$device" '{ print $(n + 1) }')
+fi
+export ASCEND_RT_VISIBLE_DEVICES="${device:?no such device is visible}"
+
+# The profiler's usual replay of a kernel empties L2, and that of the whole application keeps it.
+for request; do :; done
+if grep -q '"l2": "warm"' "$request"; then
+    set -- --replay-mode=application "$@"
+fi
 
 # tilefwk reads every OpBasicInfo*.csv below the output folder, so nothing needs printing. It takes
 # the median of Task Duration(us), and warns if Current Freq is below Rated Freq.

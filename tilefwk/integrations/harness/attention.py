@@ -28,7 +28,7 @@ def time_us(
     kv_lens: list[int],
     order: list[int],
 ) -> float:
-    """Each request has pages of its own, which stay where they are in every order."""
+    """Times the batch in `order`. Each request has its own pages, which no order moves."""
     device = timer.device
     pages = torch.tensor([max(1, -(-length // page_size)) for length in kv_lens])
     own_pages = torch.arange(int(pages.max())).minimum(pages[:, None] - 1)
@@ -53,7 +53,7 @@ def time_us(
         fixed["pre_tokens"], fixed["next_tokens"] = window
 
     def in_order(requests: list[int]) -> tuple[Callable[[], Any], torch.Tensor]:
-        """The launch, and the batch's token in each row of its output."""
+        """Returns the launch, and the batch's token in each row of its output."""
         tokens = torch.cat([tokens_of[each] for each in requests])
         launch = partial(
             torch_npu.npu_fused_infer_attention_score,

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,13 @@ def probe() -> dict[str, Any]:
 
 
 def _cann_version() -> str:
-    """Of the toolkit that set_env.sh has chosen. Only newer releases of torch_npu tell it."""
+    """Returns the version of the toolkit that set_env.sh has chosen; empty if none tells it."""
     home = os.environ.get("ASCEND_HOME_PATH")
     for file in sorted(Path(home).glob("*-linux/ascend_*_install.info")) if home else ():
         if found := re.search(r"^version=(\S+)", file.read_text(errors="replace"), re.MULTILINE):
             return found[1]
-    return str(getattr(torch.version, "cann", None) or "")
+    if (version := getattr(torch.version, "cann", None)) and version != "not known":
+        return str(version)
+    with suppress(AttributeError, RuntimeError):  # older releases cannot ask the library
+        return str(torch_npu.npu.utils.get_cann_version("CANN"))
+    return ""

@@ -65,7 +65,7 @@ def find_winner(
 
 def best_of(runs: Runs, baseline: Tiling, tilings: Iterable[Tiling]) -> Finalists:
     """Runs each tiling once, in this order and as far as the budget goes, and keeps the fastest."""
-    timed = []
+    timed: list[tuple[float, int, Tiling]] = []
     with suppress(OutOfRunsError):
         for tiling in tilings:
             if tiling != baseline and (time_us := runs.run_once(tiling)):
