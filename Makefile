@@ -10,7 +10,7 @@ demo: .venv/.user
 	$(BIN)/tilefwk demo
 
 # Three workers keep two cores busy, since many tests wait for a server or a schedule.
-test: .venv/.dev .venv/.python3.10 .venv/.torch .venv/.upstream-triton
+test: .venv/.dev .venv/.python3.10 .venv/.torch .venv/.torch-npu .venv/.upstream-triton
 	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 soak: .venv/.dev .venv/.torch
@@ -58,6 +58,11 @@ $(BIN)/uv:
 # By pip, whose settings may offer the CPU build. The default one brings gigabytes of CUDA.
 .venv/.torch: | .venv/.dev
 	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0
+	@touch $@
+
+# In a folder of its own, since torch would load it into every test.
+.venv/.torch-npu: | $(BIN)/uv
+	$(INSTALL) --no-deps --target .venv/torch-npu torch-npu==2.13.0
 	@touch $@
 
 # In a folder of its own, since it has the same import name as triton-ascend.

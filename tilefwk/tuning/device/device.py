@@ -22,13 +22,14 @@ log = logging.getLogger(__name__)
 
 class Device:
     def __init__(
-        self, name: str, machine_names: Sequence[str] = (), *, is_one_of_many: bool = False
+        self, name: str, cards: Sequence[str] | None = None, *, is_one_of_many: bool = False
     ) -> None:
-        """`name` is what a runner is told. `machine_names` are the cards that a run holds, as the
-        machine numbers them: by default `name`, and several for a job that spans them."""
+        """`name` is what a runner is told. `cards` are what a run locks, as the machine numbers
+        them: by default `name`, several for a job that spans them, and none for an interpreter."""
         self.name, self.is_one_of_many = name, is_one_of_many
-        self._cards = sorted(machine_names or [name])  # in one order, so that no two deadlock
-        self.machine_name = ",".join(self._cards)
+        # They are locked in one order, so that no two jobs deadlock.
+        self._cards = [name] if cards is None else sorted(cards)
+        self.machine_name = ",".join(self._cards) or name
         self.runs = 0
         self.warned: set[str] = set()
         self._stopped = threading.Event()
