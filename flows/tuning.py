@@ -10,7 +10,7 @@ from pydantic import SecretStr
 from tilefwk.base.keywords import takes
 from tilefwk.flows.dask_pool import dask_pool
 from tilefwk.flows.tasks import Sealed, task_runner
-from tilefwk.report.rows import artifact_rows
+from tilefwk.report.table import artifact_rows
 from tilefwk.serving.plans.results import Report
 from tilefwk.storage.database import Database
 from tilefwk.tuning.options import TuneOptions, picked
@@ -41,7 +41,7 @@ def tune_flow(
     """
     workload = load(input, soc, **picked(given, InputOptions))
     options = picked(given, TuneOptions)
-    with Database(url.get_secret_value() if url else None) as database:
+    with Database(url.get_secret_value() if url else None, upgrades=True) as database:
         pending = pending_work(workload, database, options, settings, calibration, toolchain)
         workers, dask = options.get("workers") or 1, options.get("dask")
         with worker_pool(workers) if dask is None else dask_pool(dask) as pool:

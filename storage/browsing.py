@@ -3,17 +3,19 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Generic, TypeAlias, TypeVar
 
-from sqlalchemy import ColumnElement, Double, Table, and_, cast, func, select
+from sqlalchemy import ColumnElement, Double, Table, and_, case, cast, func, select
 
 from tilefwk.storage import matching
 from tilefwk.storage.database import Database, in_batches
-from tilefwk.storage.runs import COMPLETED, INTERRUPTED, RUNNING, RunRecord, read_runs
+from tilefwk.storage.runs import COMPLETED, FINISHED, INTERRUPTED, RUNNING, RunRecord, read_runs
+from tilefwk.storage.schedule_runs import command_of
 from tilefwk.storage.tables import entries, lookups, misses, results, runs, searches
 
 Fields: TypeAlias = dict[str, Any]
 _Orders: TypeAlias = Mapping[str, ColumnElement[Any]]
+RowT = TypeVar("RowT")
 _MOST_RUNNING = 1000  # runs whose processes are looked at in one go
 
 
@@ -28,8 +30,8 @@ class Listing:
 
 
 @dataclass(frozen=True)
-class Page:
-    rows: list[Fields]
+class Page(Generic[RowT]):
+    rows: list[RowT]
     total: int  # of all the rows that match
 
 
@@ -62,7 +64,7 @@ _ENTRY_COLUMNS = [
 ]
 
 
-def entry_page(database: Database, listing: Listing) -> Page:
+def entry_page(database: Database, listing: Listing) -> Page[Fields]:
     """Only hashes are sorted and skipped, since whole rows hold blobs."""
     conditions = matching.entry_conditions(listing.search)
     order = _order(ENTRY_ORDERS, listing.sort or "-updated_at")
@@ -72,7 +74,7 @@ def entry_page(database: Database, listing: Listing) -> Page:
 
 
 def entry_columns(database: Database, hashes: Sequence[str]) -> list[Fields]:
-    """Of those that are stored, in the order given."""
+    """Read the columns of those entries that are stored, in the order given."""
     found = {
         row.hash: row._asdict()
         for some in in_batches(hashes)
@@ -82,7 +84,7 @@ def entry_columns(database: Database, hashes: Sequence[str]) -> list[Fields]:
 
 
 def same_problem(database: Database, hashes: Sequence[str]) -> dict[str, list[str]]:
-    """For each entry, its problem's under any model or toolchain: itself too, the newest first."""
+    """List the entries of each one's problem under any model or toolchain, the newest first."""
     other = entries.alias()
     query = (
         select(entries.c.hash, other.c.hash.label("other"))
@@ -97,7 +99,7 @@ def same_problem(database: Database, hashes: Sequence[str]) -> dict[str, list[st
 
 
 def reported_names(database: Database, hashes: Sequence[str]) -> dict[str, set[str]]:
-    """What runs have called each kernel."""
+    """Collect the names that runs have given each kernel."""
     query = select(results.c.hash, results.c.name, results.c.other_names).distinct()
     found: dict[str, set[str]] = {}
     for some in in_batches(hashes):
@@ -106,10 +108,8 @@ def reported_names(database: Database, hashes: Sequence[str]) -> dict[str, set[s
     return found
 
 
-def result_page(database: Database, run_ids: Sequence[int], listing: Listing) -> Page:
-    """A graph's kernels are rows of their own only in a search."""
-    wanted = matching.result_conditions(listing.search) or [results.c.graph_position.is_(None)]
-    conditions = [results.c.run_id.in_(run_ids), *wanted]
+def result_page(database: Database, run_ids: Sequence[int], listing: Listing) -> Page[Fields]:
+    conditions = [results.c.run_id.in_(run_ids), *matching.result_conditions(listing.search)]
     sort = listing.sort or "-total_us"
     orders = [_order(RESULT_ORDERS, each) for each in (sort, "-total_us")]
     query = select(results).where(*conditions).order_by(*orders, *results.primary_key)
@@ -117,10 +117,29 @@ def result_page(database: Database, run_ids: Sequence[int], listing: Listing) ->
     return Page(rows, _count(database, results, conditions))
 
 
-def graph_kernels(database: Database, run_id: int, positions: Sequence[int]) -> list[Fields]:
-    query = select(results).where(results.c.run_id == run_id).order_by(results.c.position)
-    queries = (query.where(results.c.graph_position.in_(some)) for some in in_batches(positions))
-    return [row for each in queries for row in _fields(database, each)]
+def graph_kernels(
+    database: Database, graphs: Sequence[Fields]
+) -> dict[tuple[int, int], list[Fields]]:
+    """Read the rows of these graphs' kernels, by the run and the position of their graph."""
+    found: dict[tuple[int, int], list[Fields]] = {}
+    for run_id in {row["run_id"] for row in graphs}:
+        query = select(results).where(results.c.run_id == run_id).order_by(results.c.position)
+        for some in in_batches([row["position"] for row in graphs if row["run_id"] == run_id]):
+            for row in _fields(database, query.where(results.c.graph_position.in_(some))):
+                found.setdefault((run_id, row["graph_position"]), []).append(row)
+    return found
+
+
+def newest_results(database: Database, hashes: Sequence[str], run_id: int | None) -> list[Fields]:
+    """Read each kernel's rows in that run, else in the newest run that has it."""
+    newest = select(results.c.hash, func.max(results.c.run_id).label("run_id"))
+    newest = newest.where(*[results.c.run_id == run_id] * (run_id is not None))
+    found = []
+    for some in in_batches(hashes):
+        last = newest.where(results.c.hash.in_(some)).group_by(results.c.hash).subquery()
+        is_last = and_(results.c.hash == last.c.hash, results.c.run_id == last.c.run_id)
+        found += _fields(database, select(results).join(last, is_last).order_by(results.c.position))
+    return found
 
 
 def routes_of_run(database: Database, run_id: int) -> list[str]:
@@ -128,8 +147,8 @@ def routes_of_run(database: Database, run_id: int) -> list[str]:
     return [row.route for row in database.rows(query)]
 
 
-def miss_page(database: Database, listing: Listing) -> Page:
-    """The costliest first."""
+def miss_page(database: Database, listing: Listing) -> Page[Fields]:
+    """Read a page of misses, the costliest first."""
     conditions = matching.miss_conditions(listing.search)
     orders = (misses.c.cost_us.desc(), misses.c["count"].desc(), misses.c.bucket)
     query = select(misses).where(*conditions).order_by(*orders)
@@ -138,18 +157,16 @@ def miss_page(database: Database, listing: Listing) -> Page:
 
 
 def run_page(database: Database, listing: Listing) -> tuple[Sequence[RunRecord], int]:
-    """The newest first, and how many match."""
+    """Read a page of runs, the newest first, and count all that match."""
     conditions = []
     if listing.search:
-        running = read_runs(database, runs.c.status == RUNNING, most=_MOST_RUNNING)
-        killed = [run.id for run in running if run.status == INTERRUPTED]
-        conditions = matching.run_conditions(listing.search, killed)
+        conditions = matching.run_conditions(listing.search, _killed_ids(database))
     found = read_runs(database, *conditions, most=listing.most, skip=listing.skip)
     return found, _count(database, runs, conditions)
 
 
 def newest_tune(database: Database) -> RunRecord | None:
-    is_done = and_(runs.c.command == "tune", runs.c.status == COMPLETED)
+    is_done = and_(runs.c.command == "tune", runs.c.status.in_(FINISHED))
     return next(iter(read_runs(database, is_done, most=1)), None)
 
 
@@ -157,30 +174,29 @@ def find_run(database: Database, run_id: int) -> RunRecord | None:
     return next(iter(read_runs(database, runs.c.id == run_id, most=1)), None)
 
 
-def failed_runs(database: Database, most: int) -> list[RunRecord]:
-    """The newest that failed, were interrupted or were killed."""
-    unfinished = read_runs(database, runs.c.status != COMPLETED, most=most + _MOST_RUNNING)
-    return [run for run in unfinished if run.status != RUNNING][:most]
+def unmended_runs(database: Database) -> list[RunRecord]:
+    """Read the last ended run of each schedule or input, where that run went wrong."""
+    is_scheduled = runs.c.command.startswith(command_of(""))
+    jobs = select(
+        runs.c.id, runs.c.command, case((is_scheduled, ""), else_=runs.c.input).label("on")
+    )
+    ended = jobs.where((runs.c.status != RUNNING) | runs.c.id.in_(_killed_ids(database))).subquery()
+    newest = select(func.max(ended.c.id)).group_by(ended.c.command, ended.c.on)
+    wrong = (runs.c.id.in_(newest), runs.c.status != COMPLETED)
+    return list(read_runs(database, *wrong, most=_MOST_RUNNING))
+
+
+def _killed_ids(database: Database) -> list[int]:
+    running = read_runs(database, runs.c.status == RUNNING, most=_MOST_RUNNING)
+    return [run.id for run in running if run.status == INTERRUPTED]
 
 
 def count_runs(database: Database) -> Counter[str]:
-    """By status. A killed run still says that it is running, so those are read one by one."""
+    """Count runs by status. A killed one still says that it runs, so those are read singly."""
     ended = select(runs.c.status, func.count().label("runs")).where(runs.c.status != RUNNING)
     counts = Counter({row.status: row.runs for row in database.rows(ended.group_by(runs.c.status))})
     running = read_runs(database, runs.c.status == RUNNING, most=_MOST_RUNNING)
     return counts + Counter(run.status for run in running)
-
-
-def run_totals(database: Database, run_ids: Sequence[int]) -> list[Fields]:
-    """Count-weighted times of each run, with measured and simulated kernels apart."""
-    sums = [
-        func.sum(results.c["count"] * results.c[name]).label(name)
-        for name in ("default_us", "time_us")
-    ]
-    groups = (results.c.run_id, results.c.timing)
-    query = select(*groups, func.count().label("kernels"), *sums).group_by(*groups)
-    query = query.where(results.c.graph_position.is_(None))
-    return _fields(database, query.where(results.c.run_id.in_(run_ids)).order_by(*groups))
 
 
 def entry_counts(database: Database) -> list[Fields]:
@@ -189,7 +205,7 @@ def entry_counts(database: Database) -> list[Fields]:
 
 
 def lookup_sums(database: Database, since_minute: int, step_minutes: int) -> list[Fields]:
-    """Lookups and time saved by source, in steps numbered from 0 at `since_minute`."""
+    """Sum lookups and time saved by source, in steps numbered from 0 at `since_minute`."""
     step = ((lookups.c.minute - since_minute) // step_minutes).label("step")
     sums = [func.sum(lookups.c[name]).label(name) for name in ("count", "saved_us")]
     query = select(step, lookups.c.source, *sums).where(lookups.c.minute >= since_minute)
@@ -197,16 +213,16 @@ def lookup_sums(database: Database, since_minute: int, step_minutes: int) -> lis
     return [row | {"count": int(row["count"])} for row in rows]  # PostgreSQL sums to a decimal
 
 
-def results_of_kernel(database: Database, function_hash: str, most: int) -> list[Fields]:
-    """What the newest runs reported for it."""
-    query = select(results).where(results.c.hash == function_hash)
-    return _fields(
-        database, query.order_by(results.c.run_id.desc(), results.c.position).limit(most)
-    )
+def runs_of_kernel(database: Database, function_hash: str, most: int) -> list[int]:
+    """List the newest runs that reported it."""
+    query = select(results.c.run_id).where(results.c.hash == function_hash).distinct()
+    return [
+        row.run_id for row in database.rows(query.order_by(results.c.run_id.desc()).limit(most))
+    ]
 
 
 def newest_searches(database: Database, hash_prefix: str, most: int) -> list[Fields]:
-    """With their trials and their kernel's name, which a threshold study does not have."""
+    """Read searches with their trials and their kernel's name, which a threshold study lacks."""
     query = (
         select(searches.c.hash, searches.c.search_key, searches.c.trials, entries.c.name)
         .outerjoin(entries, entries.c.hash == searches.c.hash)

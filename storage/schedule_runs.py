@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import Text, cast, delete, func, select, update
 
 from tilefwk.storage.database import Database
-from tilefwk.storage.runs import COMPLETED, FAILED, RunRecord, read_runs
+from tilefwk.storage.runs import FAILED, FINISHED, RunRecord, read_runs
 from tilefwk.storage.tables import lookups, results, runs, searches
 
 _MOST_TUNES = 200
@@ -36,7 +36,7 @@ def tunes_within(database: Database, run: RunRecord) -> Sequence[RunRecord]:
     """Those that a schedule's run started: in its process, of its input, and before it ended."""
     within = [runs.c.id > run.id, runs.c.host == run.host, runs.c.process_id == run.process_id]
     within.append(runs.c.input.startswith(run.input, autoescape=True))
-    if run.status in (COMPLETED, FAILED):
+    if run.status in (*FINISHED, FAILED):
         within.append(runs.c.started_at <= run.updated_at)
     return read_runs(database, runs.c.command == "tune", *within, most=_MOST_TUNES)
 
@@ -44,7 +44,7 @@ def tunes_within(database: Database, run: RunRecord) -> Sequence[RunRecord]:
 def tunes_before(database: Database, run_id: int, inputs: Sequence[str]) -> Sequence[RunRecord]:
     """The last of each input that completed."""
     newest = select(func.max(runs.c.id)).group_by(runs.c.input)
-    newest = newest.where(runs.c.command == "tune", runs.c.status == COMPLETED, runs.c.id < run_id)
+    newest = newest.where(runs.c.command == "tune", runs.c.status.in_(FINISHED), runs.c.id < run_id)
     newest = newest.where(runs.c.input.in_(inputs[:_MOST_TUNES]))
     return read_runs(database, runs.c.id.in_(newest), most=_MOST_TUNES)
 

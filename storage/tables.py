@@ -104,7 +104,7 @@ runs = Table(
     sqlite_autoincrement=True,
 )
 
-# A graph's kernels follow the workload's own, with the position of their graph.
+# A graph's kernels follow it, with its position and their launches in the whole workload.
 results = Table(
     "tilefwk_results",
     metadata,
@@ -129,7 +129,7 @@ results = Table(
     Column("other_names", AnyText, nullable=False, server_default=""),  # one a line
     Column("route", AnyText, nullable=False, server_default="none"),
     Column("saved_us", Double, nullable=False, server_default="0"),
-    Column("verdict", Json(dict)),
+    Column("details", Json(dict)),  # the result's other fields
 )
 
 # Lookups that found no exact entry, by bucket of similar shapes. `request` is the latest one.
@@ -154,6 +154,7 @@ lookups = Table(
     Column("source", AnyText, primary_key=True),
     Column("count", BigInteger, nullable=False),
     Column("saved_us", Double, nullable=False),
+    Column("measured_saved_us", Double, nullable=False, server_default="0"),  # a part of that
 )
 
 # Totals that serving processes keep by name, such as the swaps of the vLLM plugin.

@@ -51,7 +51,7 @@ def found(page, path, words):
     page.get_by_role("searchbox").fill(words)
     with page.expect_navigation():
         page.keyboard.press("Enter")
-    return page.locator("#table tbody td:first-child a").all_inner_texts()
+    return page.locator("#table tbody td.name a").all_inner_texts()
 
 
 def test_measured_kernels_and_graphs_agree_with_the_tune_and_can_be_found(browser, tmp_path):
@@ -91,8 +91,8 @@ def test_p01_leads_to_its_first_action_and_its_largest_saving(browser, tmp_path)
         page.goto("/runs/1?per_page=500")
         assert "420.2 ms, 51.9%" in page.inner_text("#split")
         assert report.warnings[0] in page.inner_text("#warnings")
-        ranked = sorted(report.kernels, key=lambda k: (-k.saved_us, -k.count * k.default_us))
-        cells = [page.locator(f"#table td:nth-child({n})").all_inner_texts() for n in (7, 12)]
+        ranked = sorted(report.rows, key=lambda k: -k.saved_us)
+        cells = [page.locator(f"#table td.{n}").all_inner_texts() for n in ("gain", "apply")]
         assert [each.strip() for each in cells[0]] == list(map(gain_text, ranked))
         assert cells[1] == [kernel.route for kernel in ranked]
         page.click("#table tbody a >> nth=0")
@@ -143,13 +143,13 @@ def test_every_miss_has_its_shape_and_a_command_that_tunes_it(browser, tmp_path)
         assert page.inner_text("#table > .command") == "tilefwk schedule run hourly"
         page.goto("/runs/2")
         page.click("#tuned a")
-        assert page.inner_text("#applying .command >> nth=-1").startswith("printf %s '{")
+        assert page.inner_text("#applying .command >> nth=-1").startswith("tilefwk explain ")
 
         assert "1 of an unknown kind" in page.request.get("/").text()
         page.goto("/entries?q=from_a_plugin")
         assert page.inner_text("tbody .badge") == "unknown"
         page.click("tbody a")
-        expect(page.locator(".notice")).to_contain_text("lacks the entry's kind")
+        expect(page.locator("main .notice")).to_contain_text("lacks the entry's kind")
 
 
 def test_failures_show_with_their_reasons(browser, tmp_path, home):
@@ -201,9 +201,8 @@ def test_a_regression_links_to_its_kernel(browser, tmp_path):
     (regression,) = run_schedule(schedule).regressions
     with visit(browser, "/") as page:
         assert regression["text"] in page.inner_text(".regression")
-        page.get_by_role("link", name="schedule nightly", exact=True).click()
-        page.locator(".regression").get_by_role("link", name="Sigmoid").click()
-        expect(page.locator("h1")).to_contain_text("Sigmoid")
+        page.get_by_role("link", name="See what grew").click()
+        expect(page.locator("#regression")).to_contain_text("Sigmoid")
         metrics = page.request.get("/metrics").text()
         assert "tilefwk_regressions 1.0" in metrics
         assert f'schedule="nightly"}} {regression["change_percent"]}' in metrics
@@ -221,7 +220,7 @@ def test_an_order_a_bank_record_steps_and_memory(browser, tmp_path):
     report = tilefwk.tune(workload, direct=True, trials=0)
     product, attention = report.kernels
     with visit(browser, "/runs/1") as page:
-        assert f"{report.steps[0].gain:.2f}x" in page.inner_text("#steps")
+        assert f"{report.steps[0].gain:.2f}x" in page.inner_text("#totals")
         assert "70.0 GB" in page.inner_text("#memory")
         assert "does not fit" in page.inner_text("#warnings")
         assert "--format bank -o bank" in page.inner_text("#route-bank .command")

@@ -44,14 +44,14 @@ def test_sorting_searching_and_paging_keep_each_other(browser):
     store(*(made_up_entry(n, time_us=n + 1.0, name=f"{'ab'[n % 2]}_{n}") for n in range(120)))
     with visit(browser, "/entries") as page:
         first = page.locator("tbody a").first
-        page.get_by_role("link", name="Tuned µs").click()
+        page.get_by_role("link", name="Chosen µs").click()
         expect(first).to_have_text("b_119")
         page.get_by_role("searchbox").fill("a_")
         page.keyboard.press("Enter")
         expect(first).to_have_text("a_118")
         page.get_by_role("link", name="Next").click()
         expect(first).to_have_text("a_18")
-        page.get_by_role("link", name="Tuned µs").click()
+        page.get_by_role("link", name="Chosen µs").click()
         expect(first).to_have_text("a_0")
         expect(page.locator(".pager")).to_contain_text("of 60")
 
@@ -91,7 +91,7 @@ def test_the_report_is_one_file_that_opens_offline_and_keeps_names_as_text(brows
         page.on("request", lambda request: requests.append(request.url))
         page.on("console", lambda message: errors.append(message.text))
         page.goto((tmp_path / "tuned.html").as_uri())
-        assert page.inner_text("#kernel-0 .name") == name
+        assert page.inner_text("#kernel-0 .name").splitlines()[0] == name
         assert "--format bank" in page.inner_text("#route-bank")
         assert page.locator("#roofline circle").count() == 2
         assert page.locator("img, script").count() == 0

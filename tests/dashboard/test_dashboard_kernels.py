@@ -62,13 +62,13 @@ def test_a_graph_and_its_kernels_link_to_each_other(tuned):
     assert kernel["row"]["gain_range"] == list(graph.gain_range)
     assert len(graph.children) == 2
     for child in graph.children:
-        assert f'href="/kernels/{child.hash}"' in page
+        assert f'href="/kernels/{child.hash}?run=1"' in page
         assert f'href="/kernels/{graph.hash}"' in shown(tuned.client, child)[1]
 
 
 def test_a_pinned_kernel_shows_what_its_run_reported(tuned):
     kernel, page = shown(tuned.client, tuned.kernels["pinned"])
-    assert (kernel["row"]["state"], kernel["tiling"]["cores"]) == ("absent", 2)
+    assert (kernel["row"]["state"], kernel["row"]["tiling"]["cores"]) == ("absent", 2)
     assert "what run #1 reported" in page
 
 

@@ -13,7 +13,8 @@ from support.formats import FIXTURES, restore_store
 from support.postgres import PASSWORD
 from support.stores import made_up_entry, sql, store
 from tilefwk.dashboard import downloads
-from tilefwk.serving.plans.results import KernelResult
+from tilefwk.report.run_record import report_record
+from tilefwk.serving.plans.results import KernelResult, Report
 from tilefwk.storage.browsing import ENTRY_ORDERS, RESULT_ORDERS
 from tilefwk.storage.database import Database
 from tilefwk.storage.runs import recorded_run, save_results
@@ -25,10 +26,8 @@ def names(client, path="/api/entries", **query):
 
 
 def result(name, timing, default_us, time_us, gain_range=None):
-    same = {"hash": "a" * 16, "kind": "matmul", "count": 2, "source": "tuned", "bound_us": 0.0}
-    same |= {"baseline": "vendor", "apply": "none", "tiling": {"cores": 1}}
-    times = {"default_us": default_us, "time_us": time_us, "gain_range": gain_range}
-    return same | times | {"name": name, "timing": timing}
+    same = (None, {"cores": 1}, "vendor", "bank", gain_range)
+    return KernelResult(name, "matmul", 2, "a" * 16, "tuned", timing, default_us, time_us, 0, *same)
 
 
 def record_run(*kernels):
@@ -37,7 +36,7 @@ def record_run(*kernels):
         recorded_run(database, "tune", "input.yaml", "chip", {}) as run_id,
         database.writing() as connection,
     ):
-        save_results(connection, run_id, {"kernels": kernels})
+        save_results(connection, run_id, report_record(Report("chip", kernels, ())))
 
 
 def test_pages_hold_every_entry_once_in_every_order(database_url):
@@ -116,7 +115,11 @@ def test_hit_rate_follows_the_window_and_metrics_count_all_time(database_url):
     counted = [(1, "cache", 3), (1, "neighbor", 1), (1, "pinned", 9), (600, "default", 4)]
     for ago, source, count in counted:
         row = {"minute": now - ago, "source": source, "count": count}
-        sql(database_url, "INSERT INTO tilefwk_lookups VALUES (:minute, :source, :count, 2)", **row)
+        sql(
+            database_url,
+            "INSERT INTO tilefwk_lookups VALUES (:minute, :source, :count, 2, 0)",
+            **row,
+        )
     client = client_of()
     hour, day = (client.get(f"/api/overview?window={w}").json()["lookups"] for w in ("1h", "24h"))
     assert (hour["hit_rate"], hour["saved_us"], day["hit_rate"]) == (0.75, 6, 0.375)
@@ -153,7 +156,7 @@ def test_failed_and_killed_runs_are_failures_and_a_live_one_is_not(database_url)
 def test_csv_has_every_matching_row_and_no_formula(tuned, monkeypatch):
     monkeypatch.setattr(downloads, "_PAGE_ROWS", 2)
     rows = list(csv.DictReader(tuned.client.get("/runs/1/kernels.csv").text.splitlines()))
-    expected = {MARKUP_NAME, f"'{FORMULA_NAME}", "attention", "graph", "pinned"}
+    expected = {MARKUP_NAME, f"'{FORMULA_NAME}", "attention", "graph", "y", "s+out", "pinned"}
     assert {row["name"] for row in rows} == expected
     found = csv.DictReader(tuned.client.get("/entries.csv?q=attention").text.splitlines())
     assert [float(row["time_us"]) for row in found] == [tuned.kernels["attention"].time_us]

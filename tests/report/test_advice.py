@@ -66,7 +66,8 @@ def test_a_kernel_that_runs_beside_a_longer_one_saves_nothing():
         outputs = [node["name"] for node in nodes]
         graph = tilefwk.make_op(kind="graph", inputs=inputs, nodes=nodes, outputs=outputs)
         report = tilefwk.tune(tilefwk.make_workload([graph], "910B2"), direct=True, trials=0)
-        assert report.kernels[0].children[0].saved_us > 1
+        alone = report.kernels[0].children[0]
+        assert (alone.route, alone.default_us - alone.time_us > 1) == ("flags", True)
         gains_us = [each.saves_us for each in report.advice if each.basis != "bound"]
         return sum(gains_us), report.default_us - report.time_us
 

@@ -52,7 +52,7 @@ def test_a_workload_is_ranked_by_simulated_headroom(command, tmp_path):
     path = write_ops(tmp_path, [MATMUL, ADD | {"count": 1000}])
     kernels = command("explain", path, "--json")["kernels"]
     assert (kernels[0]["index"], kernels[0]["bottleneck"]) == ("1", "launch")
-    assert "None of these kernels has been tuned" in command("explain", path)
+    assert "nothing is tuned yet" in command("explain", path)
 
 
 def test_one_op_goes_straight_to_its_kernel(command, tmp_path):
@@ -134,7 +134,7 @@ def test_measured_and_custom_kernels(command, measured):
         8192,
     )
     assert "tile from 256 to 1024" in command("explain", measured, "--kernel", "mine")
-    assert "50.0m" in command("explain", measured)
+    assert "us a launch, measured." in command("explain", measured)
     with pytest.raises(InputError, match="nothing to trace"):
         command("explain", measured, "--kernel", 1, "--trace", measured.with_name("trace.json"))
 
@@ -174,7 +174,7 @@ def test_a_workloads_trace_runs_each_op_once(command, tuned, tmp_path):
     command("explain", path, "--trace", tmp_path / "trace.json")
     lanes = lanes_of(json.loads((tmp_path / "trace.json").read_text()))
     assert len(lanes["kernels", "kernel 0"]) == 5
-    assert end_of(lanes) == pytest.approx(report.time_us, abs=0.01)
+    assert end_of(lanes) == pytest.approx(sum(each.time_us for each in report.kernels), abs=0.01)
 
 
 def test_a_trace_keeps_to_its_budget(tmp_path):
@@ -192,4 +192,4 @@ def test_one_skipped_row_is_named_once(tmp_path):
     path = tmp_path / "workload.json"
     skipped = [{"op": "Sort", "count": 1, "measured_us": 5, "reason": "no template"}]
     path.write_text(json.dumps({"soc": "910B2", "ops": [ADD, MATMUL], "skipped": skipped}))
-    assert "Not ranked: 1 skipped row: Sort 5.00 us." in run("explain", path).stdout
+    assert "Skipped 1 row, 5.00 us:\n  5.00 us, Sort: no template" in run("explain", path).stdout

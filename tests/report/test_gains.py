@@ -27,16 +27,13 @@ def kernel(name, default_us, time_us, gain_range, apply="rebuild"):
         *(name, "attention", 28, name, "cache", "simulated", default_us, time_us, time_us / 2),
         *(1234.5, {}, "stand-in", apply),
         gain_range=gain_range,
-        is_tie=is_tie(default_us, time_us, gain_range),
-        is_worth_measuring=is_worth_measuring(gain_range),
-        gain=default_us / time_us,
     )
 
 
-def printed(*kernels, top=10):
+def printed(*kernels, top=0):
     console = Console(width=100, markup=False)
     with console.capture() as capture:
-        for part in summary(Report("chip", kernels, ()), None, top=top, show_source=True):
+        for part in summary(Report("chip", kernels, ()), top=top):
             console.print(part, soft_wrap=isinstance(part, str))
     return capture.get()
 
@@ -132,16 +129,26 @@ def test_a_tie_sends_nobody_off_to_rebuild():
     assert "rebuild: patch" in printed(kernel("sure", 1100, 1000, (1.05, 1.2)))
 
 
-def test_the_best_savers_follow_when_the_biggest_kernels_are_ties():
-    big = kernel("big " + "x" * 30, 9000, 8990, (1.0, 1.01))
-    ratio = kernel("ratio", 3, 1, (2.0, 3.0), "own-kernel")
-    saver = kernel("saver", 120, 100, (1.1, 1.3), "own-kernel")
-    text = printed(big, ratio, saver, top=1)
-    assert text.index("Tuning saves most") < text.index("saver ") < text.index("ratio ")
-    assert "own-kernel: set" in text
-    assert max(map(len, text.splitlines())) <= 100
+def test_a_total_counts_only_what_is_worth_applying_and_leads_with_stock_routes(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
+    monkeypatch.setenv("LINES", "24")
+    tie = kernel("big " + "x" * 30, 9000, 8990, (1.0, 1.01), "bank")
+    refuted = kernel("refuted", 500, 100, (4.0, 6.0), "bank").refuted("It is slower.")
+    own = kernel("own", 300, 200, (1.4, 1.6), "own-kernel")
+    bank = kernel("bank", 200, 150, (1.2, 1.4), "bank")
+    assert Report("chip", (tie, refuted), ()).gain_range == (1, 1)
+    for kernels, gains in [((tie, refuted), (1, 1)), ((own,), (1, 1.5))]:
+        report = Report("chip", kernels, ())
+        assert (report.stock_gain, report.gain) == gains
+        assert "a stock server has nothing to apply" in printed(*kernels).splitlines()[-1]
+    report = Report("chip", (tie, refuted, own, bank), ())
+    assert (report.stock_gain, report.gain) == pytest.approx((10_000 / 9950, 10_000 / 9850))
+    assert report.totals["simulated"]["stock_gain"] == report.stock_gain
+    text = printed(*report.kernels, top=1)
+    assert "Total, simulated: 1.01x stock, 1.02x in all" in text
+    assert text.splitlines()[-1] == "Verdict: a stock server gains 1.01x, simulated, by bank."
+    assert max(map(len, printed(*report.kernels).splitlines())) <= 100
     assert "…" not in text
-    assert "Tuning saves most" not in printed(big, ratio, saver, top=2)
 
 
 def test_a_gain_over_a_kernel_that_no_timing_covers_is_only_worth_measuring():

@@ -30,8 +30,9 @@ def test_a_winner_that_is_clearly_slower_than_the_profile_has_no_route():
     (refuted,) = report.kernels
     assert (refuted.apply, refuted.route, refuted.saved_us) == ("none", "none", 0)
     assert (gain_text(free), gain_text(refuted)) == (f"{free.gain:.2f}x", "refuted")
+    assert (report.gain, report.stock_gain, report.time_us) == (1, 1, report.default_us)
     assert "1.26 times" in report.to_json()["kernels"][0]["apply_note"]
-    lines = [each for each in summary(report, None, top=0) if isinstance(each, str)]
+    lines = [each for each in summary(report, top=0) if isinstance(each, str)]
     assert "1.26 times" in " ".join(" ".join(lines).split())
 
 
@@ -40,7 +41,7 @@ def test_every_export_marks_a_refuted_tiling(command, tmp_path, caplog):
     (entry,) = json.loads(command("export", path))["buckets"][0]["entries"]
     assert (entry["is_refuted"], entry["is_tie"], entry["apply"]) == (True, False, "none")
     marks = {"triton": "'is_refuted': True", "pypto": "'is_refuted': True", "header": ", true},"}
-    for form, mark in (marks | {"csv": ",True\n"}).items():
+    for form, mark in (marks | {"csv": '"none",True,'}).items():
         assert mark in command("export", path, "--format", form), form
     command("export", path, "--format", "autofuse")
     assert "clearly faster" in caplog.text

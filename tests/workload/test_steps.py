@@ -22,7 +22,7 @@ def test_each_step_has_its_own_times_and_no_key_of_its_own(tmp_path):
         ("decode", pytest.approx(4 * launch_us), pytest.approx(4 * launch_us)),
         ("7", launch_us, launch_us),
     ]
-    lines = [line for line in summary(report, None, top=1) if isinstance(line, str)]
+    lines = [line for line in summary(report, top=1) if isinstance(line, str)]
     assert sum(line.startswith(("Step decode, simulated", "Step 7,")) for line in lines) == 2
 
 

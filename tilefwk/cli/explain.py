@@ -1,7 +1,6 @@
 """`explain`."""
 
 import json
-import os
 import sys
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -22,7 +21,6 @@ if TYPE_CHECKING:
 
     from tilefwk.report.configs import ConfigResult
     from tilefwk.report.listing import Listed
-    from tilefwk.workload.record import BusiestPipe
 
 
 @takes_flags(InputOptions)
@@ -50,20 +48,15 @@ def explain(
     from tilefwk.report.configs import config_results
     from tilefwk.report.explanation_view import pin_view
     from tilefwk.report.listing import find_kernel, list_kernels
-    from tilefwk.report.overview import advice_on, overview_of
-    from tilefwk.report.overview_view import overview_view
+    from tilefwk.report.overview import overview_json, report_on
     from tilefwk.report.pins import with_legal_pins
+    from tilefwk.report.summary import by_headroom, overview
     from tilefwk.report.trace import chrome_trace
     from tilefwk.storage.database import Database
-    from tilefwk.upkeep.stored_kernels import stored_workload
 
     request = Request(path, soc, inputs, assignments, calibration, toolchain)
     with Database(read_only=True) as database:
-        if not os.path.lexists(path) and (stored := stored_workload(database, str(path), soc)):
-            workload, target = stored
-        else:
-            workload = request.workload()
-            target = request.target_for(workload)
+        workload, target = request.workload_or_entry(database)
         workload, illegal = with_legal_pins(workload, target)
         listed = list_kernels(workload, target, database)
         if is_alone := kernel is None and len(listed) == 1 and not workload.profile:
@@ -76,23 +69,21 @@ def explain(
         print(f"Wrote a simulated trace to {trace}; open it in Perfetto.", file=sys.stderr)
 
     if chosen:
-        pipes = workload.profile.busiest_pipes if workload.profile else ()
-        pipe_of = {each.index: pipe for each, pipe in zip(listed, pipes, strict=False)}
-        fields, parts = _one_kernel(chosen, configs, pipe_of.get(chosen.index))
+        fields, parts = _one_kernel(chosen, configs)
         pin = illegal.get(chosen.index)
-        place = {"soc": workload.chip.name, "index": chosen.index, "count": chosen.count}
-        fields = fields | place | {"illegal_pin": pin and asdict(pin)}
+        fields |= {"soc": workload.chip.name, "illegal_pin": pin and asdict(pin)}
         parts = [*pin_view(pin), "", *parts] if pin else parts
         if is_alone:
-            advice = advice_on(workload, target, listed)
+            report = report_on(workload, target, listed, illegal)
+            advice, fields = report.advice, {"stock_gain": report.stock_gain} | fields
             fields["advice"] = [asdict(each) for each in advice]
             parts = [*advice_view(advice, show_all=not top), *[""] * bool(advice), *parts]
         slowest = sorted(chosen.children, key=lambda child: -child.plan.time_us)
         following = [each.index for each in slowest[:1]]
     else:
-        overview = overview_of(workload, target, listed, illegal)
-        fields, parts = overview.to_json(), overview_view(overview, top)
-        following = [each.index for each in overview.kernels[:1]]
+        report = report_on(workload, target, listed, illegal)
+        fields, parts = overview_json(report, illegal), overview(report, top)
+        following = [each.index for each in by_headroom(report.rows)[:1]]
     if as_json:
         print_json(fields)
         return
@@ -105,9 +96,9 @@ def explain(
 
 
 def _one_kernel(
-    chosen: "Listed", configs: tuple["ConfigResult", ...], pipe: "BusiestPipe | None"
+    chosen: "Listed", configs: tuple["ConfigResult", ...]
 ) -> tuple[dict[str, Any], Iterable["RenderableType"]]:
-    """As JSON, and for the terminal."""
+    """Explain one kernel as JSON, and for the terminal."""
     from tilefwk.report.composite_explanation import explain_graph
     from tilefwk.report.explanation import explain_kernel
     from tilefwk.report.explanation_view import graph_view, kernel_view
@@ -118,11 +109,10 @@ def _one_kernel(
         graph = explain_graph(chosen, plan)
         return graph.to_json(), graph_view(graph)
     if plan.is_timed:
-        explanation = explain_kernel(plan, chosen.op, configs, pipe)
+        explanation = explain_kernel(plan, chosen.result, configs)
         return explanation.to_json(), kernel_view(explanation)
     reason = "It has neither a cost model nor a measurement; `tilefwk tune --measure` times it."
-    fields = {"name": name, "hash": plan.hash, "timing": plan.timing, "tiling": plan.tiling}
-    return fields | {"reasons": [reason]}, [
+    return chosen.result.to_json() | {"reasons": [reason]}, [
         printable(f"{name}: {tiling_text(plan.tiling)}"),
         reason,
     ]

@@ -27,6 +27,10 @@ if TYPE_CHECKING:
 FORMATS = ("bank", "flags", "json", "csv", "header", "raw", "autofuse", "pypto", "triton")
 _STRUCT_FORMATS = ("raw", "autofuse")
 _TUNE_FIRST = "run `tilefwk tune` on this input first, with the same chip and settings"
+_NO_LAYOUT = (
+    "these words are not in the layout that AutoFuse generates for your graph, and CANN "
+    "does not check them; give that layout with --layout before you install the file"
+)
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +44,10 @@ def export(
     output: Annotated[
         Path | None,
         typer.Option(
-            "--output", "-o", metavar="FILE", help="Else standard output. For bank, a folder."
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="Else standard output. A folder for bank, and for several autofuse files.",
         ),
     ] = None,
     kernel: options.Kernel = None,
@@ -66,6 +73,8 @@ def export(
     json a table by shape bucket, and header C++. raw is one kernel's tiling struct, and autofuse
     the same as a PGO config file. pypto and triton are Python.
 
+    In place of INPUT, the hash of a stored entry will do.
+
     Example: tilefwk export kernel_details.csv --soc 910B4 --format header -o tilings.h
     """
     from tilefwk.report.export.bank import write_bank
@@ -78,14 +87,16 @@ def export(
 
     _check_options(form, kernel, layout, output)
     request = Request(path, soc, inputs, assignments, calibration, toolchain)
-    workload = request.workload()
-    target = request.target_for(workload)
     with Database(read_only=True) as database:
+        workload, target = request.workload_or_entry(database)
         listed = list_kernels(workload, target, database)
         kernels = exported_kernels(listed if kernel is None else [find_kernel(listed, kernel)])
         _check_tuned(kernels, form, strict)
         if form == "bank" and output:
             print(write_bank(kernels, target, WrongTilings(database), output, str(path)), end="")
+            return
+        if form == "autofuse" and output and (kernels[1:] or output.is_dir()):
+            _write_configs(kernels, output, layout)
             return
         if form == "flags":
             study = _stored_study(workload, target, database)
@@ -101,6 +112,29 @@ def export(
     else:
         sys.stdout.buffer.write(content)
     print(f"Exported {what}.", file=sys.stderr)
+
+
+def _write_configs(kernels: Sequence["Exported"], folder: Path, layout: str | None) -> None:
+    """Write AutoFuse's config file for each kernel that gains by one."""
+    from tilefwk.base.files import write_output
+    from tilefwk.report.export.raw import autofuse_config
+    from tilefwk.report.text import printable
+
+    gaining = {each.plan.hash: each for each in kernels if each.result.route == "flags"}
+    if not gaining:
+        raise InputError("no kernel gains by a config file", "choose one with --kernel")
+    files = {each: autofuse_config(each.plan, layout).encode() for each in gaining.values()}
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        problem = f"cannot be made a folder ({error.strerror})"
+        raise InputError(problem, "choose another name", file=str(folder)) from None
+    for each, content in files.items():
+        write_output(path := folder / f"{each.plan.hash[:8]}_config.txt", content)
+        print(printable(f"{path}: {each.result.name}, {each.result.gain:.2f}x {each.plan.timing}"))
+    print("Give each file the name of its graph in AutoFuse's PGO folder.")
+    if layout is None:
+        log.warning(_NO_LAYOUT)
 
 
 def _check_options(form: str, kernel: str | None, layout: str | None, output: Path | None) -> None:
@@ -186,8 +220,5 @@ def _struct(form: str, kernels: Sequence["Exported"], layout: str | None) -> byt
     if kernel.plan.template.apply != "flags":
         log.warning("AutoFuse does not compile this kernel, so it reads no config file for it")
     if layout is None:
-        log.warning(
-            "these words are not in the layout that AutoFuse generates for your graph, and CANN "
-            "does not check them; give that layout with --layout before you install the file"
-        )
+        log.warning(_NO_LAYOUT)
     return autofuse_config(kernel.plan, layout).encode()

@@ -28,6 +28,12 @@ Kernel = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Direct = Annotated[bool, typer.Option("--direct", help="Run the same steps without Prefect.")]
 Top = Annotated[int, typer.Option(min=0, metavar="N", help="Kernels to show; 0 shows all.")]
+Rows = Annotated[
+    int | None,
+    typer.Option(
+        "--top", min=0, metavar="N", help="Kernels to show, else what fits; 0 shows everything."
+    ),
+]
 Set = Annotated[
     list[str] | None,
     typer.Option(

@@ -15,7 +15,6 @@ from tilefwk.workload.options import InputOptions
 
 if TYPE_CHECKING:
     from tilefwk.serving.plans.results import Report
-    from tilefwk.workload import Workload
 
 
 @takes_flags(InputOptions)
@@ -34,7 +33,7 @@ def replay(
     assignments: options.Set = None,
     calibration: options.Calibration = None,
     toolchain: options.Toolchain = None,
-    top: options.Top = options.DEFAULT_TOP,
+    top: options.Rows = None,
     as_json: options.Json = False,
     **inputs: Unpack[InputOptions],
 ) -> None:
@@ -57,7 +56,7 @@ def replay(
     )
     measure = "COMMAND" if report.untimed else None
     following = [request.command("tune" if report.missed else "explain", measure=measure)]
-    print_report(report, workload, top, as_json, following, show_source=True)
+    print_report(report, top, as_json, following)
     if wrong := [kernel.name for kernel in report.kernels if kernel.executed == DIFFERS]:
         raise TilefwkError(f"run tile by tile, these give a wrong result: {', '.join(wrong)}")
     if strict:
@@ -70,7 +69,7 @@ def estimate(
     soc: options.Soc = None,
     assignments: options.Set = None,
     calibration: options.Calibration = None,
-    top: options.Top = options.DEFAULT_TOP,
+    top: options.Rows = None,
     as_json: options.Json = False,
     **inputs: Unpack[InputOptions],
 ) -> None:
@@ -85,19 +84,11 @@ def estimate(
     settings = options.settings_from(assignments)
     report = api.estimate(workload, settings=settings, calibration=calibration)
     following = [request.command("tune", measure="COMMAND" if report.untimed else None)]
-    print_report(report, workload, top, as_json, following)
+    print_report(report, top, as_json, following)
 
 
-def print_report(
-    report: "Report",
-    workload: "Workload",
-    top: int,
-    as_json: bool,
-    following: list[str],
-    *,
-    show_source: bool = False,
-) -> None:
-    """`following` holds the commands to suggest. ATT's own timings come last, if asked for."""
+def print_report(report: "Report", top: int | None, as_json: bool, following: list[str]) -> None:
+    """Print a report, with the commands to suggest. ATT's own timings come last, if asked for."""
     from tilefwk.kinds.vector.att import take_profile
 
     if as_json:
@@ -105,8 +96,6 @@ def print_report(
     else:
         from tilefwk.report.summary import summary
 
-        show(summary(report, workload.profile, top=top, show_source=show_source))
-        if report.kernels or report.untimed:
-            show(["", "Next:", *(f"  {command}" for command in following)])
+        show(summary(report, top=top, following=following if report.rows else ()))
     for stage in take_profile():
         print(f"att_profiling, {stage}", file=sys.stderr)

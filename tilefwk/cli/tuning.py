@@ -23,7 +23,7 @@ def tune(
     assignments: options.Set = None,
     calibration: options.Calibration = None,
     toolchain: options.Toolchain = None,
-    top: options.Top = options.DEFAULT_TOP,
+    top: options.Rows = None,
     as_json: options.Json = False,
     **given: Any,
 ) -> None:
@@ -49,10 +49,10 @@ def tune(
         )
     if "on_device" in given and report.device:  # the tag may be the one that the harness found
         request = replace(request, toolchain=report.device.toolchain or toolchain)
-    following = [request.command("replay", "--strict"), request.command("explain")]
-    if report.untimed:  # a strict replay would miss them
+    following = [request.command("explain")]
+    if report.untimed:
         following = [request.command("tune", measure=given.get("measure", "COMMAND"))]
-    print_report(report, workload, top, as_json, following)
+    print_report(report, top, as_json, following)
 
 
 def demo(soc: options.Soc = None, direct: options.Direct = False) -> None:

@@ -10,6 +10,7 @@ from tilefwk.dashboard.landscape import Landscape
 from tilefwk.dashboard.timeline import Bar
 from tilefwk.report.explanation import Explanation
 from tilefwk.report.text import tiling_text, time_text
+from tilefwk.serving.plans.results import KernelResult
 from tilefwk.storage.browsing import Fields
 from tilefwk.storage.searches import SearchRecord
 
@@ -45,17 +46,20 @@ def hit_rate(series: Sequence[Fields]) -> Fields:
     )
 
 
-def heaviest(rows: Sequence[Fields], timing: str) -> Fields:
-    """Default against tuned over all launches, for kernels that have a `count`."""
-    places = list(range(len(rows)))  # names may repeat
+def heaviest(rows: Sequence[KernelResult]) -> Fields:
+    """Chart kernels of one timing over all their launches, before and after their routes."""
+    places, timing = list(range(len(rows))), rows[0].timing  # names may repeat
     bars = [
-        _trace("bar", name, color, x=[row["count"] * row[column] for row in rows], y=places)
+        _trace("bar", name, color, x=times_us, y=places)
         | {"orientation": "h", "hovertemplate": f"%{{x:,.1f}} µs {timing}"}
-        for name, color, column in (("default", _GREY, "default_us"), ("tuned", _BLUE, "time_us"))
+        for name, color, times_us in (
+            ("default", _GREY, [row.total_us for row in rows]),
+            ("applied", _BLUE, [row.total_us - row.saved_us for row in rows]),
+        )
     ]
     figure = _figure(bars, f"µs over all launches, {timing}", "", height=100 + 28 * len(rows))
     figure["layout"]["xaxis"]["tickformat"] = ",~r"
-    labels = [_label(row["name"]) for row in rows]
+    labels = [_label(row.name) for row in rows]
     figure["layout"]["yaxis"] |= {"tickvals": places, "ticktext": labels} | _TOP_DOWN
     return figure
 

@@ -11,39 +11,36 @@ from tilefwk.base.hardware.chip import known_chips
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.target import Target
 from tilefwk.report.advice.commands import Commands
-from tilefwk.storage.runs import RunRecord
+from tilefwk.serving.plans.results import KernelResult
 from tilefwk.workload import Workload
 
 _MISSES_SCHEDULE = "queued-misses"
 
 
-def commands_of_run(run: RunRecord) -> Commands:
-    """A run of format 1 kept only its input and its chip."""
-    if stored := run.summary.get("commands"):
-        return Commands(**stored)
-    path = run.input if run.command == "tune" else ""
-    return Commands(path, {"soc": run.soc.removeprefix("Ascend")})
-
-
 def kernel_commands(
-    result: Mapping[str, Any], commands: Commands, prelude: str = ""
+    result: KernelResult,
+    commands: Commands,
+    kernel: str,
+    measuring: tuple[Commands, str] | None = None,
 ) -> dict[str, str]:
-    """By what they are for, in the order in which to run them."""
-    route, function_hash = result["route"], result["hash"]
-    lines = {
-        "Measure it first": commands.measuring(result["apply"])
-        if result["is_worth_measuring"]
-        else None,
-        "Apply it": commands.applying(route, function_hash),
-        "See it in the terminal": commands.line("explain", "--kernel", function_hash),
-    }
-    return {
-        purpose: prelude * (commands.path in line) + line for purpose, line in lines.items() if line
-    }
+    """List a result's commands by what they are for, in the order in which to run them.
+
+    `kernel` picks it from the input of `commands`. `measuring` is from `commands_alone`.
+    """
+    only = ["--kernel", kernel] * bool(kernel)
+    lines: dict[str, str] = {}
+    for leaf in sorted(result.leaves, key=lambda each: -each.saved_us):
+        tuning, prelude = measuring or (commands, "")
+        if leaf.is_worth_measuring and (line := tuning.measuring(leaf.apply)):
+            lines.setdefault("Measure it first", prelude + line)
+        purpose = f"Apply its kernels by {leaf.route}" if result.children else "Apply it"
+        lines[purpose] = commands.applying(leaf.route, *only, is_one=not result.children) or ""
+    lines["See it in the terminal"] = commands.line("explain", *only) or ""
+    return {purpose: line for purpose, line in lines.items() if line}
 
 
 def commands_alone(op: Op, target: Target, function_hash: str) -> tuple[Commands, str]:
-    """For an op that no file holds: its commands, and the start of a line that writes it to one.
+    """Give the commands of an op that no file holds, and a prelude that writes it to one.
 
     They have no path if a workload cannot say the op, or `--soc` its chip.
     """
@@ -64,7 +61,7 @@ def miss_command(op: Op, target_fields: Mapping[str, Any], function_hash: str) -
 
 
 def misses_command(*options: str) -> str:
-    """Tunes the whole queue now, and from then on whenever `serve` runs."""
+    """Give the command that tunes the whole queue now, and from then on whenever `serve` runs."""
     flags = ("misses", "--every", "1h", "--replace", *options)
     add = command_line("schedule", ["add", _MISSES_SCHEDULE], *flags)
     return f"{add} && {schedule_command(_MISSES_SCHEDULE)}"

@@ -19,7 +19,7 @@ _LONGEST_SEARCH = 200
 
 
 def _open_store(request: Request) -> Iterator[Database]:
-    """Anew for each request, so that a store that appears, returns or is replaced is seen."""
+    """Open the store for each request, to see one that appears, returns or is replaced."""
     with Database(request.app.state.database_url, read_only=True) as database:
         yield database
 
@@ -33,9 +33,13 @@ def _run(database: Store, run_id: Annotated[int, Path(ge=0, le=_LARGEST_INTEGER)
     raise HTTPException(404, f"there is no run {run_id}; old runs may have been pruned")
 
 
-def _kernel(database: Store, function_hash: str) -> KernelPage:
+def _kernel(
+    database: Store,
+    function_hash: str,
+    run: Annotated[int | None, Query(ge=0, le=_LARGEST_INTEGER)] = None,
+) -> KernelPage:
     if re.fullmatch("[0-9a-f]{16}", function_hash) and (
-        kernel := read_kernel(database, function_hash)
+        kernel := read_kernel(database, function_hash, run)
     ):
         return kernel
     raise HTTPException(404, "no entry and no run has a kernel of this hash")

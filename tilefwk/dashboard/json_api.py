@@ -1,14 +1,12 @@
 """What the pages show, as JSON."""
 
-from dataclasses import asdict
-
 from fastapi import APIRouter
 
 from tilefwk.dashboard import inputs
 from tilefwk.dashboard.inputs import EntryListing, ResultListing, Run, RunListing, Store, Window
 from tilefwk.dashboard.overview import read_overview
-from tilefwk.dashboard.runs import result_run_ids, run_rows, tunes_of, with_totals
-from tilefwk.dashboard.tables import entry_rows, miss_rows, result_rows
+from tilefwk.dashboard.runs import run_fields, run_rows, tunes_of
+from tilefwk.dashboard.tables import Row, entry_rows, miss_rows, result_rows
 from tilefwk.storage.browsing import Fields, Page
 
 router = APIRouter(prefix="/api")
@@ -20,32 +18,34 @@ def overview(database: Store, window: Window) -> Fields:
 
 
 @router.get("/runs")
-def runs(database: Store, listing: RunListing) -> Page:
+def runs(database: Store, listing: RunListing) -> Page[Fields]:
     return run_rows(database, listing)
 
 
 @router.get("/runs/{run_id}")
 def run(database: Store, run: Run) -> Fields:
-    return with_totals(database, [run])[0] | {
-        "tunes": [each.id for each in tunes_of(database, run)]
-    }
+    return run_fields(run) | {"tunes": [each.id for each in tunes_of(database, run)]}
 
 
 @router.get("/runs/{run_id}/kernels")
-def kernels_of_run(database: Store, run: Run, listing: ResultListing) -> Page:
-    return result_rows(database, result_run_ids(database, run), listing)
+def kernels_of_run(database: Store, run: Run, listing: ResultListing) -> Page[Fields]:
+    return _as_json(result_rows(database, [run, *tunes_of(database, run)], listing))
 
 
 @router.get("/entries")
-def entries(database: Store, listing: EntryListing) -> Page:
-    return entry_rows(database, listing)
+def entries(database: Store, listing: EntryListing) -> Page[Fields]:
+    return _as_json(entry_rows(database, listing))
 
 
 @router.get("/misses")
-def misses(database: Store, listing: inputs.MissListing) -> Page:
+def misses(database: Store, listing: inputs.MissListing) -> Page[Fields]:
     return miss_rows(database, listing)
 
 
 @router.get("/kernels/{function_hash}")
 def kernel(kernel: inputs.StoredKernel) -> Fields:
-    return asdict(kernel)
+    return kernel.to_json()
+
+
+def _as_json(page: Page[Row]) -> Page[Fields]:
+    return Page([row.to_json() for row in page.rows], page.total)

@@ -1,34 +1,33 @@
 """All that the store knows of one kernel or graph."""
 
-import math
-from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 
 from tilefwk.base.commands import command_line
 from tilefwk.base.errors import DamagedEntryError, InputError
 from tilefwk.cache.blobs import decode_function
 from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import MEASURED
-from tilefwk.dashboard.commands import commands_alone, commands_of_run, kernel_commands
-from tilefwk.dashboard.graphs import measured_graph, measured_instead
+from tilefwk.dashboard.commands import commands_alone, kernel_commands
 from tilefwk.dashboard.landscape import Landscape, threshold_landscape
-from tilefwk.dashboard.tables import ABSENT, DAMAGED, entry_rows_of, result_row
+from tilefwk.dashboard.tables import ABSENT, DAMAGED, Row, entry_rows_of, reported_rows
 from tilefwk.dashboard.timeline import Bar, busiest_timeline
-from tilefwk.kinds.record import Op
-from tilefwk.kinds.target import Target
+from tilefwk.kinds.registry import kind_named
+from tilefwk.report.advice.commands import Commands
 from tilefwk.report.configs import config_results
 from tilefwk.report.explanation import Explanation, explain_kernel
-from tilefwk.report.run_record import verdict_of
+from tilefwk.serving.entry_reader import EntryReader
+from tilefwk.serving.planner import serve
 from tilefwk.serving.plans.kernel import stored_plan
 from tilefwk.serving.plans.keys import measurements_hash, problem_of, whole_op
+from tilefwk.serving.plans.results import KernelResult, result_of
 from tilefwk.serving.wrong_tilings import WrongTilings
-from tilefwk.storage.browsing import Fields, find_run, results_of_kernel, same_problem
+from tilefwk.storage.browsing import Fields, find_run, runs_of_kernel, same_problem
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_entries, read_parents
 from tilefwk.storage.measurements import Measurement, read_measurements
 from tilefwk.storage.searches import SearchRecord, read_searches
-from tilefwk.upkeep.states import UNKNOWN, EntryStates
+from tilefwk.upkeep.states import CURRENT, UNKNOWN, EntryStates
 
 _MOST_RUNS = 8
 _MOST_GRAPHS = 20
@@ -36,113 +35,112 @@ _MOST_GRAPHS = 20
 
 @dataclass(frozen=True)
 class KernelPage:
-    row: Fields  # its row among the entries; without one, the last result of a run
-    runs: list[Fields]
+    result: KernelResult
+    origin: Fields  # its entry's state and columns, and the run that reported the result
+    runs: list[int]
     searches: list[SearchRecord]
-    graphs: list[Fields]  # that call it
-    result: Fields = field(default_factory=dict)  # its verdict and route; empty if unknown
+    graphs: list[Row]  # that call it
+    measured: list[Row]  # the entries that lookups serve in its place, under their toolchain tags
     commands: dict[str, str] = field(default_factory=dict)  # by what they are for
-    measured: Fields | None = None  # the entry that lookups serve in its place
-    toolchain: str = ""
     damage: str | None = None
     op: Fields = field(default_factory=dict)
-    tiling: Fields = field(default_factory=dict)
     calibration: str | None = None
-    children: list[Fields] = field(default_factory=list)
     measurements: list[Measurement] = field(default_factory=list)
     explanation: Explanation | None = None
     timelines: dict[str, list[Bar]] = field(default_factory=dict)  # `default` and `tuned`
     landscape: Landscape | None = None
 
+    @property
+    def children(self) -> list[Row]:
+        leaves = self.result.leaves if self.result.children else []
+        run = {"run_id": self.origin.get("run_id")}
+        return [Row(each, run) for each in sorted(leaves, key=lambda each: -each.saved_us)]
 
-def read_kernel(database: Database, function_hash: str) -> KernelPage | None:
-    """None if neither an entry nor a run knows the hash."""
-    runs = list(map(result_row, results_of_kernel(database, function_hash, _MOST_RUNS)))
-    rows = entry_rows_of(database, [function_hash]) or [run | {"state": ABSENT} for run in runs]
-    if not rows:
-        return None
+    def to_json(self) -> Fields:
+        lists = {name: getattr(self, name) for name in ("graphs", "measured", "children")}
+        return (
+            asdict(self)
+            | {name: [row.to_json() for row in rows] for name, rows in lists.items()}
+            | {"result": self.result.to_json(), "row": Row(self.result, self.origin).to_json()}
+            | {"explanation": self.explanation and self.explanation.to_json()}
+        )
+
+
+def read_kernel(database: Database, function_hash: str, run_id: int | None) -> KernelPage | None:
+    """Read a kernel as that run reported it, else as its entry stands. None if neither knows it."""
+    entry_row = next(iter(entry_rows_of(database, [function_hash])), None)
+    reported = reported_rows(database, [function_hash], run_id).get(function_hash)
+    if not entry_row:
+        if not reported:
+            return None
+        row = Row(reported.result, reported.origin | {"state": ABSENT})
+    elif reported and run_id is not None:
+        result = replace(reported.result, other_names=entry_row.result.other_names)
+        row = Row(result, entry_row.origin | reported.origin)
+    else:
+        row = entry_row
     alike = same_problem(database, [function_hash]).get(function_hash, [function_hash])
-    is_measured = rows[0]["timing"] == MEASURED  # its graphs call its simulated entry
+    is_measured = row.result.timing == MEASURED  # its graphs call its simulated entry
     parents = read_parents(database, alike if is_measured else [function_hash])
+    others = [] if is_measured else entry_rows_of(database, alike)
     kernel = KernelPage(
-        row=rows[0],
-        runs=runs,
-        searches=read_searches(database, function_hash),
+        row.result,
+        row.origin,
+        runs_of_kernel(database, function_hash, _MOST_RUNS),
+        read_searches(database, function_hash),
         graphs=entry_rows_of(database, parents[:_MOST_GRAPHS]),
-        measured=None if is_measured else measured_instead(database, alike).get(function_hash),
-        toolchain=rows[0].get("timer", "").partition(":")[2] if is_measured else "",
+        measured=[each for each in others if each.result.timing == MEASURED],
     )
-    kernel = _with_entry(kernel, database)
-    # Only a run knows the profile, which may refute a gain, and the input that a command names.
-    for row in runs:
-        is_same = all(math.isclose(row[t], kernel.row[t]) for t in ("default_us", "time_us"))
-        if is_same and (run := find_run(database, row["run_id"])):
-            commands = commands_of_run(run)
-            lines = kernel_commands(row, commands) if commands.path else kernel.commands
-            kernel = replace(kernel, result=row, commands=lines)
-            break
-    shown = {"See it in the terminal": command_line("cache", ["show", function_hash])}
-    is_stored = kernel.row["state"] != ABSENT
-    return replace(kernel, commands=shown) if is_stored and not kernel.commands else kernel
-
-
-def _with_entry(kernel: KernelPage, database: Database) -> KernelPage:
-    function_hash = kernel.row["hash"]
+    run = find_run(database, row.origin["run_id"]) if "run_id" in row.origin else None
+    of_run = Commands(**run.summary.get("commands", {})) if run else Commands()
     entry = read_entries(database, [function_hash]).get(function_hash)
     if entry is None:
-        return replace(kernel, tiling=kernel.row.get("tiling", {}))
-    if isinstance(entry, DamagedEntryError):
-        return replace(kernel, damage=str(entry))
+        return replace(kernel, commands=kernel_commands(row.result, of_run, function_hash))
+    shown = {"See it in the terminal": command_line("cache", ["show", function_hash])}
+    kernel = replace(kernel, commands=shown)
     try:
-        kernel = _with_contents(kernel, entry, database)
-        return kernel if kernel.row["state"] == UNKNOWN else _with_plan(kernel, entry, database)
+        if isinstance(entry, DamagedEntryError):
+            raise entry
+        return _with_entry(replace(kernel, op=whole_op(entry)), entry, of_run, database)
     except (DamagedEntryError, InputError) as damage:
-        return replace(kernel, row=kernel.row | {"state": DAMAGED}, damage=str(damage))
+        return replace(kernel, origin=kernel.origin | {"state": DAMAGED}, damage=str(damage))
 
 
-def _with_contents(kernel: KernelPage, entry: Entry, database: Database) -> KernelPage:
-    calls = Counter(decode_function(entry.value).callees())
-    for own, row in measured_instead(database, list(calls)).items():
-        calls[row["hash"]] = calls.pop(own)
-    children = _with_counts(database, calls)
-    return replace(kernel, op=whole_op(entry), tiling=entry.tiling, children=children)
-
-
-def _with_counts(database: Database, calls: dict[str, int]) -> list[Fields]:
-    return [row | {"count": calls[row["hash"]]} for row in entry_rows_of(database, list(calls))]
-
-
-def _with_plan(kernel: KernelPage, entry: Entry, database: Database) -> KernelPage:
-    states = EntryStates(database)
-    if entry.key.timing != MEASURED and not states.can_simulate(entry):
+def _with_entry(
+    kernel: KernelPage, entry: Entry, of_run: Commands, database: Database
+) -> KernelPage:
+    states, result = EntryStates(database), kernel.result
+    is_measured = entry.key.timing == MEASURED
+    if kernel.origin["state"] == UNKNOWN or not (is_measured or states.can_simulate(entry)):
         return kernel  # today's model would give it other times than its stored ones
     calibration = states.calibration_of(entry)
-    kernel = replace(kernel, calibration=calibration.name if calibration else None)
     op, target = problem_of(entry, calibration)
-    if kernel.children:
-        if not (graph := measured_graph(database, entry, states)):
-            return kernel
-        children = _with_counts(database, {each.hash: each.count for each in graph.result.children})
-        return replace(kernel, children=children, toolchain=graph.toolchain)
-    if entry.key.timing == MEASURED:
-        runs = read_measurements(database, measurements_hash(op, target))
+    if kind_named(op.kind).compose:
+        toolchain = of_run.options.get("toolchain")
+        kernel = replace(kernel, origin=kernel.origin | {"toolchain": toolchain or ""})
+        target = replace(target, toolchain=kernel.origin["toolchain"])
+        if not result.children:
+            result = result_of(op, serve(op, target, EntryReader(database)))
+    else:
+        plan = stored_plan(op, target, entry, decode_function(entry.value))
+        plan = WrongTilings(database).without_unread_bank(plan, target)
+        runs = read_measurements(database, measurements_hash(op, target)) if is_measured else []
         kernel = replace(kernel, measurements=[each for each in runs if each.has_run])
-    plan = stored_plan(op, target, entry, decode_function(entry.value))
-    plan = WrongTilings(database).without_unread_bank(plan, target)
-    if not plan.has_simulation:
-        with suppress(InputError):  # its default may need callables, which are not stored
+        with suppress(*[InputError] * (not plan.has_simulation)):  # callables are not stored
+            if "run_id" not in kernel.origin:
+                result = replace(result_of(op, plan), other_names=result.other_names)
             configs = config_results(database, op, target, plan.tiling)
-            kernel = _explained(kernel, explain_kernel(plan, configs=configs), op, target)
-        return kernel
+            kernel = replace(kernel, explanation=explain_kernel(plan, result, configs))
+        if plan.has_simulation:
+            timelines = {"default": busiest_timeline(plan.default), "tuned": busiest_timeline(plan)}
+            kernel = replace(kernel, timelines=timelines, landscape=threshold_landscape(op, target))
+    # These name the entry, since the run's input may have changed or gone.
+    stored = Commands(entry.key.hash, {"toolchain": target.toolchain or None})
+    measuring = commands_alone(op, target, entry.key.hash)
+    is_current = kernel.origin["state"] == CURRENT
     return replace(
-        _explained(kernel, explain_kernel(plan), op, target),
-        timelines={"default": busiest_timeline(plan.default), "tuned": busiest_timeline(plan)},
-        landscape=threshold_landscape(op, target),
+        kernel,
+        result=result,
+        calibration=calibration.name if calibration else None,
+        commands=kernel_commands(result, stored, "", measuring) if is_current else kernel.commands,
     )
-
-
-def _explained(kernel: KernelPage, explanation: Explanation, op: Op, target: Target) -> KernelPage:
-    result = verdict_of(explanation)
-    result |= {name: getattr(explanation, name) for name in ("hash", "apply", "route")}
-    commands = kernel_commands(result, *commands_alone(op, target, explanation.hash))
-    return replace(kernel, explanation=explanation, result=result, commands=commands)

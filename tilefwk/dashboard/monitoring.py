@@ -109,6 +109,6 @@ def _regressions(database: Database) -> Iterator[Metric]:
 def _runs(database: Database) -> Metric:
     counts = browsing.count_runs(database)
     family = GaugeMetricFamily("tilefwk_runs", "Runs in the store.", labels=["status"])
-    for status in (runs.RUNNING, runs.COMPLETED, runs.FAILED, runs.INTERRUPTED):
+    for status in runs.STATUSES:
         family.add_metric([status], counts[status])
     return family

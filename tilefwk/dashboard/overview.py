@@ -2,29 +2,28 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from tilefwk.cache.key import MEASURED
 from tilefwk.dashboard.commands import misses_command, schedule_command
-from tilefwk.dashboard.runs import run_fields
+from tilefwk.dashboard.runs import run_fields, schedule_name
 from tilefwk.dashboard.schedules import read_regressions, read_schedule_rows
 from tilefwk.dashboard.tables import miss_rows
-from tilefwk.serving.plans.advice import BOUND
 from tilefwk.serving.plans.kernel import MISSES
+from tilefwk.serving.plans.routes import ROUTES, STOCK_ROUTES
 from tilefwk.storage import browsing
 from tilefwk.storage.browsing import Fields, Listing
 from tilefwk.storage.database import Database
 from tilefwk.storage.inventory import count_queued_misses
-from tilefwk.storage.runs import COMPLETED, RUNNING, read_runs
+from tilefwk.storage.runs import WITH_FAILURES
 from tilefwk.storage.usage import read_counters
 from tilefwk.upkeep.states import STALE, UNKNOWN, EntryStates
 
 HIT = "cache"
 # name: (minutes in a step, steps)
 WINDOWS = {"1h": (1, 60), "24h": (20, 72), "7d": (180, 56), "30d": (720, 60)}
-_MOST_ROWS = 6
+_MOST_FAILURES = 12
 _MOST_MISSES = 25
-_RECENT_RUNS = 50
 
 
 def read_overview(database: Database, window: str) -> Fields:
@@ -41,34 +40,44 @@ def read_overview(database: Database, window: str) -> Fields:
         "schedules": schedules,
         "unreadable_schedules": unreadable,
         "regressions": read_regressions(database),
-        "warnings": _warnings(database, schedules),
-        "failures": list(map(run_fields, browsing.failed_runs(database, _MOST_ROWS))),
+        "failures": _failures(database, {each["name"] for each in [*schedules, *unreadable]}),
     }
 
 
 def command_for_misses(schedules: Iterable[Fields]) -> str:
-    own = (schedule_command(each["name"]) for each in schedules if each["job"] == "misses")
+    own = (schedule_command(each["name"]) for each in schedules if each["tunes_all_misses"])
     return next(own, misses_command())
 
 
 def _first_action(database: Database) -> Fields | None:
-    """Of the newest tune. If that is only a bound, its largest gain follows."""
+    """Give the newest tune's verdict, its first stock action, and its largest of any kind."""
     run = browsing.newest_tune(database)
     if not run or not (advice := run.summary.get("advice")):
         return None
-    gains = [each for each in advice if each["basis"] != BOUND]
-    shown = advice[:1] + [each for each in gains[:1] if each is not advice[0]]
-    return {"run_id": run.id, "input": run.input, "actions": len(advice), "advice": shown}
+    ready = [each for each in advice if each["topic"] in ROUTES]
+    first = ([each for each in ready if each["topic"] in STOCK_ROUTES] or ready)[:1]
+    return {
+        "run_id": run.id,
+        "input": run.input,
+        "verdict": run.summary.get("verdict", ""),
+        "actions": len(advice),
+        "advice": advice[:1] + [each for each in first if each is not advice[0]],
+    }
 
 
-def _warnings(database: Database, schedules: Iterable[Fields]) -> list[Fields]:
-    """Runs that completed though a part failed, until the same input has run without one."""
-    recent = [run_fields(run) for run in read_runs(database, most=_RECENT_RUNS)]
-    newest: dict[tuple[str, str], Fields] = {}
-    for run in [*recent, *filter(None, (each["last_run"] for each in schedules))]:
-        if run["status"] != RUNNING:
-            newest.setdefault((run["command"], run["input"]), run)
-    return [run for run in newest.values() if run["status"] == COMPLETED and run["problems"]]
+def _failures(database: Database, schedules: Collection[str]) -> list[Fields]:
+    """List what is still wrong, the newest first, with one run for each cause."""
+    runs = [
+        run for run in browsing.unmended_runs(database) if schedule_name(run) in (None, *schedules)
+    ]
+    shown, told = [], ""
+    # A schedule's run repeats the problems of its tunes, so it speaks for them.
+    for run in map(run_fields, sorted(runs, key=lambda each: not schedule_name(each))):
+        causes = run["problems"] if run["status"] == WITH_FAILURES else [run["error"]]
+        if not all(cause and cause in told for cause in causes):
+            shown.append(run)
+            told += "\n".join([run["error"] or "", *run["problems"], ""])
+    return sorted(shown, key=lambda run: -run["id"])[:_MOST_FAILURES]
 
 
 def _entries(database: Database) -> Fields:

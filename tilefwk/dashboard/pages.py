@@ -4,15 +4,15 @@ from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
-from tilefwk.cache.key import SIMULATED
 from tilefwk.dashboard import charts, downloads, inputs, tables
-from tilefwk.dashboard.commands import commands_of_run, schedule_command
+from tilefwk.dashboard.commands import schedule_command
 from tilefwk.dashboard.inputs import EntryListing, Run, RunListing, SavingsListing, Store, Window
 from tilefwk.dashboard.overview import WINDOWS, command_for_misses, read_overview
 from tilefwk.dashboard.rendering import render
-from tilefwk.dashboard.runs import result_run_ids, run_rows, schedule_name, tunes_of, with_totals
+from tilefwk.dashboard.runs import run_fields, run_rows, schedule_name, tunes_of
 from tilefwk.dashboard.schedules import read_schedule_rows
-from tilefwk.storage.browsing import Fields, Listing, result_page, routes_of_run
+from tilefwk.report.advice.commands import Commands
+from tilefwk.storage.browsing import ENTRY_ORDERS, RESULT_ORDERS, Fields, Listing, routes_of_run
 
 router = APIRouter(include_in_schema=False)
 _MOST_CHARTED = 10
@@ -40,40 +40,41 @@ def runs(request: Request, database: Store, listing: RunListing) -> Response:
 @router.get("/runs/{run_id}")
 def run(request: Request, database: Store, run: Run, listing: SavingsListing) -> Response:
     tunes, schedule = tunes_of(database, run), schedule_name(run)
-    run_ids = [run.id, *(tune.id for tune in tunes)]
+    heaviest = tables.result_rows(database, [run, *tunes], Listing(most=_MOST_CHARTED + 1)).rows
     rows = run.summary.get("rows", ())
     tuned = [row["hash"] for row in rows if row.get("outcome") == "tuned" and row.get("hash")]
     return render(
         request,
         "run.html",
-        run=with_totals(database, [run])[0],
-        tunes=with_totals(database, tunes),
+        run=run_fields(run),
+        tunes=list(map(run_fields, tunes)),
         entries=tables.entry_rows_of(database, tuned),
-        page=tables.result_rows(database, run_ids, listing),
+        page=tables.result_rows(database, [run, *tunes], listing),
         listing=listing,
-        chart=_heaviest_chart(result_page(database, run_ids, Listing(most=_MOST_CHARTED)).rows),
+        orders=RESULT_ORDERS,
+        chart=_heaviest_chart(heaviest),
         routes=routes_of_run(database, run.id),
-        commands=commands_of_run(run),
+        commands=Commands(**run.summary.get("commands", {})),
         again=schedule and schedule_command(schedule),
     )
 
 
 @router.get("/runs/{run_id}/kernels.csv")
 def kernels_as_csv(database: Store, run: Run, listing: SavingsListing) -> Response:
-    read = partial(tables.result_rows, database, result_run_ids(database, run))
-    return downloads.csv_download(f"run-{run.id}", downloads.RESULT_COLUMNS, read, listing)
+    read = partial(tables.result_rows, database, [run, *tunes_of(database, run)])
+    return downloads.csv_download(f"run-{run.id}", read, listing, ["input"])
 
 
 @router.get("/entries")
 def entries(request: Request, database: Store, listing: EntryListing) -> Response:
     page = tables.entry_rows(database, listing)
-    return render(request, "entries.html", page=page, listing=listing)
+    return render(request, "entries.html", page=page, listing=listing, orders=ENTRY_ORDERS)
 
 
 @router.get("/entries.csv")
 def entries_as_csv(database: Store, listing: EntryListing) -> Response:
     read = partial(tables.entry_rows, database)
-    return downloads.csv_download("entries", downloads.ENTRY_COLUMNS, read, listing)
+    return downloads.csv_download("entries", read, listing, ["soc", "toolchain", "state"])
 
 
 @router.get("/misses")
@@ -94,15 +95,15 @@ def kernel(request: Request, kernel: inputs.StoredKernel) -> Response:
     if kernel.landscape:
         figures["landscape"] = charts.thresholds(kernel.landscape)
     if kernel.searches:
-        timing = kernel.row["timing"]
+        timing = kernel.result.timing
         figures["history"] = charts.search_history(kernel.searches[-1], timing) or {}
-    by_weight = sorted(kernel.children, key=lambda row: -row["count"] * row["default_us"])
-    figures["children"] = _heaviest_chart(by_weight[:_MOST_CHARTED]) or {}
+    figures["children"] = _heaviest_chart(kernel.children) or {}
     return render(request, "kernel.html", kernel=kernel, figures=figures)
 
 
-def _heaviest_chart(rows: list[Fields]) -> Fields | None:
-    """Measured and simulated times share no axis: the heaviest kernel's timing is charted."""
-    timing = rows[0]["timing"] if rows else SIMULATED
-    alike = [row for row in rows if row["timing"] == timing]
-    return charts.heaviest(alike, timing) if alike[1:] else None
+def _heaviest_chart(rows: list[tables.Row]) -> Fields | None:
+    """Chart the heaviest kernel and those of its timing, since the two timings share no axis."""
+    kernels = [row.result for row in rows if not row.result.children]
+    kernels.sort(key=lambda each: -each.total_us)
+    alike = [each for each in kernels if each.timing == kernels[0].timing]
+    return charts.heaviest(alike[:_MOST_CHARTED]) if alike[1:] else None

@@ -3,7 +3,6 @@
 import json
 import re
 import time
-from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import cache
 from importlib.resources import files
@@ -16,7 +15,9 @@ from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from tilefwk.report import text
+from tilefwk.report import table, text
+from tilefwk.report.notes import total_gain_text
+from tilefwk.serving.plans.routes import ROUTES
 
 PLOTLY_SCRIPT = files("plotly") / "package_data" / "plotly.min.js"
 _SECONDS_IN = {"d": 86_400, "h": 3600, "min": 60, "s": 1}
@@ -44,17 +45,8 @@ def render_text(template: str, **values: Any) -> str:
     return _environment.get_template(template).render(**values)
 
 
-def row_gain_text(row: Mapping[str, Any]) -> str:
-    """The terminal's own words for a stored result, entry or total."""
-    if row.get("source") == "default":
-        return "-"
-    if row.get("is_refuted") and not row["is_tie"] and row["gain"] > 1:
-        return "refuted"
-    return text.stored_gain_text(row["default_us"], row["time_us"], row.get("gain_range"))
-
-
 def _style_sheet() -> Markup:
-    """Our own file, so it needs no escaping."""
+    """Read our own file, which needs no escaping."""
     return Markup((files("tilefwk.dashboard") / "static" / "style.css").read_text("utf-8"))
 
 
@@ -66,7 +58,7 @@ def _map_style_ids() -> list[str]:
 
 
 def _long_time(time_us: float) -> str:
-    """A sum of kernel times, in the unit that suits it."""
+    """Print a sum of kernel times, in the unit that suits it."""
     for unit, size_us in (("s", 1e6), ("ms", 1e3)):
         if time_us >= size_us:
             return f"{text.time_text(time_us / size_us)} {unit}"
@@ -99,13 +91,14 @@ _environment = Environment(
     lstrip_blocks=True,
 )
 _environment.globals |= {
-    "row_gain_text": row_gain_text,
+    "table": table,
+    "total_gain_text": total_gain_text,
     "range_text": text.range_text,
     "ratio_text": text.ratio_text,
     "gain_text": text.gain_text,
     "style_sheet": _style_sheet,
     "map_style_ids": _map_style_ids,
-    "apply_meanings": text.APPLY_MEANINGS,
+    "all_routes": ROUTES,
 }
 _environment.filters |= {
     "us": text.time_text,

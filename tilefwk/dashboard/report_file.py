@@ -5,32 +5,28 @@ from collections.abc import Mapping, Sequence
 
 from tilefwk.dashboard.rendering import render_text
 from tilefwk.dashboard.roofline_plot import roofline_plot
+from tilefwk.dashboard.tables import Row
 from tilefwk.kinds.target import Target
 from tilefwk.report.advice.commands import Commands
 from tilefwk.report.listing import Listed
-from tilefwk.report.overview import overview_of
+from tilefwk.report.overview import report_on
 from tilefwk.report.pins import IllegalPin
 from tilefwk.report.roofline import roofline_points
-from tilefwk.report.run_record import totals_of
-from tilefwk.serving.plans.results import KernelResult, Report
+from tilefwk.report.run_record import report_words
 from tilefwk.workload import Workload
 
 
 def report_html(
     workload: Workload, target: Target, listed: Sequence[Listed], illegal: Mapping[str, IllegalPin]
 ) -> str:
-    overview = overview_of(workload, target, listed, illegal)
-    results = tuple(each.result for each in listed if isinstance(each.result, KernelResult))
-    report = Report(overview.soc, results, ())
-    commands = Commands.of(workload, target)
+    report = report_on(workload, target, listed, illegal)
     return render_text(
         "report.html",
         path=workload.path,
         made_at=time.time(),
-        overview=overview,
         report=report,
-        step_totals=totals_of(report.by_step or {"All kernels": report}),
-        children={each.index: each.children for each in listed},
+        words=report_words(report),
+        rows=[Row(each) for each in report.rows],
         plot=roofline_plot(list(roofline_points(listed, target))),
-        commands=commands,
+        commands=Commands.of(workload, target),
     )

@@ -4,14 +4,14 @@ from tilefwk.base.errors import InputError
 from tilefwk.dashboard.commands import schedule_command
 from tilefwk.dashboard.runs import run_fields
 from tilefwk.flows.schedule_status import schedule_statuses
-from tilefwk.schedules.definitions import read_schedule, schedule_names
+from tilefwk.schedules.definitions import MissesJob, read_schedule, schedule_names
 from tilefwk.storage.browsing import Fields
 from tilefwk.storage.database import Database
 from tilefwk.storage.schedule_runs import last_finished_run, last_run
 
 
 def read_schedule_rows(database: Database) -> tuple[list[Fields], list[Fields]]:
-    """Those that can be read, and those that cannot."""
+    """List the schedules that can be read, and those that cannot."""
     schedules, unreadable = [], []
     for name in schedule_names():
         try:
@@ -20,9 +20,15 @@ def read_schedule_rows(database: Database) -> tuple[list[Fields], list[Fields]]:
             command = schedule_command(name, "remove")
             unreadable.append({"name": name, "error": str(error), "command": command})
     rows = []
+    jobs = {each.name: each.job for each in schedules}
     for status in schedule_statuses(schedules):
         run = last_run(database, status.name)
-        rows.append(vars(status) | {"last_run": run and run_fields(run)})
+        job = jobs[status.name]
+        # One that measures leaves the misses of other chips and toolchains alone.
+        tunes_all = isinstance(job, MissesJob) and not (job.measure or job.on_device)
+        rows.append(
+            vars(status) | {"last_run": run and run_fields(run), "tunes_all_misses": tunes_all}
+        )
     return rows, unreadable
 
 

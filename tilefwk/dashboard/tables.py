@@ -1,80 +1,147 @@
-"""Entries, results and misses, with what their rows need beside the stored columns."""
+"""The rows of the dashboard's tables: a kernel's result with where it comes from, and misses."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from tilefwk.base.errors import DamagedEntryError, InputError
 from tilefwk.cache.entry import Entry
-from tilefwk.cache.key import timing_of
+from tilefwk.cache.key import MEASURED, timing_of
 from tilefwk.dashboard.commands import miss_command
-from tilefwk.dashboard.graphs import measured_graph
-from tilefwk.kinds.registry import parse_op
-from tilefwk.serving.plans.gains import gain_of, is_tie, is_worth_measuring
+from tilefwk.kinds.registry import kind_named, parse_op, template_for
+from tilefwk.report.run_record import stored_result
 from tilefwk.serving.plans.keys import problem_of
+from tilefwk.serving.plans.results import UNCHECKED, KernelResult
 from tilefwk.storage import browsing
 from tilefwk.storage.browsing import Fields, Listing, Page
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_entries
-from tilefwk.upkeep.states import EntryStates
+from tilefwk.storage.runs import RunRecord
+from tilefwk.upkeep.states import CURRENT, EntryStates
 
 DAMAGED, ABSENT = "damaged", "absent"
 
 
-def entry_rows(database: Database, listing: Listing) -> Page:
+@dataclass(frozen=True)
+class Row:
+    result: KernelResult
+    origin: Fields = field(default_factory=dict)  # its run and file, or its entry's own columns
+
+    def to_json(self) -> Fields:
+        return self.result.to_json() | self.origin
+
+
+def result_rows(database: Database, runs: Sequence[RunRecord], listing: Listing) -> Page[Row]:
+    """Read a page of the kernels of some runs."""
+    inputs = {run.id: run.input for run in runs}
+    page = browsing.result_page(database, list(inputs), listing)
+    rows = [
+        Row(result, {"run_id": row["run_id"], "input": inputs[row["run_id"]]})
+        for row, result in zip(page.rows, _results(database, page.rows), strict=True)
+    ]
+    return Page(rows, page.total)
+
+
+def _results(database: Database, rows: Sequence[Fields]) -> list[KernelResult]:
+    """Read stored rows back, each graph with its kernels."""
+    children = browsing.graph_kernels(database, [row for row in rows if not row["route"]])
+    return [stored_result(row, children.get((row["run_id"], row["position"]), ())) for row in rows]
+
+
+def reported_rows(
+    database: Database, hashes: Sequence[str], run_id: int | None = None
+) -> dict[str, Row]:
+    """Read what one run reported for each kernel, or else the newest run that has it."""
+    rows = browsing.newest_results(database, hashes, run_id)
+    places: dict[tuple[str, int], list[KernelResult]] = {}
+    for row, result in zip(rows, _results(database, rows), strict=True):
+        places.setdefault((row["hash"], row["run_id"]), []).append(result)
+    return {key: Row(_summed(own), {"run_id": run}) for (key, run), own in places.items()}
+
+
+def _summed(results: Sequence[KernelResult]) -> KernelResult:
+    """Join the places of one kernel, so that its count and its saving are their sums."""
+    largest = max(results, key=lambda each: each.saved_us)
+    whole = replace(largest, count=sum(each.count for each in results))
+    if whole.children or not whole.saved_us:
+        return whole
+    share = sum(each.saved_us for each in results) / whole.saved_us
+    return replace(whole, passed_on=whole.passed_on * share)
+
+
+def entry_rows(database: Database, listing: Listing) -> Page[Row]:
     page = browsing.entry_page(database, listing)
-    return replace(page, rows=_described(database, page.rows))
+    return Page(_described(database, page.rows), page.total)
 
 
-def entry_rows_of(database: Database, hashes: Sequence[str]) -> list[Fields]:
+def entry_rows_of(database: Database, hashes: Sequence[str]) -> list[Row]:
     return _described(database, browsing.entry_columns(database, hashes))
 
 
-def _described(database: Database, rows: list[Fields]) -> list[Fields]:
+def _described(database: Database, rows: list[Fields]) -> list[Row]:
+    """Give each entry the result of its newest run: only a run knows counts and profiles."""
     hashes, states = [row["hash"] for row in rows], EntryStates(database)
     entries, alike = read_entries(database, hashes), browsing.same_problem(database, hashes)
-    reported = browsing.reported_names(database, sorted(set().union(*alike.values())))
+    names = browsing.reported_names(database, sorted(set().union(*alike.values())))
+    reported, described = reported_rows(database, hashes), []
     for row in rows:
-        names = set().union(*(reported.get(each, ()) for each in alike.get(row["hash"], ())))
-        row |= {"timing": timing_of(row["timer"]), "state": DAMAGED, "gain_range": None}
-        row |= {"shape": "", "other_names": sorted(names - {row["name"]})}
-        if not isinstance(entry := entries.get(row["hash"]), Entry):
-            continue
-        row |= {"state": states.of_entry(entry), "gain_range": entry.simulated_range}
-        with suppress(DamagedEntryError, InputError):
-            row["shape"] = problem_of(entry)[0].summary()
-            if graph := measured_graph(database, entry, states):
-                row |= {
-                    name: vars(graph.result)[name]
-                    for name in ("default_us", "time_us", "gain_range")
-                }
-    return rows
+        entry, run = entries.get(row["hash"]), reported.get(row["hash"])
+        origin = {name: row[name] for name in ("soc", "timer", "updated_at")}
+        origin["state"] = states.of_entry(entry) if isinstance(entry, Entry) else DAMAGED
+        is_measured = timing_of(row["timer"]) == MEASURED
+        origin["toolchain"] = row["timer"].partition(":")[2] if is_measured else ""
+        if run and origin["state"] == CURRENT and _is_of(run.result, row):
+            result, origin = run.result, origin | run.origin
+        else:
+            result = _entry_result(
+                row, entry if isinstance(entry, Entry) else None, origin["state"]
+            )
+        others = set().union(*(names.get(each, ()) for each in alike.get(row["hash"], ())))
+        named = replace(result, name=row["name"], other_names=tuple(sorted(others - {row["name"]})))
+        described.append(Row(replace(named, index=""), origin))
+    return described
 
 
-def result_rows(database: Database, run_ids: Sequence[int], listing: Listing) -> Page:
-    """A graph's row holds its kernels as `children`."""
-    page = browsing.result_page(database, run_ids, listing)
-    rows = {(row["run_id"], row["position"]): result_row(row) for row in page.rows}
-    for run_id in {run_id for run_id, _ in rows if not listing.search.strip()}:
-        positions = [position for own, position in rows if own == run_id]
-        for child in browsing.graph_kernels(database, run_id, positions):
-            rows[run_id, child["graph_position"]]["children"].append(result_row(child))
-    return replace(page, rows=list(rows.values()))
+def _is_of(result: KernelResult, entry_row: Fields) -> bool:
+    """Tell whether a run reported this entry, and not an earlier one or a stand-in for it."""
+    times = ("default_us", "time_us")
+    is_same = all(math.isclose(getattr(result, name), entry_row[name]) for name in times)
+    return result.source in ("tuned", "cache") and (is_same or bool(result.children))
 
 
-def result_row(row: Fields) -> Fields:
-    """With the fields of `KernelResult`. Format 1 stored no verdict, but all that makes one."""
-    verdict = row.pop("verdict") or {
-        "gain": gain_of(row["default_us"], row["time_us"]),
-        "is_tie": is_tie(row["default_us"], row["time_us"], row["gain_range"]),
-        "is_worth_measuring": is_worth_measuring(row["gain_range"]),
-        "is_refuted": False,
-        "apply_note": "",
+def _entry_result(row: Fields, entry: Entry | None, state: str) -> KernelResult:
+    """Describe an entry by its stored times. Only one that lookups serve has a route."""
+    own = {
+        name: row[name] for name in ("name", "kind", "hash", "default_us", "time_us", "bound_us")
     }
-    return row | verdict | {"other_names": row["other_names"].splitlines(), "children": []}
+    result = KernelResult(
+        **own,
+        count=1,
+        source="cache",
+        timing=timing_of(row["timer"]),
+        measured_us=None,
+        tiling={},
+        baseline="",
+        apply="none",
+    )
+    if entry is None:
+        return result
+    least, most = entry.simulated_range or (None, None)
+    gain_range = (least, most) if least and most else None
+    caveats = (UNCHECKED,) * entry.is_unchecked
+    result = replace(result, tiling=entry.tiling, gain_range=gain_range, caveats=caveats)
+    with suppress(DamagedEntryError, InputError):
+        op, target = problem_of(entry)
+        result = replace(result, shape=op.summary())
+        if state == CURRENT and not kind_named(op.kind).compose:
+            template = template_for(op, target)
+            apply = "none" if entry.is_default else template.apply
+            result = replace(result, apply=apply, baseline=template.baseline)
+    return result
 
 
-def miss_rows(database: Database, listing: Listing) -> Page:
+def miss_rows(database: Database, listing: Listing) -> Page[Fields]:
     page = browsing.miss_page(database, listing)
     for row in page.rows:
         row |= {"shape": "", "command": None}

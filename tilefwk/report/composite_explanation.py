@@ -4,9 +4,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from tilefwk.report.listing import Listed
-from tilefwk.report.overview import RankedKernel, ranked
 from tilefwk.serving.plans.composite import CompositePlan
-from tilefwk.serving.plans.results import KernelResult, result_of
+from tilefwk.serving.plans.results import KernelResult
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,7 @@ class ScheduledTask:
 @dataclass(frozen=True)
 class GraphExplanation:
     result: KernelResult  # its `default_us` is of the fused kernels at their default tilings
-    children: tuple[RankedKernel, ...]
+    children: tuple[KernelResult, ...]  # one for each task
     schedule: tuple[ScheduledTask, ...]  # one for each child
 
     @property
@@ -28,7 +27,7 @@ class GraphExplanation:
         return self.result.references_us.get("unfused", self.result.default_us)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self.result) | {
+        return self.result.to_json() | {
             "unfused_us": self.unfused_us,
             "children": [each.to_json() for each in self.children],
             "schedule": list(map(asdict, self.schedule)),
@@ -39,7 +38,7 @@ def explain_graph(listed: Listed, plan: CompositePlan) -> GraphExplanation:
     schedule = plan.schedule
     tasks = zip(plan.composition.dependencies, schedule.start_us, schedule.end_us, strict=True)
     return GraphExplanation(
-        result_of(listed.op, plan),
-        tuple(map(ranked, listed.children)),
+        listed.result,
+        tuple(each.result for each in listed.children),
         tuple(ScheduledTask(*task) for task in tasks),
     )

@@ -5,13 +5,11 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from tilefwk.cache.key import MEASURED
-from tilefwk.kinds.record import Op
 from tilefwk.report.anatomy import Anatomy, anatomy_of
 from tilefwk.report.configs import ConfigResult
 from tilefwk.serving.plans.gains import TIE_RATIO, gain_of
 from tilefwk.serving.plans.kernel import KernelPlan
-from tilefwk.serving.plans.results import KernelResult, result_of, roofline_warnings
-from tilefwk.workload.record import BusiestPipe
+from tilefwk.serving.plans.results import KernelResult
 
 _NOTABLE_SHARE = 0.02  # of the default's time: a cost that moves less goes unmentioned
 _NOTABLE_IMBALANCE = 0.05
@@ -36,19 +34,16 @@ class Explanation(KernelResult):
     configs: tuple[ConfigResult, ...] = ()  # of a kernel whose space is the user's list
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        sides = {"default": asdict(self.default), "chosen": asdict(self.chosen)}
+        return super().to_json() | sides | {"configs": [asdict(each) for each in self.configs]}
 
 
 def explain_kernel(
-    plan: KernelPlan,
-    op: Op | None = None,
-    configs: tuple[ConfigResult, ...] = (),
-    pipe: BusiestPipe | None = None,
+    plan: KernelPlan, result: KernelResult, configs: tuple[ConfigResult, ...] = ()
 ) -> Explanation:
-    """Equal kernels share a plan, so `op` says which of them is meant."""
-    result = result_of(op or plan.op, plan)
     default, chosen = anatomy_of(plan.default, plan.default_us), anatomy_of(plan, plan.time_us)
     reasons = [_verdict(result, plan.is_default), *filter(None, [result.apply_note])]
+    reasons += result.caveats
     if plan.entry and plan.entry.stand_in:
         other = "first config that works" if configs else "nearest that ran"
         reasons.append(f"The first default failed to run, so the {other} stands in for it.")
@@ -63,12 +58,13 @@ def explain_kernel(
     if plan.timing == MEASURED and chosen.bottleneck:
         reasons.append("Only the two totals are measured: pipes and cores are the model's view.")
     if result.measured_us:
+        pipe = result.busiest_pipe
         busiest = f", with {pipe.name} busy for {pipe.share:.0%} of it" if pipe else ""
         reasons.append(
             f"In the profile a launch takes {result.measured_us:,.2f} us{busiest}. Where the "
             "model's view differs, trust the profile."
         )
-    reasons += roofline_warnings([result])
+    reasons += filter(None, [result.roofline_warning])
     return Explanation(
         **vars(result), default=default, chosen=chosen, reasons=tuple(reasons), configs=configs
     )

@@ -11,8 +11,8 @@ from tilefwk.report.composite_explanation import GraphExplanation
 from tilefwk.report.configs import configs_table
 from tilefwk.report.explanation import Explanation
 from tilefwk.report.pins import IllegalPin
+from tilefwk.report.table import kernel_table, terminal_columns
 from tilefwk.report.text import (
-    APPLY_MEANINGS,
     add_row,
     counted,
     gain_text,
@@ -20,14 +20,15 @@ from tilefwk.report.text import (
     printable,
     range_text,
     stand_in_note,
-    table_of,
     time_text,
     wrapped,
 )
+from tilefwk.serving.plans.routes import ROUTES
 
 _LEVELS = "▁▂▃▄▅▆▇█"
 _MOST_BARS = 72
 _GANTT_COLUMNS = 24
+_TASK_COLUMNS = ("index", "name", "default_us", "time_us", "gain", "busiest", "timing", "apply")
 _TITLES = {"cache": "tuned", "tuned": "tuned", "neighbor": "borrowed"}
 
 
@@ -39,8 +40,8 @@ def kernel_view(explanation: Explanation) -> Iterator[RenderableType]:
     yield printable(f"{explanation.name} ({explanation.kind}, hash {explanation.hash})")
     yield ""
     yield from map(wrapped, explanation.reasons)
-    if explanation.route in APPLY_MEANINGS:
-        yield wrapped(f"To apply it: {APPLY_MEANINGS[explanation.apply]}.")
+    if route := ROUTES.get(explanation.route):
+        yield wrapped(f"To apply it: {route.how}.")
     yield ""
     yield _comparison(sides, explanation.timing)
     if explanation.configs:
@@ -48,7 +49,7 @@ def kernel_view(explanation: Explanation) -> Iterator[RenderableType]:
     if explanation.order:
         yield wrapped(f"The new order: {', '.join(map(str, explanation.order))}")
     if explanation.baseline == "stand-in":
-        yield wrapped(stand_in_note(explanation.kind))
+        yield wrapped(f"The baseline is no vendor's: {stand_in_note(explanation.kind)}")
     if explanation.chosen.core_us:
         yield ""
         yield from _loads(sides)
@@ -57,11 +58,7 @@ def kernel_view(explanation: Explanation) -> Iterator[RenderableType]:
 def pin_view(pin: IllegalPin) -> Iterator[RenderableType]:
     yield "The pinned tiling is illegal:"
     yield from (wrapped(f"  {violation}") for violation in pin.violations)
-    changed = [name for name, value in pin.nearest.items() if value != pin.pinned[name]]
-    changes = ", ".join(
-        f"{name} from {pin.pinned[name]} to {pin.nearest[name]}" for name in changed
-    )
-    yield wrapped(f"The nearest legal one, which is used here in its place, changes {changes}:")
+    yield wrapped(f"The nearest legal one, which is used here in its place, changes {pin.changes}:")
     fields = ", ".join(f"{name}: {value}" for name, value in pin.nearest.items())
     yield printable(f"  tiling: {{{fields}}}")
 
@@ -79,21 +76,15 @@ def graph_view(graph: GraphExplanation) -> Iterator[RenderableType]:
         gain += f", range {spread}" if (spread := range_text(whole.gain_range)) else ""
         yield wrapped(f"Simulated: {times}, {time_text(whole.time_us)} us tuned ({gain}).")
     yield ""
-    rows = [
+    tasks = [
         {
-            ">#": kernel.index,
-            "kernel": kernel.result.name[:60],
             ">start": time_text(task.start_us),
-            ">us": time_text(task.end_us - task.start_us),
-            ">gain": gain_text(kernel.result),
-            ">range": range_text(kernel.result.gain_range),
-            "bound by": kernel.bottleneck or "",
             "schedule": _gantt_bar(task.start_us / whole.time_us, task.end_us / whole.time_us),
         }
-        for kernel, task in zip(graph.children, graph.schedule, strict=True)
+        for task in graph.schedule
     ]
-    if rows:
-        yield table_of(rows, spare=(">range", ">start"))
+    if tasks:
+        yield kernel_table(graph.children, terminal_columns(graph.children, _TASK_COLUMNS), tasks)
     yield "Kernels that overlap share the memory system, and may take longer than alone."
 
 

@@ -10,12 +10,12 @@ from tilefwk.kinds.record import Op
 from tilefwk.kinds.target import Target
 from tilefwk.serving.plans.composite import Plan
 from tilefwk.serving.plans.kernel import KernelPlan
-from tilefwk.serving.plans.profile_checks import refuted
-from tilefwk.serving.plans.results import KernelResult, UntimedKernel, result_of, untimed_result
+from tilefwk.serving.plans.results import KernelResult, result_of
 from tilefwk.serving.replay import served_plans
 from tilefwk.serving.toolchains import ToolchainCheck
 from tilefwk.storage.database import Database
 from tilefwk.workload import Workload
+from tilefwk.workload.record import BusiestPipe
 
 _SHORTEST_HASH = 4
 _MOST_SHOWN = 5
@@ -23,32 +23,33 @@ _MOST_SHOWN = 5
 
 @dataclass(frozen=True, eq=False)
 class Listed:
+    """An op or one task of a graph, with its plan. Its result is timed when first read."""
+
     index: str  # `3` for ops[3]; `3.1` for the second fused kernel of that graph
     op: Op  # equal kernels of a graph share a plan, which has the name of the first
-    count: int  # launches in the whole workload
     plan: Plan
     children: tuple["Listed", ...] = ()  # one for each task of a graph
-    caller: "Listed | None" = None  # a profile that refutes its result refutes this one too
+    caller: "Listed | None" = None
+    pipe: BusiestPipe | None = None  # as the profiler recorded it
 
     @cached_property
-    def result(self) -> KernelResult | UntimedKernel:
-        op = self.op.model_copy(update={"count": self.count})
-        if not self.plan.is_timed:
-            return untimed_result(op, self.plan)
-        result = result_of(op, self.plan)
-        whole = self.caller.result if self.caller and self.caller.op.measured_us else None
-        if isinstance(whole, KernelResult) and whole.is_refuted:
-            return refuted(result, whole.apply_note)
-        return result
+    def result(self) -> KernelResult:
+        if not self.caller:
+            result = result_of(self.op, self.plan).at(int(self.index))
+            return replace(result, busiest_pipe=self.pipe)
+        graph = self.caller.result
+        shared = next(each for each in graph.children if each.hash == self.plan.hash)
+        return replace(shared, name=self.op.label, index=self.index, count=graph.count)
 
 
 def list_kernels(workload: Workload, target: Target, database: Database) -> list[Listed]:
-    """One for each op. Unlike a replay, it records no hit and queues no miss."""
+    """List each op. Unlike a replay, this records no hit and queues no miss."""
     listed = []
+    pipes = dict(enumerate(workload.profile.busiest_pipes)) if workload.profile else {}
     for index, (op, plan) in enumerate(served_plans(workload, target, database)):
-        whole = Listed(str(index), op, op.count, plan.reported)
+        whole = Listed(str(index), op, plan.reported, pipe=pipes.get(index))
         children = tuple(
-            Listed(f"{index}.{task}", kernel, op.count, child.reported, caller=whole)
+            Listed(f"{index}.{task}", kernel, child.reported, caller=whole)
             for task, (kernel, child) in enumerate(zip(plan.child_ops, plan.children, strict=True))
         )
         listed.append(replace(whole, children=children))
@@ -61,7 +62,7 @@ def list_kernels(workload: Workload, target: Target, database: Database) -> list
 
 
 def leaves(listed: Sequence[Listed]) -> Iterator[tuple[Listed, KernelPlan]]:
-    """With each graph replaced by its fused kernels."""
+    """List the kernels, with each graph replaced by its tasks."""
     for each in listed:
         if isinstance(each.plan, KernelPlan):
             yield each, each.plan
@@ -69,7 +70,7 @@ def leaves(listed: Sequence[Listed]) -> Iterator[tuple[Listed, KernelPlan]]:
 
 
 def find_kernel(listed: Sequence[Listed], selector: str) -> Listed:
-    """By index, else by name, else by the start of a hash, else by a part of the name."""
+    """Find a kernel by index, else by name, else by the start of a hash or a part of a name."""
     everything = [each for parent in listed for each in (parent, *parent.children)]
     text, may_be_hash = selector.lower(), len(selector) >= _SHORTEST_HASH
     may_be_part = bool(text) and not text.replace(".", "").lstrip("-").isdigit()

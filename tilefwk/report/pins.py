@@ -16,6 +16,21 @@ class IllegalPin:
     violations: tuple[Violation, ...]
     nearest: TilingFields
 
+    @property
+    def changes(self) -> str:
+        return ", ".join(
+            f"{name} from {self.pinned[name]} to {value}"
+            for name, value in self.nearest.items()
+            if value != self.pinned[name]
+        )
+
+    @property
+    def text(self) -> str:
+        return (
+            f"The pinned tiling is illegal ({'; '.join(map(str, self.violations))}). The nearest "
+            f"legal one is shown in its place; it changes {self.changes}."
+        )
+
 
 def with_legal_pins(workload: Workload, target: Target) -> tuple[Workload, dict[str, IllegalPin]]:
     """Each illegal pin gives way to the nearest legal tiling, and is listed by its op's index."""

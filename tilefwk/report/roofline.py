@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from tilefwk.kinds.registry import kernels_of, model_for
 from tilefwk.kinds.target import Target
 from tilefwk.report.listing import Listed
-from tilefwk.serving.plans.results import KernelResult
 
 _UNBOUNDED = 1e12
 
@@ -29,7 +28,7 @@ def roofline_points(listed: Sequence[Listed], target: Target) -> Iterator[Roofli
     only_memory = replace(target, chip=replace(target.chip, clock_mhz=_UNBOUNDED))
     for each in listed:
         result = each.result
-        if not (isinstance(result, KernelResult) and result.bound_us and result.time_us):
+        if not (result.bound_us and result.time_us):
             continue
         kernels = [op.model_copy(update={"tiling": None}) for op in kernels_of(each.op, target)]
         compute_us, memory_us = (
@@ -42,6 +41,6 @@ def roofline_points(listed: Sequence[Listed], target: Target) -> Iterator[Roofli
             result.name,
             compute_us / memory_us if memory_us else _UNBOUNDED,
             result.bound_us / time_us,
-            each.count * time_us,
+            result.count * time_us,
             bool(result.measured_us) or result.timing == "measured",
         )

@@ -1,74 +1,67 @@
 """What the store keeps of a report, so that a later view shows what the terminal did."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, fields, replace
 from typing import Any
 
-from tilefwk.kinds.record import Op
 from tilefwk.kinds.target import Target
 from tilefwk.report.advice.commands import Commands
-from tilefwk.serving.plans.composite import Plan
+from tilefwk.report.notes import notes_of, verdict_of
 from tilefwk.serving.plans.results import KernelResult, Report
 from tilefwk.workload import Workload
+from tilefwk.workload.record import BusiestPipe
 
-_VERDICT = ("gain", "is_tie", "is_worth_measuring", "is_refuted", "apply_note")
+_FIELDS = [each.name for each in fields(KernelResult)]
 
 
-def report_record(report: Report, plans: Iterable[tuple[Op, Plan]]) -> dict[str, Any]:
-    """For `save_results`. `plans` are those that the report was made from."""
-    timed = [(op, plan) for op, plan in plans if plan.is_timed]
-    rows, children = [], []
-    for position, ((op, plan), result) in enumerate(zip(timed, report.kernels, strict=True)):
-        rows.append(_row(result, [op]))
-        children += [row | {"graph_position": position} for row in _child_rows(result, plan)]
+def report_record(report: Report) -> dict[str, Any]:
+    """Give a report as `save_results` takes it. A graph's kernels follow it as rows."""
+    rows: list[dict[str, Any]] = []
+    for kernel in (*report.kernels, *report.untimed):
+        rows += [_row(each, len(rows) if each.graph else None) for each in kernel.rows]
+    return report_words(report) | {"kernels": rows}
+
+
+def report_words(report: Report) -> dict[str, Any]:
+    """Give all of a report but its kernels, with the sentences that views print."""
     return report.to_json() | {
-        "kernels": rows + children,
-        "gain_ranges": {timing: part.gain_range for timing, part in report.by_timing.items()},
-        "step_totals": totals_of(report.by_step),
+        **report.profile_json(),
+        "kernels": [],
+        "headlines": [asdict(total) for total in report.headlines],
+        "notes": [asdict(note) for note in notes_of(report)],
+        "verdict": verdict_of(report),
     }
 
 
 def input_record(workload: Workload, target: Target) -> dict[str, Any]:
-    """The input may be gone or changed by the time that its run is looked at."""
-    profile = workload.profile
-    return {
-        "commands": asdict(Commands.of(workload, target)),
-        "wall_clock": asdict(profile.wall_clock) if profile and profile.wall_clock else None,
-        "wall_clock_note": profile.wall_clock_note if profile else "",
-    }
+    """Keep how to name the input, which may be gone or changed when its run is looked at."""
+    return {"commands": asdict(Commands.of(workload, target))}
 
 
-def totals_of(parts: Mapping[str, Report]) -> list[dict[str, Any]]:
-    """Of each named part, with its measured and simulated kernels apart."""
-    fields = ("timing", "default_us", "time_us", "gain", "gain_range")
-    return [
-        {"name": name} | {field: getattr(own, field) for field in fields}
-        for name, part in parts.items()
-        for own in part.by_timing.values()
-    ]
-
-
-def verdict_of(result: KernelResult) -> dict[str, Any]:
-    return {name: getattr(result, name) for name in _VERDICT}
-
-
-def _child_rows(graph: KernelResult, plan: Plan) -> Iterator[dict[str, Any]]:
-    """With their launches in the whole workload. Equal kernels of a graph share a result."""
-    ops: dict[Plan, list[Op]] = {}
-    for op, child in zip(
-        plan.composition.kernels if plan.composition else (), plan.children, strict=True
-    ):
-        ops.setdefault(child, []).append(op)
-    for result, own in zip(graph.children, ops.values(), strict=True):
-        yield _row(replace(result, count=graph.count * result.count), own)
-
-
-def _row(result: KernelResult, ops: Sequence[Op]) -> dict[str, Any]:
-    names = dict.fromkeys(op.label for op in ops if op.label != result.name)
-    return vars(result) | {
-        "shape": ops[0].summary(),
-        "other_names": "\n".join(names),
+def _row(result: KernelResult, graph_position: int | None) -> dict[str, Any]:
+    own = {name: getattr(result, name) for name in _FIELDS if name != "children"}
+    return own | {
+        "graph_position": graph_position,
+        "other_names": "\n".join(result.other_names),
+        "busiest_pipe": result.busiest_pipe and asdict(result.busiest_pipe),
         "route": result.route,
         "saved_us": result.saved_us,
-        "verdict": verdict_of(result),
     }
+
+
+def stored_result(
+    row: Mapping[str, Any], children: Sequence[Mapping[str, Any]] = ()
+) -> KernelResult:
+    """Read a row of a run back. `children` are the rows of a graph's kernels."""
+    known = row["details"] | dict(row)
+    own = {name: known[name] for name in _FIELDS if name in known}
+    own = {name: tuple(value) if isinstance(value, list) else value for name, value in own.items()}
+    return replace(
+        KernelResult(**own),
+        gain_range=own["gain_range"] or None,
+        other_names=tuple(row["other_names"].splitlines()),
+        busiest_pipe=BusiestPipe(**pipe) if (pipe := own.get("busiest_pipe")) else None,
+        children=tuple(
+            replace(stored_result(each), count=each["count"] // row["count"]) for each in children
+        ),
+    )

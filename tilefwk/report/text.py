@@ -11,20 +11,8 @@ from rich.text import Text
 from tilefwk.kinds.registry import kind_named
 from tilefwk.serving.plans.gains import gain_of, is_tie, is_worth_measuring
 from tilefwk.serving.plans.kernel import UNCHANGED
-from tilefwk.serving.plans.results import KernelResult, UntimedKernel
+from tilefwk.serving.plans.results import KernelResult
 
-APPLY_MEANINGS = {
-    "order": "reorder the batch's requests, as TILEFWK_ORDER=1 does in vLLM; "
-    "the gain is of the attention call, not of the step",
-    "autotune": "nothing more; `@tilefwk.autotune` serves it to every process on this store",
-    "bank": "write it with `export --format bank -o FOLDER`, and set TUNE_BANK_PATH",
-    "flags": "run AutoFuse's PGO, or `export --format autofuse`; flags alone may gain less",
-    "own-kernel": "set the tiling in a kernel of your own (Ascend C, PyPTO, Triton)",
-    "rebuild": "patch the stock operator's host tiling and rebuild it",
-}
-TIE_NOTE = "tie: within the noise (under 3%, or the range reaches 1); nothing worth applying."
-WORTH_MEASURING_NOTE = "?: worth measuring, since the range reaches both 1 and a large gain."
-UNDER_ROOFLINE_NOTE = "A time under the roofline comes from L2, or its shape or chip is wrong."
 _WIDEST_PROSE = 120
 _NARROWEST_NAME = 20  # a shape such as 4096x1024x151936 fits on a line
 
@@ -64,8 +52,8 @@ def time_text(time_us: float | None) -> str:
     return f"{time_us:,.0f}" if time_us >= 1000 else f"{time_us:.{1 if time_us >= 10 else 2}f}"
 
 
-def gain_text(result: KernelResult | UntimedKernel) -> str:
-    if not isinstance(result, KernelResult) or result.source in UNCHANGED:
+def gain_text(result: KernelResult) -> str:
+    if not result.is_timed or result.source in UNCHANGED:
         return "-"
     if result.is_refuted and not result.is_tie and result.gain > 1:
         return "refuted"
@@ -75,7 +63,7 @@ def gain_text(result: KernelResult | UntimedKernel) -> str:
 def stored_gain_text(
     default_us: float, time_us: float, gain_range: Sequence[float] | None = None
 ) -> str:
-    """Of the times that an entry, a run or a study holds."""
+    """Print the gain of the times that an entry or a study holds."""
     ties = is_tie(default_us, time_us, gain_range)
     return _gain_text(gain_of(default_us, time_us), ties, is_worth_measuring(gain_range))
 
@@ -102,8 +90,8 @@ def ratio_text(time_us: float, bound_us: float) -> str:
 
 def stand_in_note(kind: str) -> str:
     if not kind_named(kind).record.has_model:
-        return "A custom kernel without a `default` is compared with the middle of its values."
-    return "The vendor's default is not published, so a rule of ours stands in for it."
+        return "the middle of its values stands in for a custom kernel's `default`."
+    return "our rule stands in for the vendor's unpublished default."
 
 
 def tiling_text(tiling: Mapping[str, object]) -> str:

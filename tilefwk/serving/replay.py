@@ -1,6 +1,6 @@
 """Reports on a whole workload: from the store (`replay`) or without it (`estimate`)."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
 from tilefwk.base.errors import located
@@ -10,14 +10,7 @@ from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.serving.planner import serve
 from tilefwk.serving.plans.composite import Plan, unserved
 from tilefwk.serving.plans.keys import function_key, measured_key
-from tilefwk.serving.plans.profile_checks import far_under_warnings
-from tilefwk.serving.plans.results import (
-    KernelResult,
-    Report,
-    result_of,
-    roofline_warnings,
-    untimed_result,
-)
+from tilefwk.serving.plans.results import FACTS, KernelResult, Report, result_of
 from tilefwk.serving.usage import Tally, UsageWriter
 from tilefwk.storage.database import Database
 from tilefwk.workload import Skipped, Workload
@@ -54,25 +47,34 @@ def replay_workload(
 def report_of(
     workload: Workload, plans: Iterable[tuple[Op, Plan]], result: Callable[[Op, Plan], KernelResult]
 ) -> Report:
-    """A plan without a time is listed as untimed and as skipped, and never reaches `result`."""
-    kernels, untimed, skipped = [], [], list(workload.skipped)
-    for op, plan in plans:
-        if plan.is_timed:
-            kernels.append(result(op, plan))
-            continue
-        untimed.append(untimed_result(op, plan))
-        reason = _PINNED if op.tiling else _UNMEASURED
-        skipped.append(Skipped(op.label, op.count, op.count * (op.measured_us or 0.0), reason))
-    warnings = [*(workload.memory.warnings if workload.memory else ())]
-    warnings += [*roofline_warnings(kernels), *far_under_warnings(kernels)]
+    return report_from(workload, [result(*each).at(index) for index, each in enumerate(plans)])
+
+
+def report_from(workload: Workload, results: Sequence[KernelResult]) -> Report:
+    """Gather a result for each op. One without a time is listed as untimed, and as skipped."""
+    untimed = tuple(each for each in results if not each.is_timed)
+    facts = {name: getattr(workload, name) for name in FACTS}
+    by_stake = sorted(
+        results, key=lambda each: each.total_us - each.count * (each.measured_us or 0)
+    )
+    warnings = [text for fact in facts.values() if fact for text in fact.warnings]
+    warnings += [leaf.roofline_warning for each in results for leaf in each.children or [each]]
+    warnings += [each.profile_warning for each in by_stake]
     return Report(
         workload.chip.name,
-        tuple(kernels),
-        tuple(skipped),
-        untimed=tuple(untimed),
-        warnings=tuple(dict.fromkeys(warnings)),
-        memory=workload.memory,
+        tuple(each for each in results if each.is_timed),
+        (*workload.skipped, *map(_skipped, untimed)),
+        untimed=untimed,
+        warnings=tuple(dict.fromkeys(filter(None, warnings))),
+        steps_add_up=workload.steps_add_up,
+        profile=workload.profile,
+        **facts,
     )
+
+
+def _skipped(untimed: KernelResult) -> Skipped:
+    reason = _PINNED if untimed.source == "pinned" else _UNMEASURED
+    return Skipped(untimed.name, untimed.count, untimed.count * (untimed.measured_us or 0), reason)
 
 
 def served_plans(

@@ -61,7 +61,7 @@ def run_tune(
             retire_wrong_winners(database, pending.hashes, target)
         plans = _plans(pending, database)
         report = _report(pending, plans, database, evaluations, device)
-        record = report_record(report, plans) | input_record(workload, target)
+        record = report_record(report) | input_record(workload, target)
         with database.writing() as connection:
             save_results(connection, run_id, record)
     return report

@@ -75,28 +75,35 @@ def threshold_job(
     return ThresholdJob(chosen, target, search, bool(compiled)) if chosen else None
 
 
+class DefaultTimes:
+    """Times the default tilings that settings lead to. Each distinct tiling is simulated once."""
+
+    def __init__(self, kernels: Sequence[tuple[Op, int]], target: Target) -> None:
+        self._kernels, self._target = kernels, target
+        self.times_us: dict[tuple[int, Tiling], float] = {}
+
+    def total_us(self, settings: Point) -> float:
+        target = replace(self._target, config=replace(self._target.config, **settings))
+        total_us = 0.0
+        for index, (op, count) in enumerate(self._kernels):
+            template = model_for(op, target)
+            tiling = template.default_tiling()
+            if (index, tiling) not in self.times_us:
+                self.times_us[index, tiling] = template.simulate(template.launch(tiling)).time_us
+            total_us += count * self.times_us[index, tiling]
+        return total_us
+
+
 def study_thresholds(job: ThresholdJob) -> SearchRecord:
     """Each setting is judged by the default tilings that it leads to. The current ones win ties."""
     config = job.target.config
-    times_us: dict[tuple[int, Tiling], float] = {}
-
-    def total_us(point: Point) -> float:
-        target = replace(job.target, config=replace(config, **point))
-        total = 0.0
-        for index, (op, count) in enumerate(job.kernels):
-            template = model_for(op, target)
-            tiling = template.default_tiling()
-            if (index, tiling) not in times_us:
-                times_us[index, tiling] = template.simulate(template.launch(tiling)).time_us
-            total += count * times_us[index, tiling]
-        return total
-
+    times = DefaultTimes(job.kernels, job.target)
     current = {name: getattr(config, name) for name in _VALUES}
-    default_us = total_us(current)
+    default_us = times.total_us(current)
     vendor = {name: getattr(AutoFuseConfig(), name) for name in _VALUES}
     best = minimize(
         _VALUES,
-        total_us,
+        times.total_us,
         constraints={"thresholds act only with the trade-off on": _is_distinct},
         evaluations=_SETTINGS_PER_TRIAL * (job.search.trials or USUAL_TRIALS),
         seed=job.search.seed,
@@ -118,7 +125,7 @@ def study_thresholds(job: ThresholdJob) -> SearchRecord:
         for number, trial in enumerate(best.trials, 1)
     ]
     return SearchRecord(
-        job.hash, job.search_key, job.settings, len(times_us), asdict(study), trials
+        job.hash, job.search_key, job.settings, len(times.times_us), asdict(study), trials
     )
 
 

@@ -51,6 +51,12 @@ class Workload:
     soc_text: str = ""  # names the chip again from any folder, with its overrides
     memory: Memory | None = None  # of a model
     options: Mapping[str, str] = field(default_factory=dict)  # which read it again, from anywhere
+    is_run: bool = False  # its counts are those of a whole run, in which every step has its part
+
+    @property
+    def steps_add_up(self) -> bool:
+        """Whether the sum of all ops means something. Else its steps are alternatives."""
+        return self.is_run or len({op.step for op in self.ops} - {""}) < 2
 
     @property
     def soc(self) -> str:

@@ -54,7 +54,7 @@ def test_a_time_beyond_the_data_is_called_a_guess(tmp_path):
     short, long = run_json("estimate", path)["kernels"]
     assert not short["assumed"]
     assert "guess" in json.dumps(long["assumed"])
-    assert "is a guess" in run("estimate", path).stdout
+    assert "is a guess" in run("estimate", path, "--top", 0).stdout
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 // Pages come complete from the server. This draws their charts and keeps a live page fresh.
 
 const LIVE_MILLISECONDS = 2000;
+const PATIENCE_MILLISECONDS = 15000;
 let plotlyLoaded;
 
 function theme() {
@@ -41,43 +42,58 @@ async function drawCharts() {
 
 const keyOf = (node) => node.nodeName + (node.id ?? "");
 
-// Brings `shown`, which the server sent as `before`, to `latest`. What has not changed is left
-// alone, and so keeps its typed text, its focus, its selection and its chart.
-function update(shown, before, latest) {
-  if (before.isEqualNode(latest)) return;
-  if (!before.hasChildNodes() || !before.cloneNode().isEqualNode(latest.cloneNode())) {
-    return shown.replaceWith(latest.cloneNode(true));
+// Brings `shown` to `latest`, and returns the node that then stands for it. What has not changed
+// is left alone, and so keeps its typed text, its focus, its selection and its chart.
+function update(shown, latest) {
+  if (shown.isEqualNode(latest)) return shown;
+  if (!(shown instanceof Element)) return latest;
+  if (shown.dataset.figure) return shown.dataset.figure === latest.dataset.figure ? shown : latest;
+  // An open miss stays the kernel that was opened, though a later shape may take over its row.
+  if (shown.matches("tr:has(details[open])")) return shown;
+  for (const name of shown.getAttributeNames()) {
+    if (name !== "open" && !latest.hasAttribute(name)) shown.removeAttribute(name);
   }
-  const [own, old] = [[...shown.childNodes], [...before.childNodes]];
-  const named = new Set([...latest.children].map((child) => child.id));
-  let next = 0;
-  for (const wanted of latest.childNodes) {
-    let found = old.findIndex((each, index) => index >= next && keyOf(each) === keyOf(wanted));
-    // A part with an id goes only if the new page lacks it.
-    if (!wanted.id && old.slice(next, found).some((each) => each.id && named.has(each.id))) found = -1;
-    if (found < 0) {
-      shown.insertBefore(wanted.cloneNode(true), own[next] ?? null);
-      continue;
+  for (const { name, value } of latest.attributes) shown.setAttribute(name, value);
+  const unused = [...shown.childNodes];
+  const wanted = [...latest.childNodes].map((child) => {
+    const found = unused.findIndex((each) => keyOf(each) === keyOf(child));
+    return found < 0 ? child : update(unused.splice(found, 1)[0], child);
+  });
+  // Text is cheap to put back, whereas an element that is moved loses its focus.
+  for (const each of [...shown.childNodes]) if (!wanted.includes(each)) each.remove();
+  wanted.forEach((child, index) => {
+    while (shown.childNodes[index] instanceof Text && shown.childNodes[index] !== child) {
+      shown.childNodes[index].remove();
     }
-    while (next < found) own[next++].remove();
-    update(own[next++], old[found], wanted);
-  }
-  own.slice(next).forEach((each) => each.remove());
+    if (shown.childNodes[index] !== child) shown.insertBefore(child, shown.childNodes[index] ?? null);
+  });
+  return shown;
 }
 
-// Until the server sends the page without `data-live`, as it does once a run has ended.
+async function latestPage() {
+  const answer = await fetch(location.href, { signal: AbortSignal.timeout(PATIENCE_MILLISECONDS) });
+  const page = new DOMParser().parseFromString(await answer.text(), "text/html");
+  if (!answer.ok) throw page.querySelector("h1")?.textContent ?? `Error ${answer.status}`;
+  return page.querySelector("main");
+}
+
+// Renews the page until the server sends it without `data-live`, as it does once a run has ended.
 async function follow(main) {
-  let before = main.cloneNode(true);
-  while (before.hasAttribute("data-live")) {
+  const notice = document.querySelector("#outdated");
+  let updatedAt = new Date();
+  while (main.hasAttribute("data-live")) {
     await new Promise((resume) => setTimeout(resume, LIVE_MILLISECONDS));
     if (document.hidden) continue;
-    const text = await fetch(location.href).then((answer) => answer.ok && answer.text()).catch(() => null);
-    if (!text) continue;
-    const latest = new DOMParser().parseFromString(text, "text/html").querySelector("main");
-    before.toggleAttribute("data-live", latest.hasAttribute("data-live"));
-    update(main, before, latest);
-    before = latest;
-    drawCharts();
+    try {
+      update(main, await latestPage());
+      updatedAt = new Date();
+      notice.hidden = true;
+      drawCharts();
+    } catch (error) {
+      const reason = typeof error === "string" ? error : "The dashboard does not answer";
+      notice.textContent = `${reason}. This page was last updated at ${updatedAt.toLocaleString()}.`;
+      notice.hidden = false;
+    }
   }
 }
 

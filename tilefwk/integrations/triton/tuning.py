@@ -125,7 +125,7 @@ class _Tuning:
             with database.writing() as connection:
                 add_progress(connection, run_id, 1, self._device.runs)
                 report = Report(soc, results, (), self._device.runs)
-                record = report_record(report, [(op, plan)] if plan else [])
+                record = report_record(report)
                 save_results(connection, run_id, record)
         return position
 

@@ -1,28 +1,21 @@
 """The commands that act on a workload's results, from any folder."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tilefwk.base.commands import command_line
 from tilefwk.kinds.target import Target
+from tilefwk.serving.plans.routes import ROUTES
 from tilefwk.workload import Workload
-
-ORDER_COMMAND = "TILEFWK_ORDER=1 vllm serve MODEL"
-_EXPORTS = {
-    "bank": ("bank", "bank"),
-    "flags": ("flags", "flags.sh"),
-    "own-kernel": ("header", "tilings.h"),
-    "rebuild": ("header", "tilings.h"),
-}
 
 
 @dataclass(frozen=True)
 class Commands:
     """Each meets the same entries as the run that it was made for."""
 
-    path: str  # empty for a workload without a file, which no command can name
-    options: dict[str, str | list[str] | None]
+    path: str = ""  # empty for a workload without a file, which no command can name
+    options: dict[str, str | list[str] | None] = field(default_factory=dict)
 
     @classmethod
     def of(cls, workload: Workload, target: Target) -> "Commands":
@@ -39,20 +32,22 @@ class Commands:
     def line(self, command: str, *flags: str) -> str | None:
         return command_line(command, self.path, *flags, **self.options) if self.path else None
 
-    def applying(self, route: str, kernel_hash: str = "") -> str | None:
-        """A bank or a file of flags serves a whole process, so it is never of one kernel."""
-        if route not in _EXPORTS:
-            return ORDER_COMMAND if route == "order" else None
-        form, output = _EXPORTS[route]
-        only = ["--kernel", kernel_hash] if kernel_hash and form == "header" else []
-        return self.line("export", *only, "--format", form, "-o", output)
+    def applying(self, name: str, *flags: str, is_one: bool = False) -> str | None:
+        """Give the command that takes a route. `is_one` says that it exports a single kernel."""
+        route = ROUTES.get(name)
+        if not (route and route.export):
+            return route.command if route else None
+        form, output, output_of_one = route.export
+        return self.line(
+            "export", *flags, "--format", form, "-o", output_of_one if is_one else output
+        )
 
-    def measuring(self, route: str) -> str | None:
-        is_stock = route in ("order", "bank")  # torch reaches those without a harness
-        return self.line("tune", *(["--on-device"] if is_stock else ["--measure", "COMMAND"]))
+    def measuring(self, name: str) -> str | None:
+        in_torch = name in ROUTES and ROUTES[name].runs_in_torch
+        return self.line("tune", *(["--on-device"] if in_torch else ["--measure", "COMMAND"]))
 
     def comparing(self) -> str | None:
-        """With an input of the same form, from after the change."""
+        """Give the command that compares the input with one from after a change."""
         soc, kv_lens = self.options["soc"], self.options.get("kv_lens")
         paths = [self.path, f"AFTER{Path(self.path).suffix}"]
         return command_line("compare", paths, soc=soc, kv_lens=kv_lens) if self.path else None

@@ -7,6 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from tilefwk.base.hardware import Chip
+from tilefwk.cache.key import MEASURED
 from tilefwk.kinds.protocols import TilingBytes
 from tilefwk.kinds.record import Tensor
 from tilefwk.serving.plans.advice import AdvisedKernel
@@ -38,7 +39,6 @@ class Cost:
     cores_used: int = 0  # 0 where it is unknown
     cores: int = 0
     busiest_share: float = 1.0
-    passed_on: float = 1.0  # the share of its own saving by which the op that calls it gets faster
     own_share: float = 1.0  # of its time; the rest is that of kernels on other streams
     left_us: float = field(init=False)
 
@@ -50,11 +50,14 @@ class Cost:
         """The roofline of all its launches; 0 where it has none."""
         return self.count * self.result.bound_us if self.result else 0.0
 
-    @property
-    def saved_us(self) -> float:
-        """By its route, over all its launches."""
-        own = self.result
-        return self.passed_on * self.count * own.saved_us / own.count if own else 0.0
+    def draw_gain(self, leaf: KernelResult) -> AdvisedKernel:
+        """Draw what the route of this kernel saves, or that of one kernel of this graph."""
+        assert self.result
+        # A profile may hold the launches of one op in several groups of rows.
+        saved_us = leaf.saved_us * self.count / self.result.count
+        # A measured gain stands even if it passes the roofline, as one from L2 may.
+        drawn = self.draw(saved_us, past_roofline=leaf.timing == MEASURED)
+        return replace(drawn, name=leaf.name, hash=leaf.hash)
 
     def draw(self, wanted_us: float, *, past_roofline: bool = False) -> AdvisedKernel:
         """Only removing work gets past the roofline."""
@@ -80,8 +83,8 @@ def costs_of(workload: Workload, served: Served) -> list[Cost]:
         return costs
     return [
         cost
-        for index, (plan, result) in served.items()
-        for cost in _planned(str(index), plan.reported, result, result.count, workload.chip)
+        for plan, result in served.values()
+        for cost in _planned(plan.reported, result, workload.chip)
     ]
 
 
@@ -123,30 +126,17 @@ def _profiled(rows: RowGroup, served: Served, chip: Chip) -> Cost:
     )
 
 
-def _planned(
-    index: str, plan: Plan, result: KernelResult, count: int, chip: Chip
-) -> Iterator[Cost]:
-    if isinstance(plan, KernelPlan):
-        yield _of_kernel(index, plan, result, count, chip)
-    children = dict.fromkeys(plan.children)  # as in the result, equal kernels stand once
-    for child, own in zip(children, result.children, strict=True):
-        place = f"{index}.{plan.children.index(child)}"
-        cost = _of_kernel(place, child.reported, own, count * own.count, chip)
-        yield replace(cost, passed_on=_passed_on(result))
+def _planned(plan: Plan, result: KernelResult, chip: Chip) -> Iterator[Cost]:
+    # As in the result, equal kernels of a graph stand once.
+    plans = [plan] if isinstance(plan, KernelPlan) else dict.fromkeys(plan.children)
+    for own, leaf in zip(plans, result.leaves, strict=False):
+        yield _of_kernel(own.reported, leaf, chip)
 
 
-def _passed_on(parent: KernelResult) -> float:
-    """A kernel that runs beside a longer one saves nothing. Only the simulation can tell."""
-    children = parent.children
-    summed_us = sum(each.count * (each.default_us - each.time_us) for each in children)
-    if summed_us <= 0 or any(each.timing != parent.timing for each in children):
-        return 1.0
-    return min(max(parent.default_us - parent.time_us, 0.0) / summed_us, 1.0)
-
-
-def _of_kernel(index: str, plan: KernelPlan, result: KernelResult, count: int, chip: Chip) -> Cost:
+def _of_kernel(plan: KernelPlan, result: KernelResult, chip: Chip) -> Cost:
     time_us = result.default_us if result.measured_us is None else result.measured_us
-    cost = Cost(result.name, plan.op.summary().split()[0], count, count * time_us, index, result)
+    count = result.count
+    cost = Cost(result.name, result.shape.split()[0], count, count * time_us, result.index, result)
     if isinstance(plan.template, TilingBytes):
         cost.operands = plan.template.inputs
     if plan.has_simulation and (phases := plan.simulation.phases):

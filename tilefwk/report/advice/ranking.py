@@ -1,6 +1,7 @@
 """All the rules, in the order in which they may claim a kernel's time."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from tilefwk.kinds.target import Target
 from tilefwk.report.advice import kernels
@@ -17,13 +18,29 @@ _MOST_KERNELS = 20
 
 
 def advice_for(workload: Workload, target: Target, served: Served) -> tuple[Advice, ...]:
-    """The largest saving first."""
-    costs = costs_of(workload, served)
+    """Rank the actions, with the largest saving first.
+
+    Where the steps are alternatives, an action has the saving of the step that it helps most.
+    """
+    steps: dict[str, list[Cost]] = {}
+    for cost in costs_of(workload, served):
+        step = cost.result.step if cost.result and not workload.steps_add_up else ""
+        steps.setdefault(step, []).append(cost)
+    commands, best = Commands.of(workload, target), dict[tuple[str, str, str], Advice]()
+    found = (_of_step(workload, costs, commands, step) for step, costs in steps.items())
+    for each in sorted(chain.from_iterable(found), key=lambda each: each.share):
+        best[each.topic, each.action, each.basis] = each
+    return tuple(sorted(best.values(), key=lambda each: -each.saves_us))
+
+
+def _of_step(
+    workload: Workload, costs: Sequence[Cost], commands: Commands, step: str
+) -> Iterator[Advice]:
     clock = workload.profile.wall_clock if workload.profile else None
     whole_us = clock.total_us if clock else sum(cost.total_us for cost in costs)
-    findings = filter(None, _findings(workload, costs, Commands.of(workload, target)))
-    kept = [f for f in findings if f.saves_us > _LEAST_SHARE * whole_us * (f.basis == BOUND)]
-    return tuple(_advice(each, whole_us) for each in sorted(kept, key=lambda f: -f.saves_us))
+    for finding in filter(None, _findings(workload, costs, commands)):
+        if finding.saves_us > _LEAST_SHARE * whole_us * (finding.basis == BOUND):
+            yield _advice(finding, whole_us, step)
 
 
 def _findings(
@@ -42,7 +59,7 @@ def _findings(
     yield from kernels.roofline_findings(costs, commands)
 
 
-def _advice(finding: Finding, whole_us: float) -> Advice:
+def _advice(finding: Finding, whole_us: float, step: str) -> Advice:
     named = [kernel for kernel in finding.kernels if kernel.saves_us != 0]
     if finding.topic != "idle":  # whose kernels come by the length of the wait before them
         named.sort(key=lambda kernel: -(kernel.saves_us or kernel.total_us))
@@ -55,4 +72,5 @@ def _advice(finding: Finding, whole_us: float) -> Advice:
         finding.evidence,
         finding.command,
         tuple(named[:_MOST_KERNELS]),
+        step,
     )

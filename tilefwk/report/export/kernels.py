@@ -6,12 +6,13 @@ from typing import Any
 
 from tilefwk.report.listing import Listed, leaves
 from tilefwk.serving.plans.kernel import MISSES, KernelPlan
-from tilefwk.serving.plans.results import KernelResult, UntimedKernel, result_json
+from tilefwk.serving.plans.results import KernelResult
 
 UNTUNED = "untuned"
 _SHOWN = (
     *("index", "name", "kind", "hash", "count", "status", "source", "timing", "default_us"),
     *("time_us", "gain", "gain_range", "is_tie", "baseline", "apply", "is_refuted", "order"),
+    "caveats",
 )
 STATUS_NOTES = (
     "status is tuned, pinned (by the workload), or untuned (the default tiling, or one borrowed "
@@ -28,7 +29,7 @@ STATUS_NOTES = (
 @dataclass(frozen=True, eq=False)
 class Exported:
     index: str
-    result: KernelResult | UntimedKernel
+    result: KernelResult
     plan: KernelPlan
 
     @property
@@ -37,11 +38,11 @@ class Exported:
         return UNTUNED if source in MISSES else "pinned" if source == "pinned" else "tuned"
 
     def facts(self) -> dict[str, Any]:
-        """As JSON values. A custom kernel that was never measured has no times."""
-        plan, shown = self.plan, result_json(self.result)
+        """Give the kernel as JSON values. A custom kernel that was never measured has no times."""
+        plan, shown = self.plan, self.result.to_json()
         shown |= {"index": self.index, "status": self.status}
-        shown = {"baseline": plan.baseline, "apply": plan.apply, "is_refuted": False} | shown
         shown |= {name: shown.get(name) and list(shown[name]) for name in ("gain_range", "order")}
+        shown["caveats"] = " ".join(self.result.caveats)
         return {name: shown[name] for name in _SHOWN} | {
             "tiling": dict(sorted(plan.tiling.items())),
             "tiling_key": plan.launch.tiling_key,

@@ -58,7 +58,6 @@ def csv_table(kernels: Sequence[Exported], soc: str) -> str:
         facts |= {"soc": soc, "gain_least": least, "gain_most": most}
         del facts["order"]  # the tiling has it
         facts["tiling"] = tiling_text(facts.pop("tiling"))
-        facts["is_refuted"] = facts.pop("is_refuted")  # after the released columns
         rows.append({name: _cell(value) for name, value in facts.items()})
     text = io.StringIO()
     writer = csv.DictWriter(text, list(rows[0]), quoting=csv.QUOTE_NONNUMERIC)

@@ -19,9 +19,10 @@ class AdvisedKernel:
 class Advice:
     topic: str  # a route, or a word of docs/explaining.md
     action: str
-    saves_us: float  # over the whole input
-    share: float  # of the wall clock, else of the sum of all times
+    saves_us: float  # over the whole input, or in `step`
+    share: float  # of that step, else of the wall clock, else of the sum of all times
     basis: str  # `measured` or `simulated` for a gain; `bound` for the most that could be saved
     evidence: str
     command: str | None
     kernels: tuple[AdvisedKernel, ...] = ()
+    step: str = ""  # where the steps are alternatives, the one that it helps most
