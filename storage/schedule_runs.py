@@ -6,6 +6,7 @@ from typing import Any
 from sqlalchemy import Text, cast, delete, func, select, update
 
 from tilefwk.storage.database import Database
+from tilefwk.storage.recordings import drop_recordings
 from tilefwk.storage.runs import FAILED, FINISHED, RunRecord, read_runs
 from tilefwk.storage.tables import lookups, results, runs, searches
 
@@ -68,4 +69,7 @@ def drop_history(database: Database, before: float) -> dict[str, int]:
         connection.execute(
             delete(results).where(results.c.run_id.in_(select(runs.c.id).where(is_old)))
         )
-        return {what: connection.execute(each).rowcount for what, each in statements.items()}
+        removed = {what: connection.execute(each).rowcount for what, each in statements.items()}
+        if periods := drop_recordings(connection, before):
+            removed["periods of recorded steps"] = periods
+        return removed

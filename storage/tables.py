@@ -214,3 +214,36 @@ verdicts = Table(
     Column("verdict", Json(dict), nullable=False),
     Column("created_at", Double, nullable=False),
 )
+
+# The servers that the vLLM plugin has recorded: a row for each model, chip, release and settings.
+servers = Table(
+    "tilefwk_servers",
+    metadata,
+    Column("key", _Hash, primary_key=True),
+    Column("name", AnyText, nullable=False),
+    Column("settings", Json(dict), nullable=False),
+    Column("model_config", Json(dict), nullable=False),
+    Column("started_at", Double, nullable=False),
+    Column("seen_at", Double, nullable=False),
+    Column("verdicts", Json(list), nullable=False),
+)
+
+# The sums over a server's steps in one minute, hour or day.
+server_steps = Table(
+    "tilefwk_server_steps",
+    metadata,
+    Column("server", _Hash, primary_key=True),
+    Column("start", BigInteger, primary_key=True, autoincrement=False),
+    Column("steps", Json(dict), nullable=False),
+)
+
+# The lengths of the batches and requests that drew the lowest random numbers.
+server_samples = Table(
+    "tilefwk_server_samples",
+    metadata,
+    Column("server", _Hash, primary_key=True),
+    Column("kind", AnyText, primary_key=True),
+    Column("draw", Double, primary_key=True),
+    Column("recorded_at", Double, nullable=False),
+    Column("lengths", Json(list), nullable=False),
+)

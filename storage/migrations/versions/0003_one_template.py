@@ -21,6 +21,7 @@ down_revision = "0002"
 def upgrade() -> None:
     _extend_device_runs(op.get_bind())
     _one_result_row(op.get_bind())
+    _add_recordings()
     op.execute("UPDATE tilefwk_revision SET number = number + 1")  # readers drop what they hold
 
 
@@ -160,3 +161,31 @@ def _old_notes(summary: dict[str, Any]) -> list[dict[str, Any]]:
         for (topic, heading, urgent_lines), lines in notes.items()
         if lines
     ]
+
+
+def _add_recordings() -> None:
+    """Adds the tables in which the vLLM plugin records servers."""
+    op.create_table(
+        "tilefwk_servers",
+        sa.Column("key", sa.String(16), primary_key=True),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("settings", sa.JSON(), nullable=False),
+        sa.Column("model_config", sa.JSON(), nullable=False),
+        sa.Column("started_at", sa.Double(), nullable=False),
+        sa.Column("seen_at", sa.Double(), nullable=False),
+        sa.Column("verdicts", sa.JSON(), nullable=False),
+    )
+    op.create_table(
+        "tilefwk_server_steps",
+        sa.Column("server", sa.String(16), primary_key=True),
+        sa.Column("start", sa.BigInteger(), primary_key=True, autoincrement=False),
+        sa.Column("steps", sa.JSON(), nullable=False),
+    )
+    op.create_table(
+        "tilefwk_server_samples",
+        sa.Column("server", sa.String(16), primary_key=True),
+        sa.Column("kind", sa.Text(), primary_key=True),
+        sa.Column("draw", sa.Double(), primary_key=True),
+        sa.Column("recorded_at", sa.Double(), nullable=False),
+        sa.Column("lengths", sa.JSON(), nullable=False),
+    )
