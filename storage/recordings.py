@@ -129,7 +129,8 @@ class Sample(NamedTuple):
     kind: str
     draw: float
     recorded_at: float
-    lengths: list[Any]  # a request's prompt and output, or a batch's `q_lens` and `kv_lens`
+    # A request's prompt and output; or a batch's `q_lens`, `kv_lens` and order, if it got one.
+    lengths: list[Any]
 
 
 @dataclass(frozen=True)
@@ -233,7 +234,7 @@ def read_samples(database: Database, key: str, kind: str) -> list[list[Any]]:
     columns = server_samples.c
     query = select(columns.lengths).where(columns.server == key, columns.kind == kind)
     rows = database.rows(query.order_by(columns.recorded_at, columns.draw))
-    return [row.lengths for row in rows if len(row.lengths) == 2]  # else damaged
+    return [row.lengths for row in rows if row.lengths]  # else damaged
 
 
 def drop_recordings(connection: Connection, before: float) -> int:
