@@ -35,6 +35,8 @@ def _benchmarks(reference: Path) -> Iterator[Observation]:
             fields["axis"] = int(row["axis"]) if row["axis"] else None
             labels = {"group": f"vector {row['soc']}", "unit": row["in_shapes"].split(";")[0]}
             weight = _A2_BENCHMARK_WEIGHT if row["soc"] == "910B2" else 1.0
+            # It is scored as Exp, but also scales and shifts: small ones take three Sigmoids' time.
+            weight *= (row["op"], row["soc"]) != ("ExpAffine", "910B2")
             yield observe(fields, row["soc"], float(row["duration_us"]), weight=weight, **labels)
 
 

@@ -33,7 +33,11 @@ _TABLE: dict[str, tuple[_Range, _Range, str]] = {
     "launch_us": ((1.3, 0.8, 2.5), (1.2, 0.6, 2.5), "starting a kernel"),
     "static_launch_share": ((0.75, 0.5, 1), (0.75, 0.5, 1), "of that, with no tiling to fetch"),
     "core_launch_us": ((0.03, 0.009, 0.06), (0.02, 0.008, 0.05), "more for each core started"),
-    "doubling_launch_us": ((0.1, 0.01, 0.4), (0.01, 0.002, 0.2), "and for each doubling of them"),
+    "split_setup_us": (
+        (0.3, 0.03, 1.2),
+        (0.06, 0.012, 1.2),
+        "empirical: the set-up of an op that is large enough for many cores",
+    ),
     "wave_cycles": ((800, 200, 2000), (800, 200, 2000), "starting another block on a used core"),
     "row_op_setup_us": (
         (4, 0.2, 10),
@@ -86,7 +90,7 @@ def _declared(npu_arch: int) -> tuple[Constant, ...]:
 
 
 MODEL = CostModel(
-    version=3,
+    version=4,
     declared={npu_arch: _declared(npu_arch) for npu_arch in (ARCH_A2, ARCH_950)},
     fitted_file=Path(__file__).with_name("fitted.json"),
 )

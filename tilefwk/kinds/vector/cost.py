@@ -57,9 +57,10 @@ def stage_costs(
     drain_cycles = fill_cycles(stages, cycles) - period_cycles(stages, cycles)
     launch_us = launch_cost_us(op, chip, work.blocks, constants)
     # The set-up goes by the op's size: no timing shows that a tiling could save any of it.
-    elements = layout.rows * layout.cols
+    elements, usual_cores = layout.rows * layout.cols, stock_cores(layout, chip)
+    launch_us = launch_us + constants["split_setup_us"] * (1 - 1 / usual_cores)
     if layout.kernel.is_library_row_op:
-        busy_share = stock_cores(layout, chip) / chip.vector_cores
+        busy_share = usual_cores / chip.vector_cores
         launch_us = launch_us + constants["row_op_setup_us"] * busy_share**2
     elif layout.reduced and not op.autofuse:
         launch_us = launch_us + constants["reduce_setup_us"] * min(elements / _FULL_REDUCTION, 1)
@@ -75,10 +76,10 @@ def stage_costs(
 
 
 def launch_cost_us(op: VectorOp, chip: Chip, blocks: Numbers, constants: Constants) -> Numbers:
+    """Return the kernel's start, which is linear in its cores, as in the vendor's own model."""
     cores = np.minimum(blocks, chip.vector_cores)
     share = constants["static_launch_share"] if op.static else 1.0
-    spreading_us = np.log2(np.maximum(cores, 1)) * constants["doubling_launch_us"]
-    return constants["launch_us"] * share + spreading_us + cores * constants["core_launch_us"]
+    return constants["launch_us"] * share + cores * constants["core_launch_us"]
 
 
 def closed_form_us(chip: Chip, work: Work, costs: Costs) -> Numbers:
