@@ -44,7 +44,10 @@ def predictions(reference: Path) -> Groups:
         for npu_arch, rows in timings.by_architecture(kind, reference):
             print(f"cross-validating {kind} on NpuArch {npu_arch}", flush=True)
             shipped = kind_named(kind).model.shipped[npu_arch]
-            for row, time_us in zip(rows, held_out_times_us(rows, timings.fit), strict=True):
+            # An op without a tiling has so few configurations that each is left out alone.
+            folds = {"folds": len(rows)} if kind == "fixed" else {}
+            held_out_us = held_out_times_us(rows, timings.fit, **folds)
+            for row, time_us in zip(rows, held_out_us, strict=True):
                 groups[row.group].append(Prediction(row, row.simulated_us(shipped), time_us))
     return groups
 
@@ -77,6 +80,17 @@ def scorer_table(groups: Groups, reference: Path) -> Iterator[list[object]]:
     )
     target = 1 + scorer["SWEEP_REGRET_TARGET"]
     yield ["tiling picked / best", f"{len(sweeps)} sweeps", f"{chance} (random)", *ours, target]
+
+
+def fixed_table(groups: Groups, reference: Path) -> Iterator[list[object]]:
+    targets = runpy.run_path(str(reference / "tools/score_layers.py"))["TARGETS"]
+    yield ["Op", "Rows", "Configurations", "Shipped", "Held out", "Target"]
+    for name, group in groups.items():
+        if group[0].row.template.op.kind == "fixed":
+            units = len({each.row.unit for each in group})
+            held_out = error_cell(group, "held_out_us") if units > 1 else ""
+            target = f"{targets[name]:.0%}" if name in targets else ""
+            yield [name, len(group), units, error_cell(group, "shipped_us"), held_out, target]
 
 
 def regret(sweep: Sequence[Prediction], field: str | None) -> float:
@@ -182,7 +196,7 @@ def gain_cell(kernels: Sequence[KernelResult]) -> str:
 
 def plot(groups: Groups, path: Path) -> None:
     figure = Figure(figsize=(11, 3.9), layout="constrained")
-    panels = dict(zip(timings.MOST_ROWS, figure.subplots(1, 3), strict=True))
+    panels = dict(zip(("vector", "matmul", "attention"), figure.subplots(1, 3), strict=True))
     for name, group in groups.items():
         if not group[0].row.sweep and re.match(r"(prefill|decode|attention|vector|matmul) ", name):
             points = [each.row.measured_us for each in group], [each.held_out_us for each in group]
@@ -223,6 +237,7 @@ def main() -> None:
     if arguments.only != "gains":
         groups = predictions(reference)
         write_table("groups", scorer_table(groups, reference))
+        write_table("fixed", fixed_table(groups, reference))
         write_table("records", record_table(groups))
         write_table("profiles", profile_table(groups, reference))
         plot(groups, PAGE.with_suffix(".png"))

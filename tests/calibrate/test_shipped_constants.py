@@ -10,16 +10,17 @@ import pytest
 
 import tilefwk
 from support.reference import ROOT, shared
-from tilefwk.base.hardware import ARCH_950
+from tilefwk.base.hardware import ARCH_950, ARCH_A2
 from tilefwk.kinds.registry import kind_named
 
-FITTED_KINDS = pytest.mark.parametrize("kind", ["vector", "matmul", "attention"])
+FITTED_KINDS = pytest.mark.parametrize("kind", ["vector", "matmul", "attention", "fixed"])
 
 
-def test_the_scorer_meets_every_target():
+@pytest.mark.parametrize("scorer", ["score_model.py", "score_layers.py"])
+def test_the_scorer_meets_every_target(scorer):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     done = subprocess.run(
-        [sys.executable, shared("tools/score_model.py")],
+        [sys.executable, shared(f"tools/{scorer}")],
         env=os.environ | {"PATH": path},
         capture_output=True,
         text=True,
@@ -51,12 +52,13 @@ def test_every_constant_lies_within_its_bounds(kind):
             assert each.low <= model.shipped[npu_arch][each.name] <= each.high, each.name
 
 
-def test_a_refit_gives_the_shipped_constants(monkeypatch):
-    """On the smallest of the fits; `make refit` does them all."""
+@pytest.mark.parametrize(("kind", "npu_arch"), [("matmul", ARCH_950), ("fixed", ARCH_A2)])
+def test_a_refit_gives_the_shipped_constants(monkeypatch, kind, npu_arch):
+    """On the quickest of the fits; `make refit` does them all."""
     reference = shared("data/timings").parents[1]
     monkeypatch.syspath_prepend(ROOT / "tools")
     import timings
 
-    rows = dict(timings.by_architecture("matmul", reference))[ARCH_950]
-    shipped = kind_named("matmul").model.shipped[ARCH_950]
+    rows = dict(timings.by_architecture(kind, reference))[npu_arch]
+    shipped = kind_named(kind).model.shipped[npu_arch]
     assert timings.fit(rows) == pytest.approx(shipped, rel=0.01)

@@ -35,6 +35,12 @@ def import_workload(
     expert_parallel: Annotated[
         int | None, typer.Option("--expert-parallel", "--ep", metavar="N", help="For a config.")
     ] = None,
+    data_parallel: Annotated[
+        int | None, typer.Option("--data-parallel", "--dp", metavar="N", help="For a config.")
+    ] = None,
+    draft_tokens: Annotated[
+        int | None, typer.Option(metavar="N", help="For a config: adds its MTP layer's passes.")
+    ] = None,
     w8a8: Annotated[bool, typer.Option("--w8a8", help="For a config: int8 matmuls.")] = False,
     batch_sizes: Numbers = None,
     context_lengths: Numbers = None,
@@ -52,6 +58,8 @@ def import_workload(
     given: dict[str, Any] = {
         "tensor_parallel": tensor_parallel,
         "expert_parallel": expert_parallel,
+        "data_parallel": data_parallel,
+        "draft_tokens": draft_tokens,
         "w8a8": w8a8 or None,
         "batch_sizes": _numbers(batch_sizes, "--batch-sizes"),
         "context_lengths": _numbers(context_lengths, "--context-lengths"),
@@ -66,7 +74,10 @@ def import_workload(
     else:
         workload = load(path, soc, **inputs)
     write_workload(workload, output)
-    for warning in workload.memory.warnings if workload.memory else ():
+    for warning in (
+        *workload.chip.warnings,
+        *(workload.memory.warnings if workload.memory else ()),
+    ):
         logging.getLogger(__name__).warning("%s", warning)
     skipped = counted(sum(each.count for each in workload.skipped), "skipped row")
     ops = counted(len(workload.ops), "op") + (f" and {skipped}" if workload.skipped else "")

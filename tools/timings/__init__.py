@@ -17,7 +17,7 @@ from tilefwk.tuning.calibrate.fitting import Observation
 
 REFERENCE = Path(__file__).parents[3] / "shared"
 # The most rows of a group in a fit, so that the dense grids do not drown the other sources.
-MOST_ROWS = {"vector": 200, "matmul": 120, "attention": 120}
+MOST_ROWS = {"vector": 200, "matmul": 120, "attention": 120, "fixed": 400}
 # As their counters show.
 PROFILE_CHIPS = {"p01": "910B4,clock_mhz=1650", "p02": "910B1", "p11": "A3"}
 _PARTS = {"910B-24c": "910B2", "950PR": "950PR_9579"}  # the tables' names that are not a part's
@@ -26,7 +26,8 @@ _PARTS = {"910B-24c": "910B2", "950PR": "950PR_9579"}  # the tables' names that 
 def by_architecture(kind: str, reference: Path) -> Iterator[tuple[int, list[Observation]]]:
     everything = import_module(f"timings.{kind}").observations(reference)
     for npu_arch in kind_named(kind).model.declared:
-        yield npu_arch, [each for each in everything if each.template.chip.npu_arch == npu_arch]
+        if rows := [each for each in everything if each.template.chip.npu_arch == npu_arch]:
+            yield npu_arch, rows
 
 
 def fit(observations: Sequence[Observation]) -> Constants:
@@ -36,8 +37,8 @@ def fit(observations: Sequence[Observation]) -> Constants:
     return fitting.fit(fitting.thinned(observations, MOST_ROWS[template.op.kind]), declared)
 
 
-def table(reference: Path, name: str) -> list[dict[str, str]]:
-    with (reference / f"data/timings/{name}.csv").open(newline="") as file:
+def table(reference: Path, name: str, folder: str = "timings") -> list[dict[str, str]]:
+    with (reference / f"data/{folder}/{name}.csv").open(newline="") as file:
         return list(csv.DictReader(file))
 
 

@@ -48,6 +48,16 @@ class Chip:
         return {name: value for name, value in vars(self).items() if name not in others}
 
     @property
+    def warnings(self) -> tuple[str, ...]:
+        """Return what users must know about a figure that no source gives for this part."""
+        if self.name != "Ascend910B4-1" or "hbm_tbps" in self.given:
+            return ()
+        return (
+            f"The 910B4-1 has twice the memory of a 910B4, and its rate is not known. Times assume "
+            f"the 910B4's {self.hbm_tbps:g} TB/s; give yours as in `--soc 910B4-1,hbm_tbps=1.6`.",
+        )
+
+    @property
     def vector_cores_per_cube(self) -> int:
         return max(1, self.vector_cores // self.cube_cores)
 

@@ -26,12 +26,6 @@ from tilefwk.kinds.profiled import ProfiledKernel, left_out
 
 _FORWARD, _BACKWARD = "flashattentionscore", "flashattentionscoregrad"
 _INFERENCE = ("fusedinferattentionscore", "increflashattention", "promptflashattention")
-_BY_VALUES = "the keys that it reads depend on tensor values, which a profile does not record"
-_REASONS = {
-    "sparseflashattention": _BY_VALUES,
-    "lightningindexer": "the indexer of sparse attention has no template",
-    "recurrentgateddeltarule": "linear attention has no template",
-}
 _STATISTICS_WIDTH = 8  # the softmax maximum and sum are stored as 8 floats a row
 _MOST_USUAL_HEADS = 128
 _MOST_DRAFT_TOKENS = 4  # of a request in one step of speculative decoding
@@ -40,8 +34,6 @@ _COUNTER_SLACK = 0.95
 
 def from_profile(kernel: ProfiledKernel) -> AttentionOp | None:
     op_type = re.sub(r"^aclnn|v\d+$", "", kernel.op_type.lower())
-    if op_type in _REASONS:
-        raise InputError(_REASONS[op_type])
     if atb := from_atb(kernel):
         kernel = atb
     elif op_type not in (_FORWARD, _BACKWARD, *_INFERENCE):

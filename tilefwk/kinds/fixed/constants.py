@@ -33,7 +33,7 @@ _KERNELS = (
     _near("chunk_head_us", 0.02, "the chunked delta rule, for one token of a head of 128"),
     _near("chunk_host_us", 2000.0, "the host's time, where that rule runs as many kernels"),
     _near("convolution_start_us", 3.0, "starting a vector kernel; no timing is this short"),
-    _near("convolution_value_us", 1e-5, "the causal convolution, for one value"),
+    _near("convolution_value_us", 1.08e-5, "the causal convolution, for one value; one timing"),
     _near("experts_start_us", 100.0, "starting the fused MoE, with its exchanges"),
     _share("experts_hbm_share", "the fused MoE reads its weights"),
 )
@@ -64,7 +64,7 @@ _KERNELS_950 = tuple(
 )
 
 MODEL = CostModel(
-    version=1,
+    version=2,
     declared={ARCH_A2: _KERNELS + _BETWEEN_CHIPS, ARCH_950: _KERNELS_950},
     fitted_file=Path(__file__).with_name("fitted.json"),
 )

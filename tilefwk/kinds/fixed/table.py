@@ -3,9 +3,11 @@
 docs/internals/cost-models.md gives the forms in words, and docs/accuracy.md their errors.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from statistics import NormalDist
 from typing import NamedTuple
 
 from tilefwk.base.arithmetic import ceil_div
@@ -154,9 +156,17 @@ def expected_busy_experts(experts: int, topk: int, tokens: int) -> float:
     return experts * (1 - (1 - topk / experts) ** tokens)
 
 
+def _most_busy_experts(op: Sizes) -> float:
+    """Return the expected largest number of busy experts on any rank, for which all others wait."""
+    ranks = op.ep or 1
+    local = op.experts / ranks
+    chance = expected_busy_experts(op.experts, op.topk, op.tokens * ranks) / op.experts
+    deviation = math.sqrt(local * chance * (1 - chance))
+    return min(local * chance + deviation * NormalDist().inv_cdf(ranks / (ranks + 1)), local)
+
+
 def _fused_experts(op: Sizes, chip: Chip, constants: Constants) -> Cost:
-    ranks, weights = op.ep or 1, 3 * op.hidden * op.inter
-    busy = op.busy_experts or expected_busy_experts(op.experts, op.topk, op.tokens * ranks) / ranks
+    busy, weights = op.busy_experts or _most_busy_experts(op), 3 * op.hidden * op.inter
     moved_bytes, flops = max(busy, 1) * weights * op.value_bytes, 2 * op.tokens * op.topk * weights
     work_us = hbm_us(chip, moved_bytes, constants["experts_hbm_share"])
     guess = "no 4-bit weights were timed" * (op.value_bytes < 1)

@@ -106,11 +106,13 @@ def fit(
 
 
 def held_out_times_us(
-    observations: Sequence[Observation], fit_to: Callable[[Sequence[Observation]], Constants]
+    observations: Sequence[Observation],
+    fit_to: Callable[[Sequence[Observation]], Constants],
+    folds: int = _FOLDS,
 ) -> list[float]:
-    """Each row's simulated time under constants that were fitted without its whole unit."""
+    """Return each row's simulated time under constants that were fitted without its whole unit."""
     units = sorted({each.unit for each in observations}, key=_shuffled)
-    fold_of = {unit: index % _FOLDS for index, unit in enumerate(units)}
+    fold_of = {unit: index % folds for index, unit in enumerate(units)}
     fits = {
         fold: fit_to([each for each in observations if fold_of[each.unit] != fold])
         for fold in set(fold_of.values())
