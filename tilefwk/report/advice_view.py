@@ -49,7 +49,8 @@ def action_lines(number: int, advice: Advice, *, is_brief: bool = False) -> Iter
     if advice.kernels and not is_brief:
         yield wrapped(f"   Kernels: {names_text(kernel.name for kernel in advice.kernels)}")
     if advice.command:
-        yield printable(f"   $ {_from_here(advice.command)}")
+        start = "Use:" if advice.topic == "settings" else "$"  # those are flags, and no command
+        yield printable(f"   {start} {_from_here(advice.command)}")
 
 
 def _from_here(command: str) -> str:

@@ -8,6 +8,7 @@ from tilefwk.base.hardware.chip import known_chips
 from tilefwk.base.hardware.memory import Memory
 from tilefwk.kinds.record import Op, Skipped
 from tilefwk.workload.profile.launches import Launches
+from tilefwk.workload.server.record import Server
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Workload:
     profile: ProfileSummary | None = None
     soc_text: str = ""  # names the chip again from any folder, with its overrides
     memory: Memory | None = None  # of a model
+    server: Server | None = None  # of a serve script or a recording
     options: Mapping[str, str] = field(default_factory=dict)  # which read it again, from anywhere
     is_run: bool = False  # its counts are those of a whole run, in which every step has its part
 

@@ -10,7 +10,7 @@ from tilefwk.report.advice.costs import Cost, Served, costs_of
 from tilefwk.report.advice.findings import Finding
 from tilefwk.report.advice.routes import route_findings
 from tilefwk.report.advice.timeline import ai_cpu_finding, fusion_finding, waiting_findings
-from tilefwk.serving.plans.advice import BOUND, Advice
+from tilefwk.serving.plans.advice import BOUND, RULE, Advice
 from tilefwk.workload import Workload
 
 _LEAST_SHARE = 0.001  # of a bound; a gain that is ready to apply is listed however small
@@ -18,7 +18,7 @@ _MOST_KERNELS = 20
 
 
 def advice_for(workload: Workload, target: Target, served: Served) -> tuple[Advice, ...]:
-    """Rank the actions, with the largest saving first.
+    """Rank the actions, with a server's settings first and then the largest saving.
 
     Where the steps are alternatives, an action has the saving of the step that it helps most.
     """
@@ -30,7 +30,13 @@ def advice_for(workload: Workload, target: Target, served: Served) -> tuple[Advi
     found = (_of_step(workload, costs, commands, step) for step, costs in steps.items())
     for each in sorted(chain.from_iterable(found), key=lambda each: each.share):
         best[each.topic, each.action, each.basis] = each
-    return tuple(sorted(best.values(), key=lambda each: -each.saves_us))
+    return (*_settings(workload), *sorted(best.values(), key=lambda each: -each.saves_us))
+
+
+def _settings(workload: Workload) -> Iterator[Advice]:
+    """Yield the faults of a serve command. They concern the host, so no saving is simulated."""
+    for each in workload.server.findings if workload.server else ():
+        yield Advice("settings", each.action, 0.0, 0.0, RULE, each.evidence, each.command)
 
 
 def _of_step(

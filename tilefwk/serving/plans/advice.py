@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 BOUND = "bound"
+RULE = "rule"  # the basis of a finding about settings, which has no saving
 
 
 @dataclass(frozen=True)
