@@ -3,6 +3,12 @@
 MAX_PROFILE_BYTES = 2 * 2**30  # a million profile rows take about 350 MB
 MAX_PROFILE_FOLDERS = 20_000  # searched for a profile; one run has about twenty
 MAX_WORKLOAD_BYTES = 32 * 2**20
+MAX_SCRIPT_BYTES = 2**20
+MAX_SCRIPT_STEPS = 200_000  # statements and words that are followed, with loops and calls
+MAX_TRAFFIC_BYTES = 512 * 2**20
+MAX_SCHEDULED_REQUESTS = 30_000  # an even sample stands for a longer log
+MAX_CLIENTS = 1_000_000
+MAX_CAPTURE_SIZES = 2_048
 MAX_OPS = 100_000
 MAX_COUNT = 10**12
 MAX_RANK = 8  # CANN's own limit

@@ -54,7 +54,7 @@ def report_from(workload: Workload, results: Sequence[KernelResult]) -> Report:
     """Gather a result for each op. One without a time is listed as untimed, and as skipped."""
     untimed = tuple(each for each in results if not each.is_timed)
     facts = {name: getattr(workload, name) for name in FACTS}
-    if workload.server:
+    if "server" in facts and workload.server:
         facts["server"] = workload.server.timed([(each.step, each.total_us) for each in results])
     by_stake = sorted(
         results, key=lambda each: each.total_us - each.count * (each.measured_us or 0)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +22,9 @@ from tilefwk.workload.profile.sheet import csv_sheet
 from tilefwk.workload.record import Workload
 from tilefwk.workload.text import text_file
 
+_SERVE = re.compile(r"vllm[\s\\]{1,200}serve\b|vllm\.entrypoints\.")
+_DATA = re.compile(r"\A\s*\{|^(ops|soc) ?:", re.MULTILINE)
+
 logger = logging.getLogger(__name__)
 
 
@@ -28,9 +32,10 @@ logger = logging.getLogger(__name__)
 def load(
     path: str | os.PathLike[str], soc: str | None = None, **options: Unpack[InputOptions]
 ) -> Workload:
-    """Read a workload file, a profile or its folder, a model's config or a log of batches.
+    """Read a serve script, a profile or its folder, a config, a workload or a log of batches.
 
     `soc` overrides the file's chip. `kv_lens` gives the KV lengths that a profile does not record.
+    `release`, `model`, `traffic` and `clients` are those of the server that a script starts.
     """
     return _load(Path(path), soc, options)
 
@@ -50,7 +55,11 @@ def load_to_compare(
 def _load(
     path: Path, soc: str | None, options: InputOptions, guesses_chip: bool = False
 ) -> Workload:
-    return replace(_read(path, soc, options, guesses_chip), options=from_anywhere(options))
+    workload = _read(path, soc, options, guesses_chip)
+    for name in options if not (workload.server or guesses_chip) else ():
+        if name != "kv_lens":
+            logger.warning("%s is not a serve script, so --%s has no effect", path, name)
+    return replace(workload, options=from_anywhere(options))
 
 
 def _read(path: Path, soc: str | None, options: InputOptions, guesses_chip: bool) -> Workload:
@@ -69,9 +78,20 @@ def _read(path: Path, soc: str | None, options: InputOptions, guesses_chip: bool
             return read_profile(csv_sheet(file, header), soc, kv_lens, guesses_chip)
         if kv_lens is not None:
             logger.warning("%s is not a profile, so --kv-lens has no effect", path)
+        if _is_script(path, head):
+            from tilefwk.workload.server.script import read_script
+
+            return read_script(path, soc, options)
         from tilefwk.workload.structured import read_structured
 
         return read_structured(file, head, soc)
+
+
+def _is_script(path: Path, head: str) -> bool:
+    """Say whether a file is shell. A workload or a log may well mention a serve command."""
+    if path.suffix in (".sh", ".bash") or head.startswith("#!"):
+        return True
+    return bool(_SERVE.search(head)) and not _DATA.search(head)
 
 
 def workload_from_model(
