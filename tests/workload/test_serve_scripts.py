@@ -56,7 +56,7 @@ FORMS = [
     'cd "$(dirname "$0")" && exec vllm serve ./model -tp 4 --max-num-seqs 12',
     'CMD="vllm serve ./model -tp 4 --max-num-seqs 12"\necho vllm serve starts\neval "$CMD"',
     "bash -c 'vllm serve ./model -tp 4 --max-num-seqs 12'",
-    'N=12; vllm serve ./model -tp 4 --max-num-seqs $N '
+    "N=12; vllm serve ./model -tp 4 --max-num-seqs $N "
     '-cc "{\n \\"a\\": $N,\n \\"b\\": \\"${N}\\"}"',
     "for port in 1 2; do vllm serve ./model -tp 4 --max-num-seqs 12 --port $port; done",
     "vllm serve ./model -tp 4 --max-num-seqs 12 ${UNSET:+--enforce-eager} --x a\\ b ''",
