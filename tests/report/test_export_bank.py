@@ -87,7 +87,7 @@ def test_two_commands_lead_from_a_workload_to_a_bank(tmp_path):
         ({"k": 16390}, "910B3", "no multiple of 16"),
         ({"tiling": {"iterateOrder": 1}}, "910B3", "ties with the default"),
         ({"tiling": {"usedCoreNum": 2}}, "910B3", "slower than the default"),
-        ({"tiling": {"split_k": 5}}, "910B3", "No bank can hold"),
+        ({"tiling": {"split_k": 5}, "operator": "own"}, "910B3", "a kernel of your own"),
     ],
 )
 def test_a_product_without_a_record_has_its_reason(export, tmp_path, fields, soc, reason):

@@ -52,7 +52,9 @@ def another(value):
 
 
 @pytest.mark.filterwarnings("ignore:Pydantic serializer")  # the copies are not validated
-@pytest.mark.parametrize("given", [ADD, MATMUL, ATTENTION, INDEXER], ids=lambda op: op["kind"])
+@pytest.mark.parametrize(
+    "given", [ADD, MATMUL, ATTENTION | {"layout": "TND"}, INDEXER], ids=lambda op: op["kind"]
+)
 def test_every_field_of_an_op_changes_the_hash(given):
     op = make_op(**given)
     walked = set(type(op).model_fields) - BOOKKEEPING

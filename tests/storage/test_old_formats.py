@@ -10,9 +10,15 @@ import pytest
 from sqlalchemy import inspect
 
 import tilefwk
-from support.formats import FIXTURES, restore_bundle, restore_store, rows_of
+from support.formats import (
+    FIXTURES,
+    load_after_the_upgrade_step,
+    restore_bundle,
+    restore_store,
+    rows_of,
+)
 from support.stores import raw_connection
-from tilefwk.cache.format_1 import upgrade_entry
+from tilefwk.cache import format_1, format_2
 from tilefwk.kinds.pinning import pinned_tiling
 from tilefwk.kinds.registry import kind_names
 from tilefwk.kinds.target import Target
@@ -45,15 +51,18 @@ def database(fixture, database_url):
 
 
 def hash_now(row):
-    upgraded = upgrade_entry(bytes.fromhex(row["blob"]["hex"]))
-    return upgraded.hashes["hash"] if upgraded else row["hash"]
+    blob, current = bytes.fromhex(row["blob"]["hex"]), row["hash"]
+    for step in (format_1.upgrade_entry, lambda data: format_2.upgrade_entry(data, set())):
+        if upgraded := step(blob):
+            blob, current = upgraded.to_bytes({}), upgraded.hashes["hash"]
+    return current
 
 
 def assert_sound_and_served(fixture, database):
     stored = [row for _, row in rows_of(fixture, "tilefwk_entries")]
     found = verify_store(database)
     assert (found.checked, found.problems) == (len(stored), ())
-    measured = tilefwk.load(fixture / "measured.json")
+    measured = load_after_the_upgrade_step(fixture, "measured.json")
     report = tilefwk.replay(measured, strict=True, toolchain="old", read_only=True)
     assert {(k.hash, k.time_us, k.timing) for k in report.kernels} == {
         (hash_now(row), row["time_us"], "measured")

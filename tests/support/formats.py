@@ -1,8 +1,10 @@
-"""The fixtures of released formats, restored by plain SQL, with none of today's code."""
+"""The fixtures of released formats, restored by plain SQL."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
+import tilefwk
 from support.stores import raw_connection
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -32,3 +34,15 @@ def restore_store(fixture, url):
 def restore_bundle(fixture, path):
     path.write_bytes(bytes.fromhex((fixture / "bundle.hex").read_text()))
     return path
+
+
+def load_after_the_upgrade_step(fixture, name):
+    """Format 1 tuned every matmul and TND call as a kernel of one's own, which an op now says."""
+    workload = tilefwk.load(fixture / name)
+    if "0001" not in fixture.name:
+        return workload
+    ops = json.loads((fixture / name).read_text())["ops"]
+    for op in [*ops, *(node for each in ops for node in each.get("nodes", ()))]:
+        if "matmul" in (op.get("kind"), op.get("op", "").lower()) or op.get("layout") == "TND":
+            op["operator"] = "own"
+    return replace(workload, ops=tuple(tilefwk.make_op(**op) for op in ops))

@@ -4,20 +4,23 @@ After the magic and the version come the entries, then the notes. Each is a list
 one after its length, and ends with a length of zero. A note is JSON text after its digest.
 """
 
+import json
 import os
 import struct
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from tilefwk.base.errors import DamagedEntryError, InputError
 from tilefwk.base.files import output_file, starts_with
+from tilefwk.cache import format_2
 from tilefwk.cache.entry import Entry
-from tilefwk.cache.format_1 import upgrade_entry, was_calibrated
+from tilefwk.cache.format_1 import UNSOUND, upgrade_entry, was_calibrated
 from tilefwk.cache.key import MEASURED, canonical_json, digest, timing_of
 
 _MAGIC = b"TFWKBNDL"
-_VERSION = 2
+_VERSION = 3
 _WORD = struct.Struct("<I")
 _MAX_ENTRY_BYTES = 64 * 2**20
 _FIX = "copy it again, or make it again with `tilefwk cache export`"
@@ -60,9 +63,9 @@ def _contents(path: Path) -> Iterator[Entry | str]:
         with path.open("rb") as file:
             if file.read(len(_MAGIC)) != _MAGIC:
                 raise InputError("this is not a bundle", "make one with `tilefwk cache export`")
-            if (version := _read_word(file)) not in (1, _VERSION):
+            if (version := _read_word(file)) not in _READERS:
                 raise InputError(f"its format is {version}", "upgrade tilefwk, or " + _FIX)
-            yield from _in_format_1(file) if version == 1 else _in_format_2(file)
+            yield from _READERS[version](file)
             if file.read(1):
                 raise InputError("there are bytes after its end", _FIX)
     except OSError as error:
@@ -80,8 +83,7 @@ def _entries(records: Iterable[bytes]) -> Iterator[Entry]:
             raise InputError(str(damage), _FIX, f"entry {number}") from None
 
 
-def _in_format_2(file: BinaryIO) -> Iterator[Entry | str]:
-    yield from _entries(_records(file))
+def _notes(file: BinaryIO) -> Iterator[str]:
     for number, record in enumerate(_records(file), 1):
         checksum, _, note = record.decode(errors="replace").partition(" ")
         if checksum != digest(note):
@@ -89,8 +91,32 @@ def _in_format_2(file: BinaryIO) -> Iterator[Entry | str]:
         yield note
 
 
+def _in_format_3(file: BinaryIO) -> Iterator[Entry | str]:
+    yield from _entries(_records(file))
+    yield from _notes(file)
+
+
+def _in_format_2(file: BinaryIO) -> Iterator[Entry | str]:
+    """Read it twice, since the notes say which entries had their output checked."""
+    start, checked = file.tell(), set()
+    for _ in _records(file):
+        pass
+    for note in _notes(file):
+        with suppress(*UNSOUND):  # the importer says what is amiss
+            fields = json.loads(note)
+            runs = (run | {"hash": fields["kernel_hash"]} for run in fields["runs"])
+            checked |= format_2.checked_tilings(runs)
+    file.seek(start)
+    yield from _entries(_from_format_2(record, checked) for record in _records(file))
+    yield from _notes(file)
+
+
+def _from_format_2(record: bytes, checked: set[tuple[str, str]]) -> bytes:
+    return old.to_bytes({}) if (old := format_2.upgrade_entry(record, checked)) else record
+
+
 def _in_format_1(file: BinaryIO) -> Iterator[Entry | str]:
-    """Read twice, since a graph may come before the kernels that it calls."""
+    """Read it twice, since a graph may come before the kernels that it calls."""
     start, new_hashes, sources = file.tell(), {}, set()
     for entry in map(upgrade_entry, _records(file)):
         if entry is None:  # the second reading says what is amiss
@@ -99,11 +125,16 @@ def _in_format_1(file: BinaryIO) -> Iterator[Entry | str]:
         sources.add(entry.key["time_source"])
     file.seek(start)
     yield from _entries(
-        old.to_bytes(new_hashes) if (old := upgrade_entry(record)) else record
+        _from_format_2(old.to_bytes(new_hashes), set())
+        if (old := upgrade_entry(record))
+        else record
         for record in _records(file)
     )
     noted = [each for each in sources if timing_of(each) == MEASURED or was_calibrated(each)]
     yield canonical_json({"time_sources": sorted(noted)})
+
+
+_READERS = {1: _in_format_1, 2: _in_format_2, 3: _in_format_3}
 
 
 def _records(file: BinaryIO) -> Iterator[bytes]:

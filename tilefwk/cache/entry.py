@@ -31,6 +31,7 @@ _MANIFEST = {
     "baseline_key": str,
     "gain_range": list,
 }
+_OPTIONAL = {"stand_in": dict, "note": str, "is_unchecked": bool, "operator": str}  # unless empty
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Entry:
     """The tiling that `default_us` was measured at, where the default one failed to run."""
     note: str = ""  # what a reader must know of how it was measured
     is_unchecked: bool = False  # it won on a device, and nothing judged its output
+    operator: str = ""  # as the op gave it, which its key may simplify or leave out
 
     def __post_init__(self) -> None:
         if not all(map(_is_amount, (self.time_us, self.default_us, self.bound_us, *self.sizes))):
@@ -58,11 +60,6 @@ class Entry:
         gains = self.gain_range
         if len(gains) not in (0, 2) or not all(_is_amount(gain) and gain for gain in gains):
             raise DamagedEntryError("the range of the gain is not two positive numbers")
-
-    @property
-    def simulated_range(self) -> list[float] | None:
-        """Format 1 stored the model's range with measured times too, to which it does not apply."""
-        return (self.gain_range or None) if self.key.timing == SIMULATED else None
 
     @property
     def recommends(self) -> bool:
@@ -73,12 +70,7 @@ class Entry:
         manifest = {"key": {name: getattr(self.key, name) for name in _KEY}} | {
             name: json_type(getattr(self, name)) for name, json_type in _MANIFEST.items()
         }
-        if self.stand_in:
-            manifest["stand_in"] = self.stand_in
-        if self.note:
-            manifest["note"] = self.note
-        if self.is_unchecked:
-            manifest["is_unchecked"] = True
+        manifest |= {name: getattr(self, name) for name in _OPTIONAL if getattr(self, name)}
         value = self.value
         parts = (
             canonical_json(manifest).encode(),
@@ -123,9 +115,7 @@ def _read_manifest(text: bytes) -> tuple[FunctionKey, dict[str, Any]]:
         manifest = json.loads(text)
         key = FunctionKey(*(manifest["key"][name] for name in _KEY))
         fields = {name: manifest[name] for name in _MANIFEST}
-        fields["stand_in"] = dict(manifest.get("stand_in", {}))
-        fields["note"] = str(manifest.get("note", ""))
-        fields["is_unchecked"] = bool(manifest.get("is_unchecked"))
+        fields |= {name: make(manifest.get(name, make())) for name, make in _OPTIONAL.items()}
         is_typed = _is_key(key) and _are_typed(fields)
     except (ValueError, KeyError, TypeError, RecursionError):
         raise DamagedEntryError("the manifest cannot be read") from None

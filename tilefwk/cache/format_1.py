@@ -7,14 +7,17 @@ import json
 import re
 import struct
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from hashlib import blake2b
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
 from tilefwk.cache.key import canonical_json, digest
 
+UNSOUND = (struct.error, ValueError, KeyError, TypeError, AttributeError, RecursionError)
 _PREFIX = struct.Struct("<4sI5I")
 _CHECKSUM_BYTES = 16
 _CALL = re.compile(rb"(?<=CALL)[0-9a-f]{16}")
@@ -23,7 +26,7 @@ _USUAL_PARTS = {"A2": "Ascend910B2", "A3": "Ascend910_9382", "950": "Ascend950PR
 
 @dataclass(frozen=True)
 class Upgraded:
-    """An entry of format 1, under its key of format 2."""
+    """An entry under its key of the next format."""
 
     old_hash: str
     key: dict[str, str]
@@ -53,24 +56,26 @@ class Upgraded:
 
 
 def upgrade_entry(data: Any) -> Upgraded | None:
-    """None for anything but a sound entry of format 1."""
-    try:
-        body, checksum = data[:-_CHECKSUM_BYTES], data[-_CHECKSUM_BYTES:]
-        magic, version, *lengths = _PREFIX.unpack_from(body)
-        is_whole = blake2b(body, digest_size=_CHECKSUM_BYTES).digest() == checksum
-        if (magic, version, is_whole, sum(lengths)) != (b"TFWK", 1, True, len(body) - _PREFIX.size):
-            return None
-        parts, start = [], _PREFIX.size
-        for length in lengths:
-            parts.append(body[start : start + length])
-            start += length
-        manifest = json.loads(parts[0])
-        canonical_json(manifest)  # refuses NaN
+    """Return None for anything but a sound entry of format 1."""
+    with suppress(*UNSOUND):
+        manifest, blobs = unpacked(data, container_version=1)
         problem, time_source = manifest["key"]["problem"], manifest["key"]["timer"]
         key = _new_key(json.loads(problem), time_source)
-        return Upgraded(digest(f"{problem}\n{time_source}"), key, manifest, parts[1:])
-    except (struct.error, ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        return None
+        return Upgraded(digest(f"{problem}\n{time_source}"), key, manifest, blobs)
+    return None
+
+
+def unpacked(data: Any, container_version: int) -> tuple[dict[str, Any], list[bytes]]:
+    """Return an entry's manifest and blobs, or raise one of UNSOUND."""
+    body, checksum = data[:-_CHECKSUM_BYTES], data[-_CHECKSUM_BYTES:]
+    magic, version, *lengths = _PREFIX.unpack_from(body)
+    ends = list(accumulate(lengths, initial=_PREFIX.size))
+    is_whole = blake2b(body, digest_size=_CHECKSUM_BYTES).digest() == checksum
+    if (magic, version, is_whole, ends[-1]) != (b"TFWK", container_version, True, len(body)):
+        raise ValueError
+    text, *blobs = (body[start:end] for start, end in pairwise(ends))
+    canonical_json(manifest := json.loads(text))  # refuses NaN
+    return manifest, blobs
 
 
 def was_calibrated(time_source: str) -> bool:
@@ -99,11 +104,23 @@ def runs_hash(problem: Mapping[str, Any], time_source: str) -> str:
     """
     chip, op, defaults = problem["chip"], problem["op"], _facts()["defaults"]
     if op["kind"] != "custom":  # its runs do not depend on its space
-        op = defaults.get(op["kind"], {}) | op
+        op = with_defaults(op)
     if op["kind"] == "vector":
         op["nodes"] = [defaults["vector node"] | node for node in op["nodes"]]
     whole = {**problem, "chip": part_figures(chip["name"], chip.get("family", "")) | chip, "op": op}
     return digest(f"{canonical_json(whole)}\n{time_source}")
+
+
+def with_defaults(op: Mapping[str, Any]) -> dict[str, Any]:
+    return {**_facts()["defaults"].get(op["kind"], {}), **op}
+
+
+def family_of(op: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what the fields of a key share with those of its neighbours."""
+    family = {
+        key: each for key, each in op.items() if key not in _facts()["size_fields"][op["kind"]]
+    }
+    return family | ({"grouped": "group_tokens" in op} if op["kind"] == "matmul" else {})
 
 
 def _new_key(problem: dict[str, Any], time_source: str) -> dict[str, str]:
@@ -111,9 +128,7 @@ def _new_key(problem: dict[str, Any], time_source: str) -> dict[str, str]:
     chip, op = chip_key(problem["chip"]), _without_defaults(whole, kind)
     if kind == "vector" and "nodes" in op:
         op["nodes"] = [_without_defaults(node, "vector node") for node in op["nodes"]]
-    family = {key: each for key, each in op.items() if key not in _facts()["size_fields"][kind]}
-    if kind == "matmul":
-        family["grouped"] = "group_tokens" in op
+    family = family_of(op)
     if kind == "custom":
         shape = whole["shape"]
         family = {key: whole[key] for key in ("kind", "op", "source", "l2")} | {

@@ -52,7 +52,7 @@ def list_command(
             row |= {"apply": listed[0], "configs": list(map(asdict, listed[1]))}
         row["state"] = states.of_row(row)
         entry = entries.get(row["hash"])
-        row["gain_range"] = entry.simulated_range if isinstance(entry, Entry) else None
+        row["gain_range"] = (entry.gain_range or None) if isinstance(entry, Entry) else None
         row |= {"timing": timing_of(row["timer"]), "tiling": decode_json(row["tiling"])}
     if as_json:
         print_json({"entries": rows})

@@ -9,6 +9,7 @@ from typing import Any
 from tilefwk.base.commands import command_line
 from tilefwk.base.hardware.chip import known_chips
 from tilefwk.kinds.record import Op
+from tilefwk.kinds.registry import operator_of
 from tilefwk.kinds.target import Target
 from tilefwk.report.advice.commands import Commands
 from tilefwk.serving.plans.results import KernelResult
@@ -48,6 +49,8 @@ def commands_alone(op: Op, target: Target, function_hash: str) -> tuple[Commands
     if not op.measured_by_command or known_chips().get(target.chip.name) != target.chip:
         return commands, ""
     path, fields = f"kernel-{function_hash[:8]}.json", op.key_fields() | {"name": op.label}
+    if operator := operator_of(op):  # which a key may leave out
+        fields["operator"] = operator
     workload = shlex.quote(json.dumps({"ops": [fields]}))
     return replace(commands, path=path), f"printf %s {workload} > {shlex.quote(path)} && "
 

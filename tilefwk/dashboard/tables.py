@@ -127,7 +127,7 @@ def _entry_result(row: Fields, entry: Entry | None, state: str) -> KernelResult:
     )
     if entry is None:
         return result
-    least, most = entry.simulated_range or (None, None)
+    least, most = entry.gain_range or (None, None)
     gain_range = (least, most) if least and most else None
     caveats = (UNCHECKED,) * entry.is_unchecked
     result = replace(result, tiling=entry.tiling, gain_range=gain_range, caveats=caveats)

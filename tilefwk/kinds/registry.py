@@ -140,7 +140,19 @@ def template_for(op: Op, target: Target) -> Template[Any]:
     attempt = kind_named(op.kind).select(op, target)
     if attempt.template is None:
         raise attempt.error or AssertionError("a failed attempt carries its error")
-    return attempt.template.for_tiling(op.tiling) if op.tiling else attempt.template
+    return attempt.template
+
+
+def operator_of(op: Op) -> str:
+    """Return the operator that a kernel names, which its key may simplify or leave out."""
+    return str(vars(op).get("operator", "")) if "operator" in op.unmeasured_fields else ""
+
+
+def operator_changes_template(op: Op, target: Target) -> bool:
+    if not operator_of(op):
+        return False
+    kind, plain = kind_named(op.kind), op.model_copy(update={"operator": ""})
+    return type(kind.select(op, target).template) is not type(kind.select(plain, target).template)
 
 
 def model_for(op: Op, target: Target) -> Modelled[Any]:

@@ -8,7 +8,7 @@ import struct
 from abc import abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, Generic, Literal, TypeAlias, TypeVar
+from typing import Generic, Literal, TypeAlias, TypeVar
 
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.kinds.record import Op
@@ -48,15 +48,6 @@ class Template(Space, Generic[OpT]):
     def apply_note(self) -> str:
         """Why that is the route, where a user would expect another or something was assumed."""
         return ""
-
-    def for_tiling(self, fields: Mapping[str, int | str]) -> "Template[Any]":
-        """The template of a pinned or stored tiling, which may be for another kernel of this op."""
-        return self
-
-    @property
-    def stock(self) -> "Template[OpT]":
-        """The template whose default is the baseline: for such another kernel, the op's own."""
-        return self
 
     @abstractmethod
     def default_tiling(self) -> Tiling:

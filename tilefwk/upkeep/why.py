@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from tilefwk.base.hardware.chip import listed_chip
@@ -49,7 +50,8 @@ class MissExplainer:
 
 def _differences(op: Op, wanted: FunctionKey, entry: Entry) -> Iterator[Difference]:
     stored = entry.key
-    ours, theirs = _in_full(wanted, op.identity()), _in_full(stored, whole_op(entry))
+    keyed = whole_op(replace(entry, operator=""))  # what a key leaves out causes no miss
+    ours, theirs = _in_full(wanted, op.identity()), _in_full(stored, keyed)
     is_other_chip = ours["chip"]["name"] != theirs["chip"]["name"]
     if is_other_chip:  # all else about it follows from that
         yield Difference("soc", ours["chip"]["name"], theirs["chip"]["name"])

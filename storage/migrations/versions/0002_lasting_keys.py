@@ -1,20 +1,16 @@
 """Format version 2: keys that survive a release. It runs in one transaction."""
 
-import json
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 import sqlalchemy as sa
 from alembic import op
 
-from tilefwk.cache.format_1 import Upgraded, upgrade_entry, was_calibrated
-from tilefwk.cache.key import digest
+from tilefwk.cache.format_1 import upgrade_entry, was_calibrated
+from tilefwk.storage.rewriting import rewrite_entries
 
 revision = "0002"
 down_revision = "0001"
-
-_PAGE_ROWS = 500
 
 
 def upgrade() -> None:
@@ -92,59 +88,10 @@ def _add_routes(connection: sa.Connection) -> None:
 
 
 def _change_keys(connection: sa.Connection) -> None:
-    """A damaged row stays as it is, for `cache verify` to find."""
-    new_hashes, time_sources = {}, set()
-    for entry in _old_entries(connection):
-        new_hashes[entry.old_hash] = entry.hashes["hash"]
-        time_sources.add(entry.key["time_source"])
-    if not new_hashes:
+    if not (time_sources := rewrite_entries(connection, upgrade_entry)):
         return
-    change = sa.text(
-        "UPDATE tilefwk_entries SET hash = :hash, problem_hash = :problem_hash,"
-        " family_hash = :family_hash, blob = :blob WHERE hash = :old"
-    )
-    for entry in _old_entries(connection):
-        blob = entry.to_bytes(new_hashes)
-        connection.execute(change, entry.hashes | {"blob": blob, "old": entry.old_hash})
-    _change_searches(connection, new_hashes)
-    pairs = [{"old": old, "new": new} for old, new in new_hashes.items()]
-    for table, column in (
-        *(("calls", "parent_hash"), ("calls", "child_hash")),
-        *(("results", "hash"), ("misses", "hash")),
-    ):
-        statement = f"UPDATE tilefwk_{table} SET {column} = :new WHERE {column} = :old"
-        connection.execute(sa.text(statement), pairs)
     note = sa.text("INSERT INTO tilefwk_time_sources VALUES (:each) ON CONFLICT DO NOTHING")
     for each in time_sources:
         if (each.startswith("measured") or was_calibrated(each)) and each.isprintable():
             connection.execute(note, {"each": each})
     op.execute("UPDATE tilefwk_revision SET number = number + 1")
-
-
-def _old_entries(connection: sa.Connection) -> Iterator[Upgraded]:
-    query = sa.text("SELECT hash, blob FROM tilefwk_entries WHERE hash > :last ORDER BY 1 LIMIT :n")
-    last = ""
-    while page := connection.execute(query, {"last": last, "n": _PAGE_ROWS}).all():
-        for row in page:
-            if (entry := upgrade_entry(row.blob)) and entry.old_hash == row.hash:
-                yield entry
-        if len(page) < _PAGE_ROWS or not isinstance(last := page[-1].hash, str):
-            return
-
-
-def _change_searches(connection: sa.Connection, new_hashes: dict[str, str]) -> None:
-    """A record's checksum covers its hash."""
-    query = sa.text(
-        "SELECT hash, search_key, settings, evaluations, summary, checksum FROM tilefwk_searches"
-    ).columns(settings=sa.JSON, summary=sa.JSON)
-    change = sa.text(
-        "UPDATE tilefwk_searches SET hash = :new, checksum = :checksum"
-        " WHERE hash = :old AND search_key = :key"
-    )
-    for old, *fields, checksum in connection.execute(query).all():
-        if old in new_hashes and checksum == digest(json.dumps([old, *fields], default=str)):
-            new = new_hashes[old]
-            checksum = digest(json.dumps([new, *fields]))
-            connection.execute(
-                change, {"new": new, "checksum": checksum, "old": old, "key": fields[0]}
-            )

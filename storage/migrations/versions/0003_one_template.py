@@ -12,7 +12,9 @@ from typing import Any
 import sqlalchemy as sa
 from alembic import op
 
+from tilefwk.cache import format_2
 from tilefwk.cache.key import digest
+from tilefwk.storage.rewriting import rewrite_entries
 
 revision = "0003"
 down_revision = "0002"
@@ -22,6 +24,7 @@ def upgrade() -> None:
     _extend_device_runs(op.get_bind())
     _one_result_row(op.get_bind())
     _add_recordings()
+    _give_each_op_one_template(op.get_bind())
     op.execute("UPDATE tilefwk_revision SET number = number + 1")  # readers drop what they hold
 
 
@@ -49,7 +52,9 @@ def _extend_device_runs(connection: sa.Connection) -> None:
 def _one_result_row(connection: sa.Connection) -> None:
     """Gives old runs what views now read: a graph's kernels as rows, totals, notes and commands."""
     op.execute("ALTER TABLE tilefwk_results RENAME COLUMN verdict TO details")
-    saved = sa.Column("measured_saved_us", sa.Double(), nullable=False, server_default="0")
+    saved: sa.Column[float] = sa.Column(
+        "measured_saved_us", sa.Double(), nullable=False, server_default="0"
+    )
     op.add_column("tilefwk_lookups", saved)
     change = sa.text("UPDATE tilefwk_runs SET summary = :summary, status = :status WHERE id = :id")
     query = sa.text("SELECT input, soc, command, status, summary FROM tilefwk_runs WHERE id = :id")
@@ -189,3 +194,18 @@ def _add_recordings() -> None:
         sa.Column("recorded_at", sa.Double(), nullable=False),
         sa.Column("lengths", sa.JSON(), nullable=False),
     )
+
+
+def _give_each_op_one_template(connection: sa.Connection) -> None:
+    """Move each measured entry of an op's other template to the operator that now names it.
+
+    Its device runs stay where they are, since their hash leaves the operator out.
+    """
+    query = sa.text(
+        "SELECT hash, CAST(tiling AS TEXT) AS tiling, checked_by, program FROM tilefwk_measurements"
+    )
+    checked: set[tuple[str, str]] = set()
+    for run in connection.execute(query).mappings():
+        with suppress(TypeError, ValueError):
+            checked |= format_2.checked_tilings([{**run, "tiling": json.loads(run["tiling"])}])
+    rewrite_entries(connection, lambda data: format_2.upgrade_entry(data, checked), "measured")

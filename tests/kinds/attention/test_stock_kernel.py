@@ -15,6 +15,7 @@ from tilefwk.kinds.target import Target
 from tilefwk.report.explanation import explain_kernel
 from tilefwk.report.explanation_view import kernel_view
 from tilefwk.serving.plans.kernel import untuned_plan
+from tilefwk.serving.plans.results import result_of
 
 TND = {"kind": "attention", "layout": "TND", "q_heads": 28, "kv_heads": 4, "head_dim": 128}
 TND |= {"page_size": 128, "sparse_mode": 3, "q_lens": 1}
@@ -24,6 +25,11 @@ SPLITTER_PIN = {"m_base_size": 16, "s2_base_size": 1024, "cores": 24, "policy": 
 
 def workload(*ops, soc="910B2"):
     return tilefwk.make_workload([tilefwk.make_op(**each) for each in ops], soc)
+
+
+def explained(op):
+    plan = untuned_plan(op, Target(find_chip("910B2")))
+    return explain_kernel(plan, result_of(op, plan))
 
 
 def estimated(fields, soc="910B2"):
@@ -152,7 +158,7 @@ def test_a_measured_tune_hands_over_the_order_and_stores_what_it_measured():
 def test_an_explanation_has_the_loads_before_and_after():
     order = sorted(range(36), key=lambda at: at % 6)
     op = tilefwk.make_op(**STACKED, tiling={"order": order})
-    explanation = explain_kernel(untuned_plan(op, Target(find_chip("910B2"))))
+    explanation = explained(op)
     assert explanation.default.keys_per_core == (144_000,) * 4 + (9000,) * 20
     assert explanation.chosen.keys_per_core == (31_500,) * 24
     assert max(explanation.chosen.core_us) < max(explanation.default.core_us) / 4
@@ -160,13 +166,16 @@ def test_an_explanation_has_the_loads_before_and_after():
     assert "not of the whole step" in explanation.reasons[1]
 
 
-def test_a_pin_of_blocks_is_compared_with_the_stock_kernel():
-    pinned = estimated(STACKED | {"tiling": SPLITTER_PIN})
-    assert (pinned.source, pinned.apply, pinned.order) == ("pinned", "rebuild", None)
+def test_a_pin_of_blocks_needs_a_kernel_of_ones_own():
+    with pytest.raises(InputError, match="write `operator: own`"):
+        estimated(STACKED | {"tiling": SPLITTER_PIN})
+    own = STACKED | {"operator": "own"}
+    pinned = estimated(own | {"tiling": SPLITTER_PIN | {"fd_slice": 4}})  # 8 is the default
+    assert (pinned.source, pinned.apply, pinned.order) == ("pinned", "own-kernel", None)
     assert SPLITTER_PIN.items() <= pinned.tiling.items()
-    assert (pinned.baseline, pinned.default_us) == ("vendor", estimated(STACKED).time_us)
-    op = tilefwk.make_op(**STACKED, tiling=SPLITTER_PIN)
-    assert list(kernel_view(explain_kernel(untuned_plan(op, Target(find_chip("910B2"))))))
+    assert (pinned.baseline, pinned.default_us) == ("stand-in", estimated(own).time_us)
+    op = tilefwk.make_op(**own, tiling=SPLITTER_PIN)
+    assert list(kernel_view(explained(op)))
 
 
 @pytest.mark.parametrize("order", ["0,1", "0,0,1", "1,2,3", "first", "0,1,-2", "0,1,2.0"])

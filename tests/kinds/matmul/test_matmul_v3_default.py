@@ -13,7 +13,6 @@ import tilefwk
 from support.reference import shared
 from support.template_contract import make_template
 from tilefwk.kinds.matmul.v3.default import default_conversions
-from tilefwk.kinds.matmul.v3.reach import is_incremental
 
 FIELDS = ("m", "n", "k", "dtype", "trans_a", "trans_b", "bias", "weight_format")
 SKINNY = {"m": 3072, "n": 40, "k": 16384}
@@ -30,7 +29,7 @@ def test_the_default_and_its_conversions_are_those_of_the_vendors_code():
     for case in map(json.loads, lines):
         fields = {name: case[name] for name in FIELDS} | {"kind": "matmul"}
         template = make_template(fields, case["soc"])
-        assert is_incremental(template.op) == case["incremental"]
+        assert template.op.is_incremental == case["incremental"]
         assert template.baseline == ("stand-in" if case["incremental"] else "vendor")
         if tiling := case["tiling"]:
             assert list(template.knowledge(template.default_tiling()).items()) == [*tiling.items()]
@@ -105,11 +104,13 @@ def test_a_pin_in_the_names_of_an_own_kernel_reaches_a_bank_where_one_can_hold_i
     held = estimated(**SKINNY, tiling={"base_m": 160, "split_k": 1})
     assert (held.apply, held.tiling["base_m"], held.knowledge["baseM"]) == ("bank", 160, 160)
     for pin in ({"split_k": 4}, {"cores": 40}):
-        own = estimated(**SKINNY, tiling=pin)
+        with pytest.raises(tilefwk.InputError, match="write `operator: own`"):
+            estimated(**SKINNY, tiling=pin)
+        own = estimated(**SKINNY, tiling=pin, operator="Own")
         assert pin.items() <= own.tiling.items()
-        assert (own.apply, own.baseline, own.knowledge) == ("own-kernel", "vendor", None)
-        assert own.default_us == held.default_us
-        assert "No bank can hold" in own.apply_note
+        assert (own.apply, own.baseline, own.knowledge) == ("own-kernel", "stand-in", None)
+        assert own.default_us == estimated(**SKINNY, operator="own").default_us
+        assert "a kernel of your own" in own.apply_note
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """The attention op: heads, a length for each request, and a mask."""
 
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field, StrictBool, StrictInt, field_validator, model_validator
 from typing_extensions import Self
@@ -24,6 +24,13 @@ def _parse_layout(given: object) -> str:
     return layout
 
 
+def _parse_operator(given: object) -> str:
+    if (operator := str(given).strip().lower()) not in ("", "own"):
+        fix = "write `own` for a kernel of your own, or leave it out for the stock one"
+        raise InputError(f"unknown operator {str(given)[:40]!r}", fix)
+    return operator
+
+
 Heads = Annotated[StrictInt, Field(ge=1, le=MAX_HEADS)]
 HeadDim = Annotated[StrictInt, Field(ge=1, le=LATENT_DIM + ROPE_DIM)]
 Tokens = Annotated[StrictInt, Field(ge=0, le=MAX_SEQUENCE_TOKENS)]
@@ -35,6 +42,7 @@ class AttentionOp(Op):
     kind: ClassVar[str] = "attention"
     size_fields: ClassVar[frozenset[str]] = frozenset({"batch", "q_lens", "kv_lens"})
     has_plain_sizes: ClassVar[bool] = True
+    unmeasured_fields: ClassVar[frozenset[str]] = frozenset({"operator"})
 
     dtype: Dtype = "bf16"
     layout: Annotated[str, BeforeValidator(_parse_layout)] = "BSND"
@@ -52,6 +60,7 @@ class AttentionOp(Op):
     page_size: Tokens = 0  # 0: contiguous
     training: StrictBool = False  # FlashAttentionScore; implied by `backward` and by layout SBH
     backward: StrictBool = False
+    operator: Annotated[str, BeforeValidator(_parse_operator)] = ""  # `own`, else the stock one
 
     @field_validator("tiling", mode="before")
     @classmethod
@@ -118,6 +127,13 @@ class AttentionOp(Op):
             UNLIMITED_TOKENS if self.pre_token is None else self.pre_token,
             UNLIMITED_TOKENS if self.next_token is None else self.next_token,
         )
+
+    def identity(self) -> dict[str, Any]:
+        """Keep the operator only in TND, the one layout in which it can change the template."""
+        fields = super().identity()
+        if not (self.operator and self.layout == "TND"):
+            del fields["operator"]
+        return fields
 
     def summary(self) -> str:
         name = "MLA" if self.is_latent else "Attention"

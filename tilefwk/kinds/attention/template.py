@@ -75,11 +75,11 @@ class AttentionTemplate(Modelled[AttentionOp], Executable[AttentionOp], TilingSp
 
     @property
     def baseline(self) -> Baseline:
-        return "vendor" if is_vendor_rule(self.shape) else "stand-in"
+        return "vendor" if is_vendor_rule(self.shape) and not self.op.operator else "stand-in"
 
     @property
     def apply(self) -> Apply:
-        return "rebuild"
+        return "own-kernel" if self.op.operator else "rebuild"
 
     @cached_property
     def _default(self) -> Settings:

@@ -26,10 +26,10 @@ _SPELLINGS = {
     "Unsqueeze": ("ExpandDims",),
 }
 _NAMES = {each.lower(): name for name, others in _SPELLINGS.items() for each in (name, *others)}
-_MATMUL_KEYS = ("trans_a", "trans_b", "out_dtype", "weight_format", "group_tokens")
+_MATMUL_KEYS = ("trans_a", "trans_b", "out_dtype", "weight_format", "group_tokens", "operator")
 _ATTENTION_KEYS = (
     *("layout", "q_lens", "kv_lens", "sparse_mode", "pre_token", "next_token"),
-    *("page_size", "training"),
+    *("page_size", "training", "operator"),
 )
 _ATTENTION_LAYOUTS = ("BSND", "BNSD", "TND")  # those whose shapes show the heads
 
@@ -66,7 +66,7 @@ def make_operation(
     settled = {
         key: list(value) if isinstance(value, tuple) else value
         for key, value in settled.items()
-        if value is not None
+        if value not in (None, "")
     }
     outputs = tuple(Value((position, which), tensor) for which, tensor in enumerate(results))
     return Operation(name, settled, tuple(inputs), outputs, inferred, cube_op)

@@ -9,8 +9,13 @@ from typing_extensions import Self
 from tilefwk.base.dtypes import parse_dtype
 from tilefwk.base.errors import InputError
 from tilefwk.base.limits import MAX_ELEMENTS, MAX_EXPERTS, MAX_MATMUL_AXIS
-from tilefwk.kinds.matmul.v3.reach import V3, takes_v3_tilings
 from tilefwk.kinds.record import Dtype, Op, Tensor
+
+V3, OWN = "MatMulV3", "own"
+# What MatMulV3 can load without converting it first.
+ALIGNED_BYTES = 256
+LONGEST_ROW = 65535  # elements that one transfer can stride over
+CONVERTED_ON_THE_FLY = (32, 64, 96, 128, 160, 192, 224, 256, 384)
 
 Axis = Annotated[StrictInt, Field(ge=0, le=MAX_MATMUL_AXIS)]
 
@@ -47,7 +52,7 @@ class MatmulOp(Op):
     trans_b: StrictBool = False  # B is stored n x k
     bias: StrictBool = False
     weight_format: Literal["ND", "FRACTAL_NZ"] = "ND"
-    operator: Annotated[str, Field(max_length=100)] = ""  # the stock one that runs it, if known
+    operator: Annotated[str, Field(max_length=100)] = ""  # the stock one that runs it, or `own`
 
     @field_validator("dtype", mode="before")
     @classmethod
@@ -103,7 +108,8 @@ class MatmulOp(Op):
     @field_validator("operator")
     @classmethod
     def _operator_name(cls, value: str) -> str:
-        return V3 if value.strip().lower().replace("_", "") in (V3.lower(), "v3") else value.strip()
+        known = {V3.lower(): V3, "v3": V3, OWN: OWN}
+        return known.get(value.strip().lower().replace("_", ""), value.strip())
 
     @model_validator(mode="after")
     def _sizes_agree(self) -> Self:
@@ -152,6 +158,29 @@ class MatmulOp(Op):
         return is_single and set(self.dtype) == {self.out_dtype} and self.out_dtype in types
 
     @property
+    def is_incremental(self) -> bool:
+        """Whether it is a Linear layer in decode, whose block MatMulV2's closed tiler chooses."""
+        is_linear = self.trans_b and not (self.trans_a or self.bias) and self.weight_format == "ND"
+        is_direct = 2 * self.k % ALIGNED_BYTES == 0 or 2 * self.k in CONVERTED_ON_THE_FLY
+        is_small = self.m <= 128 and self.k <= LONGEST_ROW
+        return is_linear and is_direct and is_small and self.out_dtype != "fp32"
+
+    @property
+    def is_likely_v3(self) -> bool:
+        """Whether its shape is like those on which records acted on a 910B3, or in training."""
+        shorter = min(self.m, self.n)
+        is_large = shorter >= 1152 and self.k >= 1024 and self.out_dtype != "fp32"
+        return is_large or self.k >= 27392 or (shorter <= 64 and self.k >= 16384)
+
+    def takes_v3_tilings(self, operator: str) -> bool:
+        """Say whether, under this operator, it is tuned in MatMulV3's space.
+
+        Keys depend on the answer, so it changes only with a new stored format.
+        """
+        is_v3 = operator == V3 if operator else not self.is_incremental or self.is_likely_v3
+        return is_v3 and self.suits_v3
+
+    @property
     def _batch_axis(self) -> tuple[int, ...]:
         return () if self.batch == 1 else (self.batch,)
 
@@ -160,13 +189,18 @@ class MatmulOp(Op):
         return (len(self.group_tokens),) if self.group_tokens else ()
 
     def identity(self) -> dict[str, Any]:
-        """The operator counts only where it changes the baseline, so that a program which looks
-        a shape up finds what was tuned from a profile."""
+        """Keep the operator only where it changes the template, and then as one of two names.
+
+        A program that looks a shape up thus finds what was tuned from a profile.
+        """
         fields = super().identity()
         del fields["operator"]
-        if not self.operator or takes_v3_tilings(self, self.operator) == takes_v3_tilings(self, ""):
+        if not self.operator or self.takes_v3_tilings(self.operator) == self.takes_v3_tilings(""):
             return fields
         return fields | {"operator": V3 if self.operator == V3 else "MatMulV2"}
+
+    def queued_fields(self) -> dict[str, Any]:
+        return super().queued_fields() | ({"operator": self.operator} if self.operator else {})
 
     def summary(self) -> str:
         dtypes, sizes = "/".join(dict.fromkeys(self.dtype)), f"{self.m}x{self.n}x{self.k}"

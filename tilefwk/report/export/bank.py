@@ -33,7 +33,7 @@ def write_bank(
     verdicts = {each: _why_no_record(each) for each in products}
     sharers: dict[bytes, dict[Exported, BankRecord]] = defaultdict(dict)
     for each in products:
-        if each.plan.template.stock.apply == "bank" and (record := _record(each)):
+        if each.plan.template.apply == "bank" and (record := _record(each)):
             sharers[record.key][each] = record
 
     records, withdrawn = [], []
@@ -64,11 +64,8 @@ def write_bank(
 
 
 def _record(kernel: Exported) -> BankRecord | None:
-    """At the default tiling where the kernel's own is not one of the bank's."""
-    plan, stock = kernel.plan, kernel.plan.template.stock
-    if not isinstance(stock, BankForm):
-        return None
-    return stock.bank_record(plan.values if stock is plan.template else stock.default_tiling())
+    template = kernel.plan.template
+    return template.bank_record(kernel.plan.values) if isinstance(template, BankForm) else None
 
 
 def _why_no_record(kernel: Exported) -> str:
@@ -93,7 +90,7 @@ def _why_wrong(
 ) -> str:
     """A record serves all that share its key, whether it was pinned, tuned or written earlier."""
     for each in sharers if wrong else ():
-        plan, stock = each.plan, each.plan.template.stock
+        plan, stock = each.plan, each.plan.template
         with suppress(InputError):  # no device has run what this product cannot be pinned to
             tiling = pinned_tiling(stock, record.knowledge)
             op = plan.op.model_copy(update={"tiling": None})

@@ -14,7 +14,7 @@ from tilefwk.cache.launch import LaunchRecord
 from tilefwk.kinds.pinning import parameter_values, pinned_tiling
 from tilefwk.kinds.protocols import BankForm, Executable, Modelled, RequestOrder, TilingBytes
 from tilefwk.kinds.record import Op
-from tilefwk.kinds.registry import kind_named, require_model, template_for
+from tilefwk.kinds.registry import kind_named, operator_of, require_model, template_for
 from tilefwk.kinds.target import Target
 from tilefwk.kinds.template import Apply, Baseline, Template
 from tilefwk.serving.plans.execution import NO_REFERENCE, execution_verdict, run_kernel
@@ -80,12 +80,7 @@ class KernelPlan:
 
     @property
     def baseline(self) -> Baseline:
-        return self._baseline_template.baseline
-
-    @property
-    def _baseline_template(self) -> Template[Any]:
-        """An entry's `default_us` is that of its own kernel's default."""
-        return self.template if self.entry else self.template.stock
+        return self.template.baseline
 
     @property
     def apply(self) -> Apply:
@@ -126,11 +121,10 @@ class KernelPlan:
 
     @cached_property
     def default(self) -> "KernelPlan":
-        template = self._baseline_template
-        tiling = template.default_tiling()
+        tiling = self.template.default_tiling()
         if self.entry and self.entry.stand_in:
             tiling = self._values_of(self.entry.stand_in)
-        return plan_of(template, self.key, tiling, "default")
+        return plan_of(self.template, self.key, tiling, "default")
 
     @property
     def time_us(self) -> float:
@@ -212,6 +206,7 @@ class KernelPlan:
             bound_us=self.bound_us,
             baseline_key=baseline_key(self.op, target),
             gain_range=list(self._range_around(partial(gain_of, default_us, time_us)) or ()),
+            operator=operator_of(self.op),
         )
 
     def blobs(self) -> CacheValue:
@@ -225,19 +220,17 @@ class KernelPlan:
 def _simulated_range(template: Modelled[Any], tiling: Tiling, gain: float) -> GainRange:
     """The simulated `gain`, moved as far as other constants move the closed form's gain."""
     declared = kind_named(template.op.kind).model.declared[template.chip.npu_arch]
-    stock = require_model(template.stock)
     sets = template.constants, *plausible_constants(declared, template.constants)
-    defaults_us = stock.times_under_us(stock.default_tiling(), sets)
+    defaults_us = template.times_under_us(template.default_tiling(), sets)
     gains = list(map(gain_of, defaults_us, template.times_under_us(tiling, sets)))
     least, most = gain * (min(gains) / gains[0]), gain * (max(gains) / gains[0])
-    return min(least, 1.0) if stock.default_is_extrapolated else least, most
+    return min(least, 1.0) if template.default_is_extrapolated else least, most
 
 
 def plan_of(
     template: Template[Any], key: FunctionKey, tiling: Tiling, source: Source, saved_us: float = 0.0
 ) -> KernelPlan:
-    is_stock = template.stock is template
-    is_default = source == "default" or (is_stock and tiling == template.default_tiling())
+    is_default = source == "default" or tiling == template.default_tiling()
     fields, launch = template.describe(tiling), template.launch(tiling)
     source = source if template.op.has_tiling else "fixed"
     return KernelPlan(template, key, source, fields, launch, is_default, saved_us=saved_us)
@@ -253,7 +246,7 @@ def untuned_plan(op: Op, target: Target, key: FunctionKey | None = None) -> Kern
 
 def stored_plan(op: Op, target: Target, entry: Entry, function: Function) -> KernelPlan:
     """The plan in the stored blobs, checked again. Raises DamagedEntryError if it is unsound."""
-    template = template_for(op, target).for_tiling(entry.tiling)
+    template = template_for(op, target)
     if len(function.programs) != 1:
         raise DamagedEntryError("a kernel's function must hold one program")
     launch = LaunchRecord.from_bytes(function.programs[0])

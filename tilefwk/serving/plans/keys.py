@@ -20,7 +20,7 @@ from tilefwk.cache import format_1
 from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import MEASURED, SIMULATED, FunctionKey, canonical_json, digest
 from tilefwk.kinds.record import BOOKKEEPING, Op
-from tilefwk.kinds.registry import kind_named, parse_op
+from tilefwk.kinds.registry import kind_named, operator_changes_template, operator_of, parse_op
 from tilefwk.kinds.target import Target
 from tilefwk.sim.constants import Calibration
 
@@ -39,7 +39,7 @@ def function_key(op: Op, target: Target) -> FunctionKey:
         source = measured_source(target)  # in the family too: no model vets a borrowed tiling
         return FunctionKey(problem, source, digest(family + source))
     on_device = ""
-    if not op.unmeasured_fields.isdisjoint(fields):
+    if not (op.unmeasured_fields.isdisjoint(fields) or operator_changes_template(op, target)):
         on_device = _problem_json(chip, op.measured_identity(), settings)
     source = model_fingerprint(op.kind, target) + corrections
     return FunctionKey(problem, source, digest(family), on_device)
@@ -53,7 +53,7 @@ class KeyWriter:
         self._forms: dict[object, tuple[bytes, FunctionKey]] = {}
 
     def key(self, op: Op) -> FunctionKey:
-        if not op.has_plain_sizes or op.tiling is not None or op.unmeasured_fields:
+        if not op.has_plain_sizes or op.tiling is not None or operator_of(op):
             return function_key(op, self.target)
         size_names, others_of = _field_groups(type(op))
         family = type(op), others_of(op.__dict__)
@@ -90,7 +90,7 @@ def measured_source(target: Target) -> str:
 
 
 def measurements_hash(op: Op, target: Target) -> str:
-    """What device runs are kept under. Unlike an entry's hash, it lacks a custom op's space."""
+    """Return the hash that device runs are kept under, whatever the op's space or operator."""
     problem = {
         "chip": json.loads(_chip_texts(target.chip, *target.chip.given)[0]),
         "op": op.measured_identity(),
@@ -137,7 +137,7 @@ def problem_of(entry: Entry, calibration: Calibration | None = None) -> tuple[Op
         chip = stored_chip(fields["chip"])
         settings: dict[str, Any] = {key: checked(key, each) for key, each in entry.config.items()}
         config = AutoFuseConfig(**settings)
-        op = parse_op(fields["op"] | {"name": entry.name})
+        op = parse_op(fields["op"] | {"name": entry.name} | _kept_fields(entry))
     except (InputError, ValueError, KeyError, TypeError) as error:
         raise DamagedEntryError(f"the stored problem cannot be read ({error})") from error
     return op, Target(chip, config, calibration, toolchain)
@@ -146,9 +146,13 @@ def problem_of(entry: Entry, calibration: Calibration | None = None) -> tuple[Op
 def whole_op(entry: Entry) -> dict[str, Any]:
     """An entry's op with its defaults too, where this version knows them."""
     try:
-        return problem_of(entry)[0].identity()
+        return problem_of(entry)[0].identity() | _kept_fields(entry)
     except DamagedEntryError:
         return dict(entry.key.fields()["op"])
+
+
+def _kept_fields(entry: Entry) -> dict[str, str]:
+    return {"operator": entry.operator} if entry.operator else {}
 
 
 def _problem_json(chip: str, op: dict[str, Any], settings: str) -> str:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, get_args
+from typing import get_args
 
 import numpy as np
 
@@ -17,10 +17,10 @@ from tilefwk.kinds.attention.order.dealing import ROW_QUERIES, Dealer, Path, has
 from tilefwk.kinds.attention.order.reordering import layout_of, reorder
 from tilefwk.kinds.attention.order.stock_timing import DealtBatch
 from tilefwk.kinds.attention.record import AttentionOp
-from tilefwk.kinds.protocols import Array, Executable, Modelled, RequestOrder, plain_args_format
+from tilefwk.kinds.protocols import Array, Executable, RequestOrder, plain_args_format
 from tilefwk.kinds.record import Tensor
 from tilefwk.kinds.target import Target
-from tilefwk.kinds.template import Apply, Baseline, Template
+from tilefwk.kinds.template import Apply, Baseline
 from tilefwk.sim.constants import Constants
 from tilefwk.sim.program import Program
 from tilefwk.space import Candidates, Check, Parameter, Tiling, TilingFields, as_tiling
@@ -41,18 +41,20 @@ class StockTemplate(RequestOrder[AttentionOp], Executable[AttentionOp]):
 
     def declines(self) -> str | None:
         op = self.op
-        if not has_stock_kernel(op, self.chip) or self.chip.vector_cores_per_cube == 1:
+        if (
+            op.operator
+            or not has_stock_kernel(op, self.chip)
+            or self.chip.vector_cores_per_cube == 1
+        ):
             return "the stock kernel for TND does not serve it"
         if op.batch + sum(self._q_lens) // ROW_QUERIES > MAX_DEALT_RUNS:
             return "it has too many queries for the stock kernel's model"
         return None
 
     @cached_property
-    def _splitter(self) -> "_RebuiltTemplate":
-        return _RebuiltTemplate(self)
-
-    def for_tiling(self, fields: Mapping[str, int | str]) -> Template[Any]:
-        return self if ORDER in fields or not fields else self._splitter
+    def _splitter(self) -> GroupedTemplate:
+        """The splitter's template, which has the op's tensors and its untiled result."""
+        return GroupedTemplate(self.op, Target(self.chip, self.config), self.constants)
 
     @property
     def _dealer(self) -> Dealer:
@@ -114,8 +116,8 @@ class StockTemplate(RequestOrder[AttentionOp], Executable[AttentionOp]):
     def spelled_out(self, fields: Mapping[str, int | str]) -> Mapping[str, int | str]:
         batch, text = self.op.batch, str(fields.get(ORDER)).strip()
         if set(fields) != {ORDER}:
-            fix = "give either `order`, for the stock kernel, or the splitter's parameters"
-            raise InputError("an order stands alone", fix, "tiling")
+            fix = "pin only that, or write `operator: own` to pin the splitter's parameters"
+            raise InputError("the stock kernel for TND takes only an `order`", fix, "tiling")
         words = re.findall(r"[^\s,]+", text.strip("[]"))
         requests = list(map(str, range(batch)))
         if text.lower() == GIVEN:
@@ -194,22 +196,6 @@ class StockTemplate(RequestOrder[AttentionOp], Executable[AttentionOp]):
 
     def bound_us(self) -> float:
         return timing.bound_us(self._splitter.shape)
-
-
-class _RebuiltTemplate(GroupedTemplate):
-    """The splitter's kernel in the stock one's place, for a pin or an entry that names blocks."""
-
-    def __init__(self, stock: StockTemplate) -> None:
-        super().__init__(stock.op, Target(stock.chip, stock.config), stock.constants)
-        self._stock = stock
-
-    @property
-    def stock(self) -> Modelled[AttentionOp]:
-        return self._stock
-
-    @property
-    def apply_note(self) -> str:
-        return "The stock kernel for TND has no blocks to set, so these need a kernel that does."
 
 
 def _listed(tiling: Tiling) -> str:

@@ -1,13 +1,13 @@
 """The tiling that the stock MatMulV3 works out when no bank has the shape."""
 
 from tilefwk.base.arithmetic import ceil_div, round_up
+from tilefwk.kinds.matmul.record import LONGEST_ROW
 from tilefwk.kinds.matmul.v3.default_block import BLOCK_ELEMENTS, base_tiling
 from tilefwk.kinds.matmul.v3.default_resident import resident_tiling
 from tilefwk.kinds.matmul.v3.default_split import own_split, shared_split
 from tilefwk.kinds.matmul.v3.knowledge import (
     A_RESIDENT,
     BASE,
-    LONGEST_ROW,
     NARROW_NZ_OUTPUT,
     NARROW_OUTPUT,
     Conversions,

@@ -1,12 +1,12 @@
 """The vendor's rule for products with an operand small enough to stay in L1."""
 
 from tilefwk.base.arithmetic import ceil_div, round_down, round_up
+from tilefwk.kinds.matmul.record import CONVERTED_ON_THE_FLY
 from tilefwk.kinds.matmul.v3.default_block import BLOCK_ELEMENTS
 from tilefwk.kinds.matmul.v3.default_split import is_tiny
 from tilefwk.kinds.matmul.v3.knowledge import (
     A_RESIDENT,
     B_RESIDENT,
-    CONVERTED_ON_THE_FLY,
     NARROW_NZ_OUTPUT,
     NARROW_OUTPUT,
     Knowledge,

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from tilefwk.base.arithmetic import ceil_div, round_up
+from tilefwk.kinds.matmul.record import LONGEST_ROW
 from tilefwk.kinds.matmul.v3.knowledge import (
     CORES_SPLIT_K,
     CORES_SPLIT_K_NZ_OUTPUT,
-    LONGEST_ROW,
     OWN_SPLIT_K,
     OWN_SPLIT_K_SLIM,
     OWN_SPLIT_K_THROUGH_L1,

@@ -7,9 +7,9 @@ from tilefwk.base.arithmetic import round_up
 from tilefwk.base.errors import InputError
 from tilefwk.kinds.bank_file import USUAL_KEY, BankRecord
 from tilefwk.kinds.matmul.problem import FRACTAL
-from tilefwk.kinds.matmul.record import MatmulOp
+from tilefwk.kinds.matmul.record import V3, MatmulOp
 from tilefwk.kinds.matmul.v3.knowledge import Knowledge
-from tilefwk.kinds.matmul.v3.reach import V3, k_unit
+from tilefwk.kinds.matmul.v3.reach import k_unit
 
 _FP32, _FP16_OR_BF16 = 0, 1
 _ND, _FRACTAL_NZ = 2, 29

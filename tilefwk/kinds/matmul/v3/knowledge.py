@@ -1,13 +1,11 @@
 """A tiling as MatMulV3 takes it, and the figures of a product that its rules read."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from tilefwk.base.arithmetic import Numbers
 from tilefwk.base.hardware.chip import ARCH_A2, KIB, Chip
-
-if TYPE_CHECKING:
-    from tilefwk.kinds.matmul.record import MatmulOp
+from tilefwk.kinds.matmul.record import ALIGNED_BYTES, CONVERTED_ON_THE_FLY, LONGEST_ROW, MatmulOp
 
 # The values of `tilingEnable`. A record of ours holds only the first two.
 BASE, CORES_SPLIT_K = 0, 3
@@ -15,10 +13,6 @@ CORES_SPLIT_K_NZ_OUTPUT = 2003
 OWN_SPLIT_K, OWN_SPLIT_K_SLIM, OWN_SPLIT_K_THROUGH_L1 = 2, 5, 6
 A_RESIDENT, B_RESIDENT = 10, 20
 NARROW_OUTPUT, NARROW_NZ_OUTPUT = 1020, 2020
-
-ALIGNED_BYTES = 256
-LONGEST_ROW = 65535  # elements that one transfer can stride over
-CONVERTED_ON_THE_FLY = (32, 64, 96, 128, 160, 192, 224, 256, 384)
 
 
 class Knowledge(NamedTuple):
@@ -70,7 +64,7 @@ class Shape:
     l2_bytes: int
 
     @classmethod
-    def of(cls, op: "MatmulOp", chip: Chip) -> "Shape":
+    def of(cls, op: MatmulOp, chip: Chip) -> "Shape":
         width, fractal_b = 4 if op.out_dtype == "fp32" else 2, op.weight_format == "FRACTAL_NZ"
         switches = op.trans_a, op.trans_b, op.bias, fractal_b
         return cls(op.m, op.n, op.k, width, *switches, chip.cube_cores, chip.l2_bytes)

@@ -11,7 +11,7 @@ from tilefwk.base.errors import InputError
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.kinds.bank_file import BankRecord
 from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES
-from tilefwk.kinds.matmul.record import MatmulOp
+from tilefwk.kinds.matmul.record import OWN, V3, MatmulOp
 from tilefwk.kinds.matmul.template import DenseTemplate
 from tilefwk.kinds.matmul.tiles import Tiles, all_hold
 from tilefwk.kinds.matmul.tiling_data import TilingData
@@ -40,12 +40,12 @@ from tilefwk.kinds.matmul.v3.knowledge import (
     splits_k_over_cores,
     splits_own_k,
 )
-from tilefwk.kinds.matmul.v3.reach import V3, is_incremental, reach_of, takes_v3_tilings
+from tilefwk.kinds.matmul.v3.reach import reach_of
 from tilefwk.kinds.matmul.v3.safety import safety_checks
 from tilefwk.kinds.pinning import parameter_values
 from tilefwk.kinds.protocols import Array, BankForm
 from tilefwk.kinds.target import Target
-from tilefwk.kinds.template import Apply, Baseline, Template
+from tilefwk.kinds.template import Apply, Baseline
 from tilefwk.sim.constants import Constants
 from tilefwk.sim.program import Program
 from tilefwk.space import Candidates, Check, Parameter, Tiling, as_candidates
@@ -56,20 +56,20 @@ _CANARY_SLOWDOWN = 1.5  # by the model, whose error must not hide it
 class BankTemplate(DenseTemplate, BankForm[MatmulOp]):
     """The default is legal as it stands, whatever its kernel; no bank is ever given it."""
 
+    def __init__(self, op: MatmulOp, target: Target, constants: Constants) -> None:
+        super().__init__(op, target, constants)
+        if op.tiling and not self.declines() and not _has_bank_names(op.tiling):
+            both = self, DenseTemplate(op, target, constants)
+            here, own = (t.violations(t.complete(parameter_values(t, op.tiling))) for t in both)
+            if here and not own:
+                problem = f"{V3} cannot run the pinned tiling ({here[0]})"
+                raise InputError(problem, f"for your own kernel, write `operator: {OWN}`", "tiling")
+
     def declines(self) -> str | None:
         op = self.op
         if not (op.suits_v3 and has_known_rule(self.chip)):
             return f"{V3}'s rule is not known for this product on this chip"
-        return None if takes_v3_tilings(op, op.operator) else f"{V3} does not run it"
-
-    def for_tiling(self, fields: Mapping[str, int | str]) -> Template[MatmulOp]:
-        """One in the names of a user's own kernel is for that kernel, unless it is a pin that a
-        bank can hold."""
-        if _has_bank_names(fields):
-            return self
-        if self.op.tiling and not self.violations(self.complete(parameter_values(self, fields))):
-            return self
-        return OwnKernelTemplate(self.op, Target(self.chip, self.config), self.constants, self)
+        return None if op.takes_v3_tilings(op.operator) else f"{V3} does not run it"
 
     @cached_property
     def shape(self) -> Shape:
@@ -121,7 +121,7 @@ class BankTemplate(DenseTemplate, BankForm[MatmulOp]):
 
     @property
     def baseline(self) -> Baseline:
-        is_known = self.op.operator in ("", V3) and not is_incremental(self.op)
+        is_known = self.op.operator in ("", V3) and not self.op.is_incremental
         return "vendor" if is_known else "stand-in"
 
     @property
@@ -287,30 +287,14 @@ class BankTemplate(DenseTemplate, BankForm[MatmulOp]):
 
 
 class OwnKernelTemplate(DenseTemplate):
-    """With `stock`, it holds a tiling that no bank can, for a product that MatMulV3 runs."""
+    """A product that MatMulV3 does not run, or whose rule is not known."""
 
-    def __init__(
-        self, op: MatmulOp, target: Target, constants: Constants, stock: BankTemplate | None = None
-    ) -> None:
-        super().__init__(op, target, constants)
-        self._stock = stock
-
-    @property
-    def stock(self) -> Template[MatmulOp]:
-        return self._stock or self
-
-    def for_tiling(self, fields: Mapping[str, int | str]) -> Template[MatmulOp]:
-        if self.op.suits_v3 and has_known_rule(self.chip) and _has_bank_names(fields):
-            return BankTemplate(self.op, Target(self.chip, self.config), self.constants)
-        return self
-
-    @property
-    def apply_note(self) -> str:
-        if not (self._stock and self._stock.apply == "bank"):
-            return super().apply_note
-        if self.op.tiling:
-            return "No bank can hold the pinned tiling, so it needs a kernel of your own."
-        return "It was measured on a kernel of your own. For a bank, tune under a new --toolchain."
+    def spelled_out(self, fields: Mapping[str, int | str]) -> Mapping[str, int | str]:
+        op = self.op
+        if op.tiling and _has_bank_names(fields) and op.suits_v3 and has_known_rule(self.chip):
+            problem = f"the pin has parameters of {V3}, but this is tiled as a kernel of your own"
+            raise InputError(problem, f"if it runs as {V3}, write `operator: {V3}`", "tiling")
+        return fields
 
 
 def _has_bank_names(fields: Mapping[str, int | str]) -> bool:
