@@ -210,6 +210,7 @@ def test_41_gb_fit_a_910b4_1(tmp_path):
     assert report["memory"]["fits"] and report["memory"]["capacity_bytes"] == 64 * 2**30
     assert "not fit" not in done.stderr
     assert "rate is not known" in done.stderr
+    assert any("rate is not known" in each for each in report["warnings"])
 
 
 def test_a_longer_context_slows_sparse_attention(tmp_path):

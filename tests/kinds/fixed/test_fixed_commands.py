@@ -1,11 +1,14 @@
 """An op without a tiling goes through every command, and is never searched, stored or missed."""
 
+import html
 import json
+import re
 
 import pytest
 
 import tilefwk
 from support.cli import ADD, only_line, run, run_json, write_ops
+from support.dashboard import client_of, tune
 
 REDUCE = {"kind": "fixed", "op": "AllReduce", "ranks": 8, "buffer_bytes": 2**20, "count": 3}
 INDEXER = {"kind": "fixed", "op": "LightningIndexer", "tokens": 3, "heads": 32, "kv_len": 2500}
@@ -71,3 +74,12 @@ def test_a_bad_op_is_refused_with_its_place(tmp_path, change, words):
     done = run("estimate", write_ops(tmp_path, [REDUCE | change], "A3"), code=2)
     assert "ops[0]" in only_line(done.stderr)
     assert words in done.stderr
+
+
+def test_every_link_of_its_run_opens_on_the_dashboard(tmp_path):
+    tune(tmp_path, [ADD, INDEXER])
+    with client_of() as client:
+        page = client.get("/runs/1").text
+        assert "LightningIndexer" in page
+        for link in set(re.findall(r'href="(/[^"#]*)', page)):
+            assert client.get(html.unescape(link)).status_code == 200, link

@@ -153,7 +153,7 @@ def _compressed(step: Step, shape: Compressed) -> None:
         step.rotary(name, count, shape.rope_dim)
     step.cache("cache write", dim, shape.window)
     if shape.ratio:
-        _compressor(step, "compressor", dim, shape.ratio, dim)
+        _compressor(step, f"compressor by {shape.ratio}", dim, shape.ratio, dim)
     if sparse := shape.sparse:
         index_dim, rows = sparse.head_dim, tokens * sparse.heads
         # Its keys are int8, each with one 16-bit scale.
@@ -169,7 +169,8 @@ def _compressed(step: Step, shape: Compressed) -> None:
         _over_keys(step, "indexer", op, dtype="int8", ratio=shape.ratio, **sizes)
     sizes = {"heads": heads, "kv_heads": 1, "head_dim": dim, "topk": sparse.keys if sparse else 0}
     sizes |= {"window": shape.window, "ratio": shape.ratio}
-    _over_keys(step, "compressed attention", "SparseAttnSharedkv", **sizes)
+    name = f"attention pooled by {shape.ratio}" if shape.ratio else "windowed attention"
+    _over_keys(step, name, "SparseAttnSharedkv", **sizes)
     rank = shape.output_rank
     step.matmul("o_a_proj", tokens, rank, heads * dim // groups, batch=groups, trans_b=False)
     step.matmul("o_proj", tokens, hidden, groups * rank)

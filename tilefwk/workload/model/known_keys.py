@@ -46,6 +46,7 @@ _HARMLESS = r"""
     (vision|visual|audio|speech|talker)(_config)? id2label label2id return_dict\w* (max|min)_length
     \w+_penalty num_(beams|beam_groups|return_sequences) temperature top_[kp] typical_p do_sample
     use_bfloat16
+    logit_scale logits_scaling \w+_multiplier embedding_initializer_range
 """
 # These change a model's layers in ways that nothing here reads, whatever its family.
 _UNMODELLED = r"""

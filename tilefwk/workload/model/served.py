@@ -59,7 +59,7 @@ class ServedModel:
             if isinstance(op, str):
                 step.skipped[own_name, op] += count
                 continue
-            reads_cache = self.cache_note and "attention kv" in own_name
+            reads_cache = self.cache_note and "attention" in own_name and " kv" in own_name
             assumed = (*op.assumed, self.cache_note) if reads_cache else op.assumed
             own = {"name": whole_name, "step": name, "count": count, "assumed": assumed}
             ops.append(op.model_copy(update=own))
