@@ -4,14 +4,20 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint con
 VLLM_INSTALL := $(BIN)/uv pip install --quiet --no-compile --python .venv/vllm/bin/python
 SHELL := bash
 
-.PHONY: test-vllm test-vllm-short refit accuracy demo test soak check constraints bench golden wheels
+TOOLING_TESTS := $(addprefix tests/installation/,test_lowest_versions.py test_static_checks.py)
+
+.PHONY: test-tooling test-vllm test-vllm-short refit accuracy demo test soak check constraints bench golden wheels
 
 demo: .venv/.user
 	$(BIN)/tilefwk demo
 
 # Three workers keep two cores busy, since many tests wait for a server or a schedule.
 test: .venv/.dev .venv/.python3.10 .venv/.torch .venv/.torch-npu .venv/.upstream-triton
-	$(BIN)/pytest --numprocesses 3 --dist loadfile
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(addprefix --ignore=,$(TOOLING_TESTS))
+
+# These test the declared versions and the linters, not the product, and take over a minute.
+test-tooling: .venv/.dev
+	$(BIN)/pytest --numprocesses 2 $(TOOLING_TESTS)
 
 soak: .venv/.dev .venv/.torch
 	TILEFWK_SOAK=1 $(BIN)/pytest --numprocesses 2 tests/faults/test_kills.py tests/faults/test_races.py \
