@@ -41,7 +41,16 @@ def _shared_orders(table: Table) -> _Orders:
     return {**plain, "name": func.lower(table.c.name), "gain": gain}
 
 
+def _saved_in_newest_run() -> ColumnElement[Any]:
+    other = results.alias()
+    newest = select(func.max(other.c.run_id)).where(other.c.hash == entries.c.hash)
+    is_newest = results.c.run_id == newest.correlate(entries).scalar_subquery()
+    saved = select(func.sum(results.c.saved_us)).where(results.c.hash == entries.c.hash, is_newest)
+    return func.coalesce(saved.correlate(entries).scalar_subquery(), 0)
+
+
 ENTRY_ORDERS: _Orders = {
+    "saved_us": _saved_in_newest_run(),
     **_shared_orders(entries),
     "soc": entries.c.soc,
     "updated_at": entries.c.updated_at,
@@ -205,9 +214,14 @@ def entry_counts(database: Database) -> list[Fields]:
 
 
 def lookup_sums(database: Database, since_minute: int, step_minutes: int) -> list[Fields]:
-    """Sum lookups and time saved by source, in steps numbered from 0 at `since_minute`."""
+    """Sum lookups, and the time saved by its timing, by source and in steps from `since_minute`."""
     step = ((lookups.c.minute - since_minute) // step_minutes).label("step")
-    sums = [func.sum(lookups.c[name]).label(name) for name in ("count", "saved_us")]
+    measured_us = func.sum(lookups.c.measured_saved_us)
+    sums = [
+        func.sum(lookups.c["count"]).label("count"),
+        (func.sum(lookups.c.saved_us) - measured_us).label("simulated"),
+        measured_us.label("measured"),
+    ]
     query = select(step, lookups.c.source, *sums).where(lookups.c.minute >= since_minute)
     rows = _fields(database, query.group_by("step", lookups.c.source).order_by("step"))
     return [row | {"count": int(row["count"])} for row in rows]  # PostgreSQL sums to a decimal

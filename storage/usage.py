@@ -26,14 +26,15 @@ class Miss:
     request: dict[str, Any]  # `op` and `target`: enough to tune it
 
 
-def add_lookups(connection: Connection, by_source: Mapping[str, tuple[int, float]]) -> None:
-    """Add (lookups, microseconds saved) for each source to this minute's counters."""
+def add_lookups(connection: Connection, by_source: Mapping[str, tuple[int, float, float]]) -> None:
+    """Add each source's lookups, and their simulated and measured savings, to this minute's."""
     minute = int(time.time() // 60)
     rows = [
-        {"minute": minute, "source": source, "count": count, "saved_us": saved_us}
-        for source, (count, saved_us) in by_source.items()
+        {"minute": minute, "source": source, "count": count}
+        | {"saved_us": simulated_us + measured_us, "measured_saved_us": measured_us}
+        for source, (count, simulated_us, measured_us) in by_source.items()
     ]
-    _add(connection, lookups, rows, summed=("count", "saved_us"))
+    _add(connection, lookups, rows, summed=("count", "saved_us", "measured_saved_us"))
 
 
 def add_counters(connection: Connection, amounts: Mapping[str, float]) -> None:

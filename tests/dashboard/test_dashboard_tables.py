@@ -122,7 +122,7 @@ def test_hit_rate_follows_the_window_and_metrics_count_all_time(database_url):
         )
     client = client_of()
     hour, day = (client.get(f"/api/overview?window={w}").json()["lookups"] for w in ("1h", "24h"))
-    assert (hour["hit_rate"], hour["saved_us"], day["hit_rate"]) == (0.75, 6, 0.375)
+    assert (hour["hit_rate"], hour["saved_us"]["simulated"], day["hit_rate"]) == (0.75, 6, 0.375)
     rates = [step["hit_rate"] for step in day["series"] if step["by_source"]]
     assert rates == [0, 0.75]
     samples = {

@@ -79,7 +79,8 @@ def test_the_budget_goes_to_the_costliest_kernel_and_totals_stay_apart():
     assert [kernel.timing for kernel in report.kernels] == ["simulated", "measured"]
     assert "--measure-budget" in report.device.unmeasured["rare"]
     assert report.timing == "mixed"
-    assert report.totals["measured"] == {"default_us": 8000, "time_us": 5000}
+    gains = {"gain": 1.6, "stock_gain": 1}
+    assert report.totals["measured"] == {"default_us": 8000, "time_us": 5000} | gains
     assert tune(*ops, measure=device, measure_budget=20, **QUICK).evaluations == 0
 
 

@@ -41,7 +41,8 @@ def test_the_time_comes_from_the_stored_blobs(tmp_path, op):
     workload, report = tuned(tmp_path, op)
     assert tilefwk.replay(workload, strict=True).time_us == report.time_us
     other = swap_launch(workload)
-    assert tilefwk.replay(workload, strict=True).time_us == other.time_us > report.time_us
+    (replayed,) = tilefwk.replay(workload, strict=True).kernels
+    assert replayed.time_us == other.time_us > report.time_us
 
 
 @EACH_KIND

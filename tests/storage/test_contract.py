@@ -87,7 +87,7 @@ def test_any_name_is_stored_found_and_given_back(database):
 def test_the_largest_counts_and_smallest_times_come_back_exactly(database, tmp_path):
     for _ in range(2):
         with database.writing() as connection:
-            add_lookups(connection, {"cache": (2**61 + 1, 1e-300)})
+            add_lookups(connection, {"cache": (2**61 + 1, 1e-300, 0.0)})
             queue_misses(connection, [Miss("b", "h", "n", "k", "s", 2**61 + 1, 1e30, {"op": {}})])
     assert inventory.count_lookups(database) == {"cache": 2**62 + 2}
     assert costliest_misses(database, 1)[0].count == 2**62 + 2

@@ -13,7 +13,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from tilefwk.base.errors import StoreError
-from tilefwk.cache.key import timing_of
+from tilefwk.cache.key import MEASURED, SIMULATED, timing_of
 from tilefwk.dashboard.inputs import Store
 from tilefwk.dashboard.overview import HIT
 from tilefwk.dashboard.schedules import read_regressions
@@ -78,11 +78,12 @@ def _lookups(database: Database) -> Iterator[Metric]:
     for source, count in counts.items():
         lookups.add_metric([source], count)
     yield lookups
-    yield CounterMetricFamily(
-        "tilefwk_saved_seconds",
-        "Time saved over the default tilings: simulated, except by measured entries.",
-        sum(row["saved_us"] for row in rows) / 1e6,
+    saved = CounterMetricFamily(
+        "tilefwk_saved_seconds", "Time saved over the default tilings.", labels=["timing"]
     )
+    for timing in (MEASURED, SIMULATED):
+        saved.add_metric([timing], sum(row[timing] for row in rows) / 1e6)
+    yield saved
     queued = count_queued_misses(database)
     yield GaugeMetricFamily("tilefwk_queued_misses", "Buckets of shapes that await tuning.", queued)
     named = CounterMetricFamily("tilefwk_counter", "Counted by servers.", labels=["name"])

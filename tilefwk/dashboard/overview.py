@@ -4,7 +4,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 
-from tilefwk.cache.key import MEASURED
+from tilefwk.cache.key import MEASURED, SIMULATED
 from tilefwk.dashboard.commands import misses_command, schedule_command
 from tilefwk.dashboard.runs import run_fields, schedule_name
 from tilefwk.dashboard.schedules import read_regressions, read_schedule_rows
@@ -15,7 +15,6 @@ from tilefwk.storage import browsing
 from tilefwk.storage.browsing import Fields, Listing
 from tilefwk.storage.database import Database
 from tilefwk.storage.inventory import count_queued_misses
-from tilefwk.storage.runs import WITH_FAILURES
 from tilefwk.storage.usage import read_counters
 from tilefwk.upkeep.states import STALE, UNKNOWN, EntryStates
 
@@ -73,7 +72,7 @@ def _failures(database: Database, schedules: Collection[str]) -> list[Fields]:
     shown, told = [], ""
     # A schedule's run repeats the problems of its tunes, so it speaks for them.
     for run in map(run_fields, sorted(runs, key=lambda each: not schedule_name(each))):
-        causes = run["problems"] if run["status"] == WITH_FAILURES else [run["error"]]
+        causes = run["problems"] or [run["error"]]
         if not all(cause and cause in told for cause in causes):
             shown.append(run)
             told += "\n".join([run["error"] or "", *run["problems"], ""])
@@ -110,10 +109,10 @@ def _lookups(database: Database, window: str) -> Fields:
 
 def _tally(rows: Iterable[Fields]) -> Fields:
     """A pinned tiling is neither a hit nor a miss."""
-    counts, saved_us = Counter[str](), 0.0
+    counts, saved_us = Counter[str](), dict.fromkeys((MEASURED, SIMULATED), 0.0)
     for row in rows:
         counts[row["source"]] += row["count"]
-        saved_us += row["saved_us"]
+        saved_us = {timing: so_far + row[timing] for timing, so_far in saved_us.items()}
     asked = counts[HIT] + sum(counts[source] for source in MISSES)
     return {
         "by_source": dict(counts),

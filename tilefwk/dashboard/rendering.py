@@ -16,7 +16,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from tilefwk.report import table, text
+from tilefwk.report.advice_view import ready_actions, saving_text
 from tilefwk.report.notes import total_gain_text
+from tilefwk.serving.plans.advice import Advice
 from tilefwk.serving.plans.routes import ROUTES
 
 PLOTLY_SCRIPT = files("plotly") / "package_data" / "plotly.min.js"
@@ -92,6 +94,8 @@ _environment = Environment(
 )
 _environment.globals |= {
     "table": table,
+    "ready_actions": ready_actions,
+    "saving_text": saving_text,
     "total_gain_text": total_gain_text,
     "range_text": text.range_text,
     "ratio_text": text.ratio_text,
@@ -101,6 +105,7 @@ _environment.globals |= {
     "all_routes": ROUTES,
 }
 _environment.filters |= {
+    "advice": lambda stored: [Advice(**each) for each in stored or ()],
     "us": text.time_text,
     "tiling": text.tiling_text,
     "counted": text.counted,

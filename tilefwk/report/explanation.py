@@ -43,7 +43,7 @@ def explain_kernel(
 ) -> Explanation:
     default, chosen = anatomy_of(plan.default, plan.default_us), anatomy_of(plan, plan.time_us)
     reasons = [_verdict(result, plan.is_default), *filter(None, [result.apply_note])]
-    reasons += result.caveats
+    reasons += [*result.caveats, *(f"Assumed: {each}." for each in result.assumed)]
     if plan.entry and plan.entry.stand_in:
         other = "first config that works" if configs else "nearest that ran"
         reasons.append(f"The first default failed to run, so the {other} stands in for it.")

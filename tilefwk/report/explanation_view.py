@@ -49,7 +49,7 @@ def kernel_view(explanation: Explanation) -> Iterator[RenderableType]:
     if explanation.order:
         yield wrapped(f"The new order: {', '.join(map(str, explanation.order))}")
     if explanation.baseline == "stand-in":
-        yield wrapped(f"The baseline is no vendor's: {stand_in_note(explanation.kind)}")
+        yield wrapped(f"Note that {stand_in_note(explanation.kind)}")
     if explanation.chosen.core_us:
         yield ""
         yield from _loads(sides)

@@ -2,9 +2,10 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
-from rich.console import RenderableType
+from rich.console import Console, RenderableType
 
 from tilefwk.report.advice_view import action_lines, advice_view, ready_actions
 from tilefwk.report.notes import Note, notes_of, total_text, verdict_of
@@ -13,9 +14,8 @@ from tilefwk.report.text import counted, printable, time_text, wrapped
 from tilefwk.serving.plans.results import KernelResult, Report
 from tilefwk.serving.plans.routes import STOCK_ROUTES
 
-_SCREEN_LINES = 24  # for a pipe, which has no height
-_LEAST_ROWS, _MOST_ROWS = 3, 10
-_LINES_AROUND_ROWS = 6  # the heading, the table's head, what it leaves out, and the next prompt
+_PIPE_COLUMNS, _PIPE_LINES = 1000, 24  # a pipe has no size, and breaks no line
+_LEAST_ROWS, _ENOUGH_ROWS, _MOST_ROWS = 3, 5, 10
 _MOST_ACTIONS = 3
 _MOST_TOTALS = 4
 _MOST_NOTE_LINES = 4
@@ -28,23 +28,40 @@ _SHOWS_ALL = "(--top 0 shows all)"
 
 def summary(
     report: Report, *, top: int | None = None, following: Sequence[str] = ()
-) -> Iterator[RenderableType]:
+) -> list[RenderableType]:
     """Show the largest kernels, what to apply and the verdict. `following` are commands to suggest.
 
     `top` is the number of kernels; 0 shows everything, and None what fits one screen.
     """
-    is_whole = top == 0
-    words = list(_all_words(report) if is_whole else _few_words(report))
-    words += [printable(f"Next: {command}") for command in following]
-    words.append(wrapped(verdict_of(report)))
-    if top is None:
-        taken = [*words, wrapped(" ".join(marks(report.rows[:_MOST_ROWS])))]
-        screen_lines = shutil.get_terminal_size((0, _SCREEN_LINES)).lines
-        free_lines = screen_lines - _LINES_AROUND_ROWS - sum(t.count("\n") + 1 for t in taken)
-        top = min(max(free_lines, _LEAST_ROWS), _MOST_ROWS)
-    yield _heading(report)
-    yield from _table(report.rows, RESULT_COLUMNS, top, explains=is_whole)
-    yield from words
+    ending = [*(printable(f"Next: {each}") for each in following), wrapped(verdict_of(report))]
+    notes = notes_of(report)
+
+    def view(rows: int, words: Iterable[str]) -> list[RenderableType]:
+        table = _table(report.rows, RESULT_COLUMNS, rows, explains=not rows)
+        return [_heading(report), *table, *words, *ending]
+
+    if top is not None:
+        return view(top, _few_words(report, notes) if top else _all_words(report, notes))
+    # Rows give way first; then blank lines, and all but the first line of each note.
+    shorter = [replace(note, urgent_lines=min(note.urgent_lines, 1)) for note in notes]
+    tight = [line for line in _few_words(report, shorter) if line]
+    for words, least_rows in (
+        (list(_few_words(report, notes)), _ENOUGH_ROWS),
+        (tight, _LEAST_ROWS),
+    ):
+        rows = _MOST_ROWS
+        while (extra := _lines_too_many(parts := view(rows, words))) > 0 and rows > least_rows:
+            rows = max(rows - (extra + 1) // 2, least_rows)  # a row may take two lines
+        if extra <= 0:
+            break
+    return parts
+
+
+def _lines_too_many(parts: Sequence[RenderableType]) -> int:
+    """Count the lines that do not fit one screen, with a line left for the next prompt."""
+    columns, lines = shutil.get_terminal_size((_PIPE_COLUMNS, _PIPE_LINES))
+    console = Console(width=columns, markup=False, highlight=False, emoji=False)
+    return sum(len(console.render_lines(part, pad=False)) or 1 for part in parts) + 1 - lines
 
 
 def overview(report: Report, top: int) -> Iterator[RenderableType]:
@@ -85,8 +102,7 @@ def _table(
     yield from map(wrapped, legend(shown, keys) if explains else [" ".join(marks(shown))])
 
 
-def _few_words(report: Report) -> Iterator[str]:
-    notes = notes_of(report)
+def _few_words(report: Report, notes: Sequence[Note]) -> Iterator[str]:
     hints = [note.hint for note in notes if note.hint]
     for note in notes:
         if most := note.urgent_lines:
@@ -101,15 +117,15 @@ def _few_words(report: Report) -> Iterator[str]:
     if hints:
         yield wrapped(f"Also: {', '.join(hints)} {_SHOWS_ALL}.")
     if actions:
-        yield "\nWhat to apply:"
+        yield from ("", "What to apply:")
     for number, action in enumerate(actions[:shown], 1):
         yield from action_lines(number, action, is_brief=True)
     yield ""
     yield from (wrapped(total_text(total)) for total in totals[:_MOST_TOTALS])
 
 
-def _all_words(report: Report) -> Iterator[str]:
-    yield from _notes(notes_of(report), None)
+def _all_words(report: Report, notes: Sequence[Note]) -> Iterator[str]:
+    yield from _notes(notes, None)
     if actions := ready_actions(report.advice):
         yield from ("", "What to apply:")
         yield from advice_view(actions, show_all=True)

@@ -14,7 +14,7 @@ from tilefwk.serving.plans.kernel import UNCHANGED
 from tilefwk.serving.plans.results import KernelResult
 
 _WIDEST_PROSE = 120
-_NARROWEST_NAME = 20  # a shape such as 4096x1024x151936 fits on a line
+_NARROWEST_NAME = 32  # a name such as MatMul bf16 4096x1024x151936 fits on a line
 
 
 def printable(text: str) -> str:
@@ -91,7 +91,7 @@ def ratio_text(time_us: float, bound_us: float) -> str:
 def stand_in_note(kind: str) -> str:
     if not kind_named(kind).record.has_model:
         return "the middle of its values stands in for a custom kernel's `default`."
-    return "our rule stands in for the vendor's unpublished default."
+    return "the default is our stand-in for the vendor's."
 
 
 def tiling_text(tiling: Mapping[str, object]) -> str:

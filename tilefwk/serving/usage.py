@@ -10,11 +10,12 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tilefwk.base.errors import InputError, StoreError
-from tilefwk.cache.key import MEASURED, canonical_json, digest
+from tilefwk.cache.key import MEASURED, SIMULATED, canonical_json, digest
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.target import Target
 from tilefwk.serving.plans.composite import Plan, unserved
-from tilefwk.serving.plans.kernel import MISSES
+from tilefwk.serving.plans.gains import is_tie
+from tilefwk.serving.plans.kernel import MISSES, KernelPlan
 from tilefwk.serving.toolchains import ToolchainCheck
 from tilefwk.storage.changes import read_revision
 from tilefwk.storage.database import SHORT_WAIT_SECONDS, Database
@@ -24,6 +25,7 @@ from tilefwk.storage.usage import MAX_QUEUED_BUCKETS, Miss, add_counters, add_lo
 MAX_WAITING = 20_000  # distinct lookups between two turns; further ones are counted, not queued
 MAX_COUNTERS = 1000
 _LONGEST_NAME = 100
+_TIMINGS = (SIMULATED, MEASURED)
 _BUCKETS_PER_DOUBLING = 2
 _WORK_SECONDS = 0.001  # between pauses; the interpreter by itself would let a lookup wait 5 ms
 _BACKLOG = 4000  # tallies at which there are no more pauses
@@ -47,10 +49,25 @@ class Tally:
 
     def __init__(self, op: Op, target: Target, plan: Plan, count: int = 0) -> None:
         self.op, self.target, self.count = op, target, count
-        self.key, self.source, self.saved_us = plan.key, plan.source, plan.saved_us
+        self.key, self.source, self.saved_us = plan.key, plan.source, _savings_us(plan)
         self.unmeasured = self.source in MISSES or (
             self.source == "cache" and plan.timing != MEASURED
         )
+
+
+def _savings_us(plan: Plan) -> tuple[float, float]:
+    """Give what a launch saves, simulated and measured. A tie or a lost route saves nothing."""
+    simulated_us = measured_us = 0.0
+    for each in [plan] if isinstance(plan, KernelPlan) else plan.children:
+        if not each.saved_us or each.apply == "none":
+            continue
+        if (entry := each.entry) and is_tie(entry.default_us, entry.time_us, entry.simulated_range):
+            continue
+        if each.timing == MEASURED:
+            measured_us += each.saved_us
+        else:
+            simulated_us += each.saved_us
+    return simulated_us, measured_us
 
 
 @dataclass(slots=True)
@@ -71,7 +88,7 @@ class UsageWriter:
         self._waiting: deque[Tally] = deque()
         self._counters: dict[str, float] = {}
         self._counts: Counter[str] = Counter()
-        self._saved_us: dict[str, float] = defaultdict(float)
+        self._saved_us: dict[tuple[str, str], float] = defaultdict(float)  # by source and timing
         self._missed: dict[Bucket, _Missed] = {}
         self._default_us: dict[Bucket, float] = {}
         self._toolchains = ToolchainCheck(database)
@@ -147,7 +164,8 @@ class UsageWriter:
     def _add_up(self, tally: Tally) -> int:
         count, tally.count = tally.count, 0
         self._counts[tally.source] += count
-        self._saved_us[tally.source] += count * tally.op.count * tally.saved_us
+        for timing, saved_us in zip(_TIMINGS, tally.saved_us, strict=True):
+            self._saved_us[tally.source, timing] += count * tally.op.count * saved_us
         return count
 
     def _missed_like(self, tally: Tally) -> _Missed:
@@ -175,7 +193,14 @@ class UsageWriter:
         self.gather()
         self._toolchains.check()
         counts, saved_us = self._counts.copy(), dict(self._saved_us)
-        by_source = {each: (counts[each], saved_us.get(each, 0.0)) for each in +counts}
+        by_source = {
+            each: (
+                counts[each],
+                saved_us.get((each, SIMULATED), 0.0),
+                saved_us.get((each, MEASURED), 0.0),
+            )
+            for each in +counts
+        }
         counters = {name: amount for name, amount in self._counters.copy().items() if amount}
         if self._database.read_only or not (by_source or counters):
             return
@@ -189,8 +214,9 @@ class UsageWriter:
         rest_seconds = min(_REST_PER_WRITE * (time.monotonic() - locked_at), _LONGEST_REST_SECONDS)
         self._due_at = locked_at + rest_seconds
         self._missed.clear()
-        for source, (count, source_us) in by_source.items():
+        for source, (count, *parts_us) in by_source.items():
             self._counts[source] -= count
-            self._saved_us[source] -= source_us
+            for timing, part_us in zip(_TIMINGS, parts_us, strict=True):
+                self._saved_us[source, timing] -= part_us
         for name, amount in counters.items():
             self._counters[name] -= amount

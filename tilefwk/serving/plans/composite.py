@@ -68,10 +68,6 @@ class CompositePlan:
         return max(needed - {"none"}, key=get_args(Apply).index, default="none")
 
     @property
-    def saved_us(self) -> float:
-        return sum(child.saved_us for child in self.children)
-
-    @property
     def reported(self) -> "CompositePlan":
         return self
 
