@@ -217,9 +217,11 @@ class Database:
         return None
 
     def _find_schema(self) -> bool:
-        """Starts afresh after a fork, and once the file has been removed or replaced."""
+        """Say whether it has today's format. A fork or a replaced file gets new connections."""
         if (now := (os.getpid(), self._inode())) != (self._opened_by, self._opened_inode):
+            copy = self._copy if now[1] == self._opened_inode else None  # a child shares it
             self.close()
+            self._copy = copy
             self._opened_by, self._opened_inode = now
         if self._has_schema:
             return True

@@ -1,6 +1,7 @@
 """A store that several releases share: only a job that stores results upgrades it, and says so."""
 
 import json
+import multiprocessing
 import socket
 import threading
 from contextlib import contextmanager, suppress
@@ -56,6 +57,24 @@ def test_lookups_are_served_from_an_older_store_and_change_nothing(fixture, data
         wait_until(lambda: caplog.text)
     assert "tilefwk cache upgrade" in only_line(caplog.text)
     assert contents(database_url) == before
+
+
+def test_forked_workers_follow_an_older_store_as_it_changes(database_url):
+    restore_store(OLD, database_url)
+    kept, removed = tilefwk.load(MEASURED).ops[1:3]
+
+    def work():
+        assert cache.lookup(kept, "910B2").timing == "measured"
+        assert cache.lookup(removed, "910B2").timing == "measured"
+        sql(database_url, "DELETE FROM tilefwk_entries WHERE kind = 'attention'")
+        sql(database_url, "UPDATE tilefwk_revision SET number = number + 5")
+        wait_until(lambda: cache.lookup(removed, "910B2").source == "default")
+        assert cache.lookup(kept, "910B2").timing == "measured"
+
+    with tilefwk.open_cache(toolchain="old", read_only=True) as cache:
+        (worker := multiprocessing.get_context("fork").Process(target=work)).start()
+        worker.join()
+    assert worker.exitcode == 0
 
 
 def test_nor_does_any_command_that_stores_no_results(old_file, tmp_path):
