@@ -9,6 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from cachetools import FIFOCache
+
 from tilefwk.base.errors import InputError, StoreError
 from tilefwk.cache.key import MEASURED, SIMULATED, canonical_json, digest
 from tilefwk.kinds.record import Op
@@ -90,7 +92,7 @@ class UsageWriter:
         self._counts: Counter[str] = Counter()
         self._saved_us: dict[tuple[str, str], float] = defaultdict(float)  # by source and timing
         self._missed: dict[Bucket, _Missed] = {}
-        self._default_us: dict[Bucket, float] = {}
+        self._default_us: FIFOCache[Bucket, float] = FIFOCache(MAX_QUEUED_BUCKETS)
         self._toolchains = ToolchainCheck(database)
         self._due_at = self._failed_at = -math.inf
         self._stuck: tuple[object, float] | None = None  # what others had written, and when
@@ -181,8 +183,6 @@ class UsageWriter:
     def _time_us(self, bucket: Bucket, tally: Tally) -> float:
         """A simulation takes the interpreter from the lookups, so a bucket gets only one."""
         if bucket not in self._default_us:
-            if len(self._default_us) >= MAX_QUEUED_BUCKETS:
-                self._default_us.clear()
             plan = unserved(tally.op, tally.target)
             time_us = plan.default_us if plan.is_timed else tally.op.measured_us
             self._default_us[bucket] = time_us or 0.0
