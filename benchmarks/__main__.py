@@ -29,6 +29,7 @@ PARTS = {
     "parallel": "commands:parallel",
     "waiting": "commands:waiting",
     "scaling": "scaling:run_all",
+    "ranks": "scaling:ranks",
     "quality": "search_quality:quality",
     "warm": "device_runs:warm_starts",
     "misleading": "device_runs:misleading_shapes",

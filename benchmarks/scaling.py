@@ -1,5 +1,6 @@
 """Ten times the kernels, the profile rows or the context length."""
 
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,14 +18,32 @@ def estimate_kernels(folder: Path, count: int) -> Finished:
     return run(TILEFWK, "estimate", write_workload(folder / "ops.json", distinct_kernels(count)))
 
 
-def estimate_rows(folder: Path, count: int) -> Finished:
-    """p01's rows over and over, as in a profile of many steps."""
+def write_rows(folder: Path, count: int) -> Path:
+    """Write p01's rows over and over, as in a profile of many steps."""
     header, *rows = P01.read_text().splitlines(keepends=True)
     path = folder / "kernel_details.csv"
     with path.open("w") as file:
         file.write(header)
         file.writelines(rows[index % len(rows)] for index in range(count))
-    return run(TILEFWK, "estimate", path, "--soc", SOC)
+    return path
+
+
+def estimate_rows(folder: Path, count: int) -> Finished:
+    return run(TILEFWK, "estimate", write_rows(folder, count), "--soc", SOC)
+
+
+def ranks() -> Iterator[Row]:
+    with TemporaryDirectory() as name:
+        folders = [Path(name, f"rank{rank}") for rank in range(16)]
+        for folder in folders:
+            folder.mkdir()
+        first = write_rows(folders[0], 250_000)
+        for folder in folders[1:]:
+            shutil.copyfile(first, folder / first.name)
+        one, sixteen = (run(TILEFWK, "explain", each, "--soc", SOC) for each in (first, name))
+    peaks = f"{sixteen.peak_bytes / 1e6:.0f} MB / {one.peak_bytes / 1e6:.0f} MB"
+    what = "Peak memory of `explain` on 16 ranks of 250,000 rows / on one"
+    yield Row(what, peaks, sixteen.peak_bytes / one.peak_bytes, at_most=2)
 
 
 def tune_context(folder: Path, tokens: int) -> Finished:

@@ -1,9 +1,8 @@
 """The runs of schedules, and dropping old history."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from sqlalchemy import Text, cast, delete, func, select, update
+from sqlalchemy import ColumnElement, Connection, Text, cast, delete, func, select, update
 
 from tilefwk.storage.database import Database
 from tilefwk.storage.recordings import drop_recordings
@@ -17,20 +16,22 @@ def command_of(schedule_name: str) -> str:
     return f"schedule {schedule_name}"
 
 
-def last_run(database: Database, schedule_name: str) -> RunRecord | None:
-    found = read_runs(database, runs.c.command == command_of(schedule_name), most=1)
-    return found[0] if found else None
+def last_run(
+    database: Database, schedule_name: str, added_at: float, *conditions: ColumnElement[bool]
+) -> RunRecord | None:
+    """Return its newest run. Those from before it was added were another schedule's."""
+    own = (runs.c.command == command_of(schedule_name), runs.c.started_at >= added_at)
+    return next(iter(read_runs(database, *own, *conditions, most=1)), None)
 
 
-def last_summary(database: Database, schedule_name: str, input_name: str) -> dict[str, Any]:
-    same = (runs.c.command == command_of(schedule_name), runs.c.input == input_name)
-    found = read_runs(database, *same, runs.c.summary.is_not(None), most=1)
-    return found[0].summary if found else {}
+def drop_alarm_history(connection: Connection, run: RunRecord) -> None:
+    """Remove a run's copy of the profiles' times, which is large, once a newer run has one."""
+    summary = {key: value for key, value in run.summary.items() if key != "history"}
+    connection.execute(update(runs).where(runs.c.id == run.id).values(summary=summary))
 
 
-def last_finished_run(database: Database, schedule_name: str) -> RunRecord | None:
-    same = runs.c.command == command_of(schedule_name)
-    return next(iter(read_runs(database, same, runs.c.summary.is_not(None), most=1)), None)
+def last_finished_run(database: Database, schedule_name: str, added_at: float) -> RunRecord | None:
+    return last_run(database, schedule_name, added_at, runs.c.summary.is_not(None))
 
 
 def tunes_within(database: Database, run: RunRecord) -> Sequence[RunRecord]:

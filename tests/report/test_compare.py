@@ -13,7 +13,7 @@ from support.cli import ADD, MATMUL, run, run_json, write_ops
 from support.profiles import csv_text, row, step
 from support.reference import shared
 from tilefwk.report.comparison import compare, compare_workloads
-from tilefwk.report.spending import Spending, Spent
+from tilefwk.report.spending import Slice, Spending, Spent
 from tilefwk.schedules.definitions import Schedule, TuneJob
 from tilefwk.schedules.jobs import run_schedule
 from tilefwk.schedules.triggers import parse_trigger
@@ -115,7 +115,7 @@ SIDES = st.dictionaries(st.sampled_from("abcde"), st.tuples(st.integers(1, 9), s
 def test_the_kernels_changes_add_up_to_the_totals(old, new, old_steps, new_steps):
     def spending(side, steps):
         kernels = {name: Spent(name, "kernel", *figures) for name, figures in side.items()}
-        return Spending("", "measured", kernels, steps)
+        return Spending("", "measured", (Slice(kernels, steps),))
 
     comparison = compare(spending(old, old_steps), spending(new, new_steps))
     changes = [each.change_us for each in comparison.kernels]
@@ -151,9 +151,9 @@ def test_profiles_need_no_chip_and_differing_chips_are_named(tmp_path):
     new = saved(tmp_path / "new.csv", slowed(step(), "Sigmoid", 3))
     assert run_json("compare", old, new)["change_us"] == pytest.approx(200.25)
     first, second = (write_ops(tmp_path, [MATMUL], soc, name=soc) for soc in ("910B2", "910B4"))
-    loaded = load_to_compare((old, second), None, None)
+    loaded = load_to_compare((old, second), None, {})
     assert [each.chip.name for each in loaded] == ["Ascend910B4"] * 2
-    loaded = load_to_compare((first, second), None, None)
+    loaded = load_to_compare((first, second), None, {})
     assert "chips differ" in compare_workloads(*loaded, resolve_setup(None, None)).notes[0]
 
 

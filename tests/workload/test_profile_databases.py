@@ -54,11 +54,15 @@ def test_a_collective_that_is_listed_twice_counts_once(tmp_path, order):
         assert workload.profile.total_us == 1520.5
 
 
-def test_of_several_devices_the_first_is_read_and_the_others_are_named(tmp_path, caplog):
+def test_of_several_devices_each_is_a_rank(tmp_path, caplog):
     rows = [each | {"Device_id": device} for device in "05" for each in step()]
     for workload in both(tmp_path, rows):
-        assert (workload.profile.total_us, workload.skipped[-1].count) == (1520.5, 6)
-    assert caplog.text.count("holds 2 devices: only device 0 is read, and not 5") == 2
+        assert workload.profile.total_us == 2 * 1520.5
+        assert [(each.rank, each.compute_us) for each in workload.profile.ranks] == [
+            (0, 1400.5),
+            (5, 1400.5),
+        ]
+    assert not caplog.text
 
 
 def test_reading_leaves_the_folder_as_it_was(tmp_path):

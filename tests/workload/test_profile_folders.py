@@ -24,13 +24,15 @@ def folder_of(root, *names):
         ("kernel_details.csv", "a/b/c/d/e/f/g/h/kernel_details.csv"),
         ("kernel_details.csv", "older/op_summary_1.csv"),
         ("kernel_details.csv", "old_Kernel_Details.CSV"),
-        (f"rank0/{DETAILS}", f"rank0/{SUMMARY}", f"rank1/{SUMMARY}"),
-        (f"rank0/{DETAILS}", "rank1/ASCEND_PROFILER_OUTPUT/ascend_pytorch_profiler_1.db"),
+        (f"run0/{DETAILS}", f"run0/{SUMMARY}", f"run1/{SUMMARY}"),
+        (f"rank1/{DETAILS}", "other/ASCEND_PROFILER_OUTPUT/ascend_pytorch_profiler_1.db"),
         (DETAILS, SUMMARY, "PROF_2/msprof_2.db"),
     ],
 )
 def test_two_runs_are_refused(tmp_path, names):
-    with pytest.raises(InputError, match="the folder holds 2 profiles; name one of them"):
+    with pytest.raises(
+        InputError, match="the folder holds 2 profiles that are not the ranks of one"
+    ):
         load(folder_of(tmp_path, *names), "910B2")
 
 

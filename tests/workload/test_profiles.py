@@ -239,8 +239,7 @@ def test_the_output_folder_is_an_input(read, tmp_path):
         workload = read(step(), name=f"rank{rank}/ASCEND_PROFILER_OUTPUT/kernel_details.csv")
     read(step()[:1], name="rank1/op_summary_1.csv")
     assert load(tmp_path / "rank1", "910B2") == workload
-    with pytest.raises(InputError, match="holds 2 profiles; name one of them: rank0"):
-        load(tmp_path, "910B2")
+    assert [each.rank for each in load(tmp_path, "910B2").profile.ranks] == [0, 1]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Limits on input, well above real use. Past them tilefwk refuses at once instead of hanging."""
 
 MAX_PROFILE_BYTES = 2 * 2**30  # a million profile rows take about 350 MB
+MAX_PROFILE_RANKS = 512  # each may keep a temporary file open
 MAX_PROFILE_FOLDERS = 20_000  # searched for a profile; one run has about twenty
 MAX_WORKLOAD_BYTES = 32 * 2**20
 MAX_SCRIPT_BYTES = 2**20

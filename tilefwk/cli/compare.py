@@ -23,7 +23,7 @@ def compare(
         str | None, options.described("PERCENT", "Exit with 4 if the total grew by more.")
     ] = None,
     steps: Annotated[
-        str | None, options.described("OLD,NEW", "The steps in each, where a file does not say.")
+        str | None, options.described("OLD,NEW", "The steps in each, where the rows do not show.")
     ] = None,
     soc: options.Soc = None,
     assignments: options.Set = None,
@@ -50,9 +50,13 @@ def compare(
         print_json(comparison.to_json())
     else:
         show(comparison_view(comparison, top))
+    if limit is not None and comparison.needs_steps:
+        problem = "the rows do not show how many steps each input holds, and their launches differ"
+        raise InputError(problem, "give the numbers as --steps OLD,NEW", "--fail-above")
     if limit is not None and comparison.grew_by_more_than(limit):
         worst = max(comparison.kernels, key=lambda kernel: kernel.change_us)
-        raise RegressionError(f"the total grew by more than {limit:g}%, most of all {worst.name}")
+        total = f"the total of {comparison.subject}" if comparison.subject else "the total"
+        raise RegressionError(f"{total} grew by more than {limit:g}%, most of all {worst.name}")
 
 
 def _percent(text: str) -> float:

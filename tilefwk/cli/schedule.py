@@ -120,11 +120,15 @@ def list_command(as_json: options.Json = False) -> None:
     """
     from tilefwk.flows.schedule_status import schedule_statuses
     from tilefwk.report.text import add_row, new_table
+    from tilefwk.schedules.definitions import added_at
     from tilefwk.storage.database import Database
     from tilefwk.storage.schedule_runs import last_run
 
     with Database(read_only=True) as database:
-        found = [(status, last_run(database, status.name)) for status in schedule_statuses()]
+        found = [
+            (status, last_run(database, status.name, added_at(status.name)))
+            for status in schedule_statuses()
+        ]
     if as_json:
         listed = [asdict(status) | {"last_run": run and asdict(run)} for status, run in found]
         print_json({"schedules": listed})

@@ -4,7 +4,7 @@ from tilefwk.base.errors import InputError
 from tilefwk.dashboard.commands import schedule_command
 from tilefwk.dashboard.runs import run_fields
 from tilefwk.flows.schedule_status import schedule_statuses
-from tilefwk.schedules.definitions import MissesJob, read_schedule, schedule_names
+from tilefwk.schedules.definitions import MissesJob, added_at, read_schedule, schedule_names
 from tilefwk.storage.browsing import Fields
 from tilefwk.storage.database import Database
 from tilefwk.storage.schedule_runs import last_finished_run, last_run
@@ -22,7 +22,7 @@ def read_schedule_rows(database: Database) -> tuple[list[Fields], list[Fields]]:
     rows = []
     jobs = {each.name: each.job for each in schedules}
     for status in schedule_statuses(schedules):
-        run = last_run(database, status.name)
+        run = last_run(database, status.name, added_at(status.name))
         job = jobs[status.name]
         # One that measures leaves the misses of other chips and toolchains alone.
         tunes_all = isinstance(job, MissesJob) and not (job.measure or job.on_device)
@@ -34,7 +34,7 @@ def read_schedule_rows(database: Database) -> tuple[list[Fields], list[Fields]]:
 
 def read_regressions(database: Database) -> list[Fields]:
     """A finding stands until its schedule meets another profile, or is removed."""
-    runs = ((name, last_finished_run(database, name)) for name in schedule_names())
+    runs = ((name, last_finished_run(database, name, added_at(name))) for name in schedule_names())
     return [
         each | {"schedule": name, "run_id": run.id}
         for name, run in runs

@@ -19,7 +19,7 @@ Dtype = Annotated[str, BeforeValidator(parse_dtype)]
 Size = Annotated[StrictInt, Field(ge=0, le=MAX_ELEMENTS)]
 PositiveSize = Annotated[StrictInt, Field(ge=1, le=MAX_ELEMENTS)]
 
-BOOKKEEPING = frozenset({"name", "step", "count", "measured_us", "assumed"})
+BOOKKEEPING = frozenset({"name", "step", "count", "measured_us", "work_share", "assumed"})
 """The fields that say where an op came from. Every other field is part of its hash."""
 
 _FOREIGN_KEYS = {
@@ -62,6 +62,7 @@ class Op(BaseModel):
     l2: Literal["cold", "warm"] = "cold"
     tiling: dict[str, StrictInt | str] | None = None
     measured_us: Annotated[float, Field(ge=0, le=MAX_MEASURED_US)] | None = None
+    work_share: Annotated[float, Field(gt=0, le=1)] = 1.0  # of what its shapes hold, as guessed
     assumed: tuple[str, ...] = ()  # what a reader had to guess, in words
 
     @classmethod

@@ -1,16 +1,18 @@
 """What changed between two profiles or workloads."""
 
 import math
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from tilefwk.cache.key import MEASURED
 from tilefwk.report.spending import (
     Part,
+    Slice,
     Spending,
     Spent,
     is_measured,
+    merged,
     simulated_spending,
     spending_by_op,
     spending_by_row,
@@ -21,7 +23,8 @@ from tilefwk.workload.record import WallClock
 
 _SAME_SHARE = 1e-9  # sums in another order, or over more steps, differ by this much
 _LEAST_KERNELS_FOR_A_PATTERN = 5
-_PATTERN_SHARE = 0.8
+_LEAST_COMMON_SHARE = 0.2  # of the old time, in kernels that still run
+_NEAR_THE_WORST = 0.8
 
 
 @dataclass(frozen=True)
@@ -40,10 +43,25 @@ class KernelChange:
 
 
 @dataclass(frozen=True)
+class SliceChange:
+    """The totals of one rank in one kind of step."""
+
+    rank: int
+    phase: str
+    old_us: float
+    new_us: float
+    change_percent: float | None
+
+
+@dataclass(frozen=True)
 class Comparison:
+    """Its figures are those of the rank and the kind of step that grew most."""
+
     old: str
     new: str
     timing: str  # of both sides alike
+    rank: int
+    phase: str
     old_steps: int | None
     new_steps: int | None
     is_per_step: bool  # every time and count is then of one step
@@ -54,10 +72,24 @@ class Comparison:
     old_wall_clock: WallClock | None
     new_wall_clock: WallClock | None
     kernels: tuple[KernelChange, ...]  # the largest change first, in either direction
-    notes: tuple[str, ...]
+    needs_steps: bool  # the sides may hold different numbers of steps, so no total can be judged
+    is_same_work: bool  # else it looks like another model or batch, or a part of a profile
+    slices: tuple[SliceChange, ...] = ()  # all that were compared
+    notes: tuple[str, ...] = ()
+
+    @property
+    def subject(self) -> str:
+        """The rank and the kind of step, where there are several."""
+        rank = f"rank {self.rank}" * (len({each.rank for each in self.slices}) > 1)
+        phase = self.phase * (len({each.phase for each in self.slices}) > 1)
+        return " of ".join(filter(None, (phase, rank)))
 
     def grew_by_more_than(self, percent: float) -> bool:
-        return self.change_us > self.old_us * percent / 100
+        """Whether any rank did, in any kind of step."""
+        return any(
+            _difference(each.old_us, each.new_us) > each.old_us * percent / 100
+            for each in self.slices
+        )
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -76,35 +108,124 @@ def compare_workloads(
         spending = simulated_spending
         notes += dict.fromkeys(_simulation_notes(old, new))
     sides = [spending(each, setup.target_for(each)) for each in (old, new)]
+    if not (old.profile and new.profile) and old.profiled_ranks * new.profiled_ranks > 1:
+        notes.append("The figures are the mean of the ranks. Compare the profiles to see each one.")
     if steps:
-        sides = [replace(side, steps=count) for side, count in zip(sides, steps, strict=True)]
+        sides = [_with_steps(side, count) for side, count in zip(sides, steps, strict=True)]
     comparison = compare(*sides)
     return replace(comparison, notes=(*notes, *comparison.notes))
 
 
 def compare(old: Spending, new: Spending) -> Comparison:
-    is_per_step = bool(old.steps and new.steps and old.steps != new.steps)
-    if is_per_step:
-        old, new = old.of_one_step(), new.of_one_step()
+    """Compare each rank with itself, and each kind of step with its own kind."""
+    old_ranks, new_ranks = _by_rank(old), _by_rank(new)
+    notes = []
+    pairs = [(old_ranks[rank], slices) for rank, slices in new_ranks.items() if rank in old_ranks]
+    if len(old_ranks) != len(new_ranks):
+        notes.append(f"The number of ranks differs: {len(old_ranks)}, then {len(new_ranks)}.")
+    if unmatched := [slices for rank, slices in new_ranks.items() if rank not in old_ranks]:
+        slowest = max(old_ranks.values(), key=lambda slices: _joined(slices).total_us)
+        pairs += [(slowest, slices) for slices in unmatched]
+    found = [_compared(old, new, *sides) for pair in pairs for sides in _like_with_like(*pair)]
+    alike = {each.phase for each in found if each.is_same_work}
+    if alike and (
+        others := sorted({each.phase or "other" for each in found if each.phase not in alike})
+    ):
+        notes.append(f"The {' and '.join(others)} steps are left out: their batches differ.")
+        found = [each for each in found if each.phase in alike]
+    shown = _most_telling(found)
+    if shown.needs_steps:
+        notes.append(
+            "The rows do not show that the inputs hold as many steps of one kind. Give their "
+            "numbers of steps as --steps OLD,NEW."
+        )
+    slices = (
+        SliceChange(each.rank, each.phase, each.old_us, each.new_us, each.change_percent)
+        for each in found
+    )
+    return replace(shown, slices=tuple(slices), notes=tuple(notes))
+
+
+def _by_rank(spending: Spending) -> dict[int, list[Slice]]:
+    ranks: dict[int, list[Slice]] = {}
+    for each in spending.slices:
+        ranks.setdefault(each.rank, []).append(each)
+    return ranks
+
+
+def _with_steps(spending: Spending, steps: int) -> Spending:
+    slices = (replace(_joined(each), steps=steps) for each in _by_rank(spending).values())
+    return replace(spending, slices=tuple(slices))
+
+
+def _joined(slices: Sequence[Slice]) -> Slice:
+    kernels = merged(item for each in slices for item in each.kernels.items())
+    steps = sum(each.steps for each in slices) if all(each.steps for each in slices) else 0
+    return replace(slices[0], kernels=kernels, steps=steps, phase="")
+
+
+def _like_with_like(old: Sequence[Slice], new: Sequence[Slice]) -> list[tuple[Slice, Slice]]:
+    """Pair one rank's whole steps by their kind. Failing that, pair all its rows."""
+    olds, news = ({each.phase: each for each in side if each.steps} for side in (old, new))
+    if common := [(olds[phase], each) for phase, each in news.items() if phase in olds]:
+        return common
+    if olds and news and "" in olds | news:
+        return [(_joined(list(olds.values())), _joined(list(news.values())))]
+    if olds and news:  # prefill on one side, and decode on the other
+        return [(replace(_joined(old), steps=0), replace(_joined(new), steps=0))]
+    return [(_joined(old), _joined(new))]
+
+
+def _most_telling(found: Sequence[Comparison]) -> Comparison:
+    """Of those that grew most, return the cause: the other ranks grow by waiting for it."""
+
+    def growth(each: Comparison) -> float:
+        return each.change_us / (each.old_us or 1e-9)
+
+    def own_growth(each: Comparison) -> float:
+        own_us = sum(k.change_us for k in each.kernels if k.part != "communication")
+        return own_us / (each.old_us or 1e-9)
+
+    most = max(map(growth, found))
+    worst = [each for each in found if growth(each) >= min(most, _NEAR_THE_WORST * most)]
+    return max(worst, key=own_growth)
+
+
+def _compared(old_side: Spending, new_side: Spending, old: Slice, new: Slice) -> Comparison:
+    has_steps = bool(old.steps and new.steps)
+    if is_per_step := has_steps and old.steps != new.steps:
+        old, new = old.divided_by(old.steps), new.divided_by(new.steps)
     kernels = [
         _change_of(old.kernels.get(key), new.kernels.get(key)) for key in old.kernels | new.kernels
     ]
+    common = [each for each in kernels if each.old_count and each.new_count]
+    recounted = [each for each in common if _difference(each.old_count, each.new_count)]
+    launches = [sum(each.count for each in side.kernels.values()) for side in (old, new)]
+    counts_differ = 2 * len(recounted) >= len(common) if common else launches[0] != launches[1]
+    needs_steps = counts_differ and not has_steps and old_side.timing == MEASURED
+    common_us = sum(each.total_us for key, each in old.kernels.items() if key in new.kernels)
+    is_common = common_us >= _LEAST_COMMON_SHARE * old.total_us
+    # Where most of many kernels run another number of times a step, the model or the mix changed.
+    is_recounted = counts_differ and len(recounted) >= _LEAST_KERNELS_FOR_A_PATTERN
     change_us = _difference(old.total_us, new.total_us)
     return Comparison(
-        old.path,
-        new.path,
-        old.timing,
-        old.steps,
-        new.steps,
-        is_per_step,
-        old.total_us,
-        new.total_us,
-        change_us,
-        100 * change_us / old.total_us if old.total_us else None,
-        old.wall_clock,
-        new.wall_clock,
-        tuple(sorted(kernels, key=lambda each: -abs(each.change_us))),
-        () if old.steps and new.steps else tuple(_unnamed_steps(kernels)),
+        old=old_side.path,
+        new=new_side.path,
+        timing=old_side.timing,
+        rank=new.rank,
+        phase=new.phase,
+        old_steps=old.steps or None,
+        new_steps=new.steps or None,
+        is_per_step=is_per_step,
+        old_us=old.total_us,
+        new_us=new.total_us,
+        change_us=change_us,
+        change_percent=100 * change_us / old.total_us if old.total_us else None,
+        old_wall_clock=old.wall_clock,
+        new_wall_clock=new.wall_clock,
+        kernels=tuple(sorted(kernels, key=lambda each: -abs(each.change_us))),
+        needs_steps=needs_steps,
+        is_same_work=is_common and not needs_steps and not is_recounted,
     )
 
 
@@ -144,15 +265,3 @@ def _simulation_notes(old: Workload, new: Workload) -> Iterator[str]:
         if names := list(dict.fromkeys(left_out)):
             more = f" and {len(names) - 3} more" if names[3:] else ""
             yield f"{each.path}: nothing simulates {', '.join(names[:3])}{more}; they are left out."
-
-
-def _unnamed_steps(kernels: list[KernelChange]) -> Iterator[str]:
-    """A model with more layers looks the same, so this is said and not assumed."""
-    ratios = Counter(k.new_count / k.old_count for k in kernels if k.old_count and k.new_count)
-    for ratio, count in ratios.most_common(1):
-        least = max(_LEAST_KERNELS_FOR_A_PATTERN, _PATTERN_SHARE * ratios.total())
-        if ratio != 1 and count >= least:
-            yield (
-                f"Most kernels run {ratio:.3g} times as often. If the inputs hold different "
-                "numbers of steps, give them as --steps OLD,NEW."
-            )

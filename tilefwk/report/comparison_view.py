@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from rich.console import RenderableType
 
-from tilefwk.report.comparison import Comparison, KernelChange
+from tilefwk.report.comparison import Comparison, KernelChange, SliceChange
 from tilefwk.report.text import counted, table_of, time_text, wrapped
 from tilefwk.workload.record import WallClock
 
@@ -20,10 +20,17 @@ _WALL_CLOCK = {
 def comparison_view(comparison: Comparison, top: int) -> Iterator[RenderableType]:
     """`top` 0 shows every kernel that changed."""
     yield wrapped(headline(comparison))
+    steps = f"{comparison.old_steps} and {comparison.new_steps} {comparison.phase}".strip()
     if comparison.is_per_step:
-        steps = f"{comparison.old_steps} and {comparison.new_steps}"
         yield wrapped(f"The inputs hold {steps} steps, so all times and counts are of one step.")
+    elif comparison.old_steps and comparison.new_steps:
+        yield wrapped(f"Each input holds {counted(comparison.new_steps, 'step')}.")
     yield from map(wrapped, comparison.notes)
+    if comparison.subject:
+        yield wrapped(f"The figures are those of {comparison.subject}, which grew most.")
+        yield ""
+        slices = sorted(comparison.slices, key=lambda each: -(each.change_percent or 0.0))
+        yield table_of(list(map(_slice_cells, slices[: top or None])))
     if comparison.old_wall_clock and comparison.new_wall_clock:
         yield ""
         yield _wall_clock(comparison.old_wall_clock, comparison.new_wall_clock)
@@ -64,6 +71,16 @@ def _wall_clock(old: WallClock, new: WallClock) -> RenderableType:
             for name, old_us, new_us in parts
         ]
     )
+
+
+def _slice_cells(each: SliceChange) -> dict[str, str]:
+    return {
+        ">rank": str(each.rank),
+        "steps": each.phase,
+        ">old us": time_text(each.old_us),
+        ">new us": time_text(each.new_us),
+        ">change": "" if each.change_percent is None else f"{each.change_percent:+.2f}%",
+    }
 
 
 def _cells(kernel: KernelChange) -> dict[str, str]:

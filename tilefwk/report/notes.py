@@ -41,6 +41,9 @@ def notes_of(report: Report) -> list[Note]:
             Note(name, FACTS[name], fact.text.splitlines(), 2)
             for name, fact in report.facts.items()
         ),
+        Note(
+            "profile", "Profile", list(_profile_lines(report.profile)) if report.profile else (), 2
+        ),
         Note("caveats", "Caveat", _by_text((text, r) for r in rows for text in r.caveats), 3),
         Note("warnings", "Warning", [*report.warnings, *_doubts(rows)], 2),
         Note("tilings", "Tiling", list(_custom_tilings(rows)), 3),
@@ -123,6 +126,21 @@ def _device_lines(device: DeviceUse) -> Iterator[str]:
         yield f"{kernel}, {tiling_text(examples[kernel, reason])}{more}: {reason}"
 
 
+def _profile_lines(profile: ProfileSummary) -> Iterator[str]:
+    """Say what the profile holds, where that is more than one rank's one step."""
+    shown, ranks = profile.shown, profile.ranks
+    if ranks[1:]:
+        yield f"Counts are of all {len(ranks)} ranks. {profile.why_late or 'No rank is late.'}"
+    steps = [
+        f"{counted(each.steps, f'{each.name} step'.strip())} of "
+        f"{time_text(sum(each.totals_us) / each.steps)} us"
+        for each in shown.phases
+        if each.steps
+    ]
+    if shown.steps > 1:
+        yield f"It holds {' and '.join(steps)}, as sums of durations."
+
+
 def _skipped(report: Report) -> Note:
     profile = report.profile
     skipped_us = sum(each.measured_us for each in report.skipped)
@@ -146,7 +164,8 @@ def _skipped(report: Report) -> Note:
 def _share(reason: str, time_us: float, profile: ProfileSummary | None) -> str:
     if not profile or not time_us:
         return ""
-    if any(each.on_ai_core for each in profile.launches.groups if each.skip_reason == reason):
+    groups = (each for rank in profile.ranks for each in rank.groups)
+    if any(each.on_ai_core for each in groups if each.skip_reason == reason):
         return f" ({time_us / profile.ai_core_us:.1%} of AI-core time)"
     return f" ({time_us / profile.total_us:.1%} of all time)"
 

@@ -4,11 +4,9 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
-from pydantic import TypeAdapter
-
-from tilefwk.cache.key import MEASURED, SIMULATED, canonical_json
+from tilefwk.cache.key import MEASURED, SIMULATED, canonical_json, digest
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.target import Target
 from tilefwk.serving.plans.keys import function_key
@@ -30,29 +28,34 @@ class Spent:
 
 
 @dataclass(frozen=True)
-class Spending:
-    path: str
-    timing: str
-    kernels: dict[str, Spent]  # by op and shape
-    steps: int | None = None  # None where the input does not say
-    wall_clock: WallClock | None = None
+class Slice:
+    """What one rank spends in one kind of step."""
 
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Spending":
-        return TypeAdapter(cls).validate_python(fields)
+    kernels: dict[str, Spent]  # by op and shape
+    steps: int = 0  # 0 for rows that are not known to be whole steps
+    phase: str = ""  # prefill or decode, where that is known
+    rank: int = 0
+    wall_clock: WallClock | None = None  # only where these are all the rank's rows
 
     @property
     def total_us(self) -> float:
         return math.fsum(each.total_us for each in self.kernels.values())
 
-    def of_one_step(self) -> "Spending":
-        steps, clock = self.steps or 1, self.wall_clock
+    def divided_by(self, parts: int) -> "Slice":
         kernels = {
-            key: replace(each, count=each.count / steps, total_us=each.total_us / steps)
+            key: replace(each, count=each.count / parts, total_us=each.total_us / parts)
             for key, each in self.kernels.items()
         }
-        wall_clock = clock and WallClock(*(part_us / steps for part_us in vars(clock).values()))
+        clock = self.wall_clock
+        wall_clock = clock and WallClock(*(part_us / parts for part_us in vars(clock).values()))
         return replace(self, kernels=kernels, wall_clock=wall_clock)
+
+
+@dataclass(frozen=True)
+class Spending:
+    path: str
+    timing: str
+    slices: tuple[Slice, ...]
 
 
 def is_measured(workload: Workload) -> bool:
@@ -62,11 +65,11 @@ def is_measured(workload: Workload) -> bool:
 
 
 def spending_by_row(workload: Workload, target: Target) -> Spending:
-    """Of a profile, by its rows' own tensors: an op may hold a guess that follows the duration."""
+    """Return a profile's spending by its rows' own tensors, which no assumption can change."""
     assert workload.profile
     hashes = [function_key(op, target).hash for op in workload.ops]
 
-    def spent(rows: RowGroup) -> tuple[str, Spent]:
+    def spent(rows: RowGroup, count: int, total_us: float) -> tuple[str, Spent]:
         # Without a type, the name tells; launches differ in its numbers.
         kernel = re.sub(r"\d+", "", rows.name) if rows.op_type == "N/A" else rows.op_type
         if rows.communicates:  # a collective's type may end in its group and its launch
@@ -75,34 +78,54 @@ def spending_by_row(workload: Workload, target: Target) -> Spending:
             [(slot.shape, slot.dtype, slot.format) for slot in slots if slot.shape]
             for slots in (rows.inputs, rows.outputs)
         ]
-        key = canonical_json([kernel, tensors])
+        key = digest(canonical_json([kernel, tensors]))
         if (index := rows.op_index) is not None:
-            name = workload.ops[index].label
-            return key, Spent(name, "kernel", rows.count, rows.total_us, hashes[index])
+            return key, Spent(workload.ops[index].label, "kernel", count, total_us, hashes[index])
         shapes = ", ".join("x".join(map(str, shape)) for shape, _, _ in tensors[0][:2])
         part: Part = "communication" if rows.communicates else "unmodelled"
-        return key, Spent(f"{kernel} {shapes}".strip(), part, rows.count, rows.total_us)
+        return key, Spent(f"{kernel} {shapes}".strip(), part, count, total_us)
 
-    return _measured(workload, map(spent, workload.profile.launches.groups))
+    slices = []
+    for rank in workload.profile.ranks:
+        clock = None if rank.phases[1:] else rank.wall_clock
+        for phase in rank.phases:
+            totals = zip(rank.groups, phase.counts, phase.totals_us, strict=True)
+            kernels = merged(
+                spent(rows, count, time_us) for rows, count, time_us in totals if count
+            )
+            slices.append(Slice(kernels, phase.steps, phase.name, rank.rank, clock))
+    return Spending(workload.path, MEASURED, tuple(slices))
 
 
 def spending_by_op(workload: Workload, target: Target) -> Spending:
-    """Of any input that `is_measured`."""
+    """Return the spending of any input that `is_measured`."""
     ops = (_spent_on(op, op.measured_us or 0.0, target) for op in workload.ops)
     skipped = (
         (each.op, Spent(each.op, "unmodelled", each.count, each.measured_us))
         for each in workload.skipped
-        if each.measured_us
+        if each.measured_us and each.count
     )
-    return _measured(workload, [*ops, *skipped])
+    return _of_mean_rank(workload, MEASURED, [*ops, *skipped])
 
 
 def simulated_spending(workload: Workload, target: Target) -> Spending:
-    """At the default, or pinned, tilings. It holds only the ops that have a cost model."""
+    """Return the spending of the ops that have a cost model, at their default or pinned tilings."""
     ops = tuple(op for op in workload.ops if op.has_model)
     kernels = estimate_workload(replace(workload, ops=ops), target).kernels
     spent = (_spent_on(op, each.time_us, target) for op, each in zip(ops, kernels, strict=True))
-    return Spending(workload.path, SIMULATED, _merged(spent), _steps(workload))
+    return _of_mean_rank(workload, SIMULATED, spent)
+
+
+def merged(spent: Iterable[tuple[str, Spent]]) -> dict[str, Spent]:
+    """Add up those with the same key."""
+    sums: dict[str, Spent] = {}
+    for key, each in spent:
+        if first := sums.get(key):
+            each = replace(
+                first, count=first.count + each.count, total_us=first.total_us + each.total_us
+            )
+        sums[key] = each
+    return sums
 
 
 def _spent_on(op: Op, time_us: float, target: Target) -> tuple[str, Spent]:
@@ -111,21 +134,7 @@ def _spent_on(op: Op, time_us: float, target: Target) -> tuple[str, Spent]:
     return canonical_json(problem), spent
 
 
-def _measured(workload: Workload, spent: Iterable[tuple[str, Spent]]) -> Spending:
-    wall_clock = workload.profile.wall_clock if workload.profile else None
-    return Spending(workload.path, MEASURED, _merged(spent), _steps(workload), wall_clock)
-
-
-def _steps(workload: Workload) -> int | None:
-    return len(workload.profile.launches.steps) or None if workload.profile else None
-
-
-def _merged(spent: Iterable[tuple[str, Spent]]) -> dict[str, Spent]:
-    merged: dict[str, Spent] = {}
-    for key, each in spent:
-        if first := merged.get(key):
-            each = replace(
-                first, count=first.count + each.count, total_us=first.total_us + each.total_us
-            )
-        merged[key] = each
-    return merged
+def _of_mean_rank(workload: Workload, timing: str, spent: Iterable[tuple[str, Spent]]) -> Spending:
+    whole = Slice(merged(spent), workload.profiled_steps)
+    ranks = workload.profiled_ranks
+    return Spending(workload.path, timing, (whole.divided_by(ranks) if ranks > 1 else whole,))

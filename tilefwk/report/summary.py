@@ -10,9 +10,10 @@ from rich.console import Console, RenderableType
 from tilefwk.report.advice_view import action_lines, advice_view, ready_actions
 from tilefwk.report.notes import Note, notes_of, total_text, verdict_of
 from tilefwk.report.table import RESULT_COLUMNS, kernel_table, legend, marks, terminal_columns
-from tilefwk.report.text import counted, printable, time_text, wrapped
+from tilefwk.report.text import counted, printable, table_of, time_text, wrapped
 from tilefwk.serving.plans.results import KernelResult, Report
 from tilefwk.serving.plans.routes import STOCK_ROUTES
+from tilefwk.workload.record import Rank
 
 _PIPE_COLUMNS, _PIPE_LINES = 1000, 24  # a pipe has no size, and breaks no line
 _LEAST_ROWS, _ENOUGH_ROWS, _MOST_ROWS = 3, 5, 10
@@ -144,7 +145,7 @@ def _notes(notes: Sequence[Note], most: int | None) -> Iterator[str]:
             yield f"  ... and {len(note.lines) - most} more {_SHOWS_ALL}"
 
 
-def _wall_clock(report: Report) -> Iterator[str]:
+def _wall_clock(report: Report) -> Iterator[RenderableType]:
     if not (profile := report.profile):
         return
     if not (clock := profile.wall_clock):
@@ -156,6 +157,20 @@ def _wall_clock(report: Report) -> Iterator[str]:
         "idle": clock.idle_us,
     }
     yield ""
-    yield f"Wall clock, measured: {time_text(clock.total_us)} us. Tilings change only the compute."
+    whose = f" of rank {profile.shown.rank}" * bool(profile.ranks[1:])
+    total = time_text(clock.total_us)
+    yield f"Wall clock{whose}, measured: {total} us. Tilings change only the compute."
     for name, part_us in parts.items():
         yield f"  {name:22}{time_text(part_us):>12} us {part_us / (clock.total_us or 1):6.1%}"
+    if profile.ranks[1:]:
+        yield ""
+        yield table_of([_rank_cells(each, profile.late_rank) for each in profile.ranks])
+
+
+def _rank_cells(rank: Rank, late_rank: int | None) -> dict[str, str]:
+    times_us = rank.to_json()
+    return {
+        ">rank": str(times_us.pop("rank")),
+        **{f">{name.replace('_', ' ')}": time_text(each) for name, each in times_us.items()},
+        "late": "yes" * (rank.rank == late_rank),
+    }

@@ -5,6 +5,7 @@ The files are the only record. `tilefwk serve` makes Prefect's deployments follo
 
 import logging
 import re
+import time
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Annotated, Literal, TypeAlias
@@ -91,13 +92,25 @@ def save_schedule(schedule: Schedule, *, replace: bool = False) -> None:
             if path.exists() and not replace:
                 fix = "add --replace, or choose another name"
                 raise InputError(f"the schedule {schedule.name} exists", fix)
+            if not path.exists():
+                with replacing(path.with_suffix(".added")) as file:
+                    file.write(repr(time.time()).encode())
             with replacing(path) as file:
                 file.write(schedule.model_dump_json(indent=2).encode())
+
+
+def added_at(name: str) -> float:
+    """Return when the schedule was added. Earlier runs under its name were another's."""
+    try:
+        return float(_file(name).with_suffix(".added").read_text())
+    except (OSError, ValueError):  # it was written by hand, or by an older release
+        return 0.0
 
 
 def remove_schedule(name: str) -> None:
     with home_write_errors():
         _existing_file(name).unlink()
+        _file(name).with_suffix(".added").unlink(missing_ok=True)
 
 
 def read_schedule(name: str) -> Schedule:

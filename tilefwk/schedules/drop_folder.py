@@ -9,9 +9,10 @@ from typing import Any
 
 from tilefwk.base.errors import InputError, StoreError
 from tilefwk.cache.key import MEASURED, canonical_json, digest
+from tilefwk.kinds.target import Target
 from tilefwk.report.spending import spending_by_row
 from tilefwk.schedules.definitions import TuneJob
-from tilefwk.schedules.regressions import regressions_among
+from tilefwk.schedules.regressions import Recording, watch
 from tilefwk.schedules.summary import JobSummary
 from tilefwk.serving.plans.results import Report
 from tilefwk.serving.targets import Setup
@@ -19,10 +20,10 @@ from tilefwk.storage.database import Database
 from tilefwk.tuning.pending import PendingWork, find_pending_work
 from tilefwk.tuning.run import run_tune
 from tilefwk.tuning.workers import Runner
-from tilefwk.workload import load
+from tilefwk.workload import Workload, load
+from tilefwk.workload.profile.folder import place_of
 
 _SUFFIXES = (".csv", ".db", ".json", ".jsonl", ".ndjson", ".log", ".yaml", ".yml")
-_PROFILE = " measured "
 _CHANGES = ("new", "changed", "unchanged", "gone", "failed")
 
 log = logging.getLogger(__name__)
@@ -40,11 +41,6 @@ class FileResult:
     previous_us: float | None = None
     problem: str = ""
     contents: str = ""  # a digest of its kernels, their counts and the baseline's settings
-
-    @property
-    def profile(self) -> str:
-        """Tells one recording from another, whatever the cost model makes of it."""
-        return self.contents.partition(_PROFILE)[2]
 
 
 def tune_inputs(
@@ -65,13 +61,11 @@ def tune_inputs(
             target = setup.target(workload.chip)
             if measuring and measuring.installation:
                 target = measuring.installation.target(target)
+            if workload.profile:
+                profiles.append((path.stat().st_mtime, _recording(path, workload, target)))
             search = job.search(target.config)
             pending = find_pending_work(workload, target, search, database, measuring)
-            result = _tune_file(path, pending, database, runner, last)
-            if workload.profile and (not last or last.profile != result.profile):
-                spending = replace(spending_by_row(workload, target), path=str(path))
-                profiles.append((path.stat().st_mtime, spending))
-            results.append(result)
+            results.append(_tune_file(path, pending, database, runner, last))
         except StoreError:
             raise
         except Exception as error:  # noqa: BLE001 (no one file may stop the rest)
@@ -81,15 +75,25 @@ def tune_inputs(
     gone = sorted(before.keys() - {result.file for result in results})
     results += [FileResult(name, "gone", previous_us=before[name].time_us) for name in gone]
     results.sort(key=lambda result: result.change == "unchanged")
-    arrived = [spending for _, spending in sorted(profiles, key=lambda each: each[0])]
-    regressions = regressions_among(arrived, last_summary)
+    present = [recording for _, recording in sorted(profiles, key=lambda each: each[0])]
+    regressions, history = watch(present, last_summary)
     return JobSummary(
         " ".join([_headline(results), *(each["text"] for each in regressions)]),
         [asdict(result) for result in results],
         all_failed,
         regressions,
-        asdict(arrived[-1]) if arrived else last_summary.get("newest_profile"),
+        history,
     )
+
+
+def _recording(path: Path, workload: Workload, target: Target) -> Recording:
+    """Return a profile for the alarm. A server writes each rank beside the others, as a series."""
+    assert workload.profile
+    spending = replace(spending_by_row(workload, target), path=str(path))
+    place = place_of(path)
+    series = ",".join(map(str, place)) if any(place) and workload.profiled_ranks == 1 else ""
+    moment = workload.profile.recorded_at
+    return Recording(spending, moment or path.stat().st_mtime, series, moment is not None)
 
 
 def _inputs(path: Path) -> list[Path]:
@@ -110,7 +114,7 @@ def _tune_file(
     ops = [(op.identity(), op.tiling, op.count) for op in workload.ops]
     contents = digest(canonical_json([pending.hashes, ops, target.changed_settings()]))
     if profile := workload.profile:
-        contents += f"{_PROFILE}{profile.total_us}"
+        contents += f" measured {profile.total_us}"
     if last and last.contents == contents and pending.is_cached:
         return replace(last, change="unchanged", searched=0, previous_us=last.time_us)
     report = run_tune(pending, database, runner)

@@ -11,6 +11,7 @@ from tilefwk.schedules.definitions import (
     Schedule,
     TuneJob,
     VerifyJob,
+    added_at,
     only_run_of,
 )
 from tilefwk.schedules.drop_folder import tune_inputs
@@ -19,7 +20,12 @@ from tilefwk.schedules.summary import FailedJobError, JobSummary
 from tilefwk.serving.targets import Setup, resolve_setup
 from tilefwk.storage.database import Database
 from tilefwk.storage.runs import recorded_run, save_results
-from tilefwk.storage.schedule_runs import command_of, drop_history, last_summary
+from tilefwk.storage.schedule_runs import (
+    command_of,
+    drop_alarm_history,
+    drop_history,
+    last_finished_run,
+)
 from tilefwk.tuning.workers import Runner, run_here
 from tilefwk.upkeep.verification import verify_store
 
@@ -42,10 +48,11 @@ def run_schedule(
             database, command_of(schedule.name), input_name, "", job.model_dump()
         ) as run_id,
     ):
+        last = last_finished_run(database, schedule.name, added_at(schedule.name))
         match job:
             case TuneJob():
-                last = last_summary(database, schedule.name, input_name)
-                summary = tune_inputs(job, setup_of(job), database, runner, last)
+                before = last.summary if last and last.input == input_name else {}
+                summary = tune_inputs(job, setup_of(job), database, runner, before)
             case MissesJob():
                 summary = tune_backlog(job, setup_of(job), database, runner, run_id)
             case VerifyJob():
@@ -54,6 +61,8 @@ def run_schedule(
                 summary = _retain(job, database, forget_flow_runs)
         with database.writing() as connection:
             save_results(connection, run_id, asdict(summary))
+            if last:
+                drop_alarm_history(connection, last)
         if summary.has_failed:
             raise FailedJobError(summary)
     return summary

@@ -15,7 +15,7 @@ class JobSummary:
     rows: list[dict[str, Any]] = field(default_factory=list)  # a table: all have the same keys
     has_failed: bool = False
     regressions: list[dict[str, Any]] = field(default_factory=list)  # the headline has them too
-    newest_profile: dict[str, Any] | None = None  # what the next new profile is compared with
+    history: dict[str, Any] | None = None  # the recordings that the next one is compared with
 
 
 class FailedJobError(TilefwkError):

@@ -3,22 +3,23 @@
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 from typing_extensions import Unpack
 
-from tilefwk.base.errors import located
+from tilefwk.base.errors import InputError, located
 from tilefwk.base.keywords import takes
 from tilefwk.base.limits import MAX_LINE_CHARACTERS
 from tilefwk.workload.model.serving_shape import ServingShape
 from tilefwk.workload.options import InputOptions, from_anywhere
-from tilefwk.workload.profile.columns import find_header
+from tilefwk.workload.profile.columns import find_header, refuse_other_file
 from tilefwk.workload.profile.database import database_sheet, is_database
-from tilefwk.workload.profile.folder import profile_in
+from tilefwk.workload.profile.folder import profiles_in
 from tilefwk.workload.profile.reader import read_profile
-from tilefwk.workload.profile.sheet import csv_sheet
+from tilefwk.workload.profile.sheet import Sheet, csv_sheet
 from tilefwk.workload.record import Workload
 from tilefwk.workload.text import text_file
 
@@ -67,21 +68,24 @@ def _read(path: Path, soc: str | None, options: InputOptions, guesses_chip: bool
     kv_lens = [given] if isinstance(given, int) else given
     with located(file=str(path)):
         if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
-            path = profile_in(path)
-    with located(file=str(path)):
+            paths = profiles_in(path)
+            path = path if paths[1:] else paths[0]
+            with located(file=str(path)):
+                return read_profile(path, map(_sheet, paths), soc, kv_lens, guesses_chip)
         if is_database(path):
-            with database_sheet(path) as sheet:
-                return read_profile(sheet, soc, kv_lens, guesses_chip)
+            return read_profile(path, [_sheet(path)], soc, kv_lens, guesses_chip)
         file = text_file(path)
         head = file.read(MAX_LINE_CHARACTERS)
         if header := find_header(head):
-            return read_profile(csv_sheet(file, header), soc, kv_lens, guesses_chip)
+            sheet = nullcontext(csv_sheet(file, header))
+            return read_profile(path, [sheet], soc, kv_lens, guesses_chip)
         if kv_lens is not None:
             logger.warning("%s is not a profile, so --kv-lens has no effect", path)
         if _is_script(path, head):
             from tilefwk.workload.server.script import read_script
 
             return read_script(path, soc, options)
+        refuse_other_file(path.stem, head)
         from tilefwk.workload.structured import read_structured
 
         return read_structured(file, head, soc)
@@ -92,6 +96,18 @@ def _is_script(path: Path, head: str) -> bool:
     if path.suffix in (".sh", ".bash") or head.startswith("#!"):
         return True
     return bool(_SERVE.search(head)) and not _DATA.search(head)
+
+
+@contextmanager
+def _sheet(path: Path) -> Iterator[Sheet]:
+    with located(file=str(path)):
+        if is_database(path):
+            with database_sheet(path) as sheet:
+                yield sheet
+        elif header := find_header((file := text_file(path)).read(MAX_LINE_CHARACTERS)):
+            yield csv_sheet(file, header)
+        else:
+            raise InputError("the file has no header of a profile", "use the profiler's original")
 
 
 def workload_from_model(

@@ -8,12 +8,13 @@ from typing import Any
 from tilefwk.base.errors import InputError, suggest
 from tilefwk.base.hardware import Chip
 from tilefwk.base.hardware.memory import Memory
+from tilefwk.base.limits import MAX_COUNT
 from tilefwk.kinds.record import NoTimingsError, Op, Skipped
 from tilefwk.workload.document import Section
 from tilefwk.workload.fields import checked, choose_chip, op_from_fields
 from tilefwk.workload.record import Workload
 
-_KEYS = ("soc", "ops", "skipped", "memory", "anchors")  # `anchors` holds values for aliases
+_KEYS = ("soc", "ops", "skipped", "memory", "profiled", "anchors")  # the last is for aliases
 _MEMORY_KEYS = ("weights_bytes", "kv_bytes", "capacity_bytes", "bytes_by_parallel_size")
 _SKIPPED_KEYS = ("op", "count", "measured_us", "reason")
 
@@ -38,8 +39,23 @@ def read_workload_file(document: Section, path: Path, soc: str | None) -> Worklo
         path=str(path),
         places=tuple(places),
         soc_text=soc_text,
+        profiled_steps=_profiled(document, "steps") or 0,
+        profiled_ranks=_profiled(document, "ranks") or 1,
         memory=None if document.get("memory") is None else _memory(document, chip),
     )
+
+
+def _profiled(document: Section, key: str) -> int | None:
+    """Return the number of steps, or of ranks, that the counts of an imported profile cover."""
+    stated = document.get("profiled")
+    if stated is None:
+        return None
+    if isinstance(stated, Section):
+        _require_known_keys(stated, ("steps", "ranks"))
+        if (count := stated.get(key)) is None or (type(count) is int and 0 < count <= MAX_COUNT):
+            return count
+    fix = "write it as {steps: 3, ranks: 1}, with whole numbers from 1 up, or remove it"
+    raise InputError("this is not valid", fix, f"line {document.lines['profiled']}, profiled")
 
 
 def _memory(document: Section, chip: Chip) -> Memory:

@@ -20,6 +20,9 @@ def write_workload(workload: Workload, path: str | os.PathLike[str]) -> None:
     if workload.memory:  # the capacity is that of whichever chip the file is read for
         document["memory"] = asdict(workload.memory)
         del document["memory"]["capacity_bytes"]
+    if workload.profiled_steps or workload.profiled_ranks > 1:
+        counts = {"steps": workload.profiled_steps, "ranks": workload.profiled_ranks}
+        document["profiled"] = {name: count for name, count in counts.items() if count}
     document["ops"] = [_fields(op) for op in workload.ops]
     if workload.skipped:
         document["skipped"] = [asdict(entry) for entry in workload.skipped]

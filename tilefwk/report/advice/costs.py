@@ -88,8 +88,21 @@ def costs_of(workload: Workload, served: Served) -> list[Cost]:
     ]
 
 
+def costs_elsewhere(workload: Workload, served: Served) -> list[Cost]:
+    """Return the kernels that only other ranks than the shown one run, each from one rank."""
+    if not (profile := workload.profile):
+        return []
+    covered = {None, *(rows.op_index for rows in profile.shown.groups)}
+    costs = []
+    for rank in profile.ranks:
+        own = [rows for rows in rank.groups if rows.op_index not in covered]
+        costs += [_profiled(rows, served, workload.chip) for rows in own]
+        covered.update(rows.op_index for rows in own)
+    return costs
+
+
 def _own_times_us(launches: Launches) -> list[float]:
-    """Of each group on the AI cores. Launches that run at once share that time equally."""
+    """Return each group's time. Launches that run at once share that time equally."""
     groups = np.asarray(launches.group_indices)
     computes = np.array([not (each.communicates or each.on_ai_cpu) for each in launches.groups])
     rows = computes[groups]
@@ -137,7 +150,8 @@ def _of_kernel(plan: KernelPlan, result: KernelResult, chip: Chip) -> Cost:
     time_us = result.default_us if result.measured_us is None else result.measured_us
     count = result.count
     cost = Cost(result.name, result.shape.split()[0], count, count * time_us, result.index, result)
-    if isinstance(plan.template, TilingBytes):
+    is_padded = getattr(plan.op, "weight_format", "ND") != "ND"
+    if isinstance(plan.template, TilingBytes) and not is_padded:
         cost.operands = plan.template.inputs
     if plan.has_simulation and (phases := plan.simulation.phases):
         longest = max(phases, key=lambda phase: phase.time_us)

@@ -15,6 +15,9 @@ _BUSY_CORES_SHARE = 0.75
 _LEAST_SPLITTABLE_US = 10  # a shorter launch is mostly its start, which more cores make longer
 _FAR_FROM_ROOFLINE = 1.25
 _LEAST_BOUNDING_SHARE = 0.5
+_LAUNCH_US = 5  # an empty kernel takes 1 to 4 us, by the number of its cores
+_LAUNCH_SHARE = 0.75
+_SHORT_US, _NEXT_TO_NO_WORK = 20, 0.02  # such a kernel has next to no bytes to move or to compute
 _HINTS = {
     "mte2": "It waits for reads: keep its inputs in L2, or fuse it with what writes them",
     "memory": "It waits for memory: move fewer bytes, with a smaller dtype or by fusing",
@@ -47,6 +50,27 @@ def conversion_finding(costs: Sequence[Cost], commands: Commands) -> Finding:
     )
 
 
+def launch_finding(costs: Sequence[Cost], commands: Commands) -> Finding:
+    found = [cost for cost in costs if cost.left_us and _is_launch_bound(cost)]
+    return Finding(
+        "launches",
+        "Remove or fuse the kernels that are bound by their launch",
+        f"{launches_text(found)}, with next to no work in any. No tiling or rewrite shortens a "
+        "launch: drop these ops, or fuse them into their neighbours.",
+        commands.comparing(),
+        [cost.draw(math.inf, past_roofline=True) for cost in found],
+    )
+
+
+def _is_launch_bound(cost: Cost) -> bool:
+    each_us, work_share = cost.total_us / cost.count, cost.floor_us / cost.total_us
+    if cost.rows and not cost.rows.on_ai_core:
+        return False
+    if each_us <= _LAUNCH_US:
+        return work_share <= 1 - _LAUNCH_SHARE
+    return each_us <= _SHORT_US and 0 < work_share <= _NEXT_TO_NO_WORK
+
+
 def idle_cores_finding(costs: Sequence[Cost], commands: Commands) -> Finding | None:
     found = [
         cost
@@ -74,18 +98,20 @@ def alignment_finding(costs: Sequence[Cost], commands: Commands) -> Finding | No
         return None
     worst = max(found, key=lambda cost: cost.left_us - cost.floor_us)
     operand, alignment_bytes = found[worst], _alignment_bytes(worst)
+    is_weight = "matmul" in worst.op_type.lower() and operand is not worst.operands[0]
+    in_nz = ", or store that weight as NZ: in vLLM, weight_nz_mode: 2 in --additional-config"
     return Finding(
         "alignment",
         "Pad unaligned inner axes",
         f"{worst.name} reads rows of {operand.shape[-1]:,} elements, which is no multiple of "
-        f"{alignment_bytes} bytes. Pad that axis, or store a weight in the NZ format.",
+        f"{alignment_bytes} bytes. Pad that axis{in_nz * is_weight}.",
         _explaining(worst, commands),
         [cost.draw(math.inf) for cost in found],
     )
 
 
 def roofline_findings(costs: Sequence[Cost], commands: Commands) -> Iterator[Finding]:
-    """Of all that the other rules have left."""
+    """Yield, for each op type, what the other rules have left of its time over the roofline."""
     for op_type, members in grouped(filter(_is_far, costs), lambda cost: cost.op_type).items():
         worst = max(members, key=lambda cost: cost.left_us - cost.floor_us)
         times = sum(each.total_us for each in members) / sum(each.floor_us for each in members)
@@ -99,6 +125,25 @@ def roofline_findings(costs: Sequence[Cost], commands: Commands) -> Iterator[Fin
             f"Bring {op_type} nearer to its roofline",
             evidence,
             _explaining(worst, commands),
+            [cost.draw(math.inf) for cost in members],
+        )
+
+
+def unmodelled_findings(costs: Sequence[Cost], commands: Commands) -> Iterator[Finding]:
+    """Yield the op types that have no roofline, whose bound is all of their measured time."""
+    found = (c for c in costs if c.rows and c.rows.on_ai_core and c.left_us and not c.floor_us)
+    for op_type, members in grouped(found, lambda cost: cost.op_type).items():
+        worst = members[0]
+        assert worst.rows
+        reason = worst.rows.skip_reason or "its kind has no roofline"
+        evidence = f"{launches_text(members)}. Nothing says how much of that is needed: {reason}."
+        if worst.busiest:
+            evidence += f" The busiest pipe is {worst.busiest}.{_hint(worst)}"
+        yield Finding(
+            "unmodelled",
+            f"Look into {worst.rows.name if op_type == 'N/A' else op_type}, which has no model",
+            evidence,
+            commands.comparing(),
             [cost.draw(math.inf) for cost in members],
         )
 
@@ -118,8 +163,11 @@ def _alignment_bytes(cost: Cost) -> int:
 
 
 def _unaligned(cost: Cost) -> Tensor | None:
-    """Of the two main operands, the larger; a small one costs little however it lies."""
+    """Return the larger main operand if it is unaligned; a small one costs little anyway."""
     alignment_bytes = _alignment_bytes(cost)
+    main = cost.rows.inputs[:2] if cost.rows else ()
+    if main and max(main, key=lambda slot: slot.elements).format != "ND":
+        return None  # a fractal format is padded already
     matrices = [each for each in cost.operands[:2] if len(each.shape) > 1]
     if not (alignment_bytes and matrices):
         return None

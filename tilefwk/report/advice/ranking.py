@@ -6,7 +6,7 @@ from itertools import chain
 from tilefwk.kinds.target import Target
 from tilefwk.report.advice import kernels
 from tilefwk.report.advice.commands import Commands
-from tilefwk.report.advice.costs import Cost, Served, costs_of
+from tilefwk.report.advice.costs import Cost, Served, costs_elsewhere, costs_of
 from tilefwk.report.advice.findings import Finding
 from tilefwk.report.advice.routes import route_findings
 from tilefwk.report.advice.timeline import ai_cpu_finding, fusion_finding, waiting_findings
@@ -27,7 +27,8 @@ def advice_for(workload: Workload, target: Target, served: Served) -> tuple[Advi
         step = cost.result.step if cost.result and not workload.steps_add_up else ""
         steps.setdefault(step, []).append(cost)
     commands, best = Commands.of(workload, target), dict[tuple[str, str, str], Advice]()
-    found = (_of_step(workload, costs, commands, step) for step, costs in steps.items())
+    elsewhere = costs_elsewhere(workload, served)
+    found = (_of_step(workload, own, elsewhere, commands, step) for step, own in steps.items())
     for each in sorted(chain.from_iterable(found), key=lambda each: each.share):
         best[each.topic, each.action, each.basis] = each
     return (*_settings(workload), *sorted(best.values(), key=lambda each: -each.saves_us))
@@ -40,29 +41,37 @@ def _settings(workload: Workload) -> Iterator[Advice]:
 
 
 def _of_step(
-    workload: Workload, costs: Sequence[Cost], commands: Commands, step: str
+    workload: Workload,
+    costs: Sequence[Cost],
+    elsewhere: Sequence[Cost],
+    commands: Commands,
+    step: str,
 ) -> Iterator[Advice]:
     clock = workload.profile.wall_clock if workload.profile else None
     whole_us = clock.total_us if clock else sum(cost.total_us for cost in costs)
-    for finding in filter(None, _findings(workload, costs, commands)):
-        if finding.saves_us > _LEAST_SHARE * whole_us * (finding.basis == BOUND):
-            yield _advice(finding, whole_us, step)
+    paused_us = sum(workload.profile.pauses_us) if workload.profile else 0.0
+    gains = route_findings([*costs, *elsewhere], commands)
+    for finding in filter(None, chain(gains, _bounds(workload, costs, commands))):
+        of_us = whole_us if finding.topic == "pause" else whole_us - paused_us
+        if finding.saves_us > _LEAST_SHARE * of_us * (finding.basis == BOUND):
+            yield _advice(finding, of_us, step)
 
 
-def _findings(
+def _bounds(
     workload: Workload, costs: Sequence[Cost], commands: Commands
 ) -> Iterator[Finding | None]:
-    """Gains that are known come first, then the rules from the most particular cause on."""
-    yield from route_findings(costs, commands)
+    """Apply the rules to what the known gains have left, from the most particular cause on."""
     if profile := workload.profile:
         yield from waiting_findings(profile, costs, commands)
         yield ai_cpu_finding(profile, costs, commands)
     yield kernels.conversion_finding(costs, commands)
     if profile:
         yield fusion_finding(profile, costs, commands)
+    yield kernels.launch_finding(costs, commands)
     yield kernels.idle_cores_finding(costs, commands)
     yield kernels.alignment_finding(costs, commands)
     yield from kernels.roofline_findings(costs, commands)
+    yield from kernels.unmodelled_findings(costs, commands)
 
 
 def _advice(finding: Finding, whole_us: float, step: str) -> Advice:

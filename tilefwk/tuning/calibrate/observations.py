@@ -95,5 +95,5 @@ def _as_run(op: Op, run: Measurement) -> Op:
 
 
 def _is_fitted(op: Op) -> bool:
-    """A graph's time cannot be shared out among its kernels."""
-    return bool(kind_named(op.kind).model.declared)
+    """A graph's time cannot be shared out, and a share of work is guessed from the time itself."""
+    return op.work_share == 1 and bool(kind_named(op.kind).model.declared)

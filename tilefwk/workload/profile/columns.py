@@ -56,6 +56,7 @@ _LABELS = {  # words too common to mark a line as the header
     "step": ("stepid", "step"),
     "stream": ("streamid",),
     "device": ("deviceid",),
+    "model": ("modelid",),
 }
 _ATTRIBUTES = {
     prefix + _plain(name): name
@@ -71,6 +72,25 @@ _ATTRIBUTES = {
         "block_size",
         "op_state",
     )
+}
+
+
+_OTHER_FILES = {  # what the profiler writes beside its kernels, by name and by typical titles
+    "op_statistic": ("totals for each op type", ("optype", "count", "totaltimeus")),
+    "api_statistic": ("totals of the host's calls", ("apiname", "count")),
+    "operator_details": ("PyTorch's operators on the host", ("hostselfdurationus",)),
+    "step_trace": ("totals for each step", ("computing", "overlapped", "free")),
+    "task_time": ("tasks without their shapes", ("kernelname", "kerneltype", "tasktimeus")),
+    "operator_memory": ("allocations of memory", ("sizekb", "allocationtimeus")),
+    "memory_record": ("the memory in use", ("component", "totalallocatedmb")),
+    "npu_module_mem": ("the memory in use", ("component", "totalreservedmb")),
+    "communication_statistic": ("totals of the collectives", ()),
+    "communication_matrix": ("the traffic between ranks", ()),
+    "communication": ("details of the collectives", ()),
+    "trace_view": ("a timeline for a viewer", ()),
+    "msprof": ("a timeline for a viewer", ()),
+    "profiler_info": ("the profiler's settings", ()),
+    "profiler_metadata": ("the profiler's settings", ()),
 }
 
 
@@ -103,6 +123,17 @@ def find_header(head: str) -> Header | None:
                     titles.pop()
                 return Header(number, delimiter, tuple(titles))
     return None
+
+
+def refuse_other_file(stem: str, head: str) -> None:
+    """Raise if this is one of the profiler's files that list no kernels."""
+    if re.search(r"\b(ops|model_type|kv_lens)\b", head):
+        return  # an input of another kind, whatever its name
+    titles = set(map(_plain, re.split(f"[{_DELIMITERS}]", head.partition("\n")[0])))
+    for name, (holds, typical) in _OTHER_FILES.items():
+        if re.fullmatch(rf"{name}(_time)?[_\d]*", stem) or (typical and titles >= set(typical)):
+            fix = "give the kernel_details.csv or op_summary.csv beside it, or the whole folder"
+            raise InputError(f"this is the profiler's {name} file, which holds only {holds}", fix)
 
 
 def no_shapes(cause: str, place: str = "") -> InputError:

@@ -42,7 +42,8 @@ _TIMES = {  # the CSV's title: the counter, which is in nanoseconds
 }
 _CYCLES = ("aic_total_cycles", "aiv_total_cycles")
 _TITLES = (
-    *("Step Id", "Start Time(us)", "Duration(us)", "Device_id", "Stream ID", "Block Dim"),
+    *("Step Id", "Start Time(us)", "Duration(us)", "Device_id", "Stream ID"),
+    *("Model ID", "Block Dim"),
     *(*_TEXTS, *_TIMES, *_CYCLES),
 )
 
@@ -98,8 +99,8 @@ class _Profile:
             step = (
                 steps[max(bisect_right(starts_ns, start) - 1, 0)][1] if steps and is_timed else ""
             )
-            numbers, texts = values[:3], values[3 : 3 + len(_TEXTS)]
-            cells = [step, *times, *numbers, *map(self._text, texts), *values[3 + len(_TEXTS) :]]
+            numbers, texts = values[:4], values[4 : 4 + len(_TEXTS)]
+            cells = [step, *times, *numbers, *map(self._text, texts), *values[4 + len(_TEXTS) :]]
             yield number, ["" if cell is None else str(cell) for cell in cells]
 
     def _kernels(self) -> str:
@@ -108,6 +109,7 @@ class _Profile:
         blocks = "blockNum" if self._has(info, "blockNum") else "blockDim"
         columns = [
             *(self._column(task, name) for name in ("startNs", "endNs", "deviceId", "streamId")),
+            self._column(task, "modelId"),
             *(self._column(info, name) for name in (blocks, *_TEXTS.values())),
         ]
         tables = f"{info} LEFT JOIN {task} USING (globalTaskId)"
@@ -142,7 +144,7 @@ class _Profile:
                 " AS steps USING (connectionId)"
             )
         names = (self._column(table, name) for name in ("opName", "opType"))
-        columns = ["startNs", "endNs", device, "NULL", "0", *names, "'COMMUNICATION'"]
+        columns = ["startNs", "endNs", device, "NULL", "NULL", "0", *names, "'COMMUNICATION'"]
         columns += ["NULL"] * (len(_TITLES) - 1 - len(columns))
         return [f"SELECT {', '.join(columns)} FROM {tables}"]
 

@@ -1,10 +1,10 @@
-"""The one run inside a profiler's output folder, which may hold it in several forms."""
+"""The ranks inside a profiler's output folder, which may hold each in several forms."""
 
 import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -24,9 +24,12 @@ _PROFILERS_FOLDER = re.compile(
     r"ASCEND_PROFILER_OUTPUT|PROF_.*|mindstudio_profiler_output|device_\d+|summary"
 )
 _NAMES_SHOWN = 3
+_RANK_IN_NAME = re.compile(r"(?i)(?<![a-z])(dp|pp|tp|rank)[_-]?(\d{1,6})(?!\d)")
+_RANK_IN_FILE = re.compile(r"(?:profiler_info|ascend_[a-z]+_profiler)_(\d{1,6})\.(?:json|db)")
 
 
-def profile_in(folder: Path) -> Path:
+def profiles_in(folder: Path) -> list[Path]:
+    """Return one file for each rank, or for each device that msprof wrote apart."""
     forms = dict(_profiles_under(folder))
     if not forms:
         raise InputError(
@@ -36,15 +39,36 @@ def profile_in(folder: Path) -> Path:
     by_root = defaultdict(list)
     for path in sorted(forms, key=lambda path: (forms[path], path)):
         by_root[_root(path)].append(path)
-    runs = sorted(run for paths in by_root.values() for run in _runs(paths, forms))
-    if len(runs) > 1:
-        problem = f"the folder holds {len(runs)} profiles"
-        raise InputError(problem, f"name one of them: {_shown(runs, folder)}")
-    (paths,) = by_root.values()
-    if len(paths) > 1 and any(_root(path) == path.absolute().parent for path in paths):
-        message = "%s is read; %s is left out, as it seems to be the same run in another form"
-        logger.warning(message, runs[0], _shown(paths[1:], folder))
-    return runs[0]
+    runs = []
+    for root, paths in by_root.items():
+        runs += (own := _runs(paths, forms))
+        if len(paths) > len(own) == 1 and any(root == path.absolute().parent for path in paths):
+            message = "%s is read; %s is left out, as it seems to be the same run in another form"
+            logger.warning(message, own[0], _shown(paths[1:], folder))
+    places = [place for path in runs if (place := place_of(path))]
+    if len(set(places)) < len(places):
+        raise several_runs(runs, folder)
+    return sorted(runs, key=lambda path: (place_of(path), path))
+
+
+def several_runs(paths: Sequence[Path], folder: Path) -> InputError:
+    problem = f"the folder holds {len(paths)} profiles that are not the ranks of one run"
+    return InputError(problem, f"keep one run's ranks in it, or name one: {_shown(paths, folder)}")
+
+
+def place_of(path: Path) -> tuple[int, ...]:
+    """Return the numbers that name a profile's rank, with the rank itself last; or none.
+
+    vLLM names a folder as in dp0_pp0_tp1_rank1. PyTorch's profiler numbers two of its files.
+    """
+    folder = path if path.is_dir() else _root(path)
+    for name in (path.name, folder.name):
+        found = {word.lower(): int(number) for word, number in _RANK_IN_NAME.findall(name)}
+        if "rank" in found:
+            return tuple(found.get(word, 0) for word in ("dp", "pp", "tp", "rank"))
+    names = [path.name, *(each.name for each in folder.glob("profiler_info_*.json"))]
+    ranks = [int(match[1]) for name in names if (match := _RANK_IN_FILE.fullmatch(name))]
+    return (0, 0, 0, ranks[0]) if len(set(ranks)) == 1 else ()
 
 
 def _profiles_under(folder: Path) -> Iterator[tuple[Path, int]]:
@@ -88,6 +112,6 @@ def _runs(paths: list[Path], forms: dict[Path, int]) -> list[Path]:
     return max([*by_form.values(), list(by_capture.values())], key=len)
 
 
-def _shown(paths: list[Path], folder: Path) -> str:
+def _shown(paths: Sequence[Path], folder: Path) -> str:
     names = [str(path.relative_to(folder)) for path in paths[:_NAMES_SHOWN]]
     return ", ".join(names) + ", ..." * (len(paths) > _NAMES_SHOWN)

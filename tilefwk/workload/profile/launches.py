@@ -27,6 +27,11 @@ class RowGroup:
     skip_reason: str
 
     @property
+    def drives_collective(self) -> bool:
+        """Whether it is the AI CPU's task that runs beside a collective, as on the A3."""
+        return "CPU" in self.unit.upper() and self.communicates
+
+    @property
     def on_ai_cpu(self) -> bool:
         return "CPU" in self.unit.upper() and not self.communicates
 
@@ -37,29 +42,30 @@ class Launch(NamedTuple):
     duration_us: float
     step: str  # empty where the profile does not say; so is the stream
     stream: str
+    in_graph: bool  # whether a captured graph launched it
 
 
 @dataclass(frozen=True)
 class Launches:
-    """Iterates in the order of the starts, else of the file. Columns keep a million rows small."""
+    """One rank's rows, by their starts or else as in the file. Columns keep a million small."""
 
     groups: tuple[RowGroup, ...] = ()
     group_indices: Sequence[int] = ()
     starts_us: Sequence[float] = ()  # infinite where there is none
     durations_us: Sequence[float] = ()
-    contexts: tuple[tuple[str, str], ...] = ()  # each distinct step and stream
+    contexts: tuple[tuple[str, str, bool], ...] = ()  # the distinct last fields of a Launch
     context_indices: Sequence[int] = ()
 
     @property
     def steps(self) -> tuple[str, ...]:
         """Those that the profile names."""
-        return tuple(dict.fromkeys(step for step, _ in self.contexts if step))
+        return tuple(dict.fromkeys(step for step, *_ in self.contexts if step))
 
     def __len__(self) -> int:
         return len(self.durations_us)
 
     def __iter__(self) -> Iterator[Launch]:
-        for row in sorted(range(len(self)), key=self.starts_us.__getitem__):
+        for row in range(len(self)):
             yield Launch(
                 self.groups[self.group_indices[row]],
                 self.starts_us[row] if math.isfinite(self.starts_us[row]) else None,

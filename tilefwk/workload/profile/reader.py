@@ -1,16 +1,16 @@
-"""From a profile's distinct kernels to ops and skipped rows, which add up to its total time."""
+"""From all ranks' distinct kernels to ops and skipped rows, which add up to the total time."""
 
 import logging
 import math
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tilefwk.base.errors import InputError
 from tilefwk.base.hardware import Chip
-from tilefwk.base.limits import MAX_BATCH, MAX_SEQUENCE_TOKENS
+from tilefwk.base.limits import MAX_BATCH, MAX_PROFILE_RANKS, MAX_SEQUENCE_TOKENS
 from tilefwk.kinds import registry
 from tilefwk.kinds.profiled import ProfiledKernel
 from tilefwk.kinds.record import Op, Skipped
@@ -18,16 +18,26 @@ from tilefwk.kinds.target import Target
 from tilefwk.workload.fields import checked, choose_chip, identity_text
 from tilefwk.workload.profile.chip_clues import ChipClues, clues_in
 from tilefwk.workload.profile.columns import PROFILE_AGAIN
+from tilefwk.workload.profile.folder import place_of, several_runs
 from tilefwk.workload.profile.launches import RowGroup
+from tilefwk.workload.profile.ranks import late_rank, waits_among, why_late
 from tilefwk.workload.profile.sheet import Sheet
-from tilefwk.workload.profile.table import Group, Table
-from tilefwk.workload.profile.tensors import read_slots, require_intact, surely_rewritten
-from tilefwk.workload.record import BusiestPipe, ProfileSummary, Workload
+from tilefwk.workload.profile.steps import phases_of
+from tilefwk.workload.profile.table import DeviceRows, Group, Table, too_many_ranks
+from tilefwk.workload.profile.tensors import (
+    MangledCellError,
+    read_slots,
+    require_intact,
+    surely_rewritten,
+)
+from tilefwk.workload.profile.timeline import pauses_in, wall_clock_of
+from tilefwk.workload.record import BusiestPipe, Phase, ProfileSummary, Rank, Workload
 
 logger = logging.getLogger(__name__)
 
 _LINES_SHOWN = 5
-_DEVICES_SHOWN = 16
+_MOST_SKEW_SECONDS = 60  # between the starts of ranks that only their devices tell apart
+_HAS_KEYS = re.compile(r"(?i)atten|attn|indexer|mla")
 _ROUNDING = 1.02  # of the counters, and of a clock to 50 MHz
 
 
@@ -37,51 +47,150 @@ class _Inferred:
 
     op: Op
     index: int
+    place: str
     groups: list[Group] = field(default_factory=list)
     assumed: dict[str, None] = field(default_factory=dict)  # an ordered set
 
 
+@dataclass(frozen=True)
+class _Source:
+    """One rank's rows, and where they came from."""
+
+    path: Path
+    row_word: str
+    device: str
+    rows: DeviceRows
+    spreadsheet_mark: str | None  # the decimal mark, if a spreadsheet surely saved the file
+
+
 def read_profile(
-    sheet: Sheet, soc: str | None, kv_lens: Sequence[int] | str | None, guesses_chip: bool = False
+    path: Path,
+    sheets: Iterable[AbstractContextManager[Sheet]],
+    soc: str | None,
+    kv_lens: Sequence[int] | str | None,
+    guesses_chip: bool = False,
 ) -> Workload:
-    """A guessed chip will do where nothing is simulated."""
+    """Read the sheets as the ranks of one run. A guessed chip will do if nothing is simulated."""
+    with ExitStack() as files:
+        return _read(path, sheets, files, soc, kv_lens, guesses_chip)
+
+
+def _read(
+    path: Path,
+    sheets: Iterable[AbstractContextManager[Sheet]],
+    files: ExitStack,
+    soc: str | None,
+    kv_lens: Sequence[int] | str | None,
+    guesses_chip: bool,
+) -> Workload:
     options = {} if kv_lens is None else {"kv_lens": kv_lens_text(kv_lens)}
-    named = None if soc is None else choose_chip(soc, None, Path(sheet.path), "")
-    table = Table(sheet)
-    groups = list(table.groups.values())
+    named = None if soc is None else choose_chip(soc, None, path, "")
+    sources: list[_Source] = []
+    unread: list[Skipped] = []
+    for opened in sheets:  # one at a time, so that only one file is in memory
+        with opened as sheet:
+            table = Table(sheet, files)
+            unread += _unread_rows(table, sheet)
+        sources += _sources_in(table, sheet)
+        if len(sources) > MAX_PROFILE_RANKS:
+            raise too_many_ranks()
+    by_rank = _by_rank(sources, path)
+    groups = [group for source in sources for group in source.rows.groups.values()]
     clues = clues_in(groups)
     if not (named or guesses_chip):
         raise _no_chip(clues)
-    chip, soc_text = named or choose_chip(clues.likely_soc(), None, Path(sheet.path), "")
-    unread = _unread_rows(table, sheet)
-    inferred, skipped, rows = _infer(table, chip, clues, options)
+    chip, soc_text = named or choose_chip(clues.likely_soc(), None, path, "")
+    inferred, skipped, rows = _infer(list(by_rank.values()), chip, clues, options)
     if _refutes_clock(inferred, chip, clues.clock_on(chip)):
         clues = replace(clues, clock_mhz=None)
     if named and not clues.fits(chip):
         logger.warning(
             "%s was recorded on what looks like %s, but %s has %d at %g MHz; that suggests %s",
-            *(sheet.path, clues, chip.name, chip.cube_cores, chip.clock_mhz, clues.advice(chip)),
+            *(path, clues, chip.name, chip.cube_cores, chip.clock_mhz, clues.advice(chip)),
         )
-    if options and not any(entry.op.kind == "attention" for entry in inferred):
-        logger.warning("%s gave no attention op, so --kv-lens has no effect", sheet.path)
-    wall_clock, note = table.timeline.split(rows)
+    if options and not any(_HAS_KEYS.search(group.op_type) for group in groups):
+        logger.warning("%s has no attention row, so --kv-lens has no effect", path)
+    profile = _summary(by_rank, rows, inferred)
+    whole = profile.shown.phases
     return Workload(
         chip=chip,
         ops=tuple(map(_merged_op, inferred)),
         skipped=(*skipped, *unread),
-        path=sheet.path,
-        places=tuple(f"{sheet.row_word} {entry.groups[0].line}" for entry in inferred),
-        profile=ProfileSummary(
-            total_us=_total_us(groups),
-            ai_core_us=_total_us([group for group in groups if group.on_ai_core]),
-            wall_clock=wall_clock,
-            wall_clock_note=note,
-            busiest_pipes=tuple(_busiest_pipe(entry.groups) for entry in inferred),
-            launches=table.timeline.launches(rows),
-            kv_lens=options.get("kv_lens"),
-        ),
+        path=str(path),
+        places=tuple(entry.place for entry in inferred),
+        profile=replace(profile, kv_lens=options.get("kv_lens")),
         soc_text=soc_text,
+        # Totals over unlike steps, or over a part of one, cannot be divided.
+        profiled_steps=whole[0].steps if len(whole) == 1 else 0,
+        profiled_ranks=len(by_rank),
     )
+
+
+def _sources_in(table: Table, sheet: Sheet) -> Iterator[_Source]:
+    for device, rows in table.devices.items():
+        shapes = (cell for group in rows.groups.values() for cell in group.tensors[::3])
+        is_resaved = table.decimal_mark == "," or rows.timeline.rounded
+        mark = table.decimal_mark if is_resaved or any(map(surely_rewritten, shapes)) else None
+        if rows.groups:
+            yield _Source(Path(sheet.path), sheet.row_word, device, rows, mark)
+
+
+def _by_rank(sources: list[_Source], folder: Path) -> dict[int, _Source]:
+    """Number the ranks as their files are named, else as their devices, else in order."""
+    places = [place_of(each.path) for each in sources]
+    paths = list(dict.fromkeys(each.path for each in sources))
+    devices = [int(each.device) for each in sources if re.fullmatch("[0-9]{1,9}", each.device)]
+    if len(paths) > 1 and not all(places):
+        moments = [each.rows.timeline.recorded_at or 0.0 for each in sources]
+        if len(set(devices)) < len(sources) or max(moments) - min(moments) > _MOST_SKEW_SECONDS:
+            raise several_runs(paths, folder)
+    for numbers in ([place[-1] for place in places if place], devices):
+        if len(set(numbers)) == len(sources):
+            return dict(sorted(zip(numbers, sources, strict=True), key=lambda pair: pair[0]))
+    return dict(enumerate(sources))
+
+
+def _summary(
+    by_rank: dict[int, _Source], rows: list[list[RowGroup]], inferred: list[_Inferred]
+) -> ProfileSummary:
+    waits_us, caused_us = waits_among([each.rows.collectives for each in by_rank.values()])
+    ranks = []
+    for (number, source), own, waiting_us in zip(by_rank.items(), rows, waits_us, strict=True):
+        launches = source.rows.timeline.launches(own)
+        clock = None if source.rows.timeline.why_untimed else wall_clock_of(launches)
+        ranks.append(Rank(number, clock, waiting_us, phases_of(launches), tuple(own)))
+    ranks = _with_shared_steps(ranks)
+    late = late_rank(ranks, caused_us)
+    shown = late or ranks[0]
+    timeline = by_rank[shown.rank].rows.timeline
+    launches = timeline.launches(shown.groups)
+    groups = [group for source in by_rank.values() for group in source.rows.groups.values()]
+    return ProfileSummary(
+        total_us=_total_us(groups),
+        ai_core_us=_total_us([group for group in groups if group.on_ai_core]),
+        wall_clock=shown.wall_clock,
+        wall_clock_note=timeline.why_untimed,
+        busiest_pipes=tuple(_busiest_pipe(entry.groups) for entry in inferred),
+        launches=launches,
+        ranks=tuple(ranks),
+        late_rank=late.rank if late else None,
+        why_late=why_late(late, ranks) if late else "",
+        pauses_us=pauses_in(launches, shown.steps) if shown.wall_clock else (),
+        recorded_at=by_rank[ranks[0].rank].rows.timeline.recorded_at,
+    )
+
+
+def _with_shared_steps(ranks: list[Rank]) -> list[Rank]:
+    """Only the last stage of a pipeline samples, but the others run the same steps."""
+    known = {(phase.name, phase.steps) for rank in ranks if rank.steps for phase in rank.phases}
+    if len(known) != 1:
+        return ranks
+    ((name, steps),) = known
+
+    def stepped(phase: Phase) -> tuple[Phase]:
+        return (replace(phase, name=name, steps=steps),)
+
+    return [each if each.steps else replace(each, phases=stepped(*each.phases)) for each in ranks]
 
 
 def kv_lens_text(kv_lens: Sequence[int] | str) -> str:
@@ -103,17 +212,12 @@ def _no_chip(clues: ChipClues) -> InputError:
 def _unread_rows(table: Table, sheet: Sheet) -> list[Skipped]:
     """The rows whose time is in no total, each with a warning."""
     damaged = [_damaged(fault, lines, sheet.row_word) for fault, lines in table.damaged.items()]
-    if not table.groups:
+    if not any(rows.groups for rows in table.devices.values()):
         problem = damaged[0].reason if damaged else "the profile has a header but no rows"
         raise InputError(problem, "use the profiler's original file, of steps that run kernels")
     for entry in damaged:
         logger.warning("%s: %s; the other rows are used", sheet.path, entry.reason)
-    if not (others := table.other_devices):
-        return damaged
-    names = ", ".join(name[:20] for name in list(others)[:_DEVICES_SHOWN])
-    reason = f"only device {table.device[:20]} is read, and not {names}"
-    logger.warning("%s holds %d devices: %s", sheet.path, len(others) + 1, reason)
-    return [*damaged, Skipped("other devices", others.total(), 0.0, reason)]
+    return damaged
 
 
 def _damaged(fault: str, lines: list[int], word: str) -> Skipped:
@@ -141,42 +245,41 @@ def _refutes_clock(inferred: list[_Inferred], chip: Chip, clock_mhz: float) -> b
 
 
 def _infer(
-    table: Table, chip: Chip, clues: ChipClues, options: dict[str, str]
-) -> tuple[list[_Inferred], list[Skipped], list[RowGroup]]:
-    groups = table.groups.values()
-    from_spreadsheet = (
-        table.decimal_mark == ","
-        or table.timeline.rounded
-        or any(surely_rewritten(cell) for group in groups for cell in group.tensors[::3])
-    )
-    spreadsheet_mark = table.decimal_mark if from_spreadsheet else None
+    sources: list[_Source], chip: Chip, clues: ChipClues, options: dict[str, str]
+) -> tuple[list[_Inferred], list[Skipped], list[list[RowGroup]]]:
+    """Return the ops and skipped rows of all ranks together, and each rank's groups of rows."""
     inferred: dict[str, _Inferred] = {}
     unusable: dict[tuple[str, str], list[Group]] = {}
-    rows = []
-    for group in groups:
-        kernel = ProfiledKernel(
-            group.op_type,
-            inputs=(),
-            outputs=(),
-            duration_us=group.total_us / group.count,
-            mac_us=group.mac_us,
-            block_dim=group.block_dim,
-            clock_mhz=clues.clock_on(chip),
-            attributes=group.attributes | options,
-            chip=chip,
-        )
-        try:
-            kernel = _with_tensors(kernel, group, spreadsheet_mark)
-            op = checked(_op_of(kernel, group), chip)
-        except InputError as error:
-            reason = _why_no_kernel(group) or str(error)
-            unusable.setdefault((group.op_type, reason), []).append(group)
-            rows.append(_row_group(group, kernel, None, reason))
-            continue
-        entry = inferred.setdefault(identity_text(op), _Inferred(op, len(inferred)))
-        entry.groups.append(group)
-        entry.assumed |= dict.fromkeys(op.assumed)
-        rows.append(_row_group(group, kernel, entry.index, ""))
+    readings: dict[object, tuple[ProfiledKernel, Op | str]] = {}  # ranks share most kernels
+    rows: list[list[RowGroup]] = []
+    for source in sources:
+        rows.append([])
+        for group in source.rows.groups.values():
+            if group.key not in readings:
+                kernel = ProfiledKernel(
+                    group.op_type,
+                    inputs=(),
+                    outputs=(),
+                    duration_us=group.total_us / group.count,
+                    mac_us=group.mac_us,
+                    block_dim=group.block_dim,
+                    clock_mhz=clues.clock_on(chip),
+                    attributes=group.attributes | options,
+                    chip=chip,
+                )
+                readings[group.key] = _reading(kernel, group, source, chip)
+            kernel, op = readings[group.key]
+            if isinstance(op, str):
+                unusable.setdefault((group.op_type, op), []).append(group)
+                rows[-1].append(_row_group(group, kernel, None, op))
+                continue
+            place = f"{source.row_word} {group.line}"
+            if source.path != sources[0].path:
+                place += f" of {source.path}"
+            entry = inferred.setdefault(identity_text(op), _Inferred(op, len(inferred), place))
+            entry.groups.append(group)
+            entry.assumed |= dict.fromkeys(op.assumed)
+            rows[-1].append(_row_group(group, kernel, entry.index, ""))
     skipped = [
         Skipped(op_type, sum(group.count for group in members), _total_us(members), reason)
         for (op_type, reason), members in unusable.items()
@@ -184,11 +287,21 @@ def _infer(
     return list(inferred.values()), skipped, rows
 
 
-def _with_tensors(kernel: ProfiledKernel, group: Group, mark: str | None) -> ProfiledKernel:
-    for shapes in group.tensors[::3]:
-        require_intact(shapes, mark)
-    inputs, outputs = read_slots(*group.tensors[:3]), read_slots(*group.tensors[3:])
-    return replace(kernel, inputs=inputs, outputs=outputs)
+def _reading(
+    kernel: ProfiledKernel, group: Group, source: _Source, chip: Chip
+) -> tuple[ProfiledKernel, Op | str]:
+    """Return the kernel with its tensors, and its op or the reason why it has none."""
+    try:
+        for shapes in group.tensors[::3]:
+            require_intact(shapes, source.spreadsheet_mark)
+        inputs = read_slots("Input", *group.tensors[:3])
+        kernel = replace(kernel, inputs=inputs, outputs=read_slots("Output", *group.tensors[3:]))
+        return kernel, checked(_op_of(kernel, group), chip)
+    except InputError as error:
+        if isinstance(error, MangledCellError) and group.on_ai_core:
+            message = "%s, %s %d: %s is skipped, as %s"
+            logger.warning(message, source.path, source.row_word, group.line, group.op_type, error)
+        return kernel, _why_no_kernel(group) or str(error)
 
 
 def _op_of(kernel: ProfiledKernel, group: Group) -> Op:

@@ -2,14 +2,15 @@
 
 import math
 import re
-from collections import Counter
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from operator import itemgetter
+from tempfile import SpooledTemporaryFile
 
 from tilefwk.base.errors import InputError
-from tilefwk.base.limits import MAX_OPS
+from tilefwk.base.limits import MAX_OPS, MAX_PROFILE_RANKS
 from tilefwk.workload.fields import too_many_ops
 from tilefwk.workload.profile.columns import PIPES, TENSOR_COLUMNS, columns_of
 from tilefwk.workload.profile.numbers import (
@@ -19,6 +20,7 @@ from tilefwk.workload.profile.numbers import (
     read_number,
     read_start_ns,
 )
+from tilefwk.workload.profile.ranks import Collectives
 from tilefwk.workload.profile.sheet import Row, Sheet
 from tilefwk.workload.profile.timeline import Timeline
 
@@ -29,7 +31,11 @@ _ROWS_FOR_COUNTERS = 32  # of each kernel: reading every row's would triple the 
 _MAC_STEP = math.log(1.25)
 _ATTENTION = re.compile(r"(?i)attention")
 _COUNTER_SLACK = 1.05  # counters and durations come from different clocks
-_COMMUNICATION = re.compile(r"(?i)hcom|hccl|communication|MoeDistribute|AivKernel")
+_COMMUNICATION = re.compile(
+    r"(?i)hcom|hccl|communication|MoeDistribute|AivKernel"
+    r"|(all(reduce|gather|toall)|reduce_?scatter|broadcast|(batch)?send|rec[ev])\w*AicpuKernel"
+)
+_SPOOLED_BYTES = 2**20  # of one device's timeline, beyond which it waits on disk
 _SECOND_LISTING = "AivKernel"  # the name of the task that runs a collective on the vector cores
 _AI_CORE_UNITS = ("AI_CORE", "AI_VECTOR_CORE", "MIX_AIC", "MIX_AIV")
 _DTYPES = re.compile(r"DT_|FLOAT|U?INT|BOOL|DOUBLE|UNDEFINED")
@@ -42,6 +48,7 @@ class Group:
 
     index: int
     line: int
+    key: object  # equal for the same kernel on another rank
     name: str
     op_type: str
     unit: str  # empty where the profile does not say
@@ -66,20 +73,31 @@ class Group:
         return self.unit in ("", *_AI_CORE_UNITS) and not self.communicates
 
 
+@dataclass
+class DeviceRows:
+    """The rows of one device. `groups` are in the order first seen."""
+
+    timeline: Timeline
+    groups: dict[object, Group] = field(default_factory=dict)
+    collectives: Collectives = field(default_factory=Collectives)
+
+
+def too_many_ranks() -> InputError:
+    problem = f"the profile holds more than {MAX_PROFILE_RANKS} ranks"
+    return InputError(problem, "give those of a few nodes")
+
+
 class Table:
-    """`groups` are in the order first seen. `damaged` lists lines by what is wrong with them.
+    """One file's rows by device. `damaged` lists lines by what is wrong with them."""
 
-    Only the first device is read; `other_devices` counts the rows of the rest.
-    """
-
-    def __init__(self, sheet: Sheet) -> None:
+    def __init__(self, sheet: Sheet, files: ExitStack) -> None:
+        """`files` closes the timelines' temporary files."""
         header = sheet.header
-        self.groups: dict[tuple[object, ...], Group] = {}
+        self.devices: dict[str, DeviceRows] = {}
         self.damaged: dict[str, list[int]] = {}
-        self.timeline = Timeline(may_be_rounded=sheet.is_text)
-        self.device = ""
-        self.other_devices: Counter[str] = Counter()
-        self._listed_once: set[tuple[int, float, bool]] = set()  # of collectives
+        self._files, self._is_text = files, sheet.is_text
+        self._device = ""  # of the last row that named one
+        self._listed_once: set[int] = set()  # hashes of collectives
         self._traits: dict[object, tuple[bool, bool]] = {}
         self._header = header
         self._columns = columns = columns_of(header)
@@ -143,38 +161,47 @@ class Table:
                 break
         else:
             return self._note("no duration that can be read", line)
-        device = self._cell(cells, "device")
-        if device != self.device and self._is_another(device.strip()):
-            return None
+        if (device := self._cell(cells, "device")) != self._device or not self.devices:
+            self._turn_to(device)
+        rows = self.devices[self._device]
         start_ns = read_start_ns(self._cell(cells, "start"), mark)
         description = self._description(cells)
         if (traits := self._traits.get(description)) is None:
             traits = self._traits[description] = self._traits_of(cells)
         communicates, is_attention = traits
-        if communicates and self._was_listed(cells, start_ns, duration_us):
-            return None
+        if communicates:
+            name = self._cell(cells, "name").strip()
+            is_task = name.startswith(_SECOND_LISTING)
+            if not is_task and "CPU" not in self._cell(cells, "unit").upper():
+                rows.collectives.add(name or self._op_type(cells), start_ns, duration_us)
+            if self._was_listed(is_task, start_ns, duration_us):
+                return None
         mac_us = is_attention and self._number(cells, "aic_mac")
         key = (description, mac_us and round(math.log(mac_us) / _MAC_STEP))
-        if (group := self.groups.get(key)) is None:
+        if (group := rows.groups.get(key)) is None:
             if fault := self._fault(cells):
                 return self._note(fault, line)
-            if len(self.groups) == MAX_OPS:
+            if len(rows.groups) == MAX_OPS:
                 raise too_many_ops()
-            group = self.groups[key] = self._group(line, cells, communicates)
+            group = rows.groups[key] = self._group(len(rows.groups), line, key, cells)
         group.count += 1
         group.total_us += duration_us
         if group.count <= _ROWS_FOR_COUNTERS:
             self._add_counters(group, cells, duration_us)
-        context = self._cell(cells, "step"), self._cell(cells, "stream")
-        return self.timeline.add(start_ns, duration_us, group.index, context)
+        context = self._cell(cells, "step"), self._cell(cells, "stream"), self._cell(cells, "model")
+        return rows.timeline.add(start_ns, duration_us, group.index, context)
 
-    def _is_another(self, device: str) -> bool:
-        if is_missing(device):
-            return False
-        self.device = self.device or device
-        if device != self.device:
-            self.other_devices[device] += 1
-        return device != self.device
+    def _turn_to(self, cell: str) -> None:
+        """Choose the device of the next row. One that names none stays with the row before it."""
+        if not is_missing(cell):
+            self._device = re.sub(r"[.,]0+$", "", cell.strip())  # as pandas saves such a column
+            if "" in self.devices:
+                self.devices[self._device] = self.devices.pop("")
+        if self._device not in self.devices:
+            if len(self.devices) == MAX_PROFILE_RANKS:
+                raise too_many_ranks()
+            file = self._files.enter_context(SpooledTemporaryFile(_SPOOLED_BYTES))  # noqa: SIM115
+            self.devices[self._device] = DeviceRows(Timeline(file, may_be_rounded=self._is_text))
 
     def _op_type(self, cells: list[str]) -> str:
         has_type = "op_type" in self._index
@@ -188,15 +215,14 @@ class Table:
         communicates = any(map(_COMMUNICATION.match, labels[:2])) or labels[2] == _SECOND_LISTING
         return communicates, bool(_ATTENTION.search(op_type))
 
-    def _was_listed(self, cells: list[str], start_ns: int | None, duration_us: float) -> bool:
+    def _was_listed(self, is_task: bool, start_ns: int | None, duration_us: float) -> bool:
         """A collective may be listed again as the task that runs it, with the same times."""
         if start_ns is None:
             return False
-        is_task = self._cell(cells, "name").strip().startswith(_SECOND_LISTING)
-        if (other := (start_ns, duration_us, not is_task)) in self._listed_once:
+        if (other := hash((self._device, start_ns, duration_us, not is_task))) in self._listed_once:
             self._listed_once.remove(other)
             return True
-        self._listed_once.add((start_ns, duration_us, is_task))
+        self._listed_once.add(hash((self._device, start_ns, duration_us, is_task)))
         return False
 
     def _fault(self, cells: list[str]) -> str:
@@ -219,13 +245,14 @@ class Table:
             for pipe, time_us in times_us.items():
                 group.pipe_sums_us[pipe] = group.pipe_sums_us.get(pipe, 0.0) + time_us
 
-    def _group(self, line: int, cells: list[str], communicates: bool) -> Group:
+    def _group(self, index: int, line: int, key: object, cells: list[str]) -> Group:
         unit = self._cell(cells, "unit").strip().upper()
         block_dim = int(self._number(cells, "block_dim") or 0)
         attributes = self._columns.attributes.items()
         return Group(
-            index=len(self.groups),
+            index=index,
             line=line,
+            key=key,
             name=self._cell(cells, "name").strip(),
             op_type=self._op_type(cells),
             unit="" if is_missing(unit) else unit,
@@ -237,7 +264,7 @@ class Table:
             },
             block_dim=block_dim,
             clock_mhz=self._clock_mhz(cells, block_dim),
-            communicates=communicates,
+            communicates=self._traits[self._description(cells)][0],
         )
 
     def _clock_mhz(self, cells: list[str], block_dim: int) -> float | None:

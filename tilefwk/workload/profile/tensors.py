@@ -9,6 +9,13 @@ from tilefwk.kinds.profiled import Slot
 from tilefwk.workload.profile.numbers import is_missing
 
 _PLAIN_FORMATS = {"ND", "NCL", "NCHW", "NHWC", "NCDHW", "NDHWC", "HWCN", "DHWCN", "RESERVED"}
+_CELL_FORMS = (  # of one tensor's shape, dtype and format, also where tilefwk cannot use them
+    re.compile(r"-?\d+(,-?\d+)*"),
+    re.compile(r"[A-Z0-9_]+"),
+    re.compile(
+        r"FRACTAL_[A-Z0-9_]+|(?!(ND){2})[NCDHW][NCDHWLO0-9]+(_[A-Z0-9]+)*|RESERVED|UNDEFINED"
+    ),
+)
 _SHAPE = re.compile(r"\d{1,19}(,\d{1,19})*", re.ASCII)
 # A spreadsheet takes a lone shape for a number unless it is quoted twice, as the profiler's are:
 # 4096,1024 comes back as 40,961,024 or 4096.1024 or 4.1E+07, and 4096,1000 as 4096,1.
@@ -25,6 +32,10 @@ _LONGEST_NUMBER = 40
 _USE_ORIGINAL = "use the profiler's original file, or import the shape columns as text"
 
 
+class MangledCellError(InputError):
+    """A cell holds what no profiler writes there."""
+
+
 def surely_rewritten(shapes: str) -> bool:
     return len(shapes) < _LONGEST_NUMBER and bool(_SURELY_REWRITTEN.fullmatch(shapes.strip()))
 
@@ -37,11 +48,18 @@ def require_intact(shapes: str, spreadsheet_mark: str | None) -> None:
         raise InputError("a spreadsheet may have rewritten its shape as a number", _USE_ORIGINAL)
 
 
-def read_slots(shapes: str, dtypes: str, formats: str) -> tuple[Slot, ...]:
+def read_slots(side: str, shapes: str, dtypes: str, formats: str) -> tuple[Slot, ...]:
+    """Read the three cells of one side, which is `Input` or `Output`."""
     if is_missing(shapes) and is_missing(dtypes):
         return ()
     if is_missing(shapes) and shapes.strip(' \t"'):
         return ()  # N/A, where an empty cell would be a scalar
+    cells = {"Shapes": shapes, "Data Types": dtypes, "Formats": formats}
+    for (title, cell), form in zip(cells.items(), _CELL_FORMS, strict=True):
+        words = (word.removeprefix("FORMAT_") for word in _split(cell))
+        if not all(is_missing(word) or form.fullmatch(word) for word in words):
+            problem = f"the cell `{side} {title}` cannot be read: {cell[:40]!r}"
+            raise MangledCellError(problem, "use the profiler's original file")
     parts = zip_longest(_split(shapes), _split(dtypes), _split(formats), fillvalue="")
     return tuple(_slot(*part) for part in parts)
 
