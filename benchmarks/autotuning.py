@@ -38,7 +38,7 @@ def _hit_seconds() -> list[float]:
 
     import tilefwk
     from tilefwk.base.hardware import find_chip
-    from tilefwk.integrations.triton.script import StandInDriver
+    from tilefwk.integrations.triton.stand_ins import StandInDriver
 
     @triton.jit
     def kernel(x, y, out, n, BLOCK: tl.constexpr):

@@ -78,8 +78,11 @@ def test_slips_are_named(change, message):
 
 
 def test_without_the_compiler_it_says_what_to_install(monkeypatch):
-    monkeypatch.setattr(compiler, "_PACKAGES", ("no-such-compiler",))
-    with pytest.raises(tilefwk.TilefwkError, match=r"pip install .*ascendnpu-ir"):
+    monkeypatch.setattr(compiler, "_installed_compiler", lambda: None)
+    with pytest.raises(tilefwk.TilefwkError, match=r"`pip install ascendnpu-ir\S+`$"):
+        tilefwk.check_triton(kernels.double, SIGNATURE, {"BLOCK": 8}, "A2")
+    monkeypatch.setattr(compiler, "fork_version", lambda: "")
+    with pytest.raises(tilefwk.TilefwkError, match="`pip install triton-ascend`"):
         tilefwk.check_triton(kernels.double, SIGNATURE, {"BLOCK": 8}, "A2")
 
 

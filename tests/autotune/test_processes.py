@@ -14,7 +14,7 @@ from support import triton_kernels as kernels
 from support.reference import ROOT
 from support.triton_kernels import Timer, best, by_rows, tl, torch, triton, tuned
 from tilefwk.base.hardware import find_chip
-from tilefwk.integrations.triton.script import StandInDriver
+from tilefwk.integrations.triton.stand_ins import StandInDriver
 from tilefwk.storage.database import Database
 from tilefwk.storage.inventory import Selection, list_entries
 from tilefwk.tuning.device.device import Device

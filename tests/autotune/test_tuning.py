@@ -1,4 +1,4 @@
-"""The drop-in under Triton's interpreter. test_processes.py runs this under upstream Triton too."""
+"""The drop-in under Triton's interpreter. test_versions.py runs this under each Triton."""
 
 import sys
 import threading
@@ -9,15 +9,8 @@ from hypothesis import strategies as st
 
 import tilefwk
 from support import triton_kernels as kernels
-from support.triton_kernels import Timer, best, blocks, by_rows, torch, triton, tuned
+from support.triton_kernels import Timer, best, blocks, by_rows, stored_count, torch, triton, tuned
 from support.verdicts import module_of
-from tilefwk.storage.database import Database
-from tilefwk.storage.inventory import Selection, list_entries
-
-
-def stored_count():
-    with Database() as database:
-        return len(list_entries(database, Selection(), None))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -86,7 +79,7 @@ def test_only_what_pruning_keeps_is_run():
 
 def test_configs_are_timed_in_the_order_of_the_rule():
     tuner = tuned(kernels.update, 2, 64, 256, 128, key=["n"], timer=Timer(lambda block: 1))
-    tuner[lambda meta: (-(-100 // meta["BLOCK"]),)](torch.zeros(100), torch.zeros(1), 100)
+    tuner[lambda meta: (-(-100 // meta["BLOCK"]),)](torch.arange(100.0), torch.zeros(1), 100)
     assert tuner.timer.timed[:4] == [256, 128, 64, 2]
     assert best(tuner) == 2  # the first wins a tie
 
@@ -170,15 +163,12 @@ def test_whatever_is_served_is_right(cols, sizes):
     assert best(tuner) == min(size for size in [256, *sizes] if size >= cols)
 
 
-def test_a_first_config_that_is_outvoted_is_named_and_never_served(monkeypatch):
-    for _ in range(2):
-        out = torch.full((2, 200), 7.0)
-        with pytest.raises(tilefwk.TilefwkError, match=r"config 2 \(BLOCK=128.*2 other configs"):
-            by_rows(tuned(kernels.double, 4096, 128, 64, 256, 512), out=out)
-        assert (stored_count(), out.unique().tolist()) == (0, [7])
-    monkeypatch.setenv("TILEFWK_AUTOTUNE", "lookup")
-    by_rows(tuner := tuned(kernels.double, 4096, 128, 64, 256, 512))
-    assert best(tuner) == 256
+def test_a_first_config_that_is_short_is_never_served(monkeypatch):
+    for mode in ("lookup", "tune", "lookup"):
+        monkeypatch.setenv("TILEFWK_AUTOTUNE", mode)
+        tuner = tuned(kernels.double, 4096, 128, 64, 256, 512, timer=Timer(float))
+        x, out = by_rows(tuner)
+        assert (best(tuner), out.equal(2 * x)) == (256, True)
 
 
 def test_a_check_replaces_the_rule_and_judges_the_stored_winner_too():

@@ -9,6 +9,11 @@ import triton
 import triton.language as tl
 
 import tilefwk
+from tilefwk.integrations.triton.compiler import fork_version
+from tilefwk.storage.database import Database
+from tilefwk.storage.inventory import Selection, list_entries
+
+RELEASE = fork_version()[:3] or "upstream"  # 3.2, 3.6 or upstream
 
 
 @triton.jit
@@ -62,6 +67,19 @@ def update(x, total, n, BLOCK: tl.constexpr, EVEN: tl.constexpr = False):
     values = tl.load(x + at, mask=inside, other=-1.0) + 1
     tl.store(x + at, values, mask=inside)
     tl.atomic_add(total, tl.sum(values, 0))
+
+
+@triton.jit
+def ragged_sum(x, lens, out, COLS: tl.constexpr, BLOCK: tl.constexpr):
+    """A short block writes all that a long one does, and only the lengths say if it is wrong."""
+    row, at = tl.program_id(0), tl.arange(0, BLOCK)
+    values = tl.load(x + row * COLS + at, mask=at < tl.load(lens + row), other=0.0)
+    tl.store(out + row, tl.sum(values, 0))
+
+
+def stored_count():
+    with Database() as database:
+        return len(list_entries(database, Selection(), None))
 
 
 def blocks(*sizes):

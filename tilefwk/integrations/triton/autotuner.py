@@ -1,24 +1,25 @@
 """`tilefwk.autotune`, a drop-in for `triton.autotune`."""
 
 import inspect
+import logging
 import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
 from functools import cached_property, partial
 from itertools import repeat
 from operator import itemgetter
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 from weakref import WeakSet
 
-import triton
 from triton.runtime import autotuner as tritons
 
 from tilefwk.base.errors import InputError, located, suggest
 from tilefwk.base.hardware import find_chip
 from tilefwk.cache.key import canonical_json, digest
-from tilefwk.integrations.triton.backend import default_timer, is_interpreted
-from tilefwk.integrations.triton.launch import Launch
+from tilefwk.integrations.triton.backend import QUANTILES, default_timer, is_interpreted
+from tilefwk.integrations.triton.blocks import configs_under_hints
+from tilefwk.integrations.triton.dataflow import dataflow_of
+from tilefwk.integrations.triton.launch import OF_THE_CALL, Launch
 from tilefwk.integrations.triton.problem import (
     KeyedLaunch,
     checked_buckets,
@@ -26,7 +27,16 @@ from tilefwk.integrations.triton.problem import (
     source_digest,
 )
 from tilefwk.integrations.triton.serving import Choice
-from tilefwk.integrations.triton.source import code_text, python_function
+from tilefwk.integrations.triton.source import (
+    code_text,
+    constexpr_names,
+    heuristics_of,
+    plain_value,
+    python_function,
+)
+
+if TYPE_CHECKING:
+    from tilefwk.integrations.triton.tuning import Tuned
 
 _TRITONS_NAMES = list(inspect.signature(tritons.autotune).parameters)
 # Those that only some versions of Triton take. The store does the work of `cache_results`.
@@ -34,15 +44,29 @@ _OTHER_NAMES = ("hints", "auto_profile_dir", "auto_prof_dir", "cache_results")
 _OUR_NAMES = ("soc", "buckets", "check", "inputs")
 _MOST_KEYS = 10_000  # of one kernel; past it they are looked up afresh, which bounds the memory
 _DTYPE, _NONE = repeat("dtype"), repeat(None)
+_FORKS_SUFFIX = (("compile_mode", "simd_simt_template"),)  # that triton-ascend 3.6 adds to a key
+_IN_DOUBT = (
+    "%s gets its safest config, since this launch cannot tell the configs apart (%s); a later "
+    "launch, or the decorator's `inputs`, settles it"
+)
+_DISAGREEING = (
+    "the configs of %s disagree, so only the safest are timed (%s); if the outputs depend on the "
+    "config, `check` would settle it"
+)
+_UNSTORED = "%s is tuned for this process alone: %s"
 
-CallForm: TypeAlias = tuple[Callable[[tuple[Any, ...]], Hashable], dict[Hashable, Choice]]
-"""For one way to pass the arguments: what reads the key from them, and the choice for each key."""
+Row: TypeAlias = tuple[Any, ...]
+"""Triton's own key, under which callers read and write the tuner's `cache`."""
+CallForm: TypeAlias = tuple[Callable[[Row], Hashable], dict[Hashable, tuple[Choice, Row]]]
+"""For one way to pass the arguments: what reads the key from them, and each key's choice."""
 
 autotuners: "WeakSet[Autotuner]" = WeakSet()
 
+log = logging.getLogger(__name__)
+
 
 def decorator(args: tuple[Any, ...], options: dict[str, Any]) -> Callable[[Any], "Autotuner"]:
-    """Positions are those of the installed Triton: the fork has `hints` third."""
+    """Checks the arguments, whose positions are the installed Triton's: 3.2.0 has `hints` third."""
     given = dict(zip(_TRITONS_NAMES, args, strict=False))
     known = [*_TRITONS_NAMES, *_OTHER_NAMES, *_OUR_NAMES]
     for name in options.keys() - set(known):
@@ -52,8 +76,13 @@ def decorator(args: tuple[Any, ...], options: dict[str, Any]) -> Callable[[Any],
     return partial(Autotuner, **given, **options)
 
 
-class _Generated(Exception):
-    """Ends the fork's tuner once it has made its configs."""
+def pruned_configs(tuner: Any, launch: Launch) -> list[Any]:
+    """Returns what the user's pruning leaves of any tuner's configs."""
+    tuner.nargs = dict(zip(tuner.arg_names, launch.args, strict=False))  # Triton reads it there
+    try:
+        return list(tuner.prune_configs(launch.kwargs) if tuner.configs[1:] else tuner.configs)
+    finally:
+        tuner.nargs = None
 
 
 class Autotuner(tritons.Autotuner):  # type: ignore[misc]
@@ -77,35 +106,53 @@ class Autotuner(tritons.Autotuner):  # type: ignore[misc]
         for name in ("check", "inputs"):
             if not callable(options.get(name) or print):
                 raise InputError("this is not a function", "give one of the arguments' dict", name)
-        self._generates = bool((options.get("hints") or {}).get("enable_ascend_autotune"))
-        self._user_configs = configs
+        self.users_configs, self.users_timer = configs or (), options.get("do_bench")
+        self.hints = dict(options.get("hints") or {})
+        self.auto_profile_dir = options.get("auto_profile_dir") or options.get("auto_prof_dir")
         self.lock = threading.RLock()
         self._forms: dict[Hashable, CallForm] = {}
         self._choices: dict[str, Choice] = {}
+        self._shown: dict[Row, Any] = {}  # what we wrote to `cache`; all else there is a pin
+        self._warned: set[str] = set()
         autotuners.add(self)
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
         return partial(self.run, grid=grid, warmup=False)
 
+    def __deepcopy__(self, _: object) -> "Autotuner":
+        """Returns itself, as for any function, so that a model's copies share their winners."""
+        return self
+
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         values, form = (*args, *kwargs.values()), (len(args), *kwargs)
-        read_key, choices = self._forms.get(form) or self._new_form(form, values)
-        key = (read_key(values), *map(getattr, values, _DTYPE, _NONE))
-        if (choice := choices.get(key)) is None:
-            choice = self._new_choice(Launch(self.fn, args, kwargs), choices, key)
-        if not choice.is_settled and not kwargs.get("warmup"):  # that only compiles
-            choice.update(args, kwargs)
+        try:
+            read_key, choices = self._forms[form]
+            choice, row = choices[(read_key(values), *map(getattr, values, _DTYPE, _NONE))]
+        except (KeyError, TypeError):  # a new key, or a value that has no hash
+            choice, row = self._new_choice(Launch(self.fn, args, kwargs), form, values)
+        if (shown := self.cache.get(row)) is not self._shown.get(row):
+            return self._follow_cache(row, args, kwargs)
+        # With `warmup`, a launch only compiles.
+        if not (choice.is_settled or kwargs.get("warmup")) and (
+            tuned := choice.update(args, kwargs)
+        ):
+            self._after_tuning(tuned, choice, Launch(self.fn, args, kwargs))
         config = self.best_config = choice.config
+        if config is not shown:  # libraries read the choices from Triton's own table
+            with self.lock:
+                self.cache[row] = self._shown[row] = config
         try:
             if config.pre_hook:
                 config.pre_hook(Launch(self.fn, args, kwargs).hook_arguments(config))
             return self.fn.run(*args, **kwargs, **choice.keywords)
         except Exception as error:  # noqa: BLE001 (it raises all but a failure to compile)
-            return choice.launch_another(error, Launch(self.fn, args, kwargs))
+            result = choice.launch_another(error, Launch(self.fn, args, kwargs))
+            self.best_config = choice.config
+            return result
 
     @cached_property
     def source(self) -> str:
-        """Taken at the first launch, since a callee may stand further down the file."""
+        """Returns the source's digest at the first launch, since a callee may stand below it."""
         return source_digest(self.fn)
 
     @cached_property
@@ -113,77 +160,122 @@ class Autotuner(tritons.Autotuner):  # type: ignore[misc]
         return digest(code_text(self.check)) if self.check else ""
 
     def problem(self, launch: Launch) -> KeyedLaunch:
-        with self.lock:  # Triton's pruning reads the arguments and the configs from the tuner
-            if self._generates:
-                self.configs = self._generated_configs(launch)
-            self.nargs: Any = dict(zip(self.arg_names, launch.args, strict=False))
-            try:
-                kept = self.prune_configs(launch.kwargs) if self.configs[1:] else self.configs
-            finally:
-                self.nargs = None
-        if not (kept := list(kept)):
+        with self.lock:
+            if self.hints or not self.users_configs:
+                self.configs = configs_under_hints(self, launch)
+            listed, kept = self.configs, pruned_configs(self, launch)
+        if not kept:
             problem = f"it leaves {self.base_fn.__name__} no config"
             raise InputError(problem, "keep at least one", "prune_configs_by")
-        if both := sorted(
-            {name for each in kept for name in each.kwargs} & launch.arguments.keys()
-        ):
+        given = launch.arguments.keys() & self.arg_names
+        if both := sorted({name for each in kept for name in each.kwargs} & given):
             problem = f"Conflicting meta-parameters: {', '.join(both)}"
             raise InputError(problem, "the configs set them, so leave them out of the launch")
-        return problem_of(self, launch, self.configs, kept)
+        return problem_of(self, launch, listed, kept)
 
-    def after_tuning(self, config: Any, launch: Launch, seconds: float) -> None:
-        """What Triton's autotuner does then."""
-        self.bench_time = seconds
+    def _new_choice(self, launch: Launch, form: Row, values: Row) -> tuple[Choice, Row]:
+        """Finds a key's choice. A bucket's sizes share one, as do the ways to pass arguments."""
+        if len(self._shown) >= _MOST_KEYS or len(self._choices) >= _MOST_KEYS:
+            self._forget()
+        read_key, choices = self._forms.get(form) or (None, {})
+        places = self._key_places([*self.arg_names[: form[0]], *form[1:]])
+        if self._has_derived_widths or not all(_is_plain(values[each]) for each in places):
+            read_key = partial(self._slow_key, form, places)
+        read_key = read_key or (itemgetter(*places) if places else len)
+        if len(choices) >= _MOST_KEYS:
+            choices.clear()
+        self._forms[form], row, problem = (
+            (read_key, choices),
+            self._row(launch),
+            self.problem(launch),
+        )
+        name = digest(canonical_json(problem.op.identity()))
+        choice = self._choices.get(name) or self._choices.setdefault(name, Choice(problem, launch))
+        choices[(read_key(values), *map(getattr, values, _DTYPE, _NONE))] = choice, row
+        return choice, row
+
+    def _key_places(self, names: list[str]) -> list[int]:
+        """Returns the places of all arguments whose values the key depends on."""
+        flow = dataflow_of(self.fn)
+        widths = (name for block in flow.covers for name in flow.widths[block])
+        keyed = {*self.keys, *constexpr_names(self.fn), *widths}
+        options = set(names) - {*self.arg_names, *OF_THE_CALL}
+        return [place for place, name in enumerate(names) if name in keyed or name in options]
+
+    @cached_property
+    def _has_derived_widths(self) -> bool:
+        """Tells whether a heuristic sets a row's width, which no argument's value then shows."""
+        flow, derived = dataflow_of(self.fn), dict(heuristics_of(self.fn))
+        return any(flow.widths[block] & derived.keys() for block in flow.covers)
+
+    def _slow_key(self, form: Row, places: list[int], values: Row) -> Hashable:
+        key: Row = tuple(_as_key(values[place]) for place in places)
+        if not self._has_derived_widths:
+            return key
+        kwargs = dict(zip(form[1:], values[form[0] :], strict=True))
+        return *key, *Launch(self.fn, values[: form[0]], kwargs).covers(self.configs[0]).items()
+
+    def _row(self, launch: Launch) -> Row:
+        given = {name: each for name, each in launch.arguments.items() if name in self.arg_names}
+        key = (given[name] for name in self.keys if name in given)
+        dtypes = (str(each.dtype) for each in given.values() if hasattr(each, "dtype"))
+        row = (*map(_as_key, key), *dtypes)
+        return row + _FORKS_SUFFIX if row + _FORKS_SUFFIX in self.cache else row
+
+    def _follow_cache(self, row: Row, args: Row, kwargs: dict[str, Any]) -> Any:
+        """Launches the config that a caller has put in `cache`. If it removed ours, starts anew."""
+        with self.lock:
+            pinned, ours = self.cache.get(row), self._shown.get(row)
+            if pinned is None:
+                self._forget()
+        if pinned is None or pinned is ours:  # another thread was between its two writes
+            return self.run(*args, **kwargs)
+        self.best_config = pinned
+        return Launch(self.fn, args, kwargs).serve(pinned)
+
+    def _forget(self) -> None:
+        for row, config in list(self._shown.items()):
+            if self.cache.get(row) is config:
+                del self.cache[row]
+        self._forms, self._choices, self._shown = {}, {}, {}
+
+    def _after_tuning(self, tuned: "Tuned", choice: Choice, launch: Launch) -> None:
+        """Warns once of each matter, and then does what Triton's autotuner does."""
+        matters = {
+            _IN_DOUBT: tuned.doubt,
+            _DISAGREEING: tuned.disagreement,
+            _UNSTORED: tuned.why_unstored,
+        }
+        for message, reason in matters.items():
+            if reason and message not in self._warned:
+                self._warned.add(message)
+                log.warning(message, choice.label, reason)
+        if not tuned.times_us:
+            return
+        config, self.bench_time = choice.config, tuned.seconds
+        self.configs_timings = {
+            each: [1e-3 * time_us] * len(QUANTILES) for each, time_us in tuned.times_us
+        }
         if os.environ.get("TRITON_PRINT_AUTOTUNING") == "1":
             print(
                 f"Triton autotuning for function {self.base_fn.__name__} finished after "
-                f"{seconds:.2f}s; best config selected: {config};"
+                f"{tuned.seconds:.2f}s; best config selected: {config};"
             )
-        if getattr(self, "auto_profile_dir", None) and not is_interpreted(self.fn):
-            from tilefwk.integrations.triton.judging import kept_buffers
+        if self.auto_profile_dir and not is_interpreted(self.fn):
+            from tilefwk.integrations.triton.tuning import save_profile
 
-            self.nargs = dict(zip(self.arg_names, launch.args, strict=False))
-            with kept_buffers(launch):
-                self._profile(*launch.args, config=config, **launch.kwargs)
-
-    def _new_form(self, form: tuple[Any, ...], values: tuple[Any, ...]) -> CallForm:
-        names = [*self.arg_names[: form[0]], *form[1:]]
-        places = [place for place, name in enumerate(names) if name in self.keys]
-        read_key: Callable[[tuple[Any, ...]], Hashable] = itemgetter(*places) if places else len
-        if any(hasattr(values[place], "data_ptr") for place in places):
-            read_key = partial(_with_shapes, places)
-        return self._forms.setdefault(form, (read_key, {}))
-
-    def _new_choice(self, launch: Launch, choices: dict[Hashable, Choice], key: Hashable) -> Choice:
-        """The sizes of a bucket share one, as do the ways to pass the same arguments."""
-        if max(len(choices), len(self._choices)) >= _MOST_KEYS:
-            choices.clear()
-            self._choices.clear()
-            self.cache.clear()
-        problem = self.problem(launch)
-        name = digest(canonical_json(problem.op.identity()))
-        choices[key] = choice = self._choices.get(name) or Choice(problem)
-        return self._choices.setdefault(name, choice)
-
-    def _generated_configs(self, launch: Launch) -> list[Any]:
-        """Those that triton-ascend reads off the source under its hint, then the user's."""
-        if not hasattr(tritons.Autotuner, "_profile"):
-            return list(self.configs)  # upstream Triton has no such hint
-        from triton.runtime.autotiling_tuner import AutoTilingTuner
-
-        def stop(_: object) -> None:
-            raise _Generated
-
-        jitted = triton.JITFunction(self.base_fn)
-        generator = AutoTilingTuner(
-            jitted, self.arg_names, self._user_configs, self.keys, None, None, do_bench=stop
-        )
-        generator.prune_configs = stop
-        with suppress(_Generated):
-            generator.run(*launch.args, **launch.kwargs)
-        return list(generator.configs)
+            save_profile(self, launch, config)
 
 
-def _with_shapes(places: list[int], values: tuple[Any, ...]) -> Hashable:
-    """A tensor in the key counts by its shape, since its identity is new at every launch."""
-    return tuple(getattr(values[place], "shape", values[place]) for place in places)
+def _is_plain(value: Any) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return not hasattr(value, "data_ptr")  # a tensor's hash is new at every launch
+
+
+def _as_key(value: Any) -> Any:
+    if _is_plain(value):
+        return value
+    return value.shape if hasattr(value, "data_ptr") else plain_value(value)

@@ -14,13 +14,16 @@ from typing import Any
 
 from tilefwk.base.errors import InputError, StoreError, TilefwkError
 from tilefwk.integrations.triton import patch_triton
+from tilefwk.integrations.triton.dataflow import dataflow_of
 from tilefwk.integrations.triton.failures import reason_of
-from tilefwk.integrations.triton.source import plain_value, python_function
+from tilefwk.integrations.triton.source import jitted_by_value
 from tilefwk.kinds.registry import parse_op
 from tilefwk.kinds.target import Target
 from tilefwk.kinds.triton import TritonOp
 from tilefwk.schedules.kernel_modules import NEEDS_MODULE, write_outcome
 from tilefwk.schedules.summary import FAILED, INVALID, TUNED
+
+NEEDS_INPUTS = "needs `inputs`"
 
 
 def main(request_file: Path) -> None:
@@ -65,19 +68,19 @@ def _attempt(request: dict[str, Any], scopes: list[dict[str, Any]]) -> tuple[str
 def _tune(op: TritonOp, target: Target, scopes: list[dict[str, Any]]) -> tuple[str, str]:
     from tilefwk.integrations.triton.autotuner import autotuners
     from tilefwk.integrations.triton.recorded import rebuilt_launch
-    from tilefwk.integrations.triton.tuning import tuned_winner
+    from tilefwk.integrations.triton.tuning import tune
 
     named = [tuner for tuner in autotuners if tuner.base_fn.__name__ == op.op]
     why_not = f"no module of this schedule has a kernel {op.op}"
-    jitted = (each for scope in scopes for each in scope.values() if python_function(each))
-    functions = {str(plain_value(each)): each for each in jitted} if named else {}
+    functions = jitted_by_value(each for scope in scopes for each in scope.values() if named)
     for tuner in named:
         if tuner.source != op.source:
             why_not = "its source here is not the server's"
             continue
-        launch = rebuilt_launch(tuner, op.arguments, functions)
+        launch, made_up = rebuilt_launch(tuner, op.arguments, functions)
         problem = tuner.problem(launch)
-        ours, theirs = problem.op.identity(), op.identity()
+        ours = (problem.op if op.rules else problem.op.under_first_rules()).identity()
+        theirs = op.identity()
         differing = [name for name in ours if ours[name] != theirs[name]]
         differing += ["toolchain"] * (problem.target.toolchain not in ("", target.toolchain))
         if differing:
@@ -86,8 +89,12 @@ def _tune(op: TritonOp, target: Target, scopes: list[dict[str, Any]]) -> tuple[s
         grids = dict(zip(map(id, problem.configs), op.arguments["grids"], strict=True))
         # The device is the server's, which may have named its chip in `patch_triton`.
         launch, problem = replace(launch, grids=grids), replace(problem, target=target)
-        tuned_winner(problem, launch)
-        return TUNED, ""
+        if indices := [name for name in made_up if name in dataflow_of(tuner.fn).read]:
+            return NEEDS_INPUTS, f"made-up integers in {', '.join(indices)} would prove nothing"
+        tuned = tune(problem, launch)
+        if tuned.doubt:
+            return NEEDS_INPUTS, tuned.doubt
+        return (FAILED, tuned.why_unstored) if tuned.why_unstored else (TUNED, "")
     return NEEDS_MODULE, why_not
 
 

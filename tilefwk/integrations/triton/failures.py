@@ -20,7 +20,7 @@ class Overflow(NamedTuple):
 
 
 def last_overflow(output: str) -> Overflow | None:
-    """The compiler may try again with fewer buffers, and its last attempt counts."""
+    """Returns the overflow of the compiler's last attempt, which has the fewest buffers."""
     if not (found := _OVERFLOW.findall(output)):
         return None
     buffer, required_bits, available_bits = found[-1]
@@ -28,14 +28,14 @@ def last_overflow(output: str) -> Overflow | None:
 
 
 def first_error(output: str) -> str:
-    """Of a compiler's output: its first complaint, else its start."""
+    """Returns the first complaint in a compiler's output, else the output's start."""
     found = re.search(r"error: (?!Failed to run BiSheng)(.+)", output)
     line = found[1] if found else re.sub("///-.*", "", output)  # triton-ascend's frame
     return "".join(filter(str.isprintable, " ".join(line.split())))[:_LONGEST_REASON]
 
 
 def is_compile_failure(error: BaseException) -> bool:
-    """Triton's own errors come before a kernel runs; the interpreter's stand in for them."""
+    """Tells Triton's own errors, which come before a kernel runs, or are the interpreter's."""
     return any(each.__name__ == "TritonError" for each in type(error).__mro__)
 
 
@@ -49,7 +49,7 @@ def reason_of(error: BaseException) -> str:
 
 
 def _root(error: BaseException) -> BaseException:
-    """Triton wraps an error once for each jitted function that it passes."""
+    """Unwraps an error, which Triton wraps once for each jitted function that it passes."""
     while error.__cause__ and type(error).__module__.startswith("triton."):
         error = error.__cause__
     return error

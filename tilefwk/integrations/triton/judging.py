@@ -1,25 +1,29 @@
-"""Which configs compile and give the right output. Nothing here is timed."""
+"""Which configs compile and give the right output, and whether a launch can show that at all."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from hashlib import blake2b
 from typing import Any
 
 import torch
 
-from tilefwk.base.errors import InputError, TilefwkError
+from tilefwk.base.errors import InputError
 from tilefwk.cache.key import canonical_json, digest
-from tilefwk.integrations.triton.buffers import Buffers, Changes
-from tilefwk.integrations.triton.dataflow import has_output, write_only_arguments
+from tilefwk.integrations.triton.buffers import Copies, Result, only_bits, tensors_in
+from tilefwk.integrations.triton.dataflow import dataflow_of
 from tilefwk.integrations.triton.failures import is_compile_failure, reason_of
 from tilefwk.integrations.triton.launch import Launch
 from tilefwk.integrations.triton.problem import KeyedLaunch
+from tilefwk.integrations.triton.source import default_values
 from tilefwk.kinds.custom.fingerprint import fingerprint
+from tilefwk.kinds.triton import RULES
 from tilefwk.storage.measurements import WRONG_RESULT
 from tilefwk.tuning.device.replies import is_affirmed
 
-_MINORITY = "most other configs agree with each other and not with it"
 COMPILER = "compiler"  # as a judge: such a failure stands whatever the outputs are compared with
+OUT_OF_MEMORY = (MemoryError, torch.cuda.OutOfMemoryError)  # torch_npu raises that class too
 
 
 @dataclass(frozen=True)
@@ -32,193 +36,247 @@ class Judgement:
         return (self.failure or "").startswith(WRONG_RESULT)
 
 
-class _OutError(Exception):
-    def __init__(self, judgement: Judgement) -> None:
-        self.judgement = judgement
+@dataclass
+class Findings:
+    judgements: dict[int, Judgement] = field(default_factory=dict)  # by position
+    doubt: str = ""  # why the launch could not have told the configs apart
+    disagreement: str = ""  # between configs, which only a check can settle
+
+    @property
+    def right(self) -> list[int]:
+        return sorted(at for at, each in self.judgements.items() if not each.failure)
 
 
-class NoOutputError(InputError):
-    """The launch wrote nothing, as with an empty batch, so no config was shown to be right."""
+@dataclass
+class _Camp:
+    """Configs whose results agree."""
 
-    position = 0  # of the first config that is not out
-
-
-def check_failure(problem: KeyedLaunch, launch: Launch, position: int) -> str | None:
-    """The reason, if this config fails the user's check as it is now."""
-    with kept_buffers(launch) as buffers:
-        judge = Judge(problem, launch, buffers)
-        return None if judge.passes_check(position) else judge.judgements[position].failure
+    result: Result
+    members: list[int]
 
 
-@contextmanager
-def kept_buffers(launch: Launch) -> Iterator[Buffers]:
-    buffers = Buffers(launch.arguments)
-    try:
-        yield buffers
-    finally:
-        buffers.restore()
+def private_copies(tuner: Any, launch: Launch, randomised: tuple[str, ...] = ()) -> Copies:
+    written = {*dataflow_of(launch.kernel).written, *tuner.reset_to_zero, *tuner.restore_value}
+    return Copies(launch.arguments, written, randomised)
 
 
 def run_with_hooks(
-    tuner: Any, launch: Launch, config: Any, on_result: Callable[[], None] = lambda: None
+    tuner: Any, launch: Launch, config: Any, on_result: Callable[[Any], None] = lambda _: None
 ) -> None:
-    """As Triton's autotuner does. `on_result` sees the outputs before a hook restores them."""
+    """Launches as Triton's tuner does. `on_result` sees the outputs before a hook restores them."""
     arguments = launch.hook_arguments(config)
     if config.pre_hook:
         config.pre_hook(arguments)
     tuner.pre_hook(arguments)
     try:
-        launch.run(config)
-        on_result()
+        on_result(launch.run(config))
     except Exception as error:
         tuner.post_hook(arguments, exception=error)
         raise
     tuner.post_hook(arguments, exception=None)
 
 
+def has_unseen_output(launch: Launch) -> bool:
+    """Tells whether the kernel stores through an address that is none of its tensors."""
+    arguments = default_values(launch.kernel) | launch.arguments
+    # A store through None stands in a branch that is not taken.
+    seen = {name for name, each in arguments.items() if each is None or [*tensors_in(each)]}
+    return any(seen.isdisjoint(pointer) for pointer in dataflow_of(launch.kernel).stores)
+
+
+def doubt_about_inputs(problem: KeyedLaunch, launch: Launch) -> str:
+    """Says why the inputs cannot tell configs apart, as in a warm-up. It launches nothing."""
+    if not (inputs := _inputs(launch)):
+        return ""
+    if not (data := _main_inputs(inputs)) or all(only_bits(each) == 0 for _, each in data):
+        return f"{data[0][0]} holds only zeros" if data else "its inputs are empty"
+    # Lengths that are loaded from a tensor decide how much of a row a block has to span.
+    covers = {each for config in problem.configs for each in launch.covers(config).items()}
+    unbounded = [name for name, (_, width) in covers if width == math.inf]
+    if len(unbounded) > len(set(unbounded)):
+        for name, tensor in inputs:
+            if not tensor.is_floating_point() and only_bits(tensor) == 0:
+                return f"{name} holds only zeros"
+    return ""
+
+
+def _inputs(launch: Launch) -> list[tuple[str, Any]]:
+    read = dataflow_of(launch.kernel).read
+    named = ((name, value) for name, value in launch.arguments.items() if name in read)
+    return [(name, each) for name, value in named for each in tensors_in(value) if not each.is_meta]
+
+
+def _main_inputs(inputs: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """Returns the largest ones. A bias or an accumulator may well be zero in a real launch."""
+    most = max((tensor.numel() for _, tensor in inputs), default=0)
+    return [(name, tensor) for name, tensor in inputs if tensor.numel() == most > 0]
+
+
 class Judge:
-    """Each launch starts from the same buffers. The caller puts the original ones back."""
+    """Launches each config once, on private copies that always start from the same values."""
 
-    def __init__(self, problem: KeyedLaunch, launch: Launch, buffers: Buffers) -> None:
-        self._problem, self._launch, self._buffers = problem, launch, buffers
-        self._check = problem.tuner.check
+    def __init__(self, problem: KeyedLaunch, launch: Launch) -> None:
+        self._problem, self._given, self._check = problem, launch, problem.tuner.check
+        self._flow, self._inputs = dataflow_of(launch.kernel), _inputs(launch)
+        self._programs: dict[str, int] = {}  # the first config that gave each
         self._has_marked = False
-        self.judgements: dict[int, Judgement] = {}
-        self._wrote: set[bool] = set()
+        self._has_values: bool | None = None  # until a config has run
+        self.findings = Findings()
 
-    def judge_all(self, known: Mapping[int, Judgement]) -> None:
-        """Launches only those of which `known` says too little. Raises if none may win."""
-        everything = range(len(self._problem.configs))
-        if all(each in known and known[each].failure for each in everything):
-            known = {}  # the user may have mended what surrounds the kernel
-        self.judgements |= {at: each for at, each in known.items() if each.judge == COMPILER}
-        if self._check:
-            self._by_check(known)
-        else:
-            self._by_agreement(known)
-        reasons = {at: each.failure for at, each in self.judgements.items() if each.failure}
-        if len(reasons) == len(everything):
-            raise self._problem.all_out_error(reasons)
-        if self._wrote == {False} and has_output(self._launch.kernel):
-            problem = f"{self._problem.op.label} changed no tensor, so no config can be checked"
-            error = NoOutputError(problem, "launch it on real data, or give the decorator `inputs`")
-            error.position, self.judgements = min(self.judgements.keys() - reasons), {}
-            raise error
+    def judge_all(self, known: Mapping[int, Judgement]) -> Findings:
+        """Judges all but those that are `known` to be out."""
+        problem, findings = self._problem, self.findings
+        judges = {COMPILER, *map(self._name_of_judge, range(len(problem.configs)))}
+        out = {at: each for at, each in known.items() if each.failure and each.judge in judges}
+        if len(out) < len(problem.configs):  # else the user may have mended what surrounds it
+            findings.judgements |= out
+        order = self._given.safest_first(problem.configs)
+        self._start_from_copies()
+        camps = self._camps([each for each in order if each not in findings.judgements])
+        if self._has_values is None:
+            return findings
+        if not self._flow.stores or has_unseen_output(self._given):
+            self._has_values = True  # nothing could ever show more
+        findings.doubt = doubt_about_inputs(problem, self._given)
+        if not (findings.doubt or self._has_values):
+            findings.doubt = "it wrote nothing but zeros" if self._inputs else "it wrote nothing"
+        if len(camps) == 1 and not findings.doubt and (uniform := self._uniform_inputs()):
+            # Equal values hide many faults, such as a maximum over half a row.
+            members, self._programs = camps[0].members, {}
+            self._start_from_copies(uniform)
+            camps = self._camps(members)
+        if camps and not self._check:
+            self._keep_safest(camps)
+        return findings
 
-    def passes_check(self, position: int) -> bool:
-        """As the check is now, which no digest can tell: it may read anything."""
-        self.judgements.pop(position, None)
-        with suppress(_OutError):
-            self._run(position)
-            self.judgements[position] = Judgement(self._check_digest())
-        return not self.judgements[position].failure
+    def check_failure(self, position: int) -> str | None:
+        """Runs the user's check as it is now, which no digest can tell: it may read anything."""
+        self._start_from_copies()
+        self._run(position)
+        return self.findings.judgements[position].failure
 
-    def _by_check(self, known: Mapping[int, Judgement]) -> None:
-        judge = self._check_digest()
-        for position in self._unjudged():
-            if position in known and known[position].judge == judge:
-                self.judgements[position] = known[position]
-            else:
-                self.passes_check(position)
+    def _start_from_copies(self, randomised: tuple[str, ...] = ()) -> None:
+        self._copies = private_copies(self._problem.tuner, self._given, randomised)
+        self._launch = self._given.with_arguments(self._copies.arguments)
+        self._has_marked = False
+        if not self._check:  # which may rely on what the caller has put there
+            self._mark()
 
-    def _check_digest(self) -> str:
-        try:
-            return fingerprint(self._check)
-        except InputError:
-            return self._problem.op.check
+    def _mark(self) -> None:
+        self._copies.mark(self._flow.written - self._flow.read)
+        self._has_marked = True
 
-    def _by_agreement(self, known: Mapping[int, Judgement]) -> None:
-        for reference in self._unjudged():
-            with suppress(_OutError):
-                expected = self._run(reference)
-                break
-        else:
-            return
-        judge = digest(canonical_json(self._problem.op.configs[reference]))
-        standing = {at: each for at, each in known.items() if each.judge == judge}
-        self.judgements |= standing | {reference: Judgement(judge)}
-        camps: list[tuple[Changes, list[int]]] = []  # of those that disagree with the reference
-        self._compare(self._unjudged(), reference, expected, camps)
-        others = [e for at, e in self.judgements.items() if at != reference]
-        voters = sum(each.is_wrong or not each.failure for each in others)
-        if 2 * sum(each.is_wrong for each in others) > voters:
-            earlier = [at for at, each in standing.items() if each.is_wrong and at != reference]
-            self._compare(earlier, reference, expected, camps)
-        for result, members in camps:
-            if len(members) > max(1, voters / 2):
-                raise self._outvoted(reference, members, self._buffers.difference(expected, result))
-
-    def _compare(
-        self,
-        positions: list[int],
-        reference: int,
-        expected: Changes,
-        camps: list[tuple[Changes, list[int]]],
-    ) -> None:
-        judge, differ = self.judgements[reference].judge, self._buffers.difference
-        for position in positions:
-            with suppress(_OutError):
-                result = self._run(position)
-                self.judgements[position] = Judgement(judge)
-                if difference := differ(result, expected):
-                    failure = (
-                        f"{WRONG_RESULT} (beside the first config that compiles, {difference})"
-                    )
-                    self.judgements[position] = Judgement(judge, failure)
-                    if not (same := [each for each in camps if not differ(result, each[0])]):
-                        camps += (same := [(result, [])])
-                    same[0][1].append(position)
-
-    def _outvoted(self, reference: int, members: list[int], difference: str | None) -> Exception:
-        """Only the majority may stand in on a miss. The next tune judges them all again."""
-        found = f"{len(members)} other configs agree with each other and not with it: {difference}"
-        for position, each in self.judgements.items():
-            if each.is_wrong or not each.failure:
-                blame = f"{WRONG_RESULT} ({found if position == reference else _MINORITY})"
-                self.judgements[position] = Judgement("", None if position in members else blame)
-        problem = self._problem
-        return TilefwkError(
-            f"{problem.op.label}: {problem.name_of(reference)} is the first that compiles, but "
-            f"{found}; no winner is stored, so remove that config, or give `check` to say what is "
-            "right"
+    def _uniform_inputs(self) -> tuple[str, ...]:
+        main = dict(_main_inputs(self._inputs))
+        return tuple(
+            name
+            for name, tensor in self._inputs
+            if name in main or name not in self._flow.written
+            if tensor.is_floating_point() and tensor.numel() > 1 and only_bits(tensor) is not None
         )
 
-    def _unjudged(self) -> list[int]:
-        return [each for each in range(len(self._problem.configs)) if each not in self.judgements]
+    def _name_of_judge(self, reference: int) -> str:
+        if not self._check:
+            return digest(canonical_json([RULES, self._problem.op.configs[reference]]))
+        with suppress(InputError):
+            return fingerprint(self._check)
+        return self._problem.op.check
 
-    def _run(self, position: int) -> Changes:
-        """Raises _OutError, and notes the reason, if it does not run or fails the check."""
+    def _camps(self, positions: list[int]) -> list[_Camp]:
+        """Sorts the configs that run by their results. Under a check there is nothing to sort."""
+        camps: list[_Camp] = []
+        for position in positions:
+            if (result := self._run(position)) is not None and not self._check:
+                if camp := next((c for c in camps if not self._difference(result, c.result)), None):
+                    camp.members.append(position)
+                else:
+                    camps.append(_Camp(result, [position]))
+        return camps
+
+    def _difference(self, ours: Result, theirs: Result) -> str | None:
+        may_round = any(tensor.is_floating_point() for _, tensor in self._inputs)
+        return self._copies.difference(ours, theirs, may_round)
+
+    def _keep_safest(self, camps: list[_Camp]) -> None:
+        """Keeps the camp that writes most; else spans most, has a majority, or came first."""
+        problem, launch, findings = self._problem, self._given, self.findings
+        reach = {at: launch.reach(problem.configs[at]) for camp in camps for at in camp.members}
+
+        def votes(positions: Any) -> int:  # one for each set of arguments, whatever the options
+            return len({launch.effect(problem.configs[each], "") for each in positions})
+
+        def risk(camp: _Camp) -> tuple[bool, float, bool]:
+            omits = any(self._copies.omits(camp.result, other.result) for other in camps)
+            return omits, -reach[camp.members[0]], 2 * votes(camp.members) <= votes(reach)
+
+        safest = min(camps, key=risk)
+        reference = safest.members[0]
+        judge, name = self._name_of_judge(reference), problem.name_of(reference)
+        for camp in camps:
+            difference = self._difference(camp.result, safest.result)
+            for position in camp.members:
+                # A short block may agree by luck, as where a row ends in zeros.
+                short = None if self._shortfall(reference) else self._shortfall(position)
+                findings.judgements[position] = Judgement(judge)
+                if fault := short or (difference and f"beside {name}, {difference}"):
+                    unless = "" if short else ", unless the output depends on the config"
+                    failure = f"{WRONG_RESULT}{unless} ({fault})"
+                    findings.judgements[position] = Judgement(judge, failure)
+                    findings.disagreement = f"{problem.name_of(position)} is out: {fault}"
+
+    def _shortfall(self, position: int) -> str | None:
+        for name, (size, width) in self._given.covers(self._problem.configs[position]).items():
+            if size < width < math.inf:
+                return f"{name} spans {size} of a row of {width}"
+        return None
+
+    def _run(self, position: int) -> Result | None:
+        """Notes a judgement, and returns None if the config does not run or fails the check."""
+        problem, judgements = self._problem, self.findings.judgements
+        if self._is_repeated(position, problem.program_of(position, self._given)):
+            return None
+        if overflow := problem.overflow_of(position, self._given):
+            judgements[position] = Judgement(COMPILER, overflow)
+            return None
         try:
-            if overflow := self._problem.overflow_of(position, self._launch):
-                raise _OutError(Judgement(COMPILER, overflow))
-            changes, refusal = self._launch_once(position)
-            if not self._has_marked:
-                self._has_marked, outputs = True, write_only_arguments(self._launch.kernel)
-                if self._buffers.mark_outputs(outputs, changes, only_unchanged=bool(self._check)):
-                    changes, refusal = self._launch_once(position)
-            if refusal:
-                raise _OutError(Judgement(self._check_digest(), f"{WRONG_RESULT} ({refusal})"))
-        except _OutError as out:
-            self.judgements[position] = out.judgement
-            raise
-        self._wrote.add(bool(changes))
-        return changes
-
-    def _launch_once(self, position: int) -> tuple[Changes, str | None]:
-        config, results = self._problem.configs[position], []
-
-        def on_result() -> None:
-            results.append((self._buffers.changes(), self._refusal(config)))
-
-        self._buffers.reset()
-        try:
-            run_with_hooks(self._problem.tuner, self._launch, config, on_result)
-        except (MemoryError, torch.cuda.OutOfMemoryError):
+            binary, result, refusal = self._launch_once(position)
+            if not (self._has_marked or self._copies.has_written(result)):
+                self._mark()  # the outputs held this very result, on which any config would pass
+                binary, result, refusal = self._launch_once(position)
+            self._has_marked = True
+        except OUT_OF_MEMORY:
             raise  # no fault of this config, and a winner chosen without it would be kept
-        except Exception as error:
-            judge = COMPILER if is_compile_failure(error) else ""
-            raise _OutError(Judgement(judge, reason_of(error))) from error
-        return results[0]
+        except Exception as error:  # noqa: BLE001 (it is the config's reason)
+            judgements[position] = Judgement(COMPILER * is_compile_failure(error), reason_of(error))
+            return None
+        if binary and self._is_repeated(
+            position, self._given.effect(problem.configs[position], binary)
+        ):
+            return None
+        failure = refusal and f"{WRONG_RESULT} ({refusal})"
+        judgements[position] = Judgement(self._name_of_judge(position), failure)
+        has_values = self._copies.has_values if self._inputs else self._copies.has_written
+        self._has_values = self._has_values or has_values(result)
+        return None if failure else result
+
+    def _is_repeated(self, position: int, program: str) -> bool:
+        if (first := self._programs.setdefault(program, position)) != position:
+            reason = f"it is the same program as {self._problem.name_of(first)}"
+            self.findings.judgements[position] = Judgement("", reason)
+        return first != position
+
+    def _launch_once(self, position: int) -> tuple[str, Result, str | None]:
+        """Returns a digest of the binary if there is one, the result, and the check's refusal."""
+        config, seen = self._problem.configs[position], []
+
+        def on_result(compiled: Any) -> None:
+            binary = getattr(compiled, "kernel", None)
+            name = blake2b(binary).hexdigest() if isinstance(binary, bytes) else ""
+            seen.append((name, self._copies.result(), self._refusal(config)))
+
+        self._copies.reset()
+        run_with_hooks(self._problem.tuner, self._launch, config, on_result)
+        return seen[0]
 
     def _refusal(self, config: Any) -> str | None:
         if not self._check:

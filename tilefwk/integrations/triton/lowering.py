@@ -4,41 +4,22 @@ It is a process of its own so that it can be ended at a time limit, and since Tr
 where its interpreter is on. `triton.compile` would need CANN, so this drives the stages.
 """
 
+import inspect
 import json
 import math
 import os
-import re
+import subprocess
 import sys
+from contextlib import suppress
 from functools import reduce
 from importlib import import_module
+from operator import attrgetter
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
-# triton-ascend's options, and the flags for which it passes them to the compiler.
-_FLAGS = {
-    "multibuffer": "enable-auto-multi-buffer",
-    "enable_auto_bind_sub_block": "enable-auto-bind-sub-block",
-    "enable_hivm_auto_cv_balance": "enable-hivm-auto-cv-balance",
-    "sync_solver": "enable-hivm-graph-sync-solver",
-    "unit_flag": "enable-hivm-unit-flag-sync",
-    "inject_barrier_all": "enable-hivm-inject-barrier-all-sync",
-    "inject_block_all": "enable-hivm-inject-block-all-sync",
-    "limit_auto_multi_buffer_only_for_local_buffer": (
-        "limit-auto-multi-buffer-only-for-local-buffer"
-    ),
-    "limit_auto_multi_buffer_of_local_buffer": "limit-auto-multi-buffer-of-local-buffer",
-    "set_workspace_multibuffer": "set-workspace-multibuffer",
-    "tile_mix_vector_loop": "tile-mix-vector-loop",
-    "tile_mix_cube_loop": "tile-mix-cube-loop",
-    "disable_auto_inject_block_sync": "disable-auto-inject-block-sync",
-}
-_FIXED_FLAGS = (
-    "--enable-hfusion-compile=true",
-    "--enable-hivm-compile=true",
-    "--enable-triton-kernel-compile=true",
-    "--enable-memory-display",
-)
+REQUEST_FILE, FLAGS_FILE = "request.json", "flags.txt"  # in the working folder
+_CANN_VERSION = (9, 2, 0)  # the one that goes with triton-ascend 3.6, which asks for it
 
 
 class Rebuilder:
@@ -84,39 +65,75 @@ def _assign(holder: Any, dotted_name: str, value: Any) -> None:
     setattr(holder, last, value)
 
 
-def _lower(request: dict[str, Any]) -> list[str]:
-    """Writes kernel.mlir, and gives the compiler's flags."""
-    from triton._C.libtriton import ir
+def _compile(request: dict[str, Any], compiler: str) -> None:
+    """Runs Triton's stages. The last never returns, since it starts the compiler."""
+    from triton._C import libtriton
     from triton.backends.compiler import GPUTarget
     from triton.compiler.compiler import ASTSource, make_backend
 
     rebuilder, target = Rebuilder(request["functions"]), GPUTarget("npu", request["soc"], 0)
-    backend, context, stages = make_backend(target), ir.context(), dict[str, Any]()
-    options = backend.parse_options(request["options"])
-    backend.add_stages(stages, options)
-    ir.load_dialects(context)
+    backend, context, stages = make_backend(target), libtriton.ir.context(), dict[str, Any]()
+    # Triton 3.2.0 loads a backend by its path, so an import would give another copy of its module.
+    _stand_in_for_cann(backend.add_stages.__globals__, request, compiler)
+    options, function = backend.parse_options(request["options"]), rebuilder.function(0)
     constants = {name: rebuilder.value(each) for name, each in request["constants"].items()}
-    source = ASTSource(rebuilder.function(0), request["signature"], constants)
-    codegen = backend.get_codegen_implementation()
-    module = source.make_ir(options, codegen, backend.get_module_map(), context)
+    signature = {name: _as_tuples(each) for name, each in request["signature"].items()}
+    if "constexprs" in inspect.signature(ASTSource).parameters:  # then it lists every argument
+        types = signature | dict.fromkeys(constants, "constexpr")
+        signature = {name: types[name] for name in function.arg_names}
+    source = ASTSource(function, signature, constants)
+    given = {"stages": stages, "options": options, "target": target, "context": context}
+    _call(backend.add_stages, given | {"language": getattr(source, "language", None)})
+    for path in ("ir", "buffer_ir", "ascend.ir"):
+        with suppress(AttributeError):  # 3.2.0 has only the first
+            attrgetter(path)(libtriton).load_dialects(context)
+    backend.load_dialects(context)
+    given["codegen_fns"] = _call(backend.get_codegen_implementation, given)
+    module = _call(source.make_ir, given | {"module_map": backend.get_module_map()})
     metadata = {"hash": "", "target": target, **vars(options)}
-    text = stages["ttadapter"](stages["ttir"](module, metadata), metadata)
-    Path("kernel.mlir").write_text(re.sub(r', mix_mode\s*=\s*"[^"]*"', "", text))
-    given = {flag: metadata.get(option) for option, flag in _FLAGS.items()}
-    flags = (f"--{flag}={value}" for flag, value in given.items() if value is not None)
-    return [f"--target={request['soc']}", *flags, *_FIXED_FLAGS]
+    for stage in stages.values():
+        module = stage(module, metadata)
 
 
-def main(folder: str, compiler: str) -> None:
-    os.chdir(folder)
+def _stand_in_for_cann(names: dict[str, Any], request: dict[str, Any], compiler: str) -> None:
+    """Lets the installed Triton choose the compiler's flags, as it would on that chip."""
+    from triton.backends.ascend import utils
+
+    def become_compiler(words: list[str], **options: Any) -> Any:
+        if Path(words[0]).name == Path(compiler).name and "-o" in words:
+            Path(FLAGS_FILE).write_text(" ".join(words))
+            os.execv(compiler, [compiler, *words[1:], "--enable-memory-display"])
+        return subprocess.run(words, **options)
+
+    cube_cores, vector_cores = request["cores"]
+    names["subprocess"] = SimpleNamespace(**vars(subprocess) | {"run": become_compiler})
+    names["NPUUtils"] = lambda: SimpleNamespace(
+        get_arch=lambda: request["soc"],
+        get_aicore_num=lambda: cube_cores,
+        get_aivector_core_num=lambda: vector_cores,
+        get_device_limit=lambda: (False, cube_cores, vector_cores),
+    )
+    utils.get_cann_version = lambda: _CANN_VERSION
+
+
+def _call(function: Any, values: dict[str, Any]) -> Any:
+    """Passes the values that a function names, since each release of the fork names others."""
+    return function(**{name: values[name] for name in inspect.signature(function).parameters})
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
+
+
+def main(compiler: str) -> None:
     try:
-        flags = _lower(json.loads(Path("request.json").read_text()))
+        _compile(json.loads(Path(REQUEST_FILE).read_text()), compiler)
     except Exception as error:  # noqa: BLE001 (whatever it is, it is the verdict's message)
         from tilefwk.integrations.triton.failures import reason_of
 
         sys.exit(f"error: {reason_of(error)}")
-    os.execv(compiler, [compiler, "kernel.mlir", "-o", "kernel", *flags])
+    sys.exit("error: Triton never started the compiler")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(sys.argv[1])

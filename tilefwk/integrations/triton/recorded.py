@@ -11,10 +11,9 @@ import triton.language as tl
 from tilefwk.base.errors import InputError
 from tilefwk.cache.key import canonical_json, digest
 from tilefwk.integrations.triton.buffers import span_elements, tensors_in
-from tilefwk.integrations.triton.launch import Launch
+from tilefwk.integrations.triton.launch import OF_THE_CALL, Launch
 from tilefwk.integrations.triton.source import is_triton, plain_value, python_function
 
-_OF_THE_CALL = ("grid", "warmup", "stream")
 _ALIGNMENT_BYTES = 512  # kept, since Triton specialises a kernel on its pointers' alignment
 
 
@@ -26,7 +25,7 @@ class _Unrecorded:
 
 
 def record_of(launch: Launch, configs: Sequence[Any]) -> dict[str, Any]:
-    """It holds no tensor's values. A grid is code, so it is worked out for each config."""
+    """Returns a launch without its tensors' values. A grid is code, so each config's is listed."""
     grids = [launch.grid(config) for config in configs]
     return {"values": _recorded_values(launch), "positional": len(launch.args), "grids": grids}
 
@@ -38,23 +37,35 @@ def sizes_digest(launch: Launch) -> str:
     return digest(canonical_json([sorted(list(each.shape) for each in tensors), numbers]))
 
 
-def rebuilt_launch(tuner: Any, record: Mapping[str, Any], functions: Mapping[str, Any]) -> Launch:
-    """`functions` are the jitted ones at hand, by their plain value."""
-    torch.manual_seed(0)
+def rebuilt_launch(
+    tuner: Any, record: Mapping[str, Any], functions: Mapping[str, Any]
+) -> tuple[Launch, list[str]]:
+    """Returns a launch on random floats, and the arguments whose integers are still made up.
+
+    `functions` are the jitted ones at hand, by their plain value.
+    """
     storages: dict[int, Any] = {}
     values = {name: _rebuilt(each, storages, functions) for name, each in record["values"].items()}
+    made = {id(each): (each, each._version) for each in tensors_in(list(values.values()))}
     if tuner.inputs:
         values |= tuner.inputs(values) or {}
     for name, value in values.items():
         if isinstance(value, _Unrecorded):
             problem = f"the argument {name}, a {value.type_name}, cannot be rebuilt"
             raise InputError(problem, "let the decorator's `inputs` give it")
+    # torch counts a tensor's changes, which shows those that `inputs` has filled in place.
+    untouched = {at for at, (each, version) in made.items() if each._version == version}
+    made_up = [
+        name
+        for name, value in values.items()
+        if any(id(each) in untouched and not each.is_floating_point() for each in tensors_in(value))
+    ]
     args = tuple(values.pop(name) for name in tuner.arg_names[: record["positional"]])
-    return Launch(tuner.fn, args, values | {"grid": None, "warmup": False})
+    return Launch(tuner.fn, args, values | {"grid": None, "warmup": False}), made_up
 
 
 def _recorded_values(launch: Launch) -> dict[str, Any]:
-    values = {name: each for name, each in launch.arguments.items() if name not in _OF_THE_CALL}
+    values = {name: each for name, each in launch.arguments.items() if name not in OF_THE_CALL}
     extents: dict[int, tuple[int, int]] = {}  # by storage: the bytes that its tensors cover
     for tensor in tensors_in(list(values.values())):
         first, size = _offset_bytes(tensor), tensor.element_size()
@@ -110,14 +121,16 @@ def _rebuilt(record: Any, storages: dict[int, Any], functions: Mapping[str, Any]
 
 
 def _random_tensor(record: Mapping[str, Any], storages: dict[int, Any]) -> Any:
-    """Tensors that shared memory do so again. Integers may be indices, so they are 0 or 1."""
+    """Rebuilds a tensor in the memory that it shared. Integers may be indices, so are 0 or 1."""
     dtype, device = vars(torch)[record["dtype"]], record["device"]
     if record["storage"] not in storages:
         memory = torch.zeros(record["storage_bytes"], dtype=torch.uint8, device=device)
         storages[record["storage"]] = memory.untyped_storage()
     storage, offset = storages[record["storage"]], record["offset"]
     count = span_elements(record["shape"], record["strides"])
-    values = torch.randn(count) if dtype.is_floating_point else torch.randint(2, (count,))
+    seeded = {"generator": torch.Generator().manual_seed(64 * record["storage"] + offset)}
+    is_float = dtype.is_floating_point
+    values = torch.randn(count, **seeded) if is_float else torch.randint(2, (count,), **seeded)
     tensor = torch.empty(0, dtype=dtype, device=device)
     tensor.set_(storage, offset, (count,), (1,)).copy_(values)
     return tensor.set_(storage, offset, record["shape"], record["strides"])

@@ -8,7 +8,7 @@ import inspect
 import math
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from enum import Enum
@@ -36,7 +36,7 @@ class Sources:
         self._numbers: dict[FunctionType, int] = {}
 
     def expression(self, value: Any) -> str:
-        """The same text in every process, for equal values."""
+        """Returns a text that is the same in every process, for equal values."""
         value = value.item() if isinstance(value, np.generic) else value
         if isinstance(value, Enum):
             return f"attribute({type(value).__module__!r}, {_member_name(value)!r})"
@@ -50,9 +50,9 @@ class Sources:
             return f"constexpr({self.expression(value.value)})"
         if is_triton(value, "dtype"):
             return f"dtype({value.name!r})"
-        named = python_function(value) or value
-        if named is not value and not _is_tritons(named.__module__):
+        if is_users_function(value):
             return f"function({self._number(value)})"
+        named = python_function(value) or value
         if inspect.isroutine(named) or inspect.isclass(named):
             return f"attribute({named.__module__!r}, {named.__qualname__!r})"
         return repr(re.sub(r" at 0x\w+", "", repr(value)))
@@ -72,13 +72,13 @@ class Sources:
 
 
 def value_digest(value: Any) -> str:
-    """It changes with an edit of any jitted function in the value, or of one that it calls."""
+    """Returns a digest that changes with an edit of any jitted function that the value reaches."""
     sources = Sources()
     return digest(canonical_json([sources.expression(value), sources.to_json()]))
 
 
 def code_text(function: Any) -> str:
-    """Of a plain function or a lambda. Unlike its bytecode, it is the same in every Python."""
+    """Returns a function's or a lambda's text, which unlike bytecode is the same in any Python."""
     function = getattr(function, "func", function)
     with suppress(AttributeError, OSError, TypeError, SyntaxError):
         line, text = function.__code__.co_firstlineno, "".join(inspect.findsource(function)[0])
@@ -92,7 +92,7 @@ def code_text(function: Any) -> str:
 
 
 def plain_value(value: Any) -> bool | int | float | str:
-    """A key's or a config's value as JSON can hold it."""
+    """Returns a key's or a config's value as JSON can hold it."""
     value = value.item() if isinstance(value, np.generic) else value
     if is_triton(value, "constexpr"):
         return plain_value(value.value)
@@ -103,19 +103,46 @@ def plain_value(value: Any) -> bool | int | float | str:
     return Sources().expression(value)
 
 
+def jitted_by_value(values: Iterable[Any]) -> dict[str, Any]:
+    return {str(plain_value(each)): each for each in values if python_function(each)}
+
+
 def layers(kernel: Any) -> Iterator[Any]:
-    """A kernel's wrappers from the outside in. The last is the jitted function."""
+    """Yields a kernel's wrappers from the outside in. The last is the jitted function."""
     while not inspect.isfunction(kernel):
         yield kernel
         kernel = kernel.fn
 
 
 def python_function(kernel: Any) -> FunctionType | None:
-    """What a jitted function wraps, under the compiler or the interpreter; else None."""
+    """Returns what a jitted function wraps, under the compiler or the interpreter; else None."""
     if not any(_is_tritons(each.__module__) for each in type(kernel).__mro__):
         return None
     inner = vars(kernel).get("fn") if hasattr(kernel, "__dict__") else None
     return inner if isinstance(inner, FunctionType) else python_function(inner)
+
+
+def is_users_function(value: Any) -> bool:
+    """Tells a jitted function of the user's from one of Triton's own, and from any other value."""
+    function = python_function(value)
+    return function is not None and not _is_tritons(function.__module__)
+
+
+def constexpr_names(kernel: Any) -> list[str]:
+    *_, jitted = layers(kernel)
+    annotations = jitted.fn.__annotations__
+    return [name for name in jitted.arg_names if "constexpr" in str(annotations.get(name))]
+
+
+def default_values(kernel: Any) -> dict[str, Any]:
+    *_, jitted = layers(kernel)
+    return dict(zip(jitted.arg_names[::-1], (jitted.fn.__defaults__ or ())[::-1], strict=False))
+
+
+def heuristics_of(kernel: Any) -> list[tuple[str, Any]]:
+    """Returns the names that `triton.heuristics` sets, each with its function, in their order."""
+    *wrappers, _ = layers(kernel)
+    return [each for wrapper in wrappers for each in getattr(wrapper, "values", {}).items()]
 
 
 def source_text(kernel: Any) -> str:
@@ -132,7 +159,7 @@ def syntax_tree(kernel: Any) -> ast.FunctionDef:
 
 
 def outer_values(kernel: Any) -> dict[str, Any]:
-    """By the names that the source uses, such as `EPSILON` or `helpers.row_mean`."""
+    """Returns the outer values that the source reads, by names such as `helpers.row_mean`."""
     function, tree = python_function(kernel), syntax_tree(kernel)
     assert function is not None
     scope = {**function.__globals__, **inspect.getclosurevars(function).nonlocals}
@@ -157,13 +184,13 @@ def outer_values(kernel: Any) -> dict[str, Any]:
 
 
 def is_triton(value: Any, class_name: str) -> bool:
-    """By name, since the versions of Triton keep their classes in different modules."""
+    """Tests a value's class by name, since Triton's versions keep it in different modules."""
     classes = type(value).__mro__
     return any(each.__name__ == class_name and _is_tritons(each.__module__) for each in classes)
 
 
 def _as_annotated(value: Any, scope: dict[str, Any], name: str) -> Any:
-    """Triton 3.2 takes `LIMIT: tl.constexpr = 8` for a constexpr."""
+    """Wraps a value like `LIMIT: tl.constexpr = 8`, which Triton 3.2 takes for a constexpr."""
     if "constexpr" in str(scope.get("__annotations__", {}).get(name)):
         from triton.language import constexpr
 
