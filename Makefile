@@ -12,19 +12,19 @@ demo: .venv/.user
 	$(BIN)/tilefwk demo
 
 # Three workers keep two cores busy, since many tests wait for a server or a schedule.
-test: .venv/.dev .venv/.python3.10 .venv/.torch .venv/.torch-npu .venv/.upstream-triton
+test: .venv/.dev .venv/.python3.10 .venv/.torch .venv/.torch-npu .venv/.tritons
 	$(BIN)/pytest --numprocesses 3 --dist loadfile $(addprefix --ignore=,$(TOOLING_TESTS))
 
 # These test the declared versions and the linters, not the product, and take over a minute.
 test-tooling: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 $(TOOLING_TESTS)
 
-soak: .venv/.dev .venv/.torch
+soak: .venv/.dev .venv/.torch .venv/.tritons
 	TILEFWK_SOAK=1 $(BIN)/pytest --numprocesses 2 tests/faults/test_kills.py tests/faults/test_races.py \
-		tests/autotune/test_compiler.py
+		tests/autotune
 
 # The plugin in real servers on the CPU. `.ci/run` runs the short form.
-test-vllm: vllm-0.23.0 vllm-0.35.0 .venv/.upstream-triton
+test-vllm: vllm-0.23.0 vllm-0.35.0 .venv/.tritons
 	$(BIN)/pytest -s tests/integrations/against_vllm.py
 
 test-vllm-short: vllm-0.23.0
@@ -39,7 +39,7 @@ refit: .venv/.user
 accuracy: .venv/.bench
 	$(BIN)/python tools/accuracy.py
 
-bench: .venv/.dev .venv/.bench .venv/.torch .venv/.upstream-triton
+bench: .venv/.dev .venv/.bench .venv/.torch .venv/.tritons
 	$(BIN)/python -m benchmarks $(PARTS)
 
 golden: .venv/.dev
@@ -71,9 +71,11 @@ $(BIN)/uv:
 	$(INSTALL) --no-deps --target .venv/torch-npu torch-npu==2.13.0
 	@touch $@
 
-# In a folder of its own, since it has the same import name as triton-ascend.
-.venv/.upstream-triton: | $(BIN)/uv
+# Each in a folder of its own, since all import as `triton`. The constraints hold triton-ascend 3.2.0.
+.venv/.tritons: | $(BIN)/uv
 	$(INSTALL) --no-deps --target .venv/upstream-triton triton==3.9.0
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target .venv/triton-ascend-3.6 \
+		triton-ascend==3.6.0.post4
 	@touch $@
 
 # For the tests of tilefwk-runtime, which skip where there is neither Python 3.10 nor micromamba.

@@ -64,11 +64,12 @@ def device_name() -> str:
 def is_capturing() -> bool:
     """Tells whether a graph is being captured, which any copy or wait would break."""
     torch = sys.modules.get("torch")
+    modules: list[Any] = [getattr(torch, name, None) for name in _VISIBLE_DEVICES]
     return any(
         hasattr(module, "is_current_stream_capturing")
         and module.is_initialized()  # the question itself would start the device
         and module.is_current_stream_capturing()
-        for module in (getattr(torch, name, Any) for name in _VISIBLE_DEVICES)
+        for module in modules
     )
 
 

@@ -95,7 +95,7 @@ class _Lenient(ModuleType):
 
 
 class _Submodules(MetaPathFinder, Loader):
-    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:  # type: ignore[override]
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
         is_ours = name.partition(".")[0] == "torch_npu"
         return ModuleSpec(name, self, is_package=True) if is_ours else None
 
