@@ -207,7 +207,7 @@ def test_a_regression_links_to_its_kernel(browser, tmp_path):
         assert "tilefwk_regressions 1.0" in metrics
         assert f'schedule="nightly"}} {regression["change_percent"]}' in metrics
         for path in ("/runs/3", "/api/runs/3", "/api/runs", "/api/overview"):
-            assert "newest_profile" not in page.request.get(path).text()
+            assert '"slices"' not in page.request.get(path).text()
 
 
 def test_an_order_a_bank_record_steps_and_memory(browser, tmp_path):

@@ -173,9 +173,7 @@ def run(name: Name, direct: options.Direct = False, as_json: options.Json = Fals
 
         summary = run_schedule_in_flow(name)
     if as_json:
-        print_json(
-            {key: value for key, value in asdict(summary).items() if key != "newest_profile"}
-        )
+        print_json({key: value for key, value in asdict(summary).items() if key != "history"})
     else:
         _print_summary(summary)
     if summary.has_failed:

@@ -17,7 +17,7 @@ def run_rows(database: Database, listing: Listing) -> Page[Fields]:
 def run_fields(run: RunRecord) -> Fields:
     """Give a run with `totals` in place of its own two, which add up what must stay apart."""
     # The profile that a schedule keeps for its next comparison is no result.
-    summary = {name: value for name, value in run.summary.items() if name != "newest_profile"}
+    summary = {name: value for name, value in run.summary.items() if name != "history"}
     headlines = summary.get("headlines", [])
     own = {name: v for name, v in vars(run).items() if name not in ("default_us", "time_us")}
     return own | {
