@@ -63,7 +63,7 @@ def _savings_us(plan: Plan) -> tuple[float, float]:
     for each in [plan] if isinstance(plan, KernelPlan) else plan.children:
         if not each.saved_us or each.apply == "none":
             continue
-        if (entry := each.entry) and is_tie(entry.default_us, entry.time_us, entry.simulated_range):
+        if (entry := each.entry) and is_tie(entry.default_us, entry.time_us, entry.gain_range):
             continue
         if each.timing == MEASURED:
             measured_us += each.saved_us
