@@ -1,6 +1,7 @@
 """Paging, sorting, searching and totals, on SQLite and on PostgreSQL."""
 
 import csv
+import html
 import time
 
 import pytest
@@ -8,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
+from support.cli import run
 from support.dashboard import FORMULA_NAME, MARKUP_NAME, client_of
-from support.formats import FIXTURES, restore_store
+from support.formats import FIXTURES, restore_store, rows_of
 from support.postgres import PASSWORD
 from support.stores import made_up_entry, sql, store
 from tilefwk.dashboard import downloads
@@ -77,18 +79,32 @@ def test_a_size_is_found_whole_and_a_hash_only_by_its_start(database_url):
     assert [names(client, "/api/misses", q=size) for size in ("64x8", "6")] == [["missed"], []]
 
 
-def test_the_runs_of_format_1_get_their_routes_and_savings(database_url):
-    restore_store(FIXTURES / "format-0001", database_url)
-    client = client_of()
-    rows = client.get("/api/runs/1/kernels").json()["rows"]
-    assert {row["is_tie"] for row in rows} == {True, False}
-    for row in rows:
-        result = KernelResult(
-            **{name: row[name] for name in KernelResult.__match_args__ if name in row}
+@pytest.mark.parametrize("fixture", ["format-0001", "format-0001-measured", "format-0002-measured"])
+def test_the_runs_of_older_formats_show_whole(database_url, fixture):
+    restore_store(FIXTURES / fixture, database_url)
+    run("cache", "upgrade")
+    client, stored = client_of(), [row for _, row in rows_of(FIXTURES / fixture, "tilefwk_results")]
+    shown = 0
+    for each in client.get("/api/runs").json()["rows"]:
+        rows = client.get(f"/api/runs/{each['id']}/kernels?sort=-saved_us").json()["rows"]
+        savings = [row["saved_us"] for row in rows]
+        assert savings == pytest.approx(sorted(savings, reverse=True))
+        assert all(row["route"] == "none" for row in rows if row["is_tie"] and not row["children"])
+        saved_us = sum(row["saved_us"] for row in rows if not row["children"])
+        assert sum(t["default_us"] - t["time_us"] for t in each["totals"]) == pytest.approx(
+            saved_us
         )
-        assert (row["route"], row["saved_us"]) == (result.route, pytest.approx(result.saved_us))
-        assert client.get(f"/kernels/{row['hash']}").status_code == 200
-    assert all(client.get(path).status_code == 200 for path in ("/", "/runs/1", "/misses"))
+        page = html.unescape(client.get(f"/runs/{each['id']}").text)
+        summary = each["summary"]
+        said = [*summary.get("warnings", ()), *(s["reason"] for s in summary.get("skipped", ()))]
+        said += [failure["reason"] for failure in (summary.get("device") or {}).get("failures", ())]
+        assert all(text in page for text in said)
+        assert ("tilefwk export" in page) >= any(row["route"] == "own-kernel" for row in rows)
+        for row in rows:
+            assert client.get(f"/kernels/{row['hash']}?run={each['id']}").status_code == 200
+        shown += len(rows)
+    assert shown == len(stored) > 0
+    assert all(client.get(path).status_code == 200 for path in ("/", "/entries", "/misses"))
 
 
 def test_a_runs_kernels_sort_and_its_timings_are_never_added_up(database_url):

@@ -96,6 +96,7 @@ def test_a_failure_stands_once_and_goes_when_it_is_mended(database_url, tmp_path
     run_schedule(scheduled("removed", TuneJob(path=str(tmp_path / "gone.json"))))
     assert failures() == [9, 8, 1]
     run("schedule", "remove", "removed")
+    scheduled("removed", TuneJob(path=str(path)))
     tilefwk.tune(tilefwk.load(path), direct=True, trials=0)
     assert failures() == [8]
     run_schedule(scheduled("nightly", TuneJob(path=str(path), trials=0)))
@@ -110,6 +111,28 @@ def test_the_offered_command_tunes_the_misses_of_another_chip(tmp_path):
     run(*adding)
     run(*running, "--direct")
     assert client_of().get("/api/misses").json()["total"] == 0
+
+
+def test_a_schedule_whose_baseline_fails_is_completed_with_failures_everywhere(tmp_path):
+    (folder := tmp_path / "drop").mkdir()
+    write_ops(folder, [ADD | {"name": "good"}, MATMUL | {"name": "bad"}], name="monday.json")
+    write_ops(folder, [ADD | {"name": "good"}], name="tuesday.json")
+    (script := tmp_path / "time.sh").write_text('grep -q matmul "$1" && exit 1; echo 100')
+    job = TuneJob(
+        path=str(folder), trials=0, measure=f"sh {script}", measure_options={"measure_budget": 40}
+    )
+    assert "with failures" in run_schedule(scheduled("nightly", job)).headline
+    found = client_of().get("/api/runs?q=failures").json()["rows"]
+    assert [(each["command"], each["status"]) for each in found] == [
+        ("tune", "completed with failures"),
+        ("schedule nightly", "completed with failures"),
+    ]
+    assert metrics()["tilefwk_runs", "completed with failures"] == 2
+    assert "monday.json: bad: not measured" in run("runs").stdout
+    assert failures() == [1]
+    rows = client_of().get("/api/runs/1/kernels?q=good").json()["rows"]
+    assert [each["input"] for each in rows] == [f"{folder}/monday.json", f"{folder}/tuesday.json"]
+    assert '<td class="input muted">tuesday.json' in client_of().get("/runs/1").text
 
 
 def test_metrics_keep_measured_and_simulated_savings_apart_and_count_no_tie(tmp_path):

@@ -80,7 +80,7 @@ def test_a_folder_is_tuned_past_bad_files_and_changes_are_told(database_url, tmp
     write_ops(folder, [MATMUL], name="same.json")
     first = run_job(job)
     assert first.headline == "Files: 3 new, 1 failed. Kernels searched: 2."
-    assert newest_run(tables.runs.c.command == "schedule tune").status == "completed"
+    assert newest_run(tables.runs.c.command == "schedule tune").status == "completed with failures"
 
     log.write_text(log.read_text() + 'ens": [5000]}\n')
     write_ops(folder, [MATMUL | {"m": 64}], name="a-half.json")

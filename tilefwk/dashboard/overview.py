@@ -9,6 +9,7 @@ from tilefwk.dashboard.commands import misses_command, schedule_command
 from tilefwk.dashboard.runs import run_fields, schedule_name
 from tilefwk.dashboard.schedules import read_regressions, read_schedule_rows
 from tilefwk.dashboard.tables import miss_rows
+from tilefwk.schedules.definitions import added_at
 from tilefwk.serving.plans.kernel import MISSES
 from tilefwk.serving.plans.routes import ROUTES, STOCK_ROUTES
 from tilefwk.storage import browsing
@@ -66,8 +67,12 @@ def _first_action(database: Database) -> Fields | None:
 
 def _failures(database: Database, schedules: Collection[str]) -> list[Fields]:
     """List what is still wrong, the newest first, with one run for each cause."""
+    # A schedule's failures go with it, also where another has taken its name.
     runs = [
-        run for run in browsing.unmended_runs(database) if schedule_name(run) in (None, *schedules)
+        run
+        for run in browsing.unmended_runs(database)
+        if not (name := schedule_name(run))
+        or (name in schedules and run.started_at >= added_at(name))
     ]
     shown, told = [], ""
     # A schedule's run repeats the problems of its tunes, so it speaks for them.

@@ -3,7 +3,8 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from pathlib import Path
 
 from tilefwk.schedules.definitions import (
     MissesJob,
@@ -18,13 +19,15 @@ from tilefwk.schedules.drop_folder import tune_inputs
 from tilefwk.schedules.misses import tune_backlog
 from tilefwk.schedules.summary import FailedJobError, JobSummary
 from tilefwk.serving.targets import Setup, resolve_setup
+from tilefwk.storage.browsing import find_run
 from tilefwk.storage.database import Database
-from tilefwk.storage.runs import recorded_run, save_results
+from tilefwk.storage.runs import problems_of, recorded_run, save_results
 from tilefwk.storage.schedule_runs import (
     command_of,
     drop_alarm_history,
     drop_history,
     last_finished_run,
+    tunes_within,
 )
 from tilefwk.tuning.workers import Runner, run_here
 from tilefwk.upkeep.verification import verify_store
@@ -53,6 +56,7 @@ def run_schedule(
             case TuneJob():
                 before = last.summary if last and last.input == input_name else {}
                 summary = tune_inputs(job, setup_of(job), database, runner, before)
+                summary = _with_problems_of_tunes(summary, database, run_id)
             case MissesJob():
                 summary = tune_backlog(job, setup_of(job), database, runner, run_id)
             case VerifyJob():
@@ -74,6 +78,19 @@ def setup_of(job: TuneJob | MissesJob) -> Setup:
     setup = resolve_setup(settings | {"autofuse_enable_pgo": True}, job.calibration, job.toolchain)
     job.search(setup.config)
     return setup
+
+
+def _with_problems_of_tunes(summary: JobSummary, database: Database, run_id: int) -> JobSummary:
+    """Add what failed within a file's tune, such as one kernel's baseline."""
+    run, told = find_run(database, run_id), {row["file"] for row in summary.rows if row["problem"]}
+    problems = [
+        f"{name}: {problem}"
+        for tune in (tunes_within(database, run) if run else ())
+        if (name := Path(tune.input).name) not in told
+        for problem in problems_of(tune.summary)
+    ]
+    remark = f" It completed with failures: {'; '.join(problems[:3])}" * bool(problems)
+    return replace(summary, headline=summary.headline + remark, problems_of_tunes=problems)
 
 
 def _verify(database: Database) -> JobSummary:

@@ -16,6 +16,7 @@ class JobSummary:
     has_failed: bool = False
     regressions: list[dict[str, Any]] = field(default_factory=list)  # the headline has them too
     history: dict[str, Any] | None = None  # the recordings that the next one is compared with
+    problems_of_tunes: list[str] = field(default_factory=list)  # which went on all the same
 
 
 class FailedJobError(TilefwkError):
