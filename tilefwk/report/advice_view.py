@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tilefwk.report.notes import names_text
-from tilefwk.report.text import printable, time_text, wrapped
+from tilefwk.report.text import long_time_text, printable, wrapped
 from tilefwk.serving.plans.advice import BOUND, Advice
 from tilefwk.serving.plans.routes import ROUTES, STOCK_ROUTES
 
@@ -38,7 +38,7 @@ def saving_text(advice: Advice) -> str:
         return ""
     share = f"{advice.share:.1%}" if advice.share >= _LEAST_SHOWN_SHARE else "under 0.1%"
     share += f" of step {advice.step[:60]}" * bool(advice.step)
-    amount = f"{time_text(advice.saves_us)} us ({share})"
+    amount = f"{long_time_text(advice.saves_us)} ({share})"
     return f"at most {amount}, a bound" if advice.basis == BOUND else f"{amount}, {advice.basis}"
 
 

@@ -52,6 +52,11 @@ def time_text(time_us: float | None) -> str:
     return f"{time_us:,.0f}" if time_us >= 1000 else f"{time_us:.{1 if time_us >= 10 else 2}f}"
 
 
+def long_time_text(time_us: float) -> str:
+    """Print a sum with its unit. That of a whole run reads better in seconds."""
+    return f"{time_text(time_us / 1e6)} s" if time_us >= 1e7 else f"{time_text(time_us)} us"
+
+
 def gain_text(result: KernelResult) -> str:
     if not result.is_timed or result.source in UNCHANGED:
         return "-"
@@ -73,10 +78,9 @@ def _gain_text(gain: float, ties: bool, is_uncertain: bool) -> str:
 
 
 def range_text(gain_range: Sequence[float] | None) -> str:
-    """Empty for a measured gain, and for the default tiling's gain over itself."""
-    if not gain_range or gain_range[0] == gain_range[1] == 1:
-        return ""
-    return "{:.2f}-{:.2f}".format(*gain_range)
+    """Print a gain's range. It is empty for a measured gain, and where both ends read as 1."""
+    text = "{:.2f}-{:.2f}".format(*gain_range) if gain_range else ""
+    return "" if text == "1.00-1.00" else text
 
 
 def ratio_text(time_us: float, bound_us: float) -> str:
