@@ -26,6 +26,7 @@ ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/accuracy.md"
 TUNED_CHIPS = ("910B2", "910B4", "950PR")
 LARGE_GAIN = 1.5
+FEWEST_HELD_OUT = 10  # a fit to fewer rows hardly leaves starting values that were read off them
 KV_LENS = {"p11": [4096]}  # of the profiles of inference, which do not record them
 
 
@@ -88,7 +89,7 @@ def fixed_table(groups: Groups, reference: Path) -> Iterator[list[object]]:
     for name, group in groups.items():
         if group[0].row.template.op.kind == "fixed":
             units = len({each.row.unit for each in group})
-            held_out = error_cell(group, "held_out_us") if units > 1 else ""
+            held_out = error_cell(group, "held_out_us") if len(group) >= FEWEST_HELD_OUT else ""
             target = f"{targets[name]:.0%}" if name in targets else ""
             yield [name, len(group), units, error_cell(group, "shipped_us"), held_out, target]
 

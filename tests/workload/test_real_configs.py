@@ -226,3 +226,17 @@ def test_a_long_prompts_step_says_that_it_is_one_chunk(tmp_path):
     _, report = imported(tmp_path, "long_prompt_config", *options)
     names = [step["name"] for step in report["steps"]]
     assert names[:2] == ["prefill 8192", "prefill 65536 last chunk"]
+
+
+def test_a_step_that_lacks_an_op_says_so_on_its_own_line(tmp_path):
+    config = json.loads(shared("cases/serving/long_prompt_config.json").read_text())
+    path, workload = tmp_path / "config.json", tmp_path / "w.yaml"
+    path.write_text(json.dumps(config | {"layer_types": ["full_attention", "retention"]}))
+    run("import", path, "--soc", "950", "--tp", "2", "-o", workload)
+    lines = [line for line in run("estimate", workload).stdout.splitlines() if "Step " in line]
+    assert len(lines) == 3
+    assert all("without the skipped retention, all-reduce" in line for line in lines)
+    run("report", workload, "-o", tmp_path / "report.html")
+    assert (tmp_path / "report.html").read_text().count("without the skipped retention") == 3
+    whole = run("estimate", shared("cases/serving/sparse_config.json"), "--soc", "A3")
+    assert "without the skipped" not in whole.stdout

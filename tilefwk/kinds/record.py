@@ -135,6 +135,7 @@ class Skipped:
     count: int
     measured_us: float  # of all these rows together; 0 where it is unknown
     reason: str
+    steps: tuple[str, ...] = ()  # the steps of a model whose times lack it
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from tilefwk.serving.plans.results import FACTS, DeviceUse, KernelResult, Report
 from tilefwk.serving.plans.routes import STOCK_ROUTES
 from tilefwk.workload import ProfileSummary
 
+_MOST_LACKS = 3
 _MOST_NAMES = 3
 _MOST_PRODUCTS = 12
 _DOUBTFUL_GAIN = 1.5  # published gains of tuning on real chips are near 1.2x
@@ -217,10 +218,17 @@ def total_gain_text(gain: float) -> str:
     return f"{gain:.{3 if 0.0005 <= abs(gain - 1) < 0.005 else 2}f}x"
 
 
-def total_text(total: Total) -> str:
+def lacks_text(report: Report, total: Total) -> str:
+    """Return the clause that names the skipped ops of a model's step, if it has any."""
+    names = list(dict.fromkeys(each.op[:40] for each in report.skipped if total.name in each.steps))
+    more = f" and {len(names) - _MOST_LACKS} more" * (len(names) > _MOST_LACKS)
+    return f", without the skipped {', '.join(names[:_MOST_LACKS])}{more}" if names else ""
+
+
+def total_text(report: Report, total: Total) -> str:
     """Describe a total, and lead with what stock software gets."""
     heading = f"{f'Step {total.name[:60]}' if total.name else 'Total'}, {total.timing}"
-    default = f"{time_text(total.default_us)} us by default"
+    default = f"{time_text(total.default_us)} us by default{lacks_text(report, total)}"
     if total.is_untuned:
         return f"{heading}: {default}."
     gains = f"{total_gain_text(total.stock_gain)} stock"

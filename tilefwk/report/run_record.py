@@ -6,7 +6,7 @@ from typing import Any
 
 from tilefwk.kinds.target import Target
 from tilefwk.report.advice.commands import Commands
-from tilefwk.report.notes import notes_of, verdict_of
+from tilefwk.report.notes import lacks_text, notes_of, verdict_of
 from tilefwk.serving.plans.results import KernelResult, Report
 from tilefwk.workload import Workload
 from tilefwk.workload.record import BusiestPipe
@@ -27,7 +27,9 @@ def report_words(report: Report) -> dict[str, Any]:
     return report.to_json() | {
         **report.profile_json(),
         "kernels": [],
-        "headlines": [asdict(total) for total in report.headlines],
+        "headlines": [
+            asdict(each) | {"lacks": lacks_text(report, each)} for each in report.headlines
+        ],
         "notes": [asdict(note) for note in notes_of(report)],
         "verdict": verdict_of(report),
     }

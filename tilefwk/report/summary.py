@@ -76,7 +76,7 @@ def overview(report: Report, top: int) -> Iterator[RenderableType]:
     yield from _table(by_headroom(report.rows), _HEADROOM_COLUMNS, top, explains=True)
     yield from _notes(notes_of(report), _MOST_NOTE_LINES if top else None)
     yield ""
-    yield from (wrapped(total_text(total)) for total in report.headlines)
+    yield from (wrapped(total_text(report, total)) for total in report.headlines)
     yield wrapped(verdict_of(report))
 
 
@@ -122,7 +122,7 @@ def _few_words(report: Report, notes: Sequence[Note]) -> Iterator[str]:
     for number, action in enumerate(actions[:shown], 1):
         yield from action_lines(number, action, is_brief=True)
     yield ""
-    yield from (wrapped(total_text(total)) for total in totals[:_MOST_TOTALS])
+    yield from (wrapped(total_text(report, total)) for total in totals[:_MOST_TOTALS])
 
 
 def _all_words(report: Report, notes: Sequence[Note]) -> Iterator[str]:
@@ -131,7 +131,7 @@ def _all_words(report: Report, notes: Sequence[Note]) -> Iterator[str]:
         yield from ("", "What to apply:")
         yield from advice_view(actions, show_all=True)
     yield ""
-    yield from (wrapped(total_text(total)) for total in report.headlines)
+    yield from (wrapped(total_text(report, total)) for total in report.headlines)
 
 
 def _notes(notes: Sequence[Note], most: int | None) -> Iterator[str]:

@@ -16,7 +16,7 @@ from tilefwk.workload.record import Workload
 
 _KEYS = ("soc", "ops", "skipped", "memory", "profiled", "anchors")  # the last is for aliases
 _MEMORY_KEYS = ("weights_bytes", "kv_bytes", "capacity_bytes", "bytes_by_parallel_size")
-_SKIPPED_KEYS = ("op", "count", "measured_us", "reason")
+_SKIPPED_KEYS = ("op", "count", "measured_us", "reason", "steps")
 
 
 def read_workload_file(document: Section, path: Path, soc: str | None) -> Workload:
@@ -95,7 +95,9 @@ def _op(entry: Section, position: str, chip: Chip) -> Op | Skipped:
     try:
         return checked(op := op_from_fields(entry), chip)
     except NoTimingsError as error:
-        return Skipped(op.label, op.count, op.count * (op.measured_us or 0.0), str(error))
+        time_us, steps = op.count * (op.measured_us or 0.0), (op.step,) * bool(op.step)
+        name = op.label.removeprefix(op.step).strip()
+        return Skipped(name, op.count, time_us, str(error), steps)
     except InputError as error:
         key = f"{position}.{error.place}" if error.place else position
         place = f"line {entry.line_of(error.place)}, {key}"
@@ -111,4 +113,6 @@ def _skipped(entry: Section) -> Skipped:
     if count < 0 or not 0 <= time_us < math.inf:
         problem = "`count` and `measured_us` must be numbers from 0 up"
         raise InputError(problem, "correct or remove the entry", f"line {entry.line}, skipped")
-    return Skipped(str(entry.get("op", "")), count, float(time_us), str(entry.get("reason", "")))
+    op, reason, steps = str(entry.get("op", "")), str(entry.get("reason", "")), entry.get("steps")
+    names = steps if isinstance(steps, list) else [steps] * bool(steps)
+    return Skipped(op, count, float(time_us), reason, tuple(map(str, names)))

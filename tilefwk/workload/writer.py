@@ -25,7 +25,10 @@ def write_workload(workload: Workload, path: str | os.PathLike[str]) -> None:
         document["profiled"] = {name: count for name, count in counts.items() if count}
     document["ops"] = [_fields(op) for op in workload.ops]
     if workload.skipped:
-        document["skipped"] = [asdict(entry) for entry in workload.skipped]
+        document["skipped"] = [
+            {key: value for key, value in asdict(entry).items() if value != ()}
+            for entry in workload.skipped
+        ]
     text = json.dumps(document, indent=1) if path.suffix.lower() == ".json" else yaml_text(document)
     write_output(path, (text.rstrip("\n") + "\n").encode(), [Path(workload.path)])
 

@@ -18,7 +18,7 @@ def observations(reference: Path) -> list[Observation]:
 
 def _layers(reference: Path) -> Iterator[Observation]:
     for row in table(reference, "timings_layers", "models"):
-        if row["use"] == "fit":
+        if row["use"] == "fit" and not row["soc"].startswith("950"):  # too few for a fit
             sizes = {name: round(float(row[name])) for name in _SIZES if row.get(name)}
             if row["op"] == "SparseFlashAttention":  # a length that is not known was at least topk
                 sizes.setdefault("kv_len", max(sizes["topk"], sizes["tokens"]))

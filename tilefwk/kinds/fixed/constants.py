@@ -64,7 +64,7 @@ _KERNELS_950 = tuple(
 )
 
 MODEL = CostModel(
-    version=2,
+    version=1,
     declared={ARCH_A2: _KERNELS + _BETWEEN_CHIPS, ARCH_950: _KERNELS_950},
     fitted_file=Path(__file__).with_name("fitted.json"),
 )

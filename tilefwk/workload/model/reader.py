@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tilefwk.base.errors import InputError
 from tilefwk.base.hardware.memory import Memory
+from tilefwk.kinds.record import Skipped
 from tilefwk.workload.document import Section
 from tilefwk.workload.fields import choose_chip
 from tilefwk.workload.model.config import language_model
@@ -30,7 +31,10 @@ def read_model(document: Section, path: Path, soc: str | None, serving: ServingS
     ops = tuple(op for step in steps for op in step.ops)
     for warning in model.warnings:
         logger.warning("%s: %s", path, warning)
-    skipped = {(each.op, each.reason): each for step in steps for each in step.skipped}
+    skipped: dict[tuple[str, str], Skipped] = {}
+    for each in (each for step in steps for each in step.skipped):
+        earlier = skipped.get(key := (each.op, each.reason))
+        skipped[key] = replace(earlier, steps=earlier.steps + each.steps) if earlier else each
     return Workload(
         chip=chip,
         ops=ops,

@@ -63,7 +63,9 @@ class ServedModel:
             assumed = (*op.assumed, self.cache_note) if reads_cache else op.assumed
             own = {"name": whole_name, "step": name, "count": count, "assumed": assumed}
             ops.append(op.model_copy(update=own))
-        skipped = (Skipped(op, count, 0.0, why) for (op, why), count in step.skipped.items())
+        skipped = (
+            Skipped(op, count, 0.0, why, (name,)) for (op, why), count in step.skipped.items()
+        )
         return ModelStep(tuple(ops), tuple(skipped))
 
     @property
