@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, func, select
 
 from tilefwk.storage.changes import WRONG_TILINGS, raise_revision
 from tilefwk.storage.database import Database, upsert
@@ -12,6 +12,8 @@ from tilefwk.storage.tables import measurements
 
 WRONG_RESULT = "wrong result"  # how the failure of a tiling that computes the wrong thing begins
 UNREAD_BANK = "the bank is not read for this shape"  # and that of a canary which changed nothing
+AGAINST = " against "  # stands between two tilings' hashes in the name of their comparison's series
+PROOF = "proof"  # the series of the last proof of a bank
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,12 @@ def read_measurements(database: Database, kernel_hash: str) -> list[Measurement]
     return [Measurement(*row) for row in database.rows(in_order)]
 
 
+def read_run_kernels(database: Database) -> dict[str, float]:
+    """Returns the hash of each kernel that has runs, and when it last tried a new tiling."""
+    newest = select(measurements.c.hash, func.max(measurements.c.created_at))
+    return {row[0]: row[1] for row in database.rows(newest.group_by(measurements.c.hash))}
+
+
 def read_wrong_measurements(database: Database) -> list[tuple[str, Measurement]]:
     """With the canaries that were not read. Of every kernel, each with its kernel's hash."""
     failure = measurements.c.failure
@@ -78,7 +86,12 @@ def save_measurement(connection: Connection, kernel_hash: str, measurement: Meas
     connection.execute(insert.on_conflict_do_update(index_elements=keys, set_=row))
     before = (stored.is_wrong, stored.is_unread) if stored else (False, False)
     if (measurement.is_wrong, measurement.is_unread) != before:
-        raise_revision(connection, [(WRONG_TILINGS, WRONG_TILINGS)])
+        announce_findings(connection)
+
+
+def announce_findings(connection: Connection) -> None:
+    """Makes open caches judge their plans again by what the devices have found."""
+    raise_revision(connection, [(WRONG_TILINGS, WRONG_TILINGS)])
 
 
 def merge_measurement(connection: Connection, kernel_hash: str, measurement: Measurement) -> None:

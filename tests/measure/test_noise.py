@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from support.devices import BEST, CUSTOM, FakeDevice, tune
+from tilefwk.base.significance import beats
 from tilefwk.tuning.device.loop import Finalists, find_winner
 from tilefwk.tuning.device.runs import Runs
-from tilefwk.tuning.device.verdict import beats
 
 
 def test_equal_tilings_rarely_win_by_luck_and_a_clear_gain_nearly_always_does():

@@ -35,7 +35,7 @@ def prove_bank(
 ) -> None:
     """Run each record of a bank on the NPU: did it take effect, is it right, what does it gain?
 
-    The exit code is 1 unless every record is right and no slower. It touches no database.
+    The exit code is 1 unless every record is right and no slower. No export repeats a failed one.
 
     Example: tilefwk prove-bank bank kernel_details.csv
     """

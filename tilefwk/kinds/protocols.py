@@ -5,7 +5,7 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -209,6 +209,10 @@ class BankForm(Template[OpT]):
     @abstractmethod
     def record_faults(self, record: BankRecord) -> list[str]:
         """Why the record is not safe for every product that has this op's key; empty if it is."""
+
+    @abstractmethod
+    def sharers(self) -> Iterator[OpT]:
+        """Yields every op that a record for this one would serve, without a pin."""
 
     @abstractmethod
     def canary(self) -> Tiling:

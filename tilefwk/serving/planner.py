@@ -33,7 +33,7 @@ def _serve_kernel(op: Op, target: Target, key: FunctionKey, entries: EntryReader
         if wrong and wrong.of_plan(plan, target):
             plan = wrong.in_place_of(plan, target)
     # A graph's stored time is the model's alone.
-    return wrong.without_unread_bank(plan, target) if entries.measured else plan
+    return wrong.judged(plan, target) if entries.measured else plan
 
 
 def _untuned_choice(op: Op, target: Target, key: FunctionKey, entries: EntryReader) -> KernelPlan:

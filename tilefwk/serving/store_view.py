@@ -83,6 +83,8 @@ class StoreView:
             served
             for served in (self.plans.all_hits() if wrong.includes(before) else ())
             if isinstance(served.plan, KernelPlan)
+            and not served.plan.lost_route
             and not wrong.of_plan(served.plan, served.tally.target)
+            and wrong.judged(served.plan, served.tally.target) is served.plan
         }
         self.plans.drop(lambda served: served not in sound)

@@ -1,106 +1,161 @@
-"""The tilings that gave a wrong result on a device. None is served, whatever offers it.
+"""What devices have found against tilings. Every plan is held to it, so every view is too.
 
-Nor is a tiling for a bank that the device does not read.
+A tiling that gave a wrong result is not served. One that failed, gained nothing, or stands in a
+bank that is not read has no route, and so is not exported, advised or counted. That holds under
+every toolchain tag, and for every op that would share its record in a bank. Only later runs under
+the tag in use overrule it.
 """
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 from statistics import median
+from typing import Any, NamedTuple
 
 from tilefwk.base.errors import InputError, StoreError
+from tilefwk.base.significance import beats
 from tilefwk.cache.key import MEASURED, canonical_json, digest
 from tilefwk.cache.launch import LaunchRecord
-from tilefwk.kinds.pinning import pinned_tiling
-from tilefwk.kinds.protocols import UserSpace
+from tilefwk.kinds.bank_file import BankRecord
+from tilefwk.kinds.pinning import pinned_tiling, tiling_of
+from tilefwk.kinds.protocols import BankForm, UserSpace
 from tilefwk.kinds.record import Op
-from tilefwk.kinds.registry import template_for
+from tilefwk.kinds.registry import op_from_bank_record, template_for
 from tilefwk.kinds.target import Target
+from tilefwk.kinds.template import Template
+from tilefwk.serving.plans.gains import is_tie
 from tilefwk.serving.plans.kernel import KernelPlan, plan_of, untuned_plan
 from tilefwk.serving.plans.keys import measurements_hash
-from tilefwk.space import TilingFields
+from tilefwk.space import Tiling, TilingFields
 from tilefwk.storage.database import Database
-from tilefwk.storage.measurements import read_measurements, read_wrong_measurements
+from tilefwk.storage.measurements import (
+    AGAINST,
+    PROOF,
+    Measurement,
+    read_measurements,
+    read_run_kernels,
+    read_wrong_measurements,
+)
 from tilefwk.storage.time_sources import read_time_sources
 
 log = logging.getLogger(__name__)
 
 
+class Objection(NamedTuple):
+    text: str  # a whole sentence
+    is_harm: bool  # the tiling itself ran, and was wrong, failed or was clearly slower
+    is_unread: bool = False
+
+
 class WrongTilings:
-    """As the store knew them when this was made. It is false where there are none."""
+    """The findings as the store had them when this was made. It is false if nothing has run."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
+        self._warned: set[str] = set()
+        self._last_runs = read_run_kernels(database)
+        sources = read_time_sources(database) if self else ()
+        tags = (each.partition(":")[2] for each in sources if each.startswith(MEASURED))
+        self._toolchains = sorted({"", *tags})
         # By the tiling's fields and by its bytes, since two tilings may give the same launch.
         self._reasons: dict[str, dict[str, str]] = defaultdict(dict)
-        self._warned: set[str] = set()
-        self._unread_banks: dict[str, str] = {}  # by the kernel's hash: what its canary showed
-        for kernel_hash, run in read_wrong_measurements(database):
-            if run.is_unread:
-                self._unread_banks[kernel_hash] = str(run.failure)
-                continue
-            for name in (canonical_json(run.tiling), run.candidate_hash):
+        for kernel_hash, run in read_wrong_measurements(database) if self else ():
+            for name in (canonical_json(run.tiling), run.candidate_hash) if run.is_wrong else ():
                 self._reasons[name][kernel_hash] = str(run.failure)
-        sources = read_time_sources(database) if self else ()
-        self._toolchains = {each.partition(":")[2] for each in sources if each.startswith(MEASURED)}
 
     def __bool__(self) -> bool:
-        return bool(self._reasons or self._unread_banks)
+        return bool(self._last_runs)
 
     def includes(self, other: "WrongTilings") -> bool:
-        """Whether all that was wrong there still is."""
-        if self._unread_banks != other._unread_banks:
-            return False
+        """Tells whether all that was wrong there still is."""
         pairs = other._reasons.items()
         return all(kernels.keys() <= self._reasons.get(name, {}).keys() for name, kernels in pairs)
 
-    def of_plan(self, plan: KernelPlan, target: Target) -> str | None:
-        """How its tiling failed, if it did."""
-        return self.reason(plan.op, target, plan.tiling, plan.launch, plan.timing)
+    # What is not exported, advised or counted
 
-    def reason(
-        self, op: Op, target: Target, tiling: TilingFields, launch: LaunchRecord, timing: str
-    ) -> str | None:
+    def judged(self, plan: KernelPlan, target: Target) -> KernelPlan:
+        """Takes a refuted plan's route away. A simulated one gives way to the default, too."""
+        is_banked = plan.template.apply == "bank"
+        if not (self and plan.has_simulation) or (plan.is_default and not is_banked):
+            return plan
+        # A miss has to be quick, and is never exported.
+        ops = [plan.op] if plan.is_default or plan.source == "neighbor" else _sharers(plan.template)
+        # What a model chose falls with the model's other choices. A pin or a winner does not.
+        is_models = plan.timing != MEASURED and plan.source != "pinned" and not plan.is_default
+        for objection in self._objections(plan.template, plan.values, ops, target):
+            is_unread = objection.is_unread and is_banked
+            if is_unread or is_models or (objection.is_harm and not plan.is_default):
+                if plan.timing != MEASURED:
+                    source = "default" if plan.source == "neighbor" else plan.source
+                    plan = replace(untuned_plan(plan.op, target, plan.key), source=source)
+                return replace(plan, lost_route=objection.text, saved_us=0.0)
+        return plan
+
+    def against_record(self, record: BankRecord, target: Target) -> str:
+        """Says what harm a record in a bank's file has done on a device; empty if none."""
+        with suppress(InputError):  # no device has run what tilefwk cannot express
+            template = template_for(_unpinned(op_from_bank_record(record)), target)
+            tiling = pinned_tiling(template, record.knowledge)
+            objections = self._objections(template, tiling, _sharers(template), target)
+            return next((each.text for each in objections if each.is_harm), "")
+        return ""
+
+    def _objections(
+        self, template: Template[Any], tiling: Tiling, ops: Iterable[Op], target: Target
+    ) -> Iterator[Objection]:
+        targets = [replace(target, toolchain=tag) for tag in {target.toolchain, *self._toolchains}]
+        for op in map(_unpinned, ops):
+            hashes = {measurements_hash(op, each): each.toolchain for each in targets}
+            newest = sorted(hashes.keys() & self._last_runs.keys(), key=self._last_runs.__getitem__)
+            try:
+                runs = {hashes[at]: read_measurements(self._database, at) for at in newest[::-1]}
+            except StoreError:  # a lookup outlasts its store
+                yield Objection("Its runs on the device cannot be read.", is_harm=False)
+                continue
+            if not runs:
+                continue
+            its_template, its_tiling = template, tiling
+            if isinstance(template, BankForm) and op != template.op:
+                its_template = template_for(op, target)
+                try:
+                    its_tiling = pinned_tiling(its_template, template.knowledge(tiling))
+                except InputError:
+                    continue
+            whose = "" if op.identity() == _unpinned(template.op).identity() else op.summary()
+            yield from _of_one_op(its_template, its_tiling, runs, target.toolchain, whose)
+
+    # What is not served
+
+    def of_plan(self, plan: KernelPlan, target: Target) -> str | None:
+        """Says how its tiling gave a wrong result, if it did."""
         if not self._reasons:
             return None
+        is_vouched = plan.timing == MEASURED and not plan.is_unchecked
+        return self.reason(plan.op, target, plan.tiling, plan.launch, is_vouched)
+
+    def reason(
+        self, op: Op, target: Target, tiling: TilingFields, launch: LaunchRecord, is_vouched: bool
+    ) -> str | None:
+        """Says how a tiling gave a wrong result: under any toolchain, unless this one's own check
+        has vouched for it."""
         names = canonical_json(tiling), digest(launch.to_bytes().hex())
         suspects = [self._reasons[name] for name in names if name in self._reasons]
         if not suspects:
             return None
         # What L2 holds changes a kernel's time, but not its result.
         other = op.model_copy(update={"l2": "warm" if op.l2 == "cold" else "cold"})
-        alike = [op] if timing == MEASURED else [op, other]
-        for kernel, toolchain in product(alike, self._judging(target, timing)):
+        alike, others = ([op], []) if is_vouched else ([op, other], self._toolchains)
+        for kernel, toolchain in product(alike, [target.toolchain, *others]):
             kernel_hash = measurements_hash(kernel, replace(target, toolchain=toolchain))
             if reason := next(filter(None, (each.get(kernel_hash) for each in suspects)), None):
                 return reason
         return None
 
-    def _judging(self, target: Target, timing: str) -> Iterable[str]:
-        """A measured tiling is judged under its own toolchain, and any other under all."""
-        others = () if timing == MEASURED else ("", *sorted(self._toolchains))
-        return dict.fromkeys([target.toolchain, *others])
-
-    def without_unread_bank(self, plan: KernelPlan, target: Target) -> KernelPlan:
-        """Where the bank is not read, the plan loses its route, and a simulated one its gain."""
-        if not (self._unread_banks and plan.template.apply == "bank"):
-            return plan
-        op = plan.op
-        for toolchain in self._judging(target, plan.timing):
-            kernel_hash = measurements_hash(op, replace(target, toolchain=toolchain))
-            if reason := self._unread_banks.get(kernel_hash):
-                if plan.timing != MEASURED:
-                    source = "default" if plan.source == "neighbor" else plan.source
-                    plan = replace(untuned_plan(op, target, plan.key), source=source)
-                where = f"the device ({toolchain})" if toolchain else "the device"
-                return replace(plan, lost_route=f"No bank reaches it. On {where}, {reason}.")
-        return plan
-
     def in_place_of(self, plan: KernelPlan, target: Target) -> KernelPlan:
-        """The default; if that is wrong too, the best tiling that ran without a failure."""
+        """Returns the default; if that is wrong too, the best tiling that ran without a failure."""
         default = untuned_plan(plan.op, target, plan.key)
         if not (reason := self.of_plan(default, target)):
             return default
@@ -127,3 +182,73 @@ class WrongTilings:
         yield from (each.tiling for each in working)
         if isinstance(default.template, UserSpace):
             yield from map(default.template.describe, default.template.baselines)
+
+
+def _unpinned(op: Op) -> Op:
+    return op.model_copy(update={"tiling": None}) if op.tiling else op
+
+
+def _sharers(template: Template[Any]) -> Iterable[Op]:
+    if isinstance(template, BankForm) and template.apply == "bank":
+        return template.sharers()
+    return [template.op]
+
+
+def _of_one_op(
+    template: Template[Any],
+    tiling: Tiling,
+    runs_by_tag: Mapping[str, Sequence[Measurement]],
+    own_tag: str,
+    whose: str,
+) -> Iterator[Objection]:
+    """Yields what one op's runs, the newest tag's first, have against a tiling."""
+    name, default_name = (
+        digest(template.launch(each).to_bytes().hex())
+        for each in (tiling, template.default_tiling())
+    )
+    overruling = None
+    for tag, runs in runs_by_tag.items():
+        by_name = {each.candidate_hash: each for each in runs}
+        own, default = by_name.get(name), by_name.get(default_name)
+        if overruling and (overruling.checked_by or not (own and own.is_wrong)):
+            continue
+        place = f"On the device ({tag})" if tag else "On the device"
+        place += f", as {whose} of the same key" if whose else ""
+        pair = _compared(own, default) if own and default else None
+        if unread := next((each.failure for each in runs if each.is_unread), None):
+            yield Objection(f"No bank reaches it. {place}, {unread}.", False, is_unread=True)
+        elif own and own.failure:
+            fate = f"gave a {own.failure}" if own.is_wrong else f"failed ({own.failure})"
+            yield Objection(f"{place}, that tiling {fate}.", is_harm=True)
+        elif pair and (is_tie(*pair) or pair[0] > pair[1]):
+            times = f"{pair[0]:,.1f} us, and the default {pair[1]:,.1f}"
+            yield Objection(f"{place}, that tiling took {times}.", is_harm=not is_tie(*pair))
+        elif default and _nothing_won(template, runs, default):
+            yield Objection(f"{place}, no tiling that was tried beat the default.", is_harm=False)
+        elif own and tag == own_tag:
+            overruling = own
+
+
+def _fresh_runs(run: Measurement, default: Measurement) -> tuple[list[float], list[float]] | None:
+    """Returns both tilings' times in their last proof, else in their comparison."""
+    for series in (PROOF, f"{run.candidate_hash}{AGAINST}{default.candidate_hash}"):
+        ours, theirs = run.later_us.get(series), default.later_us.get(series)
+        if ours and theirs:
+            return ours[: len(theirs)], theirs[: len(ours)]
+    return None
+
+
+def _compared(run: Measurement, default: Measurement) -> tuple[float, float] | None:
+    ours, theirs = _fresh_runs(run, default) or (run.samples_us, default.samples_us)
+    return (median(ours), median(theirs)) if ours and theirs else None
+
+
+def _nothing_won(
+    template: Template[Any], runs: Sequence[Measurement], default: Measurement
+) -> bool:
+    """Tells whether other tilings of this template were tried, and none was confirmed."""
+    rivals = [each for each in runs if each is not default]
+    fresh = filter(None, (_fresh_runs(each, default) for each in rivals if not each.failure))
+    if any(beats(*each) for each in fresh):
+        return False
+    return any(each.has_run and tiling_of(template, each.tiling) for each in rivals)

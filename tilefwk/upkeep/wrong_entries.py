@@ -25,7 +25,8 @@ def why_wrong(entry: Entry, wrong: WrongTilings) -> str | None:
         return None
     with suppress(DamagedEntryError, IndexError):  # `cache verify` reports those
         launch = LaunchRecord.from_bytes(decode_function(entry.value).programs[0])
-        return wrong.reason(*problem_of(entry), entry.tiling, launch, entry.key.timing)
+        is_vouched = entry.key.timing != SIMULATED and not entry.is_unchecked
+        return wrong.reason(*problem_of(entry), entry.tiling, launch, is_vouched)
     return None
 
 

@@ -1,7 +1,7 @@
 """Every run on the user's device. Start with `loop`, which all of them go through.
 
 loop                 from a baseline, candidates and a runner to a confirmed, stored winner
-verdict              the one rule that says whether a gain is real
+verdict              the comparison that says whether a gain is real
 runs                 one kernel's runs: taken in turns, counted, and stored at once
 runner               what a runner is told, and what it answers
 device               a device's lock and thread

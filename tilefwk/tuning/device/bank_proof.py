@@ -1,20 +1,32 @@
 """A finished bank on the device: whether each record takes effect, is right, and gains."""
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tilefwk.base.errors import InputError
+from tilefwk.base.errors import InputError, StoreError
 from tilefwk.base.hardware import Chip
 from tilefwk.kinds.bank_file import BankRecord, bank_path, read_bank
+from tilefwk.kinds.pinning import pinned_tiling
 from tilefwk.kinds.protocols import BankForm
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.registry import kernels_of, op_from_bank_record, template_for
 from tilefwk.kinds.target import Target
 from tilefwk.serving.plans.gains import is_tie
+from tilefwk.serving.plans.keys import measured_source, measurements_hash
 from tilefwk.space import Tiling, TilingFields
+from tilefwk.storage.database import Database
+from tilefwk.storage.measurements import (
+    AGAINST,
+    PROOF,
+    announce_findings,
+    read_measurements,
+    save_measurement,
+)
+from tilefwk.storage.time_sources import save_time_sources
 from tilefwk.tuning.device.device import Device
 from tilefwk.tuning.device.harness import (
     HarnessRunner,
@@ -29,6 +41,8 @@ from tilefwk.tuning.device.settings import MeasureSettings, Request
 
 _RECORD: Tiling = ()  # stands for the file's record, which need not be any tiling of ours
 FASTER, TIE = "faster", "tie"  # the verdicts that pass
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -93,6 +107,8 @@ def prove_records(
             continue
         runs = Runs(_BankRunner(template, settings, folder), device)
         proof = _prove(template, runs, settings.repeats)
+        if proof.verdict not in ("not run", "unsteady"):
+            _keep_findings(template, record, runs, target)
         faults = [f"tilefwk would not write it: {each}" for each in template.record_faults(record)]
         yield replace(proof, note="; ".join(filter(None, [proof.note, *faults[:1]])))
 
@@ -159,3 +175,32 @@ def _takes_effect(template: BankForm[Any], runs: Runs) -> bool | None:
     if not canary_can_show(template) or why_unfit(template, template.canary()):
         return None
     return not bank_is_unread(runs, template)
+
+
+def _keep_findings(template: BankForm[Any], record: BankRecord, runs: Runs, target: Target) -> None:
+    """Stores the proof beside a tune's runs, so that no export writes a refuted record again."""
+    try:
+        tiling = pinned_tiling(template, record.knowledge)
+    except InputError:  # no export would write it
+        return
+    if tiling == template.default_tiling() or template.knowledge(tiling) != record.knowledge:
+        return
+    own_hash, fields = runs.candidate_hash(tiling), template.describe(tiling)
+    stored_under = measurements_hash(template.op, target)
+    try:
+        with Database() as database:
+            known = {run.candidate_hash: run for run in read_measurements(database, stored_under)}
+            with database.writing() as connection:
+                for run in runs.measurements:
+                    run = (
+                        run if run.tiling else replace(run, candidate_hash=own_hash, tiling=fields)
+                    )
+                    fresh = {PROOF: us for name, us in run.later_us.items() if AGAINST in name}
+                    old = known.get(run.candidate_hash, replace(run, samples_us=[], later_us={}))
+                    failure, later_us = run.failure or old.failure, old.later_us | fresh
+                    kept = replace(old, failure=failure, later_us=later_us)
+                    save_measurement(connection, stored_under, kept)
+                save_time_sources(connection, [measured_source(target)])
+                announce_findings(connection)
+    except StoreError as error:
+        log.warning("the proof of %s is not stored: %s", template.op.label, error)

@@ -11,6 +11,7 @@ from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.serving.planner import serve
 from tilefwk.serving.plans.kernel import KernelPlan
 from tilefwk.serving.plans.keys import measured_key, measurements_hash
+from tilefwk.serving.wrong_tilings import WrongTilings
 from tilefwk.space import Tiling
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import remove_entries
@@ -66,9 +67,17 @@ def measure_kernel(job: MeasureJob, device: Device, database: Database, most_run
         return searched_finalists(job, template, runs, baseline, shapes, may_stop_early)
 
     holder = holder if has_rivals else None
-    outcome = find_winner(
-        runs, _baselines(template), candidates, holder=holder, repeats=settings.repeats
-    )
+    while True:
+        outcome = find_winner(
+            runs, _baselines(template), candidates, holder=holder, repeats=settings.repeats
+        )
+        tiling = outcome.winner.tiling
+        if not outcome.winner.is_faster or runs.measurement(tiling).checked_by:
+            break
+        fields, launch = template.describe(tiling), template.launch(tiling)
+        if not (reason := WrongTilings(database).reason(op, target, fields, launch, False)):
+            break
+        runs.condemn(tiling, f"{reason} under another tag or state of L2, and no check ran here")
     search = SearchRecord(job.key.hash, job.search_key, job.settings, device.runs - runs_before, {})
     notes = [_AS_IT_IS] * (not job.candidates)
     notes += [STAND_IN_NOTE] * bool(installation and not installation.is_npu)

@@ -13,15 +13,17 @@ from itertools import islice
 from statistics import median
 from typing import Any
 
+from tilefwk.base.significance import noise_of
 from tilefwk.cache.key import FunctionKey
 from tilefwk.kinds.target import Target
 from tilefwk.serving.plans.kernel import check_launch, plan_of
 from tilefwk.space import Tiling
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import keep_better
+from tilefwk.storage.measurements import announce_findings
 from tilefwk.storage.searches import SearchRecord, save_searches
 from tilefwk.tuning.device.runs import SCREENING, OutOfRunsError, Runs
-from tilefwk.tuning.device.verdict import Comparison, compare, noise_of
+from tilefwk.tuning.device.verdict import Comparison, compare
 
 MOST_FINALISTS = 5  # of candidates that have each run once
 
@@ -125,6 +127,8 @@ def store_winner(
         # The confirmation has included the stored winner; times of different days do not compare.
         keep_better(connection, [entry], replace=True)
         save_searches(connection, [replace(search, summary=summary, trials=_trials(runs))])
+        if template.op.has_model and outcome.finalists.tilings:  # they may refute a simulated gain
+            announce_findings(connection)
 
 
 def _summary(runs: Runs, outcome: Outcome) -> dict[str, Any]:

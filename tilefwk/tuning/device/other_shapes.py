@@ -8,6 +8,7 @@ from statistics import median
 from typing import Any
 
 from tilefwk.base.errors import DamagedEntryError, InputError
+from tilefwk.base.significance import noise_of
 from tilefwk.cache.entry import Entry
 from tilefwk.kinds.pinning import parameter_values, tiling_of
 from tilefwk.kinds.record import Op
@@ -18,7 +19,6 @@ from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_timed_alike
 from tilefwk.storage.measurements import Measurement, read_measurements
 from tilefwk.tuning.device.budget import MeasureJob
-from tilefwk.tuning.device.verdict import noise_of
 
 _MOST_SHAPES = 4
 _DEVIATIONS = 4  # of one run's noise: a tiling further behind the leader is really slower

@@ -10,7 +10,7 @@ from statistics import median
 
 from tilefwk.space import Tiling
 from tilefwk.storage.database import Database
-from tilefwk.storage.measurements import Measurement, read_measurements, save_measurement
+from tilefwk.storage.measurements import PROOF, Measurement, read_measurements, save_measurement
 from tilefwk.tuning.device.device import Device
 from tilefwk.tuning.device.runner import Reading, Run, RunFailedError, Runner
 
@@ -109,7 +109,7 @@ class Runs:
                 series = {SCREENING: each.samples_us} | each.later_us
                 kept: dict[str, list[float]] = defaultdict(list)
                 for name, times_us in series.items():
-                    is_filed = name == CHECKS or name.startswith(_ELSEWHERE)
+                    is_filed = name in (CHECKS, PROOF) or name.startswith(_ELSEWHERE)
                     kept[name if is_filed else f"{_ELSEWHERE}{each.device}: {name}"] += times_us
                 moved = replace(each, samples_us=[], later_us=dict(kept), device="")
                 self.save(moved if each.is_wrong else _without_failure(moved))
@@ -169,6 +169,10 @@ class Runs:
         doubted = replace(known, program="", checked_by=known.checked_by and _DOUBTED)
         self.save(doubted if self.is_wrong(tiling) else _without_failure(known))
 
+    def condemn(self, tiling: Tiling, reason: str) -> None:
+        """Records a wrong result that was found elsewhere. Any check judges the tiling again."""
+        self.save(replace(self.measurement(tiling), failure=reason, checked_by=_DOUBTED))
+
     def _recheck_baseline(self, tiling: Tiling) -> None:
         """Runs the baseline after failures. If it fails too, the device or command is at fault."""
         if not self.has_failed(tiling):
@@ -192,6 +196,9 @@ class Runs:
             judged = replace(judged, device=self._device.machine_name)
         try:
             reading = self._read(tiling, series, judged)
+            wrong = self._wrong.get(before.candidate_hash)
+            if wrong and wrong.program not in ("", self._program) and not reading.is_checked:
+                raise RunFailedError(wrong.failure)  # another program's silence clears nothing
             self._checked_now.add(tiling)
             self._wrong.pop(before.candidate_hash, None)
             after = _with_reading(judged, series, reading)
@@ -267,7 +274,9 @@ def device_of(stored: Sequence[Measurement]) -> str | None:
 def counted_runs(stored: Sequence[Measurement]) -> int:
     """Returns the runs that a kernel's searches have taken."""
     return sum(
-        len(each.all_samples_us) - len(each.later_us.get(CHECKS, ())) + bool(each.failure)
+        len(each.all_samples_us)
+        - sum(len(each.later_us.get(series, ())) for series in (CHECKS, PROOF))
+        + bool(each.failure)
         for each in stored
     )
 
