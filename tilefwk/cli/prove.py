@@ -78,7 +78,7 @@ def prove_bank(
     if failed := sum(not each.passes for each in proofs):
         raise TilefwkError(
             f"{failed} of {counted(len(proofs), 'record')} did not pass; run `tilefwk tune "
-            "--on-device` on the input, and export into a new folder"
+            "--on-device` on the input, and export again"
         )
 
 

@@ -195,7 +195,8 @@ def _keep_findings(template: BankForm[Any], record: BankRecord, runs: Runs, targ
                     run = (
                         run if run.tiling else replace(run, candidate_hash=own_hash, tiling=fields)
                     )
-                    fresh = {PROOF: us for name, us in run.later_us.items() if AGAINST in name}
+                    compared = [us for name, us in run.later_us.items() if AGAINST in name]
+                    fresh = {PROOF: compared[0]} if compared else {}
                     old = known.get(run.candidate_hash, replace(run, samples_us=[], later_us={}))
                     failure, later_us = run.failure or old.failure, old.later_us | fresh
                     kept = replace(old, failure=failure, later_us=later_us)
