@@ -311,6 +311,30 @@ def test_a_proof_can_fail(npu, tmp_path, bank_file, device, verdict, took_effect
     assert (record["took_effect"], record["is_right"]) == (took_effect, is_right)
 
 
+@pytest.mark.parametrize(
+    ("device", "verdict"),
+    [
+        ({"record_us": 800}, "faster"),
+        ({"record_us": 985}, "tie"),
+        ({"record_us": 1300}, "slower"),
+        ({"record_us": 900, "noise": 0.5}, "unsteady"),
+    ],
+)
+def test_a_proof_and_a_tune_judge_a_record_alike(npu, tmp_path, bank_file, device, verdict):
+    npu.behaves(**device)
+    assert proof(tmp_path)[1][0]["verdict"] == verdict
+    assert (tune(PRODUCT, toolchain="own").kernels[0].route == "bank") == (verdict == "faster")
+
+
+@pytest.mark.parametrize("device", [{"fault": "wrong"}, {"record_us": 1300}], ids=str)
+def test_what_a_proof_refutes_leaves_the_bank(npu, tmp_path, bank_file, device):
+    npu.behaves(**device)
+    assert proof(tmp_path)[0] == 1
+    said, records = exported(tmp_path)
+    assert not records and "is removed" in said
+    assert tilefwk.replay(workload_of(PRODUCT)).gain == 1
+
+
 def test_a_proof_runs_the_file_as_it_is(npu, tmp_path, bank_file):
     record = json.loads(line := bank_file.read_text())
     record["knowledge"] |= {"singleCoreK": 1008, "tilingEnable": 0}

@@ -8,6 +8,8 @@ bank            "ignored"
 fault           what any record but a canary does: "wrong", "unwritten", "hang" or "crash"
 attention       "balances", or "mixes" requests up that are not in the given order
 broken          the devices on which every launch fails
+record_us       the time of a product under any record but a canary
+noise           the share by which two in three processes that have a record are slower
 host_us         what the host takes to queue one launch
 log             a file that gets a line for each process that launches
 """
@@ -27,7 +29,14 @@ from torch.overrides import TorchFunctionMode
 __version__ = "0.0"
 _SETTINGS = json.loads(os.environ.get("STAND_IN_NPU", "{}"))
 _CHIP, _CORES = _SETTINGS.get("chip", "Ascend910B3"), 20
-_STOCK_US, _RECORD_US, _CANARY_US, _FUNCTION_US = 1000.0, 800.0, 3000.0, 50.0
+_STOCK_US, _RECORD_US, _CANARY_US, _FUNCTION_US = (
+    1000.0,
+    _SETTINGS.get("record_us", 800.0),
+    3000.0,
+    50.0,
+)
+if "noise" in _SETTINGS and Path(_SETTINGS["log"]).read_text().count('"records": 1') % 3:
+    _RECORD_US *= 1 + _SETTINGS["noise"]
 _state = SimpleNamespace(clock_us=0.0, host_us=0.0, device=None, is_logged=False, is_timing=False)
 _results, _in_nz, _buffers = {}, set(), {}
 _SWEPT_IN_A_US = 400_000  # fp32 elements, at 1.6 TB/s
