@@ -123,7 +123,7 @@ def _with_entry(
             result = result_of(op, serve(op, target, EntryReader(database)))
     else:
         plan = stored_plan(op, target, entry, decode_function(entry.value))
-        plan = WrongTilings(database).without_unread_bank(plan, target)
+        plan = WrongTilings(database).judged(plan, target)
         runs = read_measurements(database, measurements_hash(op, target)) if is_measured else []
         kernel = replace(kernel, measurements=[each for each in runs if each.has_run])
         with suppress(*[InputError] * (not plan.has_simulation)):  # callables are not stored

@@ -19,8 +19,8 @@ STATUS_NOTES = (
     "from a similar shape).",
     "timing says whether a kernel's times are simulated or measured. Confirm a simulated gain on "
     "a device.",
-    "is_tie marks a gain inside the noise, and is_refuted a tiling that is clearly slower than the "
-    "profiled kernel. Neither is worth applying.",
+    "is_tie marks a gain inside the noise, and is_refuted one that a profile or a device speaks "
+    "against. Neither is worth applying.",
     "Under apply `order`, the tiling lists the requests' indices in their new order. Its gain is "
     "that of the attention call, and not of the step.",
 )
@@ -58,3 +58,12 @@ def exported_kernels(listed: Sequence[Listed]) -> list[Exported]:
 
 def timing_text(kernels: Sequence[Exported]) -> str:
     return " and ".join(sorted({kernel.plan.timing for kernel in kernels}))
+
+
+def caveat_notes(kernels: Sequence[Exported]) -> list[str]:
+    """Returns each caveat once, with the indices of its kernels."""
+    indices: dict[str, list[str]] = {}
+    for kernel in kernels:
+        for caveat in kernel.result.caveats:
+            indices.setdefault(caveat, []).append(kernel.index)
+    return [f"Kernel {', '.join(each)}: {caveat}" for caveat, each in indices.items()]

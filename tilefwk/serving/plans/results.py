@@ -211,6 +211,8 @@ def result_of(
         bottleneck=plan.tasks[0][0].simulation.bottleneck if is_simulated else None,
         executed=executed,
     )
+    if isinstance(plan, KernelPlan) and plan.lost_route:
+        return result.refuted("")  # the plan's own note says why
     return _held_to_profile(result)
 
 
