@@ -212,9 +212,11 @@ def _struct(form: str, kernels: Sequence["Exported"], layout: str | None) -> byt
     (kernel,) = kernels
     facts = kernel.facts()
     if facts["is_refuted"]:
-        log.warning("the profiled kernel is clearly faster, so there is nothing worth applying")
+        log.warning("there is nothing worth applying. %s", kernel.result.apply_note)
     elif kernel.status == "tuned" and facts["is_tie"]:
         log.warning("this tiling ties with the default, so there is nothing worth applying")
+    for caveat in kernel.result.caveats:
+        log.warning("%s", caveat)
     if form == "raw":
         return tiling_bytes(kernel.plan, layout)
     if kernel.plan.template.apply != "flags":

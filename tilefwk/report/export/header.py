@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from tilefwk.cache.key import canonical_json, digest
-from tilefwk.report.export.kernels import STATUS_NOTES, UNTUNED, Exported, timing_text
+from tilefwk.report.export.kernels import STATUS_NOTES, UNTUNED, Exported, caveat_notes, timing_text
 
 _PLAIN = frozenset((string.ascii_letters + string.digits + " _-+.,:()[]{}=").encode())
 _INT64 = range(-(2**63) + 1, 2**63)
@@ -69,7 +69,8 @@ static inline const Parameter* FindParameter(const Kernel& kernel, const char* n
 
 
 def cpp_header(kernels: Sequence[Exported], soc: str) -> str:
-    notes = (f"Tilings written by tilefwk export. Times are {timing_text(kernels)}.", *STATUS_NOTES)
+    title = f"Tilings written by tilefwk export. Times are {timing_text(kernels)}."
+    notes = title, *caveat_notes(kernels), *STATUS_NOTES
     lines = [f"// {line}" for note in notes for line in textwrap.wrap(note, 96)]
     guard = f"TILEFWK_{digest(''.join(kernel.plan.hash for kernel in kernels)).upper()}_H"
     lines += [

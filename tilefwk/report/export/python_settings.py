@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from tilefwk.kinds.languages import TileSetting
 from tilefwk.kinds.protocols import PyptoForm, TritonForm
-from tilefwk.report.export.kernels import STATUS_NOTES, Exported, timing_text
+from tilefwk.report.export.kernels import STATUS_NOTES, Exported, caveat_notes, timing_text
 from tilefwk.serving.plans.kernel import KernelPlan
 
 _FACTS = (
@@ -55,6 +55,7 @@ def _module(
         f"Tile settings written by tilefwk export. Times are {timing_text(kernels)}, for the "
         f"kernel that was tuned: one compiled by {package} may differ.",
         usage,
+        *caveat_notes(kernels),
         *STATUS_NOTES,
     )
     lines = [f"# {line}" for note in notes for line in textwrap.wrap(note, 98)]
