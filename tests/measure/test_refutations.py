@@ -9,7 +9,10 @@ import tilefwk
 from support.cli import run, run_json, write_ops
 from support.stores import cache_command
 from tilefwk.base.hardware import find_chip
+from tilefwk.dashboard.kernel import read_kernel
+from tilefwk.dashboard.tables import entry_rows_of
 from tilefwk.kinds.bank_file import BankRecord, bank_path, read_bank
+from tilefwk.storage.database import Database
 
 SOC = "910B3"
 ROUTER = {"name": "router", "kind": "matmul", "dtype": "fp16", "l2": "warm"}
@@ -174,6 +177,15 @@ def test_an_open_cache_stops_counting_it():
         while cache.lookup(op, SOC).saved_us:
             assert time.monotonic() < deadline
             time.sleep(0.05)
+
+
+def test_the_dashboard_takes_back_the_gain_of_an_earlier_run():
+    (kernel,) = tune().kernels
+    tune(ROUTER | {"dtype": "bf16"}, measure=slow, toolchain="c8")
+    with Database() as database:
+        (row,) = entry_rows_of(database, [kernel.hash])
+        results = row.result, read_kernel(database, kernel.hash).result
+    assert [(each.route, each.saved_us) for each in results] == [("none", 0)] * 2
 
 
 def test_a_bundle_carries_it(export, tmp_path):

@@ -44,7 +44,7 @@ def test_every_export_marks_a_refuted_tiling(command, tmp_path, caplog):
     for form, mark in (marks | {"csv": '"none",True,'}).items():
         assert mark in command("export", path, "--format", form), form
     command("export", path, "--format", "autofuse")
-    assert "clearly faster" in caplog.text
+    assert "nothing worth applying" in caplog.text and "profiled kernel" in caplog.text
 
 
 def test_the_kernels_of_a_refuted_graph_are_exported_as_refuted(command, tmp_path):

@@ -6,13 +6,16 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from tilefwk.base.errors import DamagedEntryError, InputError
+from tilefwk.cache.blobs import decode_function
 from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import MEASURED, timing_of
 from tilefwk.dashboard.commands import miss_command
 from tilefwk.kinds.registry import kind_named, parse_op, template_for
 from tilefwk.report.run_record import stored_result
+from tilefwk.serving.plans.kernel import stored_plan
 from tilefwk.serving.plans.keys import problem_of
 from tilefwk.serving.plans.results import UNCHECKED, KernelResult
+from tilefwk.serving.wrong_tilings import WrongTilings
 from tilefwk.storage import browsing
 from tilefwk.storage.browsing import Fields, Listing, Page
 from tilefwk.storage.database import Database
@@ -85,6 +88,7 @@ def _described(database: Database, rows: list[Fields]) -> list[Row]:
     entries, alike = read_entries(database, hashes), browsing.same_problem(database, hashes)
     names = browsing.reported_names(database, sorted(set().union(*alike.values())))
     reported, described = reported_rows(database, hashes), []
+    findings = WrongTilings(database)
     for row in rows:
         entry, run = entries.get(row["hash"]), reported.get(row["hash"])
         origin = {name: row[name] for name in ("soc", "timer", "updated_at")}
@@ -97,10 +101,23 @@ def _described(database: Database, rows: list[Fields]) -> list[Row]:
             result = _entry_result(
                 row, entry if isinstance(entry, Entry) else None, origin["state"]
             )
+        if findings and isinstance(entry, Entry) and not result.is_refuted:
+            note = _refutation(entry, findings)
+            result = result.refuted(note) if note else result
         others = set().union(*(names.get(each, ()) for each in alike.get(row["hash"], ())))
         named = replace(result, name=row["name"], other_names=tuple(sorted(others - {row["name"]})))
         described.append(Row(replace(named, index=""), origin))
     return described
+
+
+def _refutation(entry: Entry, findings: WrongTilings) -> str:
+    """Say what a device has found against an entry, perhaps after the run that reported it."""
+    with suppress(DamagedEntryError, InputError):
+        op, target = problem_of(entry)
+        if op.has_model and not kind_named(op.kind).compose:
+            plan = stored_plan(op, target, entry, decode_function(entry.value))
+            return findings.judged(plan, target).lost_route
+    return ""
 
 
 def _is_of(result: KernelResult, entry_row: Fields) -> bool:

@@ -96,6 +96,8 @@ class WrongTilings:
 
     def against_record(self, record: BankRecord, target: Target) -> str:
         """Says what harm a record in a bank's file has done on a device; empty if none."""
+        if not self:
+            return ""
         with suppress(InputError):  # no device has run what tilefwk cannot express
             template = template_for(_unpinned(op_from_bank_record(record)), target)
             tiling = pinned_tiling(template, record.knowledge)
@@ -124,7 +126,8 @@ class WrongTilings:
                     its_tiling = pinned_tiling(its_template, template.knowledge(tiling))
                 except InputError:
                     continue
-            whose = "" if op.identity() == _unpinned(template.op).identity() else op.summary()
+            is_itself = measurements_hash(_unpinned(template.op), target) in hashes
+            whose = "" if is_itself else f"{op.summary()} with L2 {op.l2}"
             yield from _of_one_op(its_template, its_tiling, runs, target.toolchain, whose)
 
     # What is not served
@@ -213,7 +216,7 @@ def _of_one_op(
         if overruling and (overruling.checked_by or not (own and own.is_wrong)):
             continue
         place = f"On the device ({tag})" if tag else "On the device"
-        place += f", as {whose} of the same key" if whose else ""
+        place += f", for {whose}, which has the same key" if whose else ""
         pair = _compared(own, default) if own and default else None
         if unread := next((each.failure for each in runs if each.is_unread), None):
             yield Objection(f"No bank reaches it. {place}, {unread}.", False, is_unread=True)

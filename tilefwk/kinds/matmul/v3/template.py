@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial, reduce
+from itertools import product
 from operator import ne, or_
 
 import numpy as np
@@ -197,6 +198,12 @@ class BankTemplate(DenseTemplate, BankForm[MatmulOp]):
             for check in safety_checks(Shape.of(op, self.chip), self.chip, fields)
             if check.used > check.limit
         ]
+
+    def sharers(self) -> Iterator[MatmulOp]:
+        dtypes = ["fp32"] if self.op.out_dtype == "fp32" else ["fp16", "bf16"]
+        for op, dtype, l2 in product(sharing_the_key(self.op), dtypes, ("cold", "warm")):
+            own = {"dtype": (dtype, dtype), "out_dtype": dtype, "l2": l2}
+            yield op.model_copy(update=own | {"operator": V3, "tiling": None})
 
     def canary(self) -> Tiling:
         """A quarter of the busy cores; if that would not show, one core, and then tiny blocks."""
