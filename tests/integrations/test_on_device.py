@@ -120,10 +120,10 @@ def test_the_dashboard_shows_no_route_for_an_ignored_bank(npu):
     assumed = PRODUCT | {"operator": "", "k": 16384}
     (simulated,) = tilefwk.tune(workload_of(assumed), direct=True, trials=0).kernels
     with Database() as database:
-        assert read_kernel(database, simulated.hash).explanation.route == "bank"
+        assert read_kernel(database, simulated.hash, None).result.route == "bank"
         npu.behaves(bank="ignored")
         tune(assumed)
-        assert read_kernel(database, simulated.hash).explanation.route == "none"
+        assert read_kernel(database, simulated.hash, None).result.route == "none"
 
 
 def test_a_canary_that_could_not_show_condemns_no_bank(npu):

@@ -19,6 +19,7 @@ ROUTER = {"name": "router", "kind": "matmul", "dtype": "fp16", "l2": "warm"}
 ROUTER |= {"m": 3072, "n": 40, "k": 16384}
 OTHER = ROUTER | {"name": "other", "n": 48}
 SHARERS = [{"dtype": "bf16"}, {"l2": "cold"}, {"n": 41}, {"operator": "MatMulV3"}]
+SCAN = {"kind": "custom", "name": "scan", "parameters": {"block": [1, 2]}, "default": {"block": 1}}
 UNCHECKED = "no output was checked"
 
 
@@ -145,24 +146,31 @@ def test_the_later_runs_decide_under_the_tag_in_use(export):
     assert_no_claim(export, tag="mended")
 
 
-def test_only_a_checked_run_clears_a_wrong_result(export):
-    tune(toolchain="c8", **REFUTING["wrong"])
-    report = tune(measure=fast, toolchain="c9")
-    assert (report.kernels[0].timing, report.gain) == ("measured", 1)
+def test_only_a_checked_run_under_another_tag_clears_a_wrong_result():
+    tune(SCAN, toolchain="c8", **REFUTING["wrong"])
+    report = tune(SCAN, measure=fast, toolchain="c9")
+    assert (report.kernels[0].timing, report.kernels[0].tiling) == ("measured", SCAN["default"])
     assert "no check ran here" in report.device.failures[0].reason
-    assert tune(measure=fast, check=lambda request: True, toolchain="c9").gain == 2
-    assert export(ROUTER, "--toolchain", "c9")[1]
+    assert tune(SCAN, measure=fast, check=lambda request: True, toolchain="c9").gain == 2
+
+
+def test_an_unchecked_winner_falls_when_another_tag_finds_it_wrong():
+    assert tune(SCAN, measure=fast, toolchain="c9").gain == 2
+    tune(SCAN, toolchain="c8", **REFUTING["wrong"])
+    with tilefwk.open_cache(toolchain="c9") as cache:
+        assert cache.lookup(workload_of(SCAN).ops[0], SOC).tiling == SCAN["default"]
 
 
 def test_another_commands_silence_clears_no_wrong_result():
-    tune(measure=lambda request: {"time_us": fast(request), "correct": request["is_default"]})
-    assert tune(measure=fast).gain == 1
-    assert tune(measure=lambda request: {"time_us": fast(request), "correct": True}).gain == 2
+    tune(SCAN, measure=lambda run: {"time_us": fast(run), "correct": run["is_default"]})
+    assert tune(SCAN, measure=fast).gain == 1
+    assert tune(SCAN, measure=lambda run: {"time_us": fast(run), "correct": True}).gain == 2
 
 
 def test_a_slower_tiling_of_another_route_is_not_counted():
-    op = {"kind": "vector", "op": "ReduceSum", "dtype": "fp32", "inputs": [[3, 90000]], "axis": 1}
-    assert tune(op).gain > 1
+    op = ROUTER | {"operator": "own", "m": 128, "n": 128}
+    (kernel,) = tune(op).kernels
+    assert (kernel.route, kernel.gain > 1.03) == ("own-kernel", True)
     tune(op, measure=slow, toolchain="c8")
     assert tune(op).gain == 1
 
@@ -184,7 +192,7 @@ def test_the_dashboard_takes_back_the_gain_of_an_earlier_run():
     tune(ROUTER | {"dtype": "bf16"}, measure=slow, toolchain="c8")
     with Database() as database:
         (row,) = entry_rows_of(database, [kernel.hash])
-        results = row.result, read_kernel(database, kernel.hash).result
+        results = row.result, read_kernel(database, kernel.hash, None).result
     assert [(each.route, each.saved_us) for each in results] == [("none", 0)] * 2
 
 

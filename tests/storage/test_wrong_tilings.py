@@ -116,7 +116,8 @@ def test_an_open_cache_drops_it_though_no_entry_changes(tmp_path):
     other = f"sqlite:///{tmp_path}/other.db"
     tilefwk.tune(custom(rows=65), measure=device, **QUICK)
     tilefwk.tune(custom(), measure=device, check=only_the_default, url=other, **QUICK)
-    cache_command("export", tmp_path / "new", "--name", "none", env={"TILEFWK_DB": other})
+    tilefwk.tune(custom(name="unrelated"), measure=device, url=other, **QUICK)
+    cache_command("export", tmp_path / "new", "--name", "unrelated", env={"TILEFWK_DB": other})
     (op,) = custom().ops
     with tilefwk.open_cache() as cache:
         assert cache.lookup(op, "910B2").tiling == {"block": 2}

@@ -172,6 +172,15 @@ class MatmulOp(Op):
         is_large = shorter >= 1152 and self.k >= 1024 and self.out_dtype != "fp32"
         return is_large or self.k >= 27392 or (shorter <= 64 and self.k >= 16384)
 
+    def under_cann(self, version: tuple[int, int]) -> Self:
+        """Name MatMulV3 as its operator where the open code of this CANN release chooses it."""
+        is_plain = self.suits_v3 and self.out_dtype != "fp32" and self.weight_format == "ND"
+        is_decode = self.m <= 256 and 9216 <= self.k <= 20480 and 9216 < self.n <= 32768
+        is_aligned = self.n % 128 == self.k % 128 == 0
+        if version >= (9, 2) and is_plain and is_decode and is_aligned and not self.trans_a:
+            return self.model_copy(update={"operator": self.operator or V3})
+        return self
+
     def takes_v3_tilings(self, operator: str) -> bool:
         """Say whether, under this operator, it is tuned in MatMulV3's space.
 

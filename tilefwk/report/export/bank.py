@@ -2,7 +2,7 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from tilefwk.base.commands import command_line
@@ -27,21 +27,24 @@ def write_bank(
     withdrawn = [record for record, reason in refuted if reason]
     products = [each for each in kernels if kind_named(each.result.kind).has_bank]
     verdicts = {each: _why_no_record(each) for each in products}
-    offers: dict[bytes, dict[Exported, BankRecord]] = defaultdict(dict)
+    sharers: dict[bytes, dict[Exported, BankRecord]] = defaultdict(dict)
     for each in products:
-        if not verdicts[each] and (record := _record(each)):
-            offers[record.key][each] = record
+        if each.plan.template.apply == "bank" and (record := _record(each)):
+            sharers[record.key][each] = record
 
     records = []
-    for group in offers.values():
-        chosen = max(group, key=lambda each: (each.result.timing == MEASURED, each.result.saved_us))
+    for group in sharers.values():
+        verdicts |= {each: verdicts[each] or _outranked(each, group) for each in group}
+        if not (offers := [each for each in group if not verdicts[each]]):
+            continue
+        chosen = max(offers, key=lambda each: each.result.saved_us)
         records.append(group[chosen])
         shared = f"It shares its key with {chosen.result.name[:60]}, whose record serves both."
         verdicts |= {each: shared for each in group if each is not chosen}
 
     notes = [f"{each.result.name[:60]}: {_outcome(each, verdicts[each])}" for each in products]
     notes += [
-        "The file's record for {m}x{n}x{k} is removed. ".format_map(record.info) + why
+        "{m}x{n}x{k}: ".format_map(record.info) + f"The earlier record for it is removed. {why}"
         for record, why in refuted
         if why
     ]
@@ -74,6 +77,14 @@ def _why_no_record(kernel: Exported) -> str:
         return f"Its {kernel.status} tiling {how} the default: {result.gain:.2f}x, {result.timing}."
     faults = template.record_faults(record)
     return f"Its record would not be safe ({faults[0]})." if faults else ""
+
+
+def _outranked(kernel: Exported, sharers: Iterable[Exported]) -> str:
+    """Says so if a measured kernel has this simulated one's key, and thus decides it."""
+    for each in sharers if kernel.result.timing != MEASURED else ():
+        if each.result.timing == MEASURED:
+            return f"It shares its key with {each.result.name[:60]}, which was measured."
+    return ""
 
 
 def _outcome(kernel: Exported, refusal: str) -> str:

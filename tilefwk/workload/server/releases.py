@@ -8,6 +8,7 @@ from importlib import metadata
 from tilefwk.base.errors import InputError
 
 DEFAULT_RELEASE = "0.23"  # the stable one
+_CANN_SINCE = {"0.30": (9, 2), "0.26": (9, 1), "0.24": (9, 0), "0.23": (9, 1)}
 
 
 @dataclass(frozen=True)
@@ -131,6 +132,12 @@ def choose_release(given: object = None) -> Release:
     name = f"{int(found[1])}.{int(found[2])}"
     nearest = min(RULES, key=lambda rules: abs(_position(rules.release) - _position(name)))
     return Release(name, nearest, origin)
+
+
+def cann_of(release: str) -> tuple[int, int]:
+    """Return the version of CANN that a release of vllm-ascend, such as 0.30, is built on."""
+    later = (cann for first, cann in _CANN_SINCE.items() if _position(release) >= _position(first))
+    return next(later, (8, 5))
 
 
 def _position(release: str) -> int:

@@ -19,6 +19,7 @@ from tilefwk.workload.model.architecture import GroupedQuery
 from tilefwk.workload.model.served import ServedModel
 from tilefwk.workload.model.serving_shape import Batch, Deployment
 from tilefwk.workload.server.record import Server
+from tilefwk.workload.server.releases import cann_of
 
 _DRAFTED_BY_HOST = ("ngram", "ngram_gpu", "suffix")
 _MOST_DISPATCH_TOKENS = 512  # for each tensor-parallel rank
@@ -95,7 +96,7 @@ def weighed_ops(
     is_reached = not served.why_unordered()
     for name, batch, weight, order in batches:
         step = model.step(name, batch, prefix=f"{name} t{batch.tokens}")
-        for own in _with_weights(step.ops, server):
+        for own in _as_served(step.ops, server):
             op = _as_served(own, model, served if is_reached else None, len(batch.q_lens), order)
             ops.setdefault(key := (name, identity_text(op)), op)
             counts[key] += weight * op.count
@@ -103,7 +104,7 @@ def weighed_ops(
             skipped[each.op, each.reason] += weight * each.count
     launched = {identity for _, identity in ops}
     for name, batch, weight, _ in others:
-        for op in _with_weights(model.step(name, batch, f"{name} t{batch.tokens}").ops, server):
+        for op in _as_served(model.step(name, batch, f"{name} t{batch.tokens}").ops, server):
             if isinstance(op, MatmulOp) and (identity := identity_text(op)) not in launched:
                 launched.add(identity)
                 ops[name, identity], counts[name, identity] = op, weight
@@ -136,16 +137,16 @@ def why_no_bank(ops: Iterable[Op], model: ServedModel) -> str:
     return "by their shapes, its products run as MatMulV2, which reads none"
 
 
-def _with_weights(ops: Iterable[Op], server: Server) -> Iterator[Op]:
-    """Yield the ops, with 16-bit weights in the NZ format where the server converts them."""
-    converts = server.switches.get("weight_nz_mode") == 2
+def _as_served(ops: Iterable[Op], server: Server) -> Iterator[Op]:
+    """Yield the ops, each product with this server's weight format and its CANN's operator."""
+    converts, cann = server.switches.get("weight_nz_mode") == 2, cann_of(server.release)
     for op in ops:
-        is_linear = (
-            isinstance(op, MatmulOp) and op.trans_b and op.suits_v3 and "fp32" not in op.dtype
-        )
-        yield (
-            op.model_copy(update={"weight_format": "FRACTAL_NZ"}) if converts and is_linear else op
-        )
+        if not isinstance(op, MatmulOp):
+            yield op
+        elif converts and op.trans_b and op.suits_v3 and "fp32" not in op.dtype:
+            yield op.model_copy(update={"weight_format": "FRACTAL_NZ"})
+        else:
+            yield op.under_cann(cann)
 
 
 def _as_served(
