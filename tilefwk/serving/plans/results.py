@@ -18,10 +18,11 @@ from tilefwk.serving.plans.gains import GainRange, gain_of, is_tie, is_worth_mea
 from tilefwk.serving.plans.kernel import MISSES, UNCHANGED, KernelPlan, Source
 from tilefwk.serving.plans.routes import STOCK_ROUTES
 from tilefwk.space import TilingFields
+from tilefwk.workload.server.record import Server
 from tilefwk.workload.record import BusiestPipe, ProfileSummary
 
 MIXED = "mixed"
-FACTS = {"memory": "Memory in the largest step"}
+FACTS = {"server": "Server", "memory": "Memory in the largest step"}
 """The fields of a workload that hold a `Fact`, with the heading of each. A report has them too."""
 
 UNCHECKED = "It won on the device, but no output was checked; --check does that."
@@ -377,6 +378,7 @@ class Report:
     advice: tuple[Advice, ...] = ()
     steps_add_up: bool = True  # else the steps are alternatives, and their sum means nothing
     profile: ProfileSummary | None = field(default=None, repr=False, compare=False)
+    server: Server | None = None
     memory: Memory | None = None  # of a model
 
     @cached_property

@@ -96,7 +96,7 @@ def weighed_ops(
     is_reached = not served.why_unordered()
     for name, batch, weight, order in batches:
         step = model.step(name, batch, prefix=f"{name} t{batch.tokens}")
-        for own in _as_served(step.ops, server):
+        for own in _with_products(step.ops, server):
             op = _as_served(own, model, served if is_reached else None, len(batch.q_lens), order)
             ops.setdefault(key := (name, identity_text(op)), op)
             counts[key] += weight * op.count
@@ -104,7 +104,7 @@ def weighed_ops(
             skipped[each.op, each.reason] += weight * each.count
     launched = {identity for _, identity in ops}
     for name, batch, weight, _ in others:
-        for op in _as_served(model.step(name, batch, f"{name} t{batch.tokens}").ops, server):
+        for op in _with_products(model.step(name, batch, f"{name} t{batch.tokens}").ops, server):
             if isinstance(op, MatmulOp) and (identity := identity_text(op)) not in launched:
                 launched.add(identity)
                 ops[name, identity], counts[name, identity] = op, weight
@@ -137,7 +137,7 @@ def why_no_bank(ops: Iterable[Op], model: ServedModel) -> str:
     return "by their shapes, its products run as MatMulV2, which reads none"
 
 
-def _as_served(ops: Iterable[Op], server: Server) -> Iterator[Op]:
+def _with_products(ops: Iterable[Op], server: Server) -> Iterator[Op]:
     """Yield the ops, each product with this server's weight format and its CANN's operator."""
     converts, cann = server.switches.get("weight_nz_mode") == 2, cann_of(server.release)
     for op in ops:
