@@ -168,9 +168,9 @@ def test_another_commands_silence_clears_no_wrong_result():
 
 
 def test_a_slower_tiling_of_another_route_is_not_counted():
-    op = ROUTER | {"operator": "own", "m": 128, "n": 128}
+    op = {"kind": "vector", "op": "ReduceSum", "dtype": "fp32", "inputs": [[4096, 100]], "axis": 1}
     (kernel,) = tune(op).kernels
-    assert (kernel.route, kernel.gain > 1.03) == ("own-kernel", True)
+    assert (kernel.route, kernel.gain > 1.03) == ("flags", True)
     tune(op, measure=slow, toolchain="c8")
     assert tune(op).gain == 1
 
