@@ -18,8 +18,8 @@ from tilefwk.serving.plans.gains import GainRange, gain_of, is_tie, is_worth_mea
 from tilefwk.serving.plans.kernel import MISSES, UNCHANGED, KernelPlan, Source
 from tilefwk.serving.plans.routes import STOCK_ROUTES
 from tilefwk.space import TilingFields
-from tilefwk.workload.server.record import Server
 from tilefwk.workload.record import BusiestPipe, ProfileSummary
+from tilefwk.workload.server.record import Server
 
 MIXED = "mixed"
 FACTS = {"server": "Server", "memory": "Memory in the largest step"}
