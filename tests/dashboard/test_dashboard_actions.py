@@ -230,7 +230,7 @@ def test_an_order_a_bank_record_steps_and_memory(browser, tmp_path):
         page.goto(f"/kernels/{attention.hash}")
         expect(page.locator("#chart-keys .point")).to_have_count(2 * 20)
         assert " ".join(map(str, attention.order)) in page.inner_text("#order")
-        assert "TILEFWK_ORDER=1" in page.inner_text("#applying .command >> nth=0")
+        assert "TILEFWK_ORDER=auto" in page.inner_text("#applying .command >> nth=0")
 
 
 def test_a_triton_kernels_configs_and_its_miss(browser, monkeypatch):

@@ -106,9 +106,9 @@ class Server:
             return self.call("/health", timeout=5) == ""
         return False
 
-    def complete(self, prompt, tokens, **options):
+    def complete(self, prompt, tokens, options=None):
         """The tokens of a greedy answer."""
-        body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, **options}
+        body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, **(options or {})}
         reply = self.call("/v1/completions", body | {"ignore_eos": True, "return_token_ids": True})
         return json.loads(reply)["choices"][0]["token_ids"]
 

@@ -14,6 +14,7 @@ from tilefwk.cli.keywords import takes_flags
 from tilefwk.cli.options import described
 from tilefwk.cli.output import moment_text, print_json, show
 from tilefwk.tuning.options import MeasureOptions, SearchOptions, picked
+from tilefwk.workload.options import is_recording
 
 if TYPE_CHECKING:
     from tilefwk.schedules.definitions import Job
@@ -235,6 +236,8 @@ def _job(kind: str, given: dict[str, Any]) -> "Job":
 def _input_path(path: Path | None) -> str:
     if path is None:
         raise InputError("the tune job needs an input", "name a file or a folder after `tune`")
+    if is_recording(path):  # the server may start later
+        return str(path)
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
         raise InputError("there is no such file or folder", "create it first", file=str(path))
     return str(path.absolute())

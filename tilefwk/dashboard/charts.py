@@ -21,6 +21,11 @@ _SOURCES = {
     "neighbor": ("miss: neighbour's tiling", _AMBER),
     "default": ("miss: default tiling", _GREY),
 }
+_GRAPH_MODES = {
+    "FULL": ("full graph", _GREEN),
+    "PIECEWISE": ("piecewise graph", _BLUE),
+    "NONE": ("no graph", _AMBER),
+}
 _ORIGINS = {"start": _GREY, "pgo": _AMBER, "optuna": _BLUE, "refine": _GREEN}
 _TOP_DOWN = {"autorange": "reversed", "showgrid": False, "zeroline": False}
 _LONGEST_LABEL = 34
@@ -44,6 +49,40 @@ def hit_rate(series: Sequence[Fields]) -> Fields:
         hovermode="x unified",
         yaxis2=share | {"showgrid": False, "zeroline": False, "dtick": 0.25},
     )
+
+
+def steps_over_time(periods: Sequence[Fields]) -> Fields:
+    """Chart a server's decode steps over its load, without which their times say little."""
+    moments = [f"{datetime.fromtimestamp(each['at'], UTC):%Y-%m-%d %H:%M:%S}" for each in periods]
+    lines = [
+        _trace("scatter", name, color, x=moments, y=[each[field] / 1000 for each in periods])
+        | {"mode": "lines+markers", "hovertemplate": "%{y:,.1f} ms"}
+        for name, color, field in (
+            ("median", _BLUE, "median_us"),
+            ("slowest tenth", _AMBER, "slow_us"),
+        )
+    ]
+    load = _trace("scatter", "requests a step", _GREY, x=moments, yaxis="y2", mode="lines+markers")
+    load |= {"y": [round(each["mean_requests"], 1) for each in periods], "line": {"dash": "dot"}}
+    right = {"overlaying": "y", "side": "right", "showgrid": False, "rangemode": "tozero"}
+    figure = _figure([*lines, load], "UTC", "ms, measured", hovermode="x unified", yaxis2=right)
+    figure["layout"]["yaxis"]["rangemode"] = "tozero"
+    return figure
+
+
+def steps_by_size(rows: Sequence[Fields]) -> Fields:
+    """Chart the decode steps of each graph mode, so that a batch without a graph stands out."""
+    lines = []
+    for mode, (name, color) in _GRAPH_MODES.items():
+        if own := [row for row in rows if row["graph_mode"] == mode]:
+            sizes = [round(row["mean_requests"], 1) for row in own]
+            lines.append(
+                _trace("scatter", name, color, x=sizes, y=[row["median_us"] / 1000 for row in own])
+                | {"mode": "lines+markers", "hovertemplate": "%{x} requests: %{y:,.1f} ms"}
+            )
+    figure = _figure(lines, "requests", "ms, measured median", showlegend=True)
+    figure["layout"]["yaxis"]["rangemode"] = "tozero"
+    return figure
 
 
 def heaviest(rows: Sequence[KernelResult]) -> Fields:

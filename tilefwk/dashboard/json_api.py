@@ -5,6 +5,7 @@ from fastapi import APIRouter
 from tilefwk.dashboard import inputs
 from tilefwk.dashboard.inputs import EntryListing, ResultListing, Run, RunListing, Store, Window
 from tilefwk.dashboard.overview import read_overview
+from tilefwk.dashboard.recordings import server_fields, server_rows
 from tilefwk.dashboard.runs import run_fields, run_rows, tunes_of
 from tilefwk.dashboard.tables import Row, entry_rows, miss_rows, result_rows
 from tilefwk.storage.browsing import Fields, Page
@@ -35,6 +36,16 @@ def kernels_of_run(database: Store, run: Run, listing: ResultListing) -> Page[Fi
 @router.get("/entries")
 def entries(database: Store, listing: EntryListing) -> Page[Fields]:
     return _as_json(entry_rows(database, listing))
+
+
+@router.get("/servers")
+def servers(database: Store) -> list[Fields]:
+    return server_rows(database)
+
+
+@router.get("/servers/{key}")
+def server(database: Store, key: str) -> Fields:
+    return server_fields(database, key)
 
 
 @router.get("/misses")

@@ -8,6 +8,7 @@ from tilefwk.dashboard import charts, downloads, inputs, tables
 from tilefwk.dashboard.commands import schedule_command
 from tilefwk.dashboard.inputs import EntryListing, Run, RunListing, SavingsListing, Store, Window
 from tilefwk.dashboard.overview import WINDOWS, command_for_misses, read_overview
+from tilefwk.dashboard.recordings import server_fields, server_rows
 from tilefwk.dashboard.rendering import render
 from tilefwk.dashboard.runs import run_fields, run_rows, schedule_name, tunes_of
 from tilefwk.dashboard.schedules import read_schedule_rows
@@ -75,6 +76,21 @@ def entries(request: Request, database: Store, listing: EntryListing) -> Respons
 def entries_as_csv(database: Store, listing: EntryListing) -> Response:
     read = partial(tables.entry_rows, database)
     return downloads.csv_download("entries", read, listing, ["soc", "toolchain", "state"])
+
+
+@router.get("/servers")
+def servers(request: Request, database: Store) -> Response:
+    return render(request, "servers.html", servers=server_rows(database))
+
+
+@router.get("/servers/{key}")
+def server(request: Request, database: Store, key: str) -> Response:
+    fields = server_fields(database, key)
+    figures = {
+        "over_time": charts.steps_over_time(fields["over_time"]),
+        "by_size": charts.steps_by_size(fields["recording"]["by_size"]),
+    }
+    return render(request, "server.html", server=fields, figures=figures)
 
 
 @router.get("/misses")

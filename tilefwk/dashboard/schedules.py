@@ -2,6 +2,7 @@
 
 from tilefwk.base.errors import InputError
 from tilefwk.dashboard.commands import schedule_command
+from tilefwk.dashboard.recordings import server_regressions
 from tilefwk.dashboard.runs import run_fields
 from tilefwk.flows.schedule_status import schedule_statuses
 from tilefwk.schedules.definitions import MissesJob, added_at, read_schedule, schedule_names
@@ -33,11 +34,12 @@ def read_schedule_rows(database: Database) -> tuple[list[Fields], list[Fields]]:
 
 
 def read_regressions(database: Database) -> list[Fields]:
-    """A finding stands until its schedule meets another profile, or is removed."""
+    """List what the alarm has found. A profile's stands until its schedule meets another."""
     runs = ((name, last_finished_run(database, name, added_at(name))) for name in schedule_names())
-    return [
+    return server_regressions(database) + [
         each | {"schedule": name, "run_id": run.id}
         for name, run in runs
         if run
         for each in run.summary.get("regressions", ())
+        if "server" not in each  # a server's is known sooner from its own steps
     ]

@@ -54,6 +54,7 @@ def tune_inputs(
     last_rows = last_summary.get("rows", [])
     before = {row["file"]: FileResult(**row) for row in last_rows if row.get("contents")}
     results, profiles, measuring = [], [], job.measuring()
+    slowdowns = []
     for path in _inputs(Path(job.path)):
         try:
             # Even an untouched file is read again, since the store or the model may have changed.
@@ -63,6 +64,8 @@ def tune_inputs(
                 target = measuring.installation.target(target)
             if workload.profile:
                 profiles.append((path.stat().st_mtime, _recording(path, workload, target)))
+            if workload.recording and (found := workload.recording.regression):
+                slowdowns.append(found)
             search = job.search(target.config)
             pending = find_pending_work(workload, target, search, database, measuring)
             results.append(_tune_file(path, pending, database, runner, last))
@@ -77,6 +80,7 @@ def tune_inputs(
     results.sort(key=lambda result: result.change == "unchanged")
     present = [recording for _, recording in sorted(profiles, key=lambda each: each[0])]
     regressions, history = watch(present, last_summary)
+    regressions += slowdowns
     return JobSummary(
         " ".join([_headline(results), *(each["text"] for each in regressions)]),
         [asdict(result) for result in results],

@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import lru_cache
 from multiprocessing.util import Finalize
 from time import monotonic
@@ -26,6 +26,7 @@ from tilefwk.serving.store_view import StoreView
 from tilefwk.serving.targets import Setup
 from tilefwk.serving.usage import Tally, UsageWriter
 from tilefwk.split import without_stalls
+from tilefwk.storage.database import Database
 from tilefwk.storage.forking import delaying_forks
 from tilefwk.storage.measurements import Measurement, read_measurements
 from tilefwk.storage.timeouts import DatabaseWithTimeouts, EmptyDatabase
@@ -122,6 +123,11 @@ class TilingCache:
         if self._background is None:
             self._start()
 
+    def add_chore(self, chore: Callable[[Database, bool], None]) -> None:
+        """Have the background call this every second, with the store and whether it is closing."""
+        self._chores.append(chore)
+        self._start()
+
     def refresh(self) -> None:
         """See what was stored up to now, without waiting for the background."""
         self._refresh(wait=True)
@@ -201,6 +207,7 @@ class TilingCache:
     def _begin_in_this_process(self) -> None:
         """A forked child has no background thread, and must not write its parent's counts."""
         self._usage = UsageWriter(self._database)
+        self._chores: list[Callable[[Database, bool], None]] = []
         self._background = None
         self._starting = threading.RLock()
         self._view.begin_in_child()
@@ -228,6 +235,8 @@ class TilingCache:
                     log.exception("the cache's background work failed, and is tried again")
 
     def _take_turn(self, is_last: bool) -> None:
+        for chore in self._chores:
+            chore(self._database, is_last)
         try:
             if is_last:
                 self._view.refresh(wait=False)

@@ -14,7 +14,7 @@ from tilefwk.base.errors import InputError, located
 from tilefwk.base.keywords import takes
 from tilefwk.base.limits import MAX_LINE_CHARACTERS
 from tilefwk.workload.model.serving_shape import ServingShape
-from tilefwk.workload.options import InputOptions, from_anywhere
+from tilefwk.workload.options import InputOptions, from_anywhere, is_recording
 from tilefwk.workload.profile.columns import find_header, refuse_other_file
 from tilefwk.workload.profile.database import database_sheet, is_database
 from tilefwk.workload.profile.folder import profiles_in
@@ -35,6 +35,7 @@ def load(
 ) -> Workload:
     """Read a serve script, a profile or its folder, a config, a workload or a log of batches.
 
+    `server:NAME` reads what the vLLM plugin has recorded in the store.
     `soc` overrides the file's chip. `kv_lens` gives the KV lengths that a profile does not record.
     `release`, `model`, `traffic` and `clients` are those of the server that a script starts.
     """
@@ -57,13 +58,18 @@ def _load(
     path: Path, soc: str | None, options: InputOptions, guesses_chip: bool = False
 ) -> Workload:
     workload = _read(path, soc, options, guesses_chip)
-    for name in options if not (workload.server or guesses_chip) else ():
+    is_script = workload.server and not workload.recording
+    for name in options if not (is_script or guesses_chip) else ():
         if name != "kv_lens":
             logger.warning("%s is not a serve script, so --%s has no effect", path, name)
     return replace(workload, options=from_anywhere(options))
 
 
 def _read(path: Path, soc: str | None, options: InputOptions, guesses_chip: bool) -> Workload:
+    if is_recording(path):
+        from tilefwk.workload.server.recorded import read_recording
+
+        return read_recording(str(path), soc)
     given = options.get("kv_lens")
     kv_lens = [given] if isinstance(given, int) else given
     with located(file=str(path)):

@@ -25,11 +25,21 @@ class InputOptions(TypedDict, total=False):
     clients: Annotated[int | None, Help("Requests in flight at once, for a script.", "N")]
 
 
+def is_recording(given: object) -> bool:
+    """Say whether an input names a recorded server, as `server:NAME` does."""
+    return str(given).startswith(RECORDING_PREFIX)
+
+
+def input_from_anywhere(path: str | os.PathLike[str]) -> str:
+    """Return the text that names this input in any folder."""
+    return str(path) if is_recording(path) else os.path.abspath(path)  # noqa: PTH100 (links stay)
+
+
 def from_anywhere(options: Mapping[str, Any]) -> dict[str, str]:
     """Return the options as a command's texts, which mean the same in any folder."""
     texts = {}
     for name, value in options.items():
         text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
         is_path = name in ("model", "traffic") and os.path.lexists(text)
-        texts[name] = os.path.abspath(text) if is_path else text  # noqa: PTH100 (links stay)
+        texts[name] = input_from_anywhere(text) if is_path else text
     return texts

@@ -10,6 +10,7 @@ from tilefwk.base.hardware.memory import Memory
 from tilefwk.kinds.record import Op, Skipped
 from tilefwk.workload.profile.launches import Launches, RowGroup
 from tilefwk.workload.server.record import Server
+from tilefwk.workload.server.recording import Recording
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,7 @@ class Workload:
     soc_text: str = ""  # names the chip again from any folder, with its overrides
     memory: Memory | None = None  # of a model
     server: Server | None = None  # of a serve script or a recording
+    recording: Recording | None = None
     options: Mapping[str, str] = field(default_factory=dict)  # which read it again, from anywhere
     profiled_steps: int = 0  # the like steps that a profile's counts cover; 0 if that is unknown
     profiled_ranks: int = 1

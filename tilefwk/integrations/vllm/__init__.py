@@ -1,6 +1,7 @@
-"""A plugin for stock vLLM on Ascend, which orders each step's decodes for the attention kernel.
+"""A plugin for stock vLLM, which records a server's steps and orders each step's decodes.
 
-vLLM calls `register` in every process, so nothing heavy is imported until a runner takes a step.
+vLLM calls `register` in every process, so nothing heavy is imported unless a variable asks for it.
+`engine.py` wraps the scheduler, and `ranks.py` is all that runs in a worker.
 """
 
 import logging
@@ -10,107 +11,68 @@ from collections.abc import Callable, Sequence
 from functools import partial, wraps
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
-from importlib.metadata import version
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 log = logging.getLogger("vllm.tilefwk")  # under vLLM's name, so that its settings show our lines
 
-OLDER_RUNNER, NEWER_RUNNER = "vllm.v1.worker.gpu_model_runner", "vllm.v1.worker.gpu.model_runner"
+_ENGINE_CORE = "vllm.v1.engine.core"
+_ON, _OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
 
 
-class Hook(NamedTuple):
-    """A method of the module's `GPUModelRunner`, which vllm-ascend's runner inherits or calls."""
-
-    module: str
-    method: str
-    is_before: bool = False  # the order is chosen before the method runs, and not after it
-
-
-class Release(NamedTuple):
-    hooks: tuple[Hook, ...]
-    masks_decodes: bool  # else a step of single tokens has mask mode 0, and so another path
-    sorts_by_drafts: bool
-
-
-RELEASES = {
-    "0.27": Release(
-        (Hook(OLDER_RUNNER, "_may_reorder_batch"), Hook(NEWER_RUNNER, "update_requests")),
-        masks_decodes=True,
-        sorts_by_drafts=False,
-    ),
-    "0.35": Release(
-        (Hook(NEWER_RUNNER, "gather_batch_req_state", is_before=True),),
-        masks_decodes=False,
-        sorts_by_drafts=True,
-    ),
-}
+class Wishes(NamedTuple):
+    records: bool
+    order: Literal["", "always", "auto"]
 
 
 def register() -> None:
-    if os.environ.get("TILEFWK_ORDER", "").strip() != "1":
-        return
+    order = _variable("TILEFWK_ORDER", "auto")
+    records = order == "auto" or bool(_variable("TILEFWK_RECORD"))
+    wishes = Wishes(records, "auto" if order == "auto" else "always" if order else "")
+    if any(wishes):
+        _once_imported(_ENGINE_CORE, partial(_wrap_engine_core, wishes))
+
+
+def give_up(error: Exception) -> None:
+    reason = " ".join(str(error).split())
+    log.warning("tilefwk neither records nor orders: %s: %s", type(error).__name__, reason)
+
+
+def _variable(name: str, *further: str) -> str:
+    """Gives the variable's value if it switches something on."""
+    value = os.environ.get(name, "").strip().lower()
+    if value not in (*_ON, *_OFF, *further):
+        choices = " or ".join(["1", *further])
+        log.warning("tilefwk ignores %s=%.40s; set it to %s", name, value, choices)
+    return value if value in (*_ON, *further) else ""
+
+
+def _wrap_engine_core(wishes: Wishes, module: ModuleType) -> None:
+    """Attaches at the first request, since a spawned engine loads its plugins inside `__init__`."""
     try:
-        release = _release(version("vllm"), version("vllm-ascend"))
-        for hook in release.hooks:
-            _once_imported(hook.module, partial(_wrap, hook, release))
+        from tilefwk.integrations.vllm.engine import attach  # now, so that no request waits for it
+
+        add_request = module.EngineCore.add_request
     except Exception as error:  # noqa: BLE001  # nothing of ours may stop the server
-        _give_up(error)
-
-
-def _release(vllm: str, ascend: str) -> Release:
-    """vllm-ascend for vLLM 0.27 is also built from source, where it bears an earlier number."""
-    ours, theirs = (".".join(each.split(".")[:2]) for each in (vllm, ascend))
-    if ours in RELEASES and (theirs == ours or (ours == "0.27" and ".dev" in ascend)):
-        return RELEASES[ours]
-    known = " and ".join(RELEASES)
-    raise LookupError(f"it knows {known}, not vLLM {vllm} with vllm-ascend {ascend}")
-
-
-def _give_up(error: Exception) -> None:
-    reason = " ".join(str(error).split()) or type(error).__name__
-    log.warning("tilefwk leaves the order of requests alone: %s", reason)
-
-
-def _wrap(hook: Hook, release: Release, module: ModuleType) -> None:
-    try:
-        original = getattr(module.GPUModelRunner, hook.method)
-    except AttributeError as error:
-        _give_up(error)
+        give_up(error)
         return
 
-    @wraps(original)
-    def wrapper(runner: Any, scheduler_output: Any, *others: Any, **named: Any) -> Any:
-        is_dummy = any(others) or named.get("dummy_run")
-        if hook.is_before and not is_dummy:
-            _order(runner, scheduler_output, hook, release)
-        result = original(runner, scheduler_output, *others, **named)
-        if not hook.is_before:
-            _order(runner, scheduler_output, hook, release)
+    @wraps(add_request)
+    def wrapper(core: Any, request: Any, *others: Any, **named: Any) -> Any:
+        if "_tilefwk" not in vars(core):
+            core._tilefwk = attach(core, wishes)
+        result = add_request(core, request, *others, **named)
+        if core._tilefwk:
+            core._tilefwk.note_request(request)
         return result
 
-    if not hasattr(original, "orders_requests"):
-        vars(wrapper)["orders_requests"] = True
-        setattr(module.GPUModelRunner, hook.method, wrapper)
-
-
-def _order(runner: Any, scheduler_output: Any, hook: Hook, release: Release) -> None:
-    """The first step reads the engine. After any failure, the runner keeps vLLM's own order."""
-    try:
-        if "_tilefwk_order" not in vars(runner):
-            from tilefwk.integrations.vllm import engine, runners
-
-            ordering = runners.OlderRunner if hook.module == OLDER_RUNNER else runners.NewerRunner
-            runner._tilefwk_order = ordering(engine.Engine(runner.vllm_config, release))
-        if runner._tilefwk_order and scheduler_output.num_scheduled_tokens:
-            runner._tilefwk_order.step(runner, scheduler_output)
-    except Exception as error:  # noqa: BLE001
-        runner._tilefwk_order = None
-        _give_up(error)
+    if not hasattr(add_request, "is_tilefwks"):
+        vars(wrapper)["is_tilefwks"] = True
+        module.EngineCore.add_request = wrapper
 
 
 def _once_imported(name: str, act: Callable[[ModuleType], None]) -> None:
-    """Importing a runner ourselves would bind its names before vllm-ascend has patched them."""
+    """Waits for vLLM's own import. Ours would bind names before vllm-ascend has patched them."""
     if name in sys.modules:
         act(sys.modules[name])
     else:

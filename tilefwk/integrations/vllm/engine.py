@@ -1,148 +1,160 @@
-"""What a running engine's attention calls are like, and the order that suits one step."""
+"""The one wrap of an engine's scheduler, where each step is ordered for all ranks and recorded.
 
-import threading
-from bisect import bisect_left
-from collections import Counter
-from typing import TYPE_CHECKING, Any
+Whatever fails here, the step goes out as vLLM made it, which is safe on every rank.
+"""
 
-import numpy as np
+from collections.abc import Callable, Iterable
+from time import perf_counter
+from typing import Any, NamedTuple
 
-from tilefwk.base.arithmetic import Integers
-from tilefwk.integrations.vllm import Release, log
-from tilefwk.kinds.attention.order.dealing import Dealer
-from tilefwk.kinds.attention.order.order_requests import dealer_for
-from tilefwk.kinds.attention.order.reordering import reorder
-from tilefwk.split import without_stalls
+from tilefwk.integrations.vllm import Wishes, give_up, log
+from tilefwk.integrations.vllm.ranks import ORDER_ATTRIBUTE, enrol_all
+from tilefwk.integrations.vllm.recorder import Recorder, Step
+from tilefwk.integrations.vllm.settings import draft_tokens, recorded_server, served_attention
+from tilefwk.integrations.vllm.trial import Arm, AutoOrder
+from tilefwk.integrations.vllm.writer import Writer
+from tilefwk.kinds.attention.order.reach import ServedAttention
+from tilefwk.kinds.attention.order.stream import Lineup, OrderStream, Stage
 
-if TYPE_CHECKING:
-    from tilefwk.serving.lookup import TilingCache
+_STEPS_PER_SAVING = 32  # one of so many ordered steps is modelled in both orders
 
-_STOCK_LAYER = "AscendAttentionBackendImpl"
-_MOST_SWAPS = 4  # a step; more are made in the steps that follow
+
+class _Flight(NamedTuple):
+    """A step between its scheduling and its result."""
+
+    scheduled_at: float
+    stock: Iterable[str] | None = None  # vLLM's own order, if that is not the one that runs
+    ours: list[str] | None = None  # also where a trial holds it back
+    arm: Arm | None = None
+    own_us: float = 0.0
+
+
+def attach(core: Any, wishes: Wishes) -> "Engine | None":
+    """Wraps the scheduler instance, whichever class a platform chose, or logs why it cannot."""
+    try:
+        config, ranks = core.vllm_config, enrol_all(core, bool(wishes.order))
+        served, why_unordered = None, ""
+        try:
+            served = served_attention(config, ranks)
+        except (LookupError, AttributeError) as error:
+            why_unordered = str(error)
+        if wishes.order and not served:
+            log.warning("tilefwk leaves the order of requests alone: %s", why_unordered)
+        recorder = None
+        if wishes.records:
+            recorder = Recorder(recorded_server(config, ranks, wishes.order, why_unordered))
+            log.info("tilefwk records this server as server:%s", recorder.server.name)
+        if not wishes.order:
+            served = None
+        return (
+            Engine(core, served, recorder, wishes.order == "auto") if served or recorder else None
+        )
+    except Exception as error:  # noqa: BLE001  # nothing of ours may stop the server
+        give_up(error)
+        return None
 
 
 class Engine:
-    """Raises LookupError or InputError, with the reason, for a model or chip it cannot help."""
+    def __init__(
+        self, core: Any, served: ServedAttention | None, recorder: Recorder | None, tries: bool
+    ) -> None:
+        config, self._scheduler = core.vllm_config, core.scheduler
+        self._recorder, self._decode_q = recorder, 1 + draft_tokens(config)
+        self._stream = served and OrderStream(served)
+        self._has_older_runner = bool(served and served.has_older_runner)
+        self._stock = Lineup({}, [], 0)  # what the older runner would hold without us
+        self._auto = None
+        if served and tries:
+            self._auto = AutoOrder(_shared_clock(core) if served.data_parallel > 1 else None)
+        self._flying: dict[int, _Flight] = {}
+        self._last_result_at, self._has_failed = 0.0, False
+        self._schedule = self._scheduler.schedule
+        self._update = self._scheduler.update_from_output
+        layers = len(served.windows) // config.parallel_config.tensor_parallel_size if served else 0
+        self.writer = Writer(recorder, self._auto, self._stream, layers)
+        self._scheduler.schedule, self._scheduler.update_from_output = self.schedule, self.update
+        if served:
+            heads = served.q_heads, served.kv_heads, served.head_dim
+            message = "tilefwk orders requests for %d/%d heads of %d on %s%s"
+            log.info(message, *heads, served.chip, ", if a trial confirms the gain" * tries)
 
-    def __init__(self, config: Any, release: Release) -> None:
-        from vllm.platforms import current_platform
+    def note_request(self, request: Any) -> None:
+        if self._recorder:
+            self._safely(self._recorder.note_request, request)
 
-        model, parallel, graphs = (
-            config.model_config,
-            config.parallel_config,
-            config.compilation_config,
-        )
-        layers = [each.impl for each in graphs.static_forward_context.values() if _attends(each)]
-        _require_plain_attention(config, layers)
-        window = layers[0].sliding_window if layers else model.get_sliding_window()
-        chip = current_platform.get_device_name()
-        call = {
-            "q_heads": model.get_num_attention_heads(parallel),
-            "kv_heads": model.get_num_kv_heads(parallel),
-            "head_dim": model.get_head_size(),
-            "dtype": str(model.dtype).removeprefix("torch."),
-        }
-        mask = {"sparse_mode": "band", "pre_token": window, "next_token": 0} if window else {}
-        self.release, self._masked = release, _dealer(chip, call | mask)
-        is_masked = window or release.masks_decodes
-        self._single = self._masked if is_masked else _dealer(chip, call | {"sparse_mode": 0})
-        self._layers: int = model.get_num_layers(parallel) * parallel.pipeline_parallel_size
-        graph_mode = getattr(graphs.cudagraph_mode, "name", "")
-        self._graph_sizes = sorted(graphs.cudagraph_capture_sizes) if "FULL" in graph_mode else []
-        has_other_kernel = graph_mode == "FULL_DECODE_ONLY" and not config.speculative_config
-        sizes = config.additional_config.get("pa_shape_list") if has_other_kernel else None
-        self._other_kernel_sizes = set(() if window else sizes or ())
-        self._counters = _Counters() if parallel.rank == 0 else None  # the others do the same
-        message = "tilefwk orders requests for %(q_heads)d/%(kv_heads)d heads of %(head_dim)d"
-        log.info(f"{message} on %(chip)s", call | {"chip": chip})
+    def schedule(self, *arguments: Any, **named: Any) -> Any:
+        output = self._schedule(*arguments, **named)
+        self._safely(self._note_scheduled, output)
+        return output
 
-    def choose(
-        self, q_lens: list[int], kv_lens: Integers, held: tuple[int, ...], stock: list[int]
-    ) -> list[tuple[int, int]]:
-        """The positions to swap, in turn. `stock` is the order that vLLM alone would have."""
-        padding = self._padding(q_lens)
-        queries = (*q_lens, *q_lens[:1] * padding)
-        is_single = queries.count(1) == len(queries)
-        swaps, saved_us = [], 0.0
-        if not (is_single and len(queries) in self._other_kernel_sizes):
-            dealer, empty = self._single if is_single else self._masked, np.zeros(padding, np.int64)
-            keys = np.append(kv_lens, empty)
-            chosen = without_stalls(reorder, dealer, queries, keys, _MOST_SWAPS, held)
-            swaps = _swaps(chosen.order)
-            if self._counters:
-                usual = reorder(dealer, queries, np.append(kv_lens[stock], empty), 0, held)
-                saved_us = self._layers * (usual.time_us - chosen.time_us)
-        if self._counters:
-            self._counters.add(order_steps=1, order_swaps=len(swaps), order_saved_us=saved_us)
-        return swaps
+    def update(self, output: Any, result: Any, *others: Any, **named: Any) -> Any:
+        self._safely(self._note_result, output, result)
+        return self._update(output, result, *others, **named)
 
-    def _padding(self, q_lens: list[int]) -> int:
-        """The empty requests that fill a captured graph. They count towards the kernel's path."""
-        tokens, sizes = q_lens[0] * len(q_lens), self._graph_sizes
-        if not sizes or tokens > sizes[-1] or q_lens.count(q_lens[0]) < len(q_lens):
-            return 0
-        return int(sizes[bisect_left(sizes, tokens)] - tokens) // q_lens[0]
+    def _safely(self, work: Callable[..., None], *arguments: Any) -> None:
+        if not self._has_failed:
+            try:
+                work(*arguments)
+            except Exception as error:  # noqa: BLE001
+                self._has_failed = True
+                give_up(error)
 
+    def _note_scheduled(self, output: Any) -> None:
+        if self._recorder and output.finished_req_ids:
+            self._recorder.note_finished(output.finished_req_ids)
+        if output.num_scheduled_tokens:
+            arm = self._auto and self._auto.next_arm()
+            if self._stream and (not self._auto or arm or self._auto.orders):
+                self._flying[id(output)] = self._order(output, self._stream, arm)
+            else:
+                self._flying[id(output)] = _Flight(perf_counter())
 
-def _attends(layer: Any) -> bool:
-    return hasattr(getattr(layer, "impl", None), "num_kv_heads")
+    def _order(self, output: Any, stream: OrderStream, arm: Arm | None) -> _Flight:
+        """Sends our order, or vLLM's own in a trial's other arm. Sending is its last act."""
+        began, tokens = perf_counter(), output.num_scheduled_tokens
+        requests, decode_q = self._scheduler.requests, self._decode_q
 
+        def stage_of(name: str) -> int:
+            q_len, request = tokens[name], requests[name]
+            computed = request.num_computed_tokens - q_len  # the scheduler has already advanced
+            if not computed or q_len > decode_q:
+                return Stage.CHUNK if computed else Stage.FIRST_CHUNK
+            return Stage.SHORT_CHUNK if computed < request.num_prompt_tokens else Stage.DECODE
 
-def _require_plain_attention(config: Any, layers: list[Any]) -> None:
-    model, parallel = config.model_config, config.parallel_config
-    shards = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
-    others = {
-        "MLA": model.use_mla,
-        "layers that keep a state": model.is_hybrid or model.is_attention_free,
-        "an encoder or pooling": model.is_encoder_decoder or model.runner_type != "generate",
-        "a quantised KV cache": config.cache_config.cache_dtype
-        not in ("auto", "bfloat16", "float16"),
-        "context parallelism": shards > 1,
-        "another attention kernel": any(type(each).__name__ != _STOCK_LAYER for each in layers),
-        "attention sinks": any(getattr(each, "sinks", None) is not None for each in layers),
-        "windows that differ by layer": len({each.sliding_window for each in layers}) > 1,
-    }
-    if reason := next((name for name, holds in others.items() if holds), None):
-        raise LookupError(f"the model runs with {reason}")
+        def keys_of(names: Iterable[str]) -> list[int]:
+            return [requests[name].num_computed_tokens for name in names]
 
+        ours, stock, is_on = stream.line_up(tokens, stage_of, keys_of), tokens, not arm or arm.is_on
+        if self._has_older_runner:
+            if not self._stock.holds(tokens):
+                self._stock = self._stock.followed_by(tokens, stage_of)
+            stock = self._stock.requests
+        if is_on:
+            self.writer.ordered_steps += 1
+            if not self.writer.ordered_steps % _STEPS_PER_SAVING and ours.decodes == len(tokens):
+                self.writer.note_saving(keys_of(stock), keys_of(ours.requests), _STEPS_PER_SAVING)
+        if self._has_older_runner:  # which would keep our order, so vLLM's own must be sent too
+            sent = ours if is_on else self._stock
+            setattr(output.scheduled_cached_reqs, ORDER_ATTRIBUTE, sent.requests[: sent.decodes])
+        elif is_on:
+            output.num_scheduled_tokens = dict.fromkeys(ours.requests) | tokens
+        return _Flight(began, stock, ours.requests, arm, (perf_counter() - began) * 1e6)
 
-def _dealer(chip: str, call: dict[str, Any]) -> Dealer:
-    if dealer := dealer_for(chip, **call):
-        return dealer
-    heads = f"{call['dtype']} heads of {call['head_dim']}"
-    raise LookupError(f"the kernel for {heads} on {chip} does not deal its work by position")
-
-
-def _swaps(order: list[int]) -> list[tuple[int, int]]:
-    """The fewest swaps that turn the given order into this one."""
-    present, swaps = list(range(len(order))), []
-    if order != present:
-        for position, request in enumerate(order):
-            if present[position] != request:
-                other = present.index(request)
-                present[position], present[other] = request, present[position]
-                swaps.append((position, other))
-    return swaps
+    def _note_result(self, output: Any, result: Any) -> None:
+        flight, recorder, now = self._flying.pop(id(output), None), self._recorder, perf_counter()
+        if not flight or not recorder:
+            return
+        # With steps in flight behind one another, a step's time starts at the last one's result.
+        time_us = (now - max(flight.scheduled_at, self._last_result_at)) * 1e6
+        self._last_result_at = now
+        step = Step.of(output, result, time_us, self._decode_q, recorder.server.settings)
+        if self._auto:
+            self._auto.note_step(step, flight.arm, flight.own_us)
+        recorder.note_step(step, output, flight.stock or result.req_ids, flight.ours)
 
 
-class _Counters:
-    """The store's, which is opened in the background: no step waits for it, or fails with it."""
-
-    def __init__(self) -> None:
-        self.cache: TilingCache | None = None
-        self._waiting: Counter[str] = Counter()
-        self.opening = threading.Thread(target=self._open, name="tilefwk-open", daemon=True)
-        self.opening.start()
-
-    def _open(self) -> None:
-        try:
-            from tilefwk.api import open_cache
-
-            self.cache = open_cache()
-        except Exception as error:  # noqa: BLE001
-            log.warning("tilefwk orders requests, but cannot count what that saves: %s", error)
-
-    def add(self, **amounts: float) -> None:
-        self._waiting.update(amounts)
-        while self.cache and self._waiting:
-            self.cache.count(*self._waiting.popitem())
+def _shared_clock(core: Any) -> Callable[[], int] | None:
+    """Numbers the steps alike in engines that experts tie together, so that they share a coin."""
+    if not hasattr(core, "step_counter"):
+        return None
+    return lambda: int((core.current_wave << 32) + core.step_counter)

@@ -1,6 +1,5 @@
 """The commands that act on a workload's results, from any folder."""
 
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,6 +7,7 @@ from tilefwk.base.commands import command_line
 from tilefwk.kinds.target import Target
 from tilefwk.serving.plans.routes import ROUTES
 from tilefwk.workload import Workload
+from tilefwk.workload.options import input_from_anywhere
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Commands:
             "calibration": target.calibration.name if target.calibration else None,
             "toolchain": target.toolchain or None,
         }
-        return cls(workload.path and os.path.abspath(workload.path), options)  # noqa: PTH100
+        return cls(workload.path and input_from_anywhere(workload.path), options)
 
     def line(self, command: str, *flags: str) -> str | None:
         return command_line(command, self.path, *flags, **self.options) if self.path else None

@@ -31,13 +31,21 @@ def advice_for(workload: Workload, target: Target, served: Served) -> tuple[Advi
     found = (_of_step(workload, own, elsewhere, commands, step) for step, own in steps.items())
     for each in sorted(chain.from_iterable(found), key=lambda each: each.share):
         best[each.topic, each.action, each.basis] = each
-    return (*_settings(workload), *sorted(best.values(), key=lambda each: -each.saves_us))
+    ranked = sorted(best.values(), key=lambda each: -each.saves_us)
+    return (*_settings(workload), *_waiting_for_host(workload, served), *ranked)
 
 
 def _settings(workload: Workload) -> Iterator[Advice]:
     """Yield the faults of a serve command. They concern the host, so no saving is simulated."""
     for each in workload.server.findings if workload.server else ():
         yield Advice("settings", each.action, 0.0, 0.0, RULE, each.evidence, each.command)
+
+
+def _waiting_for_host(workload: Workload, served: Served) -> Iterator[Advice]:
+    """Yield what a recording's measured steps show beside their simulated kernels."""
+    ops_us = [result.total_us for _, result in served.values()]
+    if found := workload.recording and workload.recording.timed(ops_us).host_finding:
+        yield Advice("idle", found.action, 0.0, 0.0, RULE, found.evidence, None)
 
 
 def _of_step(

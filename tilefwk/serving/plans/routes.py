@@ -20,9 +20,9 @@ _ROUTES = (
         "order",
         True,
         "Reorder the requests of each attention batch",
-        "reorder the batch's requests, as TILEFWK_ORDER=1 does in vLLM; "
+        "reorder the batch's requests, as TILEFWK_ORDER=auto does in vLLM; "
         "a kernel's gain is of the attention call, not of the step",
-        command="TILEFWK_ORDER=1 vllm serve MODEL",
+        command="TILEFWK_ORDER=auto vllm serve MODEL",
         runs_in_torch=True,
     ),
     Route(

@@ -12,7 +12,7 @@ from tilefwk.base.limits import MAX_CLIENTS, MAX_SCHEDULED_REQUESTS
 from tilefwk.workload.fields import choose_chip
 from tilefwk.workload.model.serving_shape import Batch
 from tilefwk.workload.model.step import PAGE_SIZE
-from tilefwk.workload.options import InputOptions
+from tilefwk.workload.options import InputOptions, is_recording
 from tilefwk.workload.record import Workload
 from tilefwk.workload.server.command import ServeCommand, read_command
 from tilefwk.workload.server.findings import Load, findings_of, pool_text
@@ -63,7 +63,7 @@ def read_script(path: Path, soc: str | None, options: InputOptions) -> Workload:
     if type(clients) is not int or not 1 <= clients <= MAX_CLIENTS:
         fix = f"give a whole number from 1 to {MAX_CLIENTS:,}"
         raise InputError(f"there cannot be {clients!r} clients", fix, "--clients")
-    sent = _default_requests(server) if traffic is None else read_traffic(Path(traffic))
+    sent = _default_requests(server) if traffic is None else requests_of(traffic)
     too_long = tuple(sum(each) for each in sent if sum(each) > server.max_model_len)
     if not (served := [each for each in sent if sum(each) <= server.max_model_len]):
         problem = f"every request is longer than the {server.max_model_len:,} of --max-model-len"
@@ -128,6 +128,15 @@ def read_script(path: Path, soc: str | None, options: InputOptions) -> Workload:
             run=run,
         ),
     )
+
+
+def requests_of(traffic: str | Path) -> list[Request]:
+    """Return the requests of a log, or those that were recorded of `server:NAME`."""
+    if not is_recording(traffic):
+        return read_traffic(Path(traffic))
+    from tilefwk.workload.server.recorded import recorded_requests
+
+    return [Request(*each) for each in recorded_requests(str(traffic))]
 
 
 def _default_requests(server: Server) -> list[Request]:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder
 
-from stand_in import device
+from stand_in import device, probes
 
 # A decode step keeps the pretended device busy for REST_MS and PLANT modelled attention calls.
 PLANT, REST_MS = (float(os.environ.get(f"STAND_IN_{name}", 0)) for name in ("PLANT", "REST_MS"))
@@ -21,12 +21,12 @@ class Step(NamedTuple):
 
 
 def modelled_us(q_lens, kv_lens) -> float:
-    """tilefwk's time for the stock kernel. A tiny model's key stands for 64."""
+    """tilefwk's time for the stock kernel, at the sizes that the tiny model stands for."""
     from tilefwk.kinds.attention.order.order_requests import dealer_for
     from tilefwk.kinds.attention.order.reordering import reorder
 
-    dealer = dealer_for("910B2", q_heads=28, kv_heads=4, head_dim=128)
-    return reorder(dealer, tuple(q_lens), np.array(kv_lens, np.int64) * 64, 0).time_us
+    keys = np.array(kv_lens, np.int64) * probes.KEYS_EACH
+    return reorder(dealer_for("910B2", **probes.HEADS), tuple(q_lens), keys, 0).time_us
 
 
 class Builder(AttentionMetadataBuilder):

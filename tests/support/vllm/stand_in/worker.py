@@ -5,7 +5,10 @@ from stand_in import device
 
 device.install()
 
+import os
+import sys
 from contextlib import nullcontext
+from importlib import import_module
 
 import torch
 from vllm.distributed import get_pp_group
@@ -21,6 +24,10 @@ class HostWorker(gpu_worker.Worker):
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
         )
         set_random_seed(self.model_config.seed)
+        if os.environ.get("STAND_IN_RANK_WITHOUT_PLUGIN") == str(self.rank):
+            sys.modules["tilefwk.integrations.vllm.ranks"] = None  # which makes its import fail
+        if os.environ.get("STAND_IN_RANK_THAT_IGNORES_ORDERS") == str(self.rank):
+            import_module("tilefwk.integrations.vllm.ranks").arrange = device.nothing
         if self.model_config.is_hybrid:
             from stand_in import hybrid
 

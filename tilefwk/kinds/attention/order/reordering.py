@@ -54,15 +54,13 @@ class BatchLayout:
     weights: Floats  # of the cores' loads, lightest first, in the call's time
 
 
-def layout_of(
-    dealer: Dealer, q_lens: tuple[int, ...], kv_lens: Integers, held: tuple[int, ...] = ()
-) -> BatchLayout | None:
+def layout_of(dealer: Dealer, q_lens: tuple[int, ...], kv_lens: Integers) -> BatchLayout | None:
     """Gives None if there is no order to choose. A whole prompt, and so padding, is no decode."""
     keys = kv_lens.tolist()  # NumPy is slower at so few
     path = dealer.path(q_lens, max(keys))
     if path == "cut" or not dealer.page_size:
         return None
-    held += tuple(np.flatnonzero(kv_lens <= q_lens).tolist()) if min(keys) <= DECODE_TOKENS else ()
+    held = tuple(np.flatnonzero(kv_lens <= q_lens).tolist()) if min(keys) <= DECODE_TOKENS else ()
     build = _layout if len(q_lens) <= _MOST_CACHED_REQUESTS else _layout.__wrapped__
     layout = build(dealer, path, q_lens, held)
     return layout if layout.groups else None
@@ -123,14 +121,10 @@ def _seats(positions: bytes, rows: bytes) -> Seats:
 
 
 def reorder(
-    dealer: Dealer,
-    q_lens: tuple[int, ...],
-    kv_lens: Integers,
-    max_swaps: int | None = None,
-    held: tuple[int, ...] = (),
+    dealer: Dealer, q_lens: tuple[int, ...], kv_lens: Integers, max_swaps: int | None = None
 ) -> Reordering:
     """Finds a faster order. The given one stands unless the saving is clear."""
-    layout = layout_of(dealer, q_lens, kv_lens, held)
+    layout = layout_of(dealer, q_lens, kv_lens)
     if layout is None:
         return Reordering(list(range(len(q_lens))), 0.0, 0.0)
     batch = _Batch(layout, kv_lens)

@@ -144,8 +144,8 @@ class Scheduled(NamedTuple):
 
 
 def served_orders(
-    served: ServedAttention, steps: Iterable[Mapping[Hashable, Scheduled]]
-) -> Iterator[list[Hashable]]:
+    served: ServedAttention, steps: Iterable[Mapping[Any, Scheduled]]
+) -> Iterator[list[Any]]:
     """Gives the requests of each step in the order that the plugin would serve.
 
     The steps follow one another, and name their requests in the scheduler's order.
