@@ -27,7 +27,7 @@ def test_a_bias_is_found_without_empty_slots():
 
 def test_the_rows_of_a_grouped_matmul_are_a_capacity():
     (op,), report = case("grouped_buffer_rows.csv", "950DT_9582")
-    assert op.m == pytest.approx(5450, abs=10)
+    assert op.m * op.work_share == pytest.approx(5450, abs=10)
     assert report.kernels[0].bound_us <= 87.5
     assert "capacity" in op.assumed[0]
 

@@ -166,8 +166,8 @@ def test_a_mask_of_2048_is_causal_unless_the_counters_deny_it(mac_us, mode):
 def test_no_grouped_matmul_has_a_roofline_over_its_duration(duration_us, mac_us):
     inputs = "384,3072 int8;32,3072,2048 int8;32 int64"
     op = read("GroupedMatmul", inputs, "384,2048 int32", duration_us=duration_us, mac_us=mac_us)
-    assert make_template(op.identity(), "A3").bound_us() <= duration_us
-    assert "capacity" in op.assumed[-1]
+    assert tilefwk.estimate(tilefwk.make_workload([op], "A3")).kernels[0].bound_us <= duration_us
+    assert "capacity" in op.assumed[0]
     assert len(op.group_tokens) == 32
 
 
@@ -178,7 +178,8 @@ def test_the_prologue_of_mla_is_a_graph_that_no_route_reaches(weights):
     )
     workload = tilefwk.make_workload([read("MlaPrologV3", inputs)], "A3")
     (graph,) = tilefwk.tune(workload, direct=True).kernels
-    assert (graph.gain, graph.route, tilefwk.replay(workload).missed) == (1, "none", [])
+    assert (graph.gain, tilefwk.replay(workload).missed) == (1, [])
+    assert {child.route for child in graph.children} == {"none"}
     assert sum(child.kind == "matmul" for child in graph.children) == 4
     assert {child.baseline for child in graph.children} == {"stand-in"}
     with pytest.raises(InputError, match="contradict"):

@@ -6,7 +6,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from tilefwk.base.errors import InputError
-from tilefwk.kinds.matmul.profile_experts import with_likely_tokens
+from tilefwk.kinds.matmul.profile_experts import with_even_groups, with_work_share
 from tilefwk.kinds.matmul.record import MatmulOp
 from tilefwk.kinds.profiled import ProfiledKernel, Slot, left_out
 
@@ -71,9 +71,9 @@ def from_profile(kernel: ProfiledKernel) -> MatmulOp | None:
     plain = MatmulOp.parse(fields | {"weight_format": slots[1].format})
     bias = _has_bias(plain, op_type, extras, output.columns, assumed)
     op = plain.model_copy(update={"bias": bias, "assumed": tuple(assumed)})
-    return (
-        with_likely_tokens(op, b.stack[0], kernel, as_in_a_model) if grouped else as_in_a_model(op)
-    )
+    if grouped:
+        return with_work_share(as_in_a_model(with_even_groups(op, b.stack[0])), kernel)
+    return as_in_a_model(op)
 
 
 def as_in_a_model(op: MatmulOp) -> MatmulOp:

@@ -185,6 +185,7 @@ def result_of(
     children = _children(op, plan, tuned)
     was_tuned = plan.hash in tuned or any(child.source == "tuned" for child in children)
     is_simulated = isinstance(plan, KernelPlan) and plan.has_simulation
+    share = op.work_share if plan.timing == SIMULATED else 1.0  # a device runs the whole shape
     result = KernelResult(
         name=op.label,
         kind=op.kind,
@@ -192,9 +193,9 @@ def result_of(
         hash=plan.hash,
         source="tuned" if was_tuned and plan.source == "cache" else plan.source,
         timing=plan.timing,
-        default_us=plan.default_us if plan.is_timed else 0.0,
-        time_us=plan.time_us if plan.is_timed else 0.0,
-        bound_us=plan.bound_us,
+        default_us=share * plan.default_us if plan.is_timed else 0.0,
+        time_us=share * plan.time_us if plan.is_timed else 0.0,
+        bound_us=share * plan.bound_us,
         measured_us=op.measured_us,
         tiling=plan.tiling,
         baseline=plan.baseline,
@@ -464,9 +465,8 @@ class Report:
 
     def profile_json(self) -> dict[str, Any]:
         """Give what only a profile's timeline says, which `explain` and the pages add."""
-        clock = self.profile and self.profile.wall_clock
-        note = self.profile.wall_clock_note if self.profile else ""
-        return {"wall_clock": clock and asdict(clock), "wall_clock_note": note}
+        none = {"wall_clock": None, "wall_clock_note": "", "ranks": [], "late_rank": None}
+        return self.profile.to_json() if self.profile else none
 
     def to_json(self) -> dict[str, Any]:
         total = asdict(self.total)
