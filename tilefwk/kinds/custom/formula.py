@@ -108,7 +108,7 @@ def _value(text: str, tree: ast.expr, values: Values) -> Any:
 @lru_cache(maxsize=64)
 def _evaluator(_thread: int) -> Any:
     """Make a thread's own evaluator, since one holds the names of the formula that it works on."""
-    operators = {sign: DEFAULT_OPERATORS[sign] for sign in _LOGIC}
+    operators: dict[type, Any] = {sign: DEFAULT_OPERATORS[sign] for sign in _LOGIC}
     operators |= {sign: partial(_on_numbers, each) for sign, each in _ARITHMETIC.items()}
     functions = {name: partial(_on_numbers, each) for name, each in FUNCTIONS.items()}
     return EvalWithCompoundTypes(operators, functions)
