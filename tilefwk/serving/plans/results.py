@@ -20,9 +20,10 @@ from tilefwk.serving.plans.routes import STOCK_ROUTES
 from tilefwk.space import TilingFields
 from tilefwk.workload.record import BusiestPipe, ProfileSummary
 from tilefwk.workload.server.record import Server
+from tilefwk.workload.server.recording import Recording
 
 MIXED = "mixed"
-FACTS = {"server": "Server", "memory": "Memory in the largest step"}
+FACTS = {"recording": "Recorded", "server": "Server", "memory": "Memory in the largest step"}
 """The fields of a workload that hold a `Fact`, with the heading of each. A report has them too."""
 
 UNCHECKED = "It won on the device, but no output was checked; --check does that."
@@ -379,6 +380,7 @@ class Report:
     advice: tuple[Advice, ...] = ()
     steps_add_up: bool = True  # else the steps are alternatives, and their sum means nothing
     profile: ProfileSummary | None = field(default=None, repr=False, compare=False)
+    recording: Recording | None = None
     server: Server | None = None
     memory: Memory | None = None  # of a model
 
