@@ -467,8 +467,9 @@ class Report:
 
     def profile_json(self) -> dict[str, Any]:
         """Give what only a profile's timeline says, which `explain` and the pages add."""
-        none = {"wall_clock": None, "wall_clock_note": "", "ranks": [], "late_rank": None}
-        return self.profile.to_json() if self.profile else none
+        if self.profile:
+            return self.profile.to_json()
+        return {"wall_clock": None, "wall_clock_note": "", "ranks": [], "late_rank": None}
 
     def to_json(self) -> dict[str, Any]:
         total = asdict(self.total)
