@@ -236,3 +236,35 @@ def test_the_file_calls_neither_a_substitute_nor_a_neighbour_tuned(tmp_path):
     assert [row["source"] for row in rows_of(page)] == ["pinned", "neighbor"]
     assert "The pinned tiling is illegal (ub: needs" in text_of(page.select_one("#kernel-0"))
     assert "Tuned" not in text_of(page)
+
+
+def test_what_a_device_refutes_later_is_advised_nowhere(tmp_path):
+    (simulated,) = tune(tmp_path, [SKINNY]).kernels
+    assert simulated.route == "bank"
+    slower = lambda request: 100.0 if request["is_default"] else 200.0  # noqa: E731
+    tune(tmp_path, [SKINNY], measure=slower, toolchain="c8")
+    assert {row["apply"] for row in rows_of(page_of("/entries"))} == {"none"}
+    for query in ("", "?run=1"):
+        page = page_of(f"/kernels/{simulated.hash}{query}")
+        assert "On the device (c8)" in text_of(page.select_one("#applying"))
+        assert "Apply it" not in commands_of(page)
+
+
+def test_a_graph_no_longer_advises_a_kernel_that_a_device_has_refuted(tmp_path):
+    (graph,) = tune(tmp_path, [SIDE_BY_SIDE]).kernels
+    assert graph.children[0].route == "flags"
+    slower = lambda request: 100.0 if request["is_default"] else 200.0  # noqa: E731
+    tune(tmp_path, [SIDE_BY_SIDE], measure=slower, toolchain="c8")
+    page = page_of(f"/kernels/{graph.hash}?run=1")
+    assert {row["apply"] for row in rows_of(page, "#children")} == {"none"}
+
+
+def test_a_profiles_ranks_show_on_the_runs_page_and_in_the_file(tmp_path):
+    ranks = [shared("cases/serving/two_ranks"), "--soc", "910B3"]
+    run("tune", *ranks, *QUICK)
+    run("report", *ranks, "-o", tmp_path / "ranks.html")
+    for page in (
+        page_of("/runs/1"),
+        BeautifulSoup((tmp_path / "ranks.html").read_text(), "html.parser"),
+    ):
+        assert [text_of(each) for each in page.select("#ranks td:first-child")] == ["0", "1 late"]

@@ -8,6 +8,7 @@ import pytest
 
 import tilefwk
 from support.cli import write_ops
+from tilefwk.base.errors import InputError
 from tilefwk.base.hardware import find_chip
 from tilefwk.kinds.target import Target
 from tilefwk.report.export.shell import flags_file
@@ -36,15 +37,16 @@ def test_a_winner_that_is_clearly_slower_than_the_profile_has_no_route():
     assert "1.26 times" in " ".join(" ".join(lines).split())
 
 
-def test_every_export_marks_a_refuted_tiling(command, tmp_path, caplog):
+def test_every_export_marks_a_refuted_tiling(command, tmp_path):
     path = write_ops(tmp_path, [SUM | {"measured_us": tuned(None).time_us / 2}])
     (entry,) = json.loads(command("export", path))["buckets"][0]["entries"]
     assert (entry["is_refuted"], entry["is_tie"], entry["apply"]) == (True, False, "none")
     marks = {"triton": "'is_refuted': True", "pypto": "'is_refuted': True", "header": ", true},"}
     for form, mark in (marks | {"csv": '"none",True,'}).items():
         assert mark in command("export", path, "--format", form), form
-    command("export", path, "--format", "autofuse")
-    assert "nothing worth applying" in caplog.text and "profiled kernel" in caplog.text
+    assert "'config': None" in command("export", path, "--format", "triton")
+    with pytest.raises(InputError, match="is refuted"):
+        command("export", path, "--format", "autofuse")
 
 
 def test_the_kernels_of_a_refuted_graph_are_exported_as_refuted(command, tmp_path):

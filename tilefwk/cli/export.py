@@ -203,17 +203,16 @@ def _content(form: str, kernels: Sequence["Exported"], soc: str, layout: str | N
 
 
 def _struct(form: str, kernels: Sequence["Exported"], layout: str | None) -> bytes:
-    """These formats have no room for a remark, so the remarks are warnings."""
+    """Give one kernel's struct. It has no room for a remark, so the remarks are warnings."""
     from tilefwk.report.export.raw import autofuse_config, tiling_bytes
 
     if len(kernels) > 1:
         problem = f"{form} holds one kernel, and there are {len(kernels)}"
         raise InputError(problem, f"choose one, as in --kernel {kernels[0].index}")
     (kernel,) = kernels
-    facts = kernel.facts()
-    if facts["is_refuted"]:
-        log.warning("there is nothing worth applying. %s", kernel.result.apply_note)
-    elif kernel.status == "tuned" and facts["is_tie"]:
+    if kernel.result.is_refuted:
+        raise InputError(f"{kernel.result.name[:60]} is refuted. {kernel.result.apply_note}")
+    if kernel.status == "tuned" and kernel.result.is_tie:
         log.warning("this tiling ties with the default, so there is nothing worth applying")
     for caveat in kernel.result.caveats:
         log.warning("%s", caveat)

@@ -10,7 +10,14 @@ from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import MEASURED
 from tilefwk.dashboard.commands import commands_alone, kernel_commands
 from tilefwk.dashboard.landscape import Landscape, threshold_landscape
-from tilefwk.dashboard.tables import ABSENT, DAMAGED, Row, entry_rows_of, reported_rows
+from tilefwk.dashboard.tables import (
+    ABSENT,
+    DAMAGED,
+    Row,
+    entry_rows_of,
+    held_to_devices,
+    reported_rows,
+)
 from tilefwk.dashboard.timeline import Bar, busiest_timeline
 from tilefwk.kinds.registry import kind_named
 from tilefwk.report.advice.commands import Commands
@@ -75,7 +82,8 @@ def read_kernel(database: Database, function_hash: str, run_id: int | None) -> K
             return None
         row = Row(reported.result, reported.origin | {"state": ABSENT})
     elif reported and run_id is not None:
-        result = replace(reported.result, other_names=entry_row.result.other_names)
+        (result,) = held_to_devices(database, [reported.result])
+        result = replace(result, other_names=entry_row.result.other_names)
         row = Row(result, entry_row.origin | reported.origin)
     else:
         row = entry_row

@@ -88,7 +88,6 @@ def _described(database: Database, rows: list[Fields]) -> list[Row]:
     entries, alike = read_entries(database, hashes), browsing.same_problem(database, hashes)
     names = browsing.reported_names(database, sorted(set().union(*alike.values())))
     reported, described = reported_rows(database, hashes), []
-    findings = WrongTilings(database)
     for row in rows:
         entry, run = entries.get(row["hash"]), reported.get(row["hash"])
         origin = {name: row[name] for name in ("soc", "timer", "updated_at")}
@@ -101,17 +100,32 @@ def _described(database: Database, rows: list[Fields]) -> list[Row]:
             result = _entry_result(
                 row, entry if isinstance(entry, Entry) else None, origin["state"]
             )
-        if findings and isinstance(entry, Entry) and not result.is_refuted:
-            note = _refutation(entry, findings)
-            result = result.refuted(note) if note else result
         others = set().union(*(names.get(each, ()) for each in alike.get(row["hash"], ())))
         named = replace(result, name=row["name"], other_names=tuple(sorted(others - {row["name"]})))
         described.append(Row(replace(named, index=""), origin))
-    return described
+    held = held_to_devices(database, [row.result for row in described])
+    return [Row(result, row.origin) for result, row in zip(held, described, strict=True)]
+
+
+def held_to_devices(database: Database, results: Sequence[KernelResult]) -> list[KernelResult]:
+    """Refute what a device has spoken against since the runs that reported these results."""
+    if not (findings := WrongTilings(database)):
+        return list(results)
+    hashes = [leaf.hash for each in results for leaf in each.children or [each]]
+    entries = read_entries(database, hashes)
+
+    def held(result: KernelResult) -> KernelResult:
+        if result.children:
+            return replace(result, children=tuple(map(held, result.children)))
+        entry = entries.get(result.hash)
+        note = isinstance(entry, Entry) and not result.is_refuted and _refutation(entry, findings)
+        return result.refuted(note) if note else result
+
+    return list(map(held, results))
 
 
 def _refutation(entry: Entry, findings: WrongTilings) -> str:
-    """Say what a device has found against an entry, perhaps after the run that reported it."""
+    """Say what a device has found against an entry; nothing if it has found nothing."""
     with suppress(DamagedEntryError, InputError):
         op, target = problem_of(entry)
         if op.has_model and not kind_named(op.kind).compose:

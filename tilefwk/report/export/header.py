@@ -45,11 +45,11 @@ struct Kernel {
 _FUNCTIONS = f"""
 constexpr std::size_t kKernelCount = sizeof(kKernels) / sizeof(kKernels[0]);
 
-// By hash, or the first of this name. Null if there is none, or if it is untuned.
+// By hash, or the first of this name. Null if there is none, or if it is untuned or refuted.
 static inline const Kernel* FindKernel(const char* name_or_hash) {{
   for (const Kernel& kernel : kKernels) {{
     if (!std::strcmp(kernel.hash, name_or_hash) || !std::strcmp(kernel.name, name_or_hash)) {{
-      return std::strcmp(kernel.status, "{UNTUNED}") ? &kernel : nullptr;
+      return std::strcmp(kernel.status, "{UNTUNED}") && !kernel.is_refuted ? &kernel : nullptr;
     }}
   }}
   return nullptr;

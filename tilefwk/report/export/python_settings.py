@@ -60,7 +60,12 @@ def _module(
     )
     lines = [f"# {line}" for note in notes for line in textwrap.wrap(note, 98)]
     lines += ["", f"import {package}", "", f"SOC = {soc!a}", ""]
-    settings = [setting_of(kernel.plan) for kernel in kernels]
+    settings = [
+        TileSetting(None, each.result.apply_note)
+        if each.result.is_refuted
+        else setting_of(each.plan)
+        for each in kernels
+    ]
     for number, setting in enumerate(settings):
         # PyPTO parses the source of what a jitted function calls, and cannot parse a lambda's.
         if package == "pypto" and setting.code:
