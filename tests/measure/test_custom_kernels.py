@@ -142,7 +142,7 @@ def test_without_a_default_the_first_middle_tiling_that_runs_is_the_baseline():
     assert device.runs[0]["tiling"] == middle
     assert (kernel.baseline, kernel.tiling) == ("stand-in", BEST)
     assert kernel.default_us == bowl_us(device.runs[1])
-    explained = explain_kernel(lookup(CUSTOM | {"default": {}}))
+    explained = explain_kernel(lookup(CUSTOM | {"default": {}}), kernel)
     assert explained.default.tiling == device.runs[1]["tiling"]
 
 
@@ -179,7 +179,7 @@ def test_the_dashboard_has_its_runs_and_failures(constraint):
     device = FakeDevice(lambda run: 1 / 0 if run["tiling"] == BEST else bowl_us(run))
     (tuned,) = tune(CUSTOM | {"constraints": [constraint]}, measure=device).kernels
     with Database() as database:
-        shown = read_kernel(database, tuned.hash)
+        shown = read_kernel(database, tuned.hash, None)
     assert (shown.damage, len(shown.measurements)) == (None, 18)
     assert [each.tiling for each in shown.measurements if each.failure] == [BEST]
 
@@ -206,4 +206,4 @@ def test_cache_show_gives_each_rule_as_it_was_written():
 
 def test_an_unmeasured_kernel_is_told_to_be_measured_next(tmp_path):
     following = run("tune", write_ops(tmp_path, [CUSTOM]), "--direct").stdout.partition("Next:")[2]
-    assert following.strip().endswith("--measure COMMAND")
+    assert following.strip().splitlines()[0].endswith("--measure COMMAND")

@@ -175,6 +175,21 @@ def test_a_slower_tiling_of_another_route_is_not_counted():
     assert tune(op).gain == 1
 
 
+def test_an_order_that_gained_nothing_is_not_counted_even_on_a_miss():
+    op = {"kind": "attention", "layout": "TND", "q_heads": 8, "kv_heads": 4, "head_dim": 128}
+    op |= {
+        "page_size": 128,
+        "sparse_mode": 3,
+        "q_lens": 1,
+        "kv_lens": [9000, 130, 100, 100, 100] * 3,
+    }
+    assert tune(op).kernels[0].route == "order"
+    tune(op, measure=lambda request: 100, toolchain="c8")
+    cache_command("prune", "--older-than", "0", "--measured")
+    report = tilefwk.replay(workload_of(op))
+    assert (report.gain, report.kernels[0].order, report.missed != []) == (1, None, True)
+
+
 def test_an_open_cache_stops_counting_it():
     tune()
     (op,) = workload_of(ROUTER).ops

@@ -102,13 +102,17 @@ def runs_hash(problem: Mapping[str, Any], time_source: str) -> str:
 
     Runs outlive their entry, and a hash alone cannot be upgraded, so they stay under that hash.
     """
+    return digest(runs_text(problem, time_source))
+
+
+def runs_text(problem: Mapping[str, Any], time_source: str) -> str:
     chip, op, defaults = problem["chip"], problem["op"], _facts()["defaults"]
     if op["kind"] != "custom":  # its runs do not depend on its space
         op = with_defaults(op)
     if op["kind"] == "vector":
         op["nodes"] = [defaults["vector node"] | node for node in op["nodes"]]
     whole = {**problem, "chip": part_figures(chip["name"], chip.get("family", "")) | chip, "op": op}
-    return digest(f"{canonical_json(whole)}\n{time_source}")
+    return f"{canonical_json(whole)}\n{time_source}"
 
 
 def with_defaults(op: Mapping[str, Any]) -> dict[str, Any]:

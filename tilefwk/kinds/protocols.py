@@ -5,7 +5,7 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -211,8 +211,8 @@ class BankForm(Template[OpT]):
         """Why the record is not safe for every product that has this op's key; empty if it is."""
 
     @abstractmethod
-    def sharers(self) -> Iterator[OpT]:
-        """Yields every op that a record for this one would serve, without a pin."""
+    def sharers(self) -> tuple[list[OpT], list[dict[str, int]]]:
+        """Returns what its record would serve: each of these ops, at each of these sizes."""
 
     @abstractmethod
     def canary(self) -> Tiling:

@@ -28,7 +28,7 @@ from tilefwk.kinds.target import Target
 from tilefwk.kinds.template import Template
 from tilefwk.serving.plans.gains import is_tie
 from tilefwk.serving.plans.kernel import KernelPlan, plan_of, untuned_plan
-from tilefwk.serving.plans.keys import measurements_hash
+from tilefwk.serving.plans.keys import measurements_hash, measurements_hashes
 from tilefwk.space import Tiling, TilingFields
 from tilefwk.storage.database import Database
 from tilefwk.storage.measurements import (
@@ -77,22 +77,22 @@ class WrongTilings:
     # What is not exported, advised or counted
 
     def judged(self, plan: KernelPlan, target: Target) -> KernelPlan:
-        """Takes a refuted plan's route away. A simulated one gives way to the default, too."""
+        """Takes a refuted plan's route away. A harmful simulated one gives way to the default."""
         is_banked = plan.template.apply == "bank"
         if not (self and plan.has_simulation) or (plan.is_default and not is_banked):
             return plan
         # A miss has to be quick, and is never exported.
-        ops = [plan.op] if plan.is_default or plan.source == "neighbor" else _sharers(plan.template)
-        # What a model chose falls with the model's other choices. A pin or a winner does not.
-        is_models = plan.timing != MEASURED and plan.source != "pinned" and not plan.is_default
-        for objection in self._objections(plan.template, plan.values, ops, target):
-            is_unread = objection.is_unread and is_banked
-            if is_unread or is_models or (objection.is_harm and not plan.is_default):
+        is_shared = not plan.is_default and plan.source != "neighbor"
+        found = [*self._objections(plan.template, plan.values, target, is_shared)]
+        for objection in found:
+            if (objection.is_unread and is_banked) or (objection.is_harm and not plan.is_default):
                 if plan.timing != MEASURED:
                     source = "default" if plan.source == "neighbor" else plan.source
                     plan = replace(untuned_plan(plan.op, target, plan.key), source=source)
-                return replace(plan, lost_route=objection.text, saved_us=0.0)
-        return plan
+                return _without_route(plan, objection)
+        # What a model chose falls with the model's other choices. A pin or a winner does not.
+        is_models = plan.timing != MEASURED and plan.source != "pinned" and not plan.is_default
+        return _without_route(plan, found[0]) if found and is_models else plan
 
     def against_record(self, record: BankRecord, target: Target) -> str:
         """Says what harm a record in a bank's file has done on a device; empty if none."""
@@ -101,23 +101,33 @@ class WrongTilings:
         with suppress(InputError):  # no device has run what tilefwk cannot express
             template = template_for(_unpinned(op_from_bank_record(record)), target)
             tiling = pinned_tiling(template, record.knowledge)
-            objections = self._objections(template, tiling, _sharers(template), target)
+            objections = self._objections(template, tiling, target, is_shared=True)
             return next((each.text for each in objections if each.is_harm), "")
         return ""
 
+    def _run_ops(
+        self, template: Template[Any], target: Target, is_shared: bool
+    ) -> Iterator[tuple[Op, dict[str, str]]]:
+        """Yields the op and those that share its key, if they have runs, with their hashes."""
+        ops, sizes = [_unpinned(template.op)], [dict[str, int]()]
+        if is_shared and isinstance(template, BankForm) and template.apply == "bank":
+            ops, sizes = template.sharers()
+        tags = sorted({target.toolchain, *self._toolchains})
+        for op in ops:
+            by_tag = [measurements_hashes(op, replace(target, toolchain=t), sizes) for t in tags]
+            for size, *hashes in zip(sizes, *by_tag, strict=True):
+                if known := self._last_runs.keys() & hashes:
+                    newest = sorted(known, key=self._last_runs.__getitem__, reverse=True)
+                    yield op.model_copy(update=size), {tags[hashes.index(at)]: at for at in newest}
+
     def _objections(
-        self, template: Template[Any], tiling: Tiling, ops: Iterable[Op], target: Target
+        self, template: Template[Any], tiling: Tiling, target: Target, is_shared: bool
     ) -> Iterator[Objection]:
-        targets = [replace(target, toolchain=tag) for tag in {target.toolchain, *self._toolchains}]
-        for op in map(_unpinned, ops):
-            hashes = {measurements_hash(op, each): each.toolchain for each in targets}
-            newest = sorted(hashes.keys() & self._last_runs.keys(), key=self._last_runs.__getitem__)
+        for op, hashes in self._run_ops(template, target, is_shared):
             try:
-                runs = {hashes[at]: read_measurements(self._database, at) for at in newest[::-1]}
+                runs = {tag: read_measurements(self._database, at) for tag, at in hashes.items()}
             except StoreError:  # a lookup outlasts its store
                 yield Objection("Its runs on the device cannot be read.", is_harm=False)
-                continue
-            if not runs:
                 continue
             its_template, its_tiling = template, tiling
             if isinstance(template, BankForm) and op != template.op:
@@ -126,7 +136,7 @@ class WrongTilings:
                     its_tiling = pinned_tiling(its_template, template.knowledge(tiling))
                 except InputError:
                     continue
-            is_itself = measurements_hash(_unpinned(template.op), target) in hashes
+            is_itself = op.measured_identity() == _unpinned(template.op).measured_identity()
             whose = "" if is_itself else f"{op.summary()} with L2 {op.l2}"
             yield from _of_one_op(its_template, its_tiling, runs, target.toolchain, whose)
 
@@ -187,14 +197,14 @@ class WrongTilings:
             yield from map(default.template.describe, default.template.baselines)
 
 
+def _without_route(plan: KernelPlan, objection: Objection) -> KernelPlan:
+    # It is built anew, since a miss's plan is of a class that cannot be copied.
+    own = plan.template, plan.key, plan.source, plan.tiling, plan.launch, plan.is_default
+    return KernelPlan(*own, plan.entry, lost_route=objection.text)
+
+
 def _unpinned(op: Op) -> Op:
     return op.model_copy(update={"tiling": None}) if op.tiling else op
-
-
-def _sharers(template: Template[Any]) -> Iterable[Op]:
-    if isinstance(template, BankForm) and template.apply == "bank":
-        return template.sharers()
-    return [template.op]
 
 
 def _of_one_op(

@@ -5,6 +5,7 @@ simulated key, so a correction makes simulated entries stale and leaves measured
 """
 
 import json
+from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
 from operator import itemgetter
 from typing import Any
@@ -91,12 +92,20 @@ def measured_source(target: Target) -> str:
 
 def measurements_hash(op: Op, target: Target) -> str:
     """Return the hash that device runs are kept under, whatever the op's space or operator."""
+    return measurements_hashes(op, target, [{}])[0]
+
+
+def measurements_hashes(op: Op, target: Target, sizes: Sequence[Mapping[str, int]]) -> list[str]:
+    """Return that hash at each of these sizes, for which the rest of its text is written once."""
     problem = {
         "chip": json.loads(_chip_texts(target.chip, *target.chip.given)[0]),
-        "op": op.measured_identity(),
+        "op": op.measured_identity() | {name: _GAP + name for name in sizes[0]},
         "settings": op.hashed_settings(target.config),
     }
-    return format_1.runs_hash(problem, measured_source(target))
+    form = format_1.runs_text(problem, measured_source(target)).replace("%", "%%")
+    for name in sizes[0]:
+        form = form.replace(canonical_json(_GAP + name), f"%({name})d")
+    return [digest(form % each) for each in sizes]
 
 
 def entry_runs_hash(entry: Entry) -> str:

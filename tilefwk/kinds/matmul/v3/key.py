@@ -50,12 +50,15 @@ def op_from_record(record: BankRecord) -> MatmulOp:
     return op
 
 
-def sharing_the_key(op: MatmulOp) -> Iterator[MatmulOp]:
-    """The op at every m and n that the bank cannot tell from its own."""
+def sizes_of_the_key(op: MatmulOp) -> list[dict[str, int]]:
+    """List every m and n that the bank cannot tell from the op's own."""
 
     def alike(size: int) -> range:
         top = round_up(size, FRACTAL)
         return range(size, size + 1) if size == top else range(top - FRACTAL + 1, top)
 
-    for m, n in product(alike(op.m), alike(op.n)):
-        yield op.model_copy(update={"m": m, "n": n})
+    return [{"m": m, "n": n} for m, n in product(alike(op.m), alike(op.n))]
+
+
+def sharing_the_key(op: MatmulOp) -> Iterator[MatmulOp]:
+    return (op.model_copy(update=sizes) for sizes in sizes_of_the_key(op))

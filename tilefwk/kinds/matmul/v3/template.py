@@ -31,7 +31,7 @@ from tilefwk.kinds.matmul.v3.choice import (
 )
 from tilefwk.kinds.matmul.v3.default import default_conversions, vendor_tiling
 from tilefwk.kinds.matmul.v3.execution import tiled_product
-from tilefwk.kinds.matmul.v3.key import record_for, sharing_the_key
+from tilefwk.kinds.matmul.v3.key import record_for, sharing_the_key, sizes_of_the_key
 from tilefwk.kinds.matmul.v3.knowledge import (
     BASE,
     CORES_SPLIT_K,
@@ -199,11 +199,14 @@ class BankTemplate(DenseTemplate, BankForm[MatmulOp]):
             if check.used > check.limit
         ]
 
-    def sharers(self) -> Iterator[MatmulOp]:
-        dtypes = ["fp32"] if self.op.out_dtype == "fp32" else ["fp16", "bf16"]
-        for op, dtype, l2 in product(sharing_the_key(self.op), dtypes, ("cold", "warm")):
-            own = {"dtype": (dtype, dtype), "out_dtype": dtype, "l2": l2}
-            yield op.model_copy(update=own | {"operator": V3, "tiling": None})
+    def sharers(self) -> tuple[list[MatmulOp], list[dict[str, int]]]:
+        op = self.op.model_copy(update={"operator": V3, "tiling": None})
+        dtypes = ["fp32"] if op.out_dtype == "fp32" else ["fp16", "bf16"]
+        ops = [
+            op.model_copy(update={"dtype": (dtype, dtype), "out_dtype": dtype, "l2": l2})
+            for dtype, l2 in product(dtypes, ("cold", "warm"))
+        ]
+        return ops, sizes_of_the_key(op)
 
     def canary(self) -> Tiling:
         """A quarter of the busy cores; if that would not show, one core, and then tiny blocks."""
