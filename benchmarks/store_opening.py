@@ -39,4 +39,4 @@ def run() -> Iterator[Row]:
                     raise RuntimeError("the tuned entry was not served")
 
         times = in_turn(lambda: cpu_seconds(theirs), lambda: cpu_seconds(ours), rounds=5)
-    yield ratio("Open 100,000 entries and look one up, Kernel Tuner / ours", *times, at_least=50)
+    yield ratio("Open 100,000 entries and look one up, Kernel Tuner / ours", *times, at_least=115)

@@ -62,6 +62,21 @@ def test_a_write_drops_only_the_plans_that_it_changes(database_url):
         assert cache.lookup(measured, SOC).timing == "measured"
 
 
+def test_another_layer_of_a_held_kernel_needs_no_query_until_its_entry_changes(monkeypatch):
+    monkeypatch.setattr("tilefwk.serving.lookup._BACKGROUND_SECONDS", 600)
+    tune(matmul(16))
+    layers = [matmul(16).model_copy(update={"name": f"layer {n}"}) for n in range(3)]
+    with tilefwk.open_cache(read_only=True) as cache:
+        first = cache.lookup(layers[0], SOC)
+        with monkeypatch.context() as patch:
+            patch.setattr(Database, "rows", lambda *_: pytest.fail("the store was asked"))
+            second = cache.lookup(layers[1], SOC)
+        assert (second.op.name, second.launch) == ("layer 1", first.launch)
+        measure(matmul(16))
+        cache.refresh()
+        assert [cache.lookup(each, SOC).timing for each in layers] == ["measured"] * 3
+
+
 def test_a_tiling_that_is_found_wrong_drops_no_other_plan():
     tune(kept := matmul(16))
     measure(op := tilefwk.make_op(**KERNEL))
@@ -74,7 +89,7 @@ def test_a_tiling_that_is_found_wrong_drops_no_other_plan():
 
 
 def test_an_open_cache_serves_what_a_new_one_would(monkeypatch):
-    monkeypatch.setattr("tilefwk.serving.index._PAGE_ROWS", 2)
+    monkeypatch.setattr("tilefwk.serving.entry_reader._PAGE_ROWS", 2)
     draw, ops, hashes = random.Random(0), [matmul(16 * n) for n in range(1, 9)], {}
     with tilefwk.open_cache() as cache:
         for op in draw.choices(ops, k=20):

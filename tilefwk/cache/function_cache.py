@@ -30,14 +30,17 @@ class _Visit:
 class FunctionCache:
     """Safe to share between threads. `load` backs misses, from the SQL store for example."""
 
-    def __init__(self, load: Callable[[str], CacheValue | None] | None = None) -> None:
-        self._load = load
+    def __init__(
+        self, load: Callable[[str], CacheValue | None] | None = None, *, keeps_loaded: bool = True
+    ) -> None:
+        """Leave `keeps_loaded` off where `load` holds the entries itself, and sees them change."""
+        self._load, self._keeps_loaded = load, keeps_loaded
         self._lock = threading.Lock()
         self._values: dict[str, CacheValue] = {}
         self._gets = self._hits = 0
 
     def get(self, key: str) -> CacheValue | None:
-        """An entry that `load` supplies counts as a hit, and stays in memory."""
+        """Return the blobs under this key. Those that `load` supplies count as a hit."""
         value = self._find(key)
         self._count(1, int(value is not None))
         return value
@@ -107,8 +110,8 @@ class FunctionCache:
         if value is not None or self._load is None:
             return value
         value = self._load(key)  # outside the lock: a database may be slow
-        if value is None:
-            return None
+        if value is None or not self._keeps_loaded:
+            return value
         with self._lock:
             return self._values.setdefault(key, value)  # an insert made meanwhile is newer
 

@@ -3,12 +3,15 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from time import monotonic
 
 from tilefwk.base.hardware import Chip
+from tilefwk.cache.key import FunctionKey
 from tilefwk.kinds.record import Op
-from tilefwk.serving.entry_reader import Rows
+from tilefwk.kinds.target import Target
 from tilefwk.serving.plans.composite import Plan
+from tilefwk.serving.plans.kernel import MISSES
+from tilefwk.serving.plans.keys import function_key, measured_key
 from tilefwk.serving.usage import Tally
 from tilefwk.storage.changes import Changed
 
@@ -16,17 +19,32 @@ MOST_HITS = 8192
 MOST_MISSES = 256  # enough for the layers of one step; most batches never come again
 
 
-@dataclass(slots=True, eq=False)
 class Served:
-    op: Op  # held, so that no other op gets its id
-    soc: str | Chip
-    plan: Plan
-    tally: Tally
-    is_miss: bool
-    hashes: set[str]  # the entries that were asked for, whether or not they exist
-    family_hashes: set[str]  # the families that were asked for a neighbour
-    planned_at: float
-    rows: Rows | None  # of a hit: what an op that differs only in its bookkeeping would read
+    """A plan that is held for an op, with what it was made from."""
+
+    __slots__ = ("_grounds", "_key", "is_miss", "op", "plan", "planned_at", "soc", "tally")
+
+    def __init__(
+        self, op: Op, soc: str | Chip, target: Target, key: FunctionKey, plan: Plan
+    ) -> None:
+        self.op = op  # held, so that no other op gets its id
+        self.soc, self.plan, self._key, self.planned_at = soc, plan, key, monotonic()
+        self.tally, self.is_miss = Tally(op, target, plan), plan.source in MISSES
+        # Most misses are gone before anything changes, and must be quick.
+        self._grounds = None if self.is_miss else self._find_grounds()
+
+    def rests_on(self, changed: Changed) -> bool:
+        hashes, families = self._grounds = self._grounds or self._find_grounds()
+        return not (
+            hashes.isdisjoint(changed.hashes) and families.isdisjoint(changed.family_hashes)
+        )
+
+    def _find_grounds(self) -> tuple[set[str], set[str]]:
+        """Return the hashes of its entries, stored or not, and of the families it missed in."""
+        plan, target = self.plan, self.tally.target
+        parts = [(self._key, plan), *((function_key(c.op, target), c) for c in plan.children)]
+        hashes = {each.hash for key, _ in parts for each in (key, measured_key(key, target))}
+        return hashes, {key.family_hash for key, part in parts if part.source in MISSES}
 
 
 class HeldPlans:
@@ -36,23 +54,20 @@ class HeldPlans:
         self.by_id: dict[int, Served] = {}
         self.hits: OrderedDict[Hashable, Served] = OrderedDict()
         self.misses: OrderedDict[Hashable, Served] = OrderedDict()
-        self.hits_by_problem: dict[str, Served] = {}  # the newest of each
         self.drops = 0
         self.lock = threading.Lock()
 
     def hold(self, fields: Hashable, served: Served, drops: int) -> None:
-        """Unless plans were dropped since `drops` was read: it may then rest on older entries."""
+        """Hold a plan, unless it may be outdated: plans were dropped since `drops` was read."""
         plans, most = (self.misses, MOST_MISSES) if served.is_miss else (self.hits, MOST_HITS)
         with self.lock:
             if drops == self.drops and plans.setdefault(fields, served) is served:
                 self.by_id[id(served.op)] = served
-                if served.rows:
-                    self.hits_by_problem[served.plan.key.problem] = served
                 if len(plans) > most:
-                    self._release(plans.popitem(last=False)[1])
+                    self.by_id.pop(id(plans.popitem(last=False)[1].op), None)
 
     def answer_by_id(self, fields: Hashable, served: Served, op: Op) -> None:
-        """From now on this op finds the plan at once, in place of the equal op that did."""
+        """Let this op find the plan at once, in place of the equal op that did."""
         with self.lock:
             if (self.misses if served.is_miss else self.hits).get(fields) is served:
                 self.by_id.pop(id(served.op), None)
@@ -63,27 +78,17 @@ class HeldPlans:
             return list(self.hits.values())
 
     def drop_changed(self, changed: Changed) -> None:
-        hashes, families = changed.hashes, changed.family_hashes
-        self.drop(
-            lambda each: (
-                not (hashes.isdisjoint(each.hashes) and families.isdisjoint(each.family_hashes))
-            )
-        )
+        self.drop(lambda served: served.rests_on(changed))
 
     def drop(self, is_outdated: Callable[[Served], bool]) -> None:
         with self.lock:
             for plans in (self.hits, self.misses):
                 for fields in [fields for fields, each in dict.items(plans) if is_outdated(each)]:
-                    self._release(plans.pop(fields))
-            self.drops += 1  # last, or a plan could be made from the rows of one that is to go
-
-    def _release(self, served: Served) -> None:
-        self.by_id.pop(id(served.op), None)
-        if served.rows and self.hits_by_problem.get(problem := served.plan.key.problem) is served:
-            del self.hits_by_problem[problem]
+                    self.by_id.pop(id(plans.pop(fields).op), None)
+            self.drops += 1
 
     def begin_in_child(self) -> None:
-        """The plans still hold after a fork, but their counts are the parent's to write."""
+        """Keep the plans after a fork, but leave their counts for the parent to write."""
         self.lock = threading.Lock()
         self.by_id.clear()
         for served in (*dict.values(self.hits), *dict.values(self.misses)):

@@ -16,15 +16,14 @@ from typing_extensions import Self
 from tilefwk.base.errors import InputError, ServerDownError, StoreError
 from tilefwk.base.hardware import Chip, find_chip
 from tilefwk.kinds.record import Op
-from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.serving.held import Served
 from tilefwk.serving.planner import serve
 from tilefwk.serving.plans.composite import Plan
-from tilefwk.serving.plans.kernel import MISSES, KernelPlan
+from tilefwk.serving.plans.kernel import KernelPlan
 from tilefwk.serving.plans.keys import KeyWriter, measurements_hash
 from tilefwk.serving.store_view import StoreView
 from tilefwk.serving.targets import Setup
-from tilefwk.serving.usage import Tally, UsageWriter
+from tilefwk.serving.usage import UsageWriter
 from tilefwk.split import without_stalls
 from tilefwk.storage.database import Database
 from tilefwk.storage.forking import delaying_forks
@@ -98,9 +97,7 @@ class TilingCache:
         self.refresh()
         keys = self._keys_for(soc)
         try:
-            return EntryReader(self._database, index=self._view.index).exact(
-                op, keys.target, keys.key(op)
-            )
+            return self._view.entries.exact(op, keys.target, keys.key(op))
         except StoreError as error:
             self._go_offline(error)
             return None
@@ -109,7 +106,7 @@ class TilingCache:
         """Return the runs of this op that gave a wrong result under this toolchain."""
         stored_under = measurements_hash(op, self._keys_for(soc).target)
         try:
-            if not self._view.index.is_offline:
+            if not self._view.entries.is_offline:
                 return [
                     run for run in read_measurements(self._database, stored_under) if run.is_wrong
                 ]
@@ -177,30 +174,24 @@ class TilingCache:
     def _plan(self, op: Op, soc: str | Chip, fields: Hashable) -> Served:
         keys = self._keys_for(soc)
         target, key, drops = keys.target, keys.key(op), self._plans.drops
-        entries = EntryReader(self._database, index=self._view.index)
-        if (twin := self._plans.hits_by_problem.get(key.problem)) and twin.rows:
-            entries.reuse(twin.rows)
         try:
-            plan = without_stalls(serve, op, target, entries, key)
+            plan = without_stalls(serve, op, target, self._view.entries, key)
         except StoreError as error:
             self._go_offline(error)
             return self._plan(op, soc, fields)  # from memory alone
-        tally, is_miss = Tally(op, target, plan), plan.source in MISSES
-        asked, rows = entries.asked, None if is_miss else entries.asked_rows()
-        families = entries.asked_families
-        served = Served(op, soc, plan, tally, is_miss, asked, families, monotonic(), rows)
+        served = Served(op, soc, target, key, plan)
         self._plans.hold(fields, served, drops)
         return served
 
     def _refresh(self, *, wait: bool) -> None:
         try:
-            if not self._view.index.is_offline:
+            if not self._view.entries.is_offline:
                 self._view.refresh(wait=wait, in_lookup=not wait)
         except StoreError as error:
             self._go_offline(error)
 
     def _go_offline(self, error: StoreError) -> None:
-        self._view.index.is_offline = True
+        self._view.entries.is_offline = True
         self._retry_at = monotonic() + _RETRY_SECONDS
         self._usage.warn_once("serving default tilings", error)
 
@@ -247,7 +238,7 @@ class TilingCache:
         else:
             if is_last:
                 self._usage.flush(_LAST_WAIT_SECONDS)
-            elif not self._view.index.is_offline:
+            elif not self._view.entries.is_offline:
                 self._usage.flush_if_due()
         self._usage.gather()
 

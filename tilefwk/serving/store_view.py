@@ -4,14 +4,15 @@ import threading
 import time
 
 from tilefwk.base.errors import StoreError
-from tilefwk.serving.held import HeldPlans
-from tilefwk.serving.index import Index
+from tilefwk.serving.entry_reader import EntryReader
+from tilefwk.serving.held import MOST_HITS, HeldPlans
 from tilefwk.serving.plans.kernel import KernelPlan
 from tilefwk.serving.wrong_tilings import WrongTilings
 from tilefwk.storage.changes import WRONG_TILINGS, read_changes, read_revision
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_hashes
 
+_MOST_ROWS = 2 * MOST_HITS  # a hit asks for a measured entry and a simulated one
 _LONGEST_FILTERING_SECONDS = 0.5  # in one turn, so that a huge store holds up no other work
 
 
@@ -19,19 +20,18 @@ class StoreView:
     """Its methods raise StoreError, and leave it as it was."""
 
     def __init__(self, database: Database, first_read: Database) -> None:
-        self.plans, self.index = HeldPlans(), Index(first_read)
+        self.plans, self.entries = HeldPlans(), EntryReader(first_read, most_rows=_MOST_ROWS)
         self._database = database
         self._stamp = database.stamp()
         self._revision = read_revision(database) if first_read is database else -1
-        self.index.extend_filter()
         self._refreshing = threading.Lock()
 
     def is_behind(self) -> bool | None:
-        """Without a query. None for a server, which cannot tell so."""
+        """Say, with no query, whether the store has changed. None for a server, which needs one."""
         return None if self._stamp is None else self._stamp != self._database.stamp()
 
     def refresh(self, *, wait: bool, in_lookup: bool = False) -> None:
-        """Without `wait`, it leaves the work to a thread that is already at it."""
+        """Drop what has changed. Without `wait`, leave that to a thread that is already at it."""
         if self._refreshing.acquire(blocking=wait):
             try:
                 self._refresh(in_lookup)
@@ -39,21 +39,21 @@ class StoreView:
                 self._refreshing.release()
 
     def catch_up(self) -> None:
-        """The slow part, for the background. It also tries a store that had failed."""
+        """Do the slow part, in the background, and try a store that had failed."""
         self._database.check_format()
         self.refresh(wait=False)
-        if self.index.is_offline:
+        if self.entries.is_offline:
             read_hashes(self._database, "", 1)
-            self.index.is_offline = False
+            self.entries.is_offline = False
             self.plans.drop(lambda served: served.is_miss)
-        if (newer := self.index.read_outdated()).family_hashes:
+        if (newer := self.entries.read_outdated_families()).family_hashes:
             self.plans.drop_changed(newer)
         deadline = time.monotonic() + _LONGEST_FILTERING_SECONDS
-        while self.index.extend_filter() and time.monotonic() < deadline:
+        while self.entries.extend_filter() and time.monotonic() < deadline:
             pass
 
     def begin_in_child(self) -> None:
-        self._refreshing, self.index.lock = threading.Lock(), threading.Lock()
+        self._refreshing, self.entries.lock = threading.Lock(), threading.Lock()
         self.plans.begin_in_child()
 
     def _refresh(self, in_lookup: bool) -> None:
@@ -68,17 +68,17 @@ class StoreView:
                     if in_lookup:  # every held plan must be checked, which is the background's job
                         return
                     self._drop_wrong_plans()
-                self.index.note(changed)
+                self.entries.forget(changed)
                 self.plans.drop_changed(changed)
             else:
-                self.index = Index(database)
+                self.entries = EntryReader(database, most_rows=_MOST_ROWS)
                 self.plans.drop(lambda served: True)
         self._stamp, self._revision = stamp, revision
 
     def _drop_wrong_plans(self) -> None:
-        """A tiling that is cleared may take the place of any plan."""
-        before, wrong = self.index.wrong, WrongTilings(self._database)
-        self.index.wrong = wrong
+        """Drop the plans that are now wrong; or all, since a cleared tiling may replace any."""
+        before, wrong = self.entries.wrong, WrongTilings(self._database)
+        self.entries.wrong = wrong
         sound = {
             served
             for served in (self.plans.all_hits() if wrong.includes(before) else ())

@@ -33,7 +33,7 @@ _WORK_SECONDS = 0.001  # between pauses; the interpreter by itself would let a l
 _BACKLOG = 4000  # tallies at which there are no more pauses
 _TURN_WAIT_SECONDS = 0.5  # for another writer; what is not written waits for the next turn
 _REST_PER_WRITE, _LONGEST_REST_SECONDS = 20, 30.0
-_SILENT_SECONDS = 1.0  # a store that nobody can write to for longer gets a warning
+_SILENT_SECONDS = 5.0  # without any write, before a warning; a busy machine stalls one for seconds
 _ONE_OUTAGE_SECONDS = 300.0  # failures less far apart than this get one warning
 
 Bucket: TypeAlias = tuple[str, tuple[int, ...]]  # a family, and a step for each of its sizes

@@ -244,13 +244,16 @@ def untuned_plan(op: Op, target: Target, key: FunctionKey | None = None) -> Kern
     return plan_of(template, key, template.default_tiling(), "default")
 
 
-def stored_plan(op: Op, target: Target, entry: Entry, function: Function) -> KernelPlan:
-    """The plan in the stored blobs, checked again. Raises DamagedEntryError if it is unsound."""
+def stored_plan(
+    op: Op, target: Target, entry: Entry, function: Function, *, is_checked: bool = False
+) -> KernelPlan:
+    """Return the plan in the stored blobs, or raise DamagedEntryError if it is unsound."""
     template = template_for(op, target)
     if len(function.programs) != 1:
         raise DamagedEntryError("a kernel's function must hold one program")
     launch = LaunchRecord.from_bytes(function.programs[0])
-    check_launch(template, launch)
+    if not is_checked:
+        check_launch(template, launch)
     is_current = entry.baseline_key == baseline_key(op, target)
     if is_current or entry.key.timing == MEASURED:  # only a device can time another baseline
         is_default = (
