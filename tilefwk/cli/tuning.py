@@ -5,14 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from tilefwk.cli import options
+from tilefwk.cli.examples import EXAMPLES
 from tilefwk.cli.keywords import takes_flags
 from tilefwk.cli.output import progress_bar
 from tilefwk.cli.request import Request
 from tilefwk.cli.serving import print_report
 from tilefwk.tuning.options import TuneOptions, picked
 from tilefwk.workload.options import InputOptions
-
-_EXAMPLE = Path(__file__).parents[1] / "examples" / "qwen3-32b-served.yaml"
 
 
 @takes_flags(InputOptions, TuneOptions)
@@ -56,8 +55,14 @@ def tune(
 
 
 def demo(soc: options.Soc = None, direct: options.Direct = False) -> None:
-    """Tune the shipped example: three steps of Qwen3-32B, served on four chips.
+    """Check and tune the shipped example: a serve script for Qwen3-32B, with its traffic.
 
     Example: tilefwk demo --soc 910B4
     """
-    tune(_EXAMPLE, soc, direct=direct)
+    script, traffic = (_near(EXAMPLES / name) for name in ("serve.sh", "traffic.csv"))
+    tune(script, soc or "910B3", direct=direct, traffic=traffic)
+
+
+def _near(path: Path) -> Path:
+    """Return the path from the working folder if it lies within, so that commands stay short."""
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

@@ -228,13 +228,22 @@ class ServeCommand:
         return variables, {name: _flag_of(name, value) for name, value in values.items()}
 
     def spelled(self, changes: Changes) -> str:
-        """Return the changes as a user would type them."""
-        variables, flags = self.respelled(changes)
+        """Return the changes as a user would type them, with dotted keys if the user has such."""
+        dotted = {}
+        for target, value in changes.items():
+            name, dot, keys = target.partition(".")
+            spellings = [flag.spelling for flag in self.all_of(name) if flag.keys]
+            if dot and spellings and value is not None:
+                start = "-" if spellings[-1] in _SHORT else "--"
+                text = value if isinstance(value, str) else _json(value).replace(" ", "")
+                dotted[target] = f"{start}{spellings[-1]}.{keys}={shlex.quote(text)}"
+        whole = {target: value for target, value in changes.items() if target not in dotted}
+        variables, flags = self.respelled(whole)
         lines = [
             f"unset {name}" if text is None else f"export {name}={shlex.quote(text)}"
             for name, text in variables.items()
         ]
-        lines.append(" ".join(flag_text(flag) for flag in flags.values() if flag))
+        lines.append(" ".join([*map(flag_text, filter(None, flags.values())), *dotted.values()]))
         return "; ".join(filter(None, lines))
 
 

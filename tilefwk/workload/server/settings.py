@@ -27,6 +27,7 @@ LARGEST_FLAG = "max-cudagraph-capture-size"
 _SPECULATIVE = "speculative-config"
 _DEFAULT_BUDGET = 2048  # the platform reports no memory, so every chip gets the small defaults
 _DEFAULT_SEQUENCES = 256
+_USUAL_CONTEXT = 32_768  # for a config that leaves its own to the default of its class
 _SUFFIX_TREE_DEPTH = 24  # suffix decoding's default number of drafts
 _MODES_BY_LEVEL = {"0": NO_GRAPHS, "1": "PIECEWISE"}
 _SINK_KEYS = ("add_full_attention_sink_bias", "add_swa_attention_sink_bias")
@@ -205,7 +206,7 @@ def _context(command: ServeCommand, config: Config) -> int:
             problem = f"--max-model-len is {context:,}, but the model has {longest:,} positions"
             fix = f"give --max-model-len {longest}, or export VLLM_ALLOW_LONG_MAX_MODEL_LEN=1"
             raise InputError(problem, fix, command.place("max-model-len"))
-    return context or longest or _DEFAULT_BUDGET
+    return context or longest or _USUAL_CONTEXT
 
 
 def _budgets(command: ServeCommand, context: int, is_chunked: bool) -> tuple[int, int]:
