@@ -293,11 +293,12 @@ def findings_of(
 def pool_text(now: Resolved, load: Load) -> str:
     pool, server = now.pool, now.server
     tokens = "" if pool.tokens is None else f"{pool.tokens:,} tokens: "
-    guess = f" if vLLM keeps {RESERVE_BYTES // GIB} GiB for itself" * (not pool.is_stated)
+    guess = f", if vLLM keeps {RESERVE_BYTES // GIB} GiB for itself"
+    guess += " and the weights are W8A8" * now.model.deployment.w8a8
     return (
         f"The KV pool holds {tokens}{load.held_requests:,} requests of this traffic's mean "
         f"{load.mean_tokens:,} tokens, against --max-num-seqs {server.max_num_seqs}, or a largest "
-        f"context of {pool.longest:,}{guess and ','}{guess}."
+        f"context of {pool.longest:,}{guess * (not pool.is_stated)}."
     )
 
 

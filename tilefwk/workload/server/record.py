@@ -125,6 +125,8 @@ class Server:
                     f"A token takes the device {times.token_us / 1000:,.1f} ms at the mean batch "
                     f"of {run.mean_batch:,.1f}, or {with_prompts} with the prompts between"
                 )
+            if self.draft_tokens:
+                floor += f", if a step gives {run.tokens_a_step:g} tokens"
             shares = ", ".join(f"{name} {times.shares[name]:.0%}" for name in PARTS[:-1])
             yield (
                 f"{floor}: a simulated floor, with a median error of {times.error:.0%}. "

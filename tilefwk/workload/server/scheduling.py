@@ -24,6 +24,7 @@ from tilefwk.workload.server.traffic import Request
 
 ACCEPTED_SHARE = 0.5  # of the drafts. It depends on the text, which no log of lengths has
 _SAMPLES = {DECODE_STEP: 80, PROMPT_STEP: 48}
+_SHARING_SAMPLES = 3  # steps with prompts that share all kernels but attention, to keep tunes short
 _REPLAYED_STEPS = 100  # the plugin searches once in ten steps, and keeps its places between
 
 
@@ -195,7 +196,16 @@ def schedule(
     steps: dict[str, Counter[int]] = {name: Counter() for name in _SAMPLES}
     for stretch in stretches:
         steps[stretch.name][stretch.tokens] += stretch.steps
-    weights = dict(each for name in _SAMPLES for each in _sample(stretches, name))
+    weights = {
+        number: (weight, weight)
+        for number, weight in _sample(stretches, DECODE_STEP)  # whose padded sizes are few anyway
+    }
+    ranked = list(_sample(stretches, PROMPT_STEP))
+    sharing = _SHARING_SAMPLES if len(ranked) == _SAMPLES[PROMPT_STEP] else 1
+    for start in range(0, len(ranked), sharing):
+        group = dict(ranked[start : start + sharing])
+        middle = list(group)[len(group) // 2]
+        weights |= {n: (group[n], sum(group.values()) * (n == middle)) for n in group}
     again = _Scheduler(server, capacity, clients, deque(requests))  # to keep all batches is dear
     sample = sorted(_sampled_batches(again, served, weights), key=lambda each: each.step)
     return Schedule(tuple(sample), steps[DECODE_STEP], steps[PROMPT_STEP], first.preemptions)
@@ -215,7 +225,7 @@ def _sample(stretches: list[_Stretch], name: str) -> Iterator[tuple[int, int]]:
 
 
 def _sampled_batches(
-    scheduler: _Scheduler, served: ServedAttention, weights: dict[int, int]
+    scheduler: _Scheduler, served: ServedAttention, weights: dict[int, tuple[int, int]]
 ) -> Iterator[WeighedBatch]:
     """Yield the steps that have weights. The plugin's order is replayed over those before each."""
     stream = None if served.why_unordered() else OrderStream(served)
@@ -235,7 +245,8 @@ def _sampled_batches(
                 places = {ticket: at for at, ticket in enumerate(tokens)}
                 order = tuple(places[ticket] for ticket in tickets)
                 batch = Batch(q_lens, kv_lens, padded or 0)
-                yield WeighedBatch(stretch.name, batch, weights[number], order)
+                weight, rest_weight = weights[number]
+                yield WeighedBatch(stretch.name, batch, weight, order, rest_weight)
 
 
 def _lined_up(

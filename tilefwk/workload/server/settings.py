@@ -27,6 +27,7 @@ LARGEST_FLAG = "max-cudagraph-capture-size"
 _SPECULATIVE = "speculative-config"
 _DEFAULT_BUDGET = 2048  # the platform reports no memory, so every chip gets the small defaults
 _DEFAULT_SEQUENCES = 256
+_USUAL_RANKS = (1, 2, 4, 8, 16, 32)
 _USUAL_CONTEXT = 32_768  # for a config that leaves its own to the default of its class
 _SUFFIX_TREE_DEPTH = 24  # suffix decoding's default number of drafts
 _MODES_BY_LEVEL = {"0": NO_GRAPHS, "1": "PIECEWISE"}
@@ -76,10 +77,8 @@ def resolve(command: ServeCommand, config_path: Path, chip: Chip, release: Relea
             largest_captured_batch=graphs.largest_batch,
         )
         _require_of_release(command, server, architecture, release)
-        guesses_w8a8 = (
-            command.word("quantization") == "ascend"
-            and not config_path.with_name(_QUANTISED_FILE).is_file()
-            and not config.anywhere("quantization_config", "quantize")
+        guesses_w8a8 = command.word("quantization") == "ascend" and not _states_dtypes(
+            config, config_path, chip
         )
         model = served_model(config_path, chip, deployment_of(server, guesses_w8a8), document)
         pool = kv_pool(command, server, model)
@@ -89,6 +88,14 @@ def resolve(command: ServeCommand, config_path: Path, chip: Chip, release: Relea
         attention = _with_own_settings(attention_of(server, model), command, config)
     server = replace(server, kv_pool_tokens=pool.tokens, why_unordered=attention.why_unordered())
     return Resolved(command, release, server, asked, graphs, model, pool, attention)
+
+
+def _states_dtypes(config: Config, path: Path, chip: Chip) -> bool:
+    """Say whether the files give quantised dtypes. An fp8 config is that of the original."""
+    stated = config.anywhere("quantization_config", "quantize")
+    is_fp8 = isinstance(stated, dict) and stated.get("quant_method") == "fp8"
+    is_usable = bool(stated) and (not is_fp8 or chip.npu_arch == ARCH_950)
+    return is_usable or path.with_name(_QUANTISED_FILE).is_file()
 
 
 def _with_own_settings(
@@ -256,6 +263,8 @@ def _drafts(command: ServeCommand, architecture: Architecture) -> tuple[str, int
         return "", 0
     named = re.search("ngram|eagle3|eagle", str(drafter).lower())
     method = str(method or (named[0] if named else "draft_model"))
+    if not re.fullmatch(r"[a-z0-9_]+", method):
+        raise command.invalid(_SPECULATIVE, method, "name the method in lower case, such as ngram")
     usual = (
         _SUFFIX_TREE_DEPTH if method == "suffix" else architecture.draft_layers * ("mtp" in method)
     )
@@ -277,7 +286,7 @@ def _require_shared_evenly(command: ServeCommand, server: Server, model: Archite
         problem = f"a tensor-parallel size of {ranks} does not divide the {model.heads} query heads"
         if model.heads % ranks == 0:
             problem = f"{ranks} tensor-parallel ranks cannot share {model.kv_heads} KV heads evenly"
-        sizes = sorted(filter(fits, range(1, model.heads + 1)), key=lambda size: abs(size - ranks))
+        sizes = sorted(filter(fits, _USUAL_RANKS), key=lambda size: abs(size - ranks))
         fix = f"give --tensor-parallel-size {' or '.join(map(str, sorted(sizes[:2])))}"
         raise InputError(problem, fix, place)
     if server.expert_parallel and model.experts is None:

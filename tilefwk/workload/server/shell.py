@@ -24,7 +24,8 @@ Span = tuple[int, int]  # of bytes, in the script as UTF-8
 _UNKNOWN = re.compile("\ue000([0-9a-f]*)\ue001")
 _UNSET = "the variable {} is unset"
 _BLANK = "\ue002"  # where an unquoted expansion splits into words
-_INLINE_COMMENT = re.compile(rb"`#[^`\n]*`")  # a common idiom, which the grammar misreads
+# The fence around pasted code, and a comment within a command, which the grammar misreads.
+_INLINE_COMMENT = re.compile(rb"(?m)^```.*|`#[^`\n]*`")
 _ESCAPED_BLANK = re.compile(rb"[ \t]*\\[ \t]")  # a word to the shell, but none to the grammar
 _OWN_FOLDER = re.compile(r"dirname\b.*\$\{?(0|BASH_SOURCE)")
 _SHELLS = ("bash", "sh", "zsh")

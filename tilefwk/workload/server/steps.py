@@ -30,6 +30,7 @@ class WeighedBatch(NamedTuple):
     batch: Batch
     weight: int  # the steps that it stands for
     order: tuple[int, ...] | None = None  # in which the plugin serves it; None leaves it to a tune
+    rest_weight: int | None = None  # for all but attention, where fewer samples do; else `weight`
 
 
 def deployment_of(server: Server, w8a8: bool = False) -> Deployment:
@@ -94,16 +95,19 @@ def weighed_ops(
     counts: Counter[tuple[str, str]] = Counter()
     skipped: Counter[tuple[str, str]] = Counter()
     is_reached = not served.why_unordered()
-    for name, batch, weight, order in batches:
+    for name, batch, weight, order, rest_weight in batches:
         step = model.step(name, batch, prefix=f"{name} t{batch.tokens}")
         for own in _with_products(step.ops, server):
+            is_rest = rest_weight is not None and part_of(own) != "attention"
+            if not (steps := rest_weight if is_rest else weight):
+                continue
             op = _as_served(own, model, served if is_reached else None, len(batch.q_lens), order)
             ops.setdefault(key := (name, identity_text(op)), op)
-            counts[key] += weight * op.count
+            counts[key] += steps * op.count
         for each in step.skipped:
             skipped[each.op, each.reason] += weight * each.count
     launched = {identity for _, identity in ops}
-    for name, batch, weight, _ in others:
+    for name, batch, weight, *_ in others:
         for op in _with_products(model.step(name, batch, f"{name} t{batch.tokens}").ops, server):
             if isinstance(op, MatmulOp) and (identity := identity_text(op)) not in launched:
                 launched.add(identity)

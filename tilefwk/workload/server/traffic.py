@@ -53,7 +53,7 @@ def read_traffic(path: Path) -> list[Request]:
     """Return a log's requests in its order, less those that failed and so have no tokens."""
     with located(file=str(path)):
         (file := text_file(path)).require_at_most(MAX_TRAFFIC_BYTES)
-        start = re.sub(r"(?m)^\s*(#|//).*", "", file.read(10_000)).lstrip()[:1]
+        start = re.sub(r"(?m)^\s*(#|//|```).*", "", file.read(10_000)).lstrip()[:1]
         rows = _json_rows(file) if start in ("{", "[") else _csv_rows(file)
         lengths = (Request(*(_length(cell, line) for cell in cells)) for line, cells in rows)
         if not (requests := [each for each in lengths if all(each)]):
@@ -64,7 +64,10 @@ def read_traffic(path: Path) -> list[Request]:
 def _length(cell: object, line: int) -> int:
     if type(cell) is int and 0 <= cell <= MAX_SEQUENCE_TOKENS:
         return cell
-    found = _LENGTH.fullmatch(str(cell).strip())
+    text = str(cell).strip()
+    if re.fullmatch(r"\d\.?\d*[eE]\+?0?\d", text):  # as a spreadsheet may show it
+        text = f"{float(text):.0f}"
+    found = _LENGTH.fullmatch(text)
     if found and (tokens := int(re.sub(r"\D", "", found[1] or found[2]))) <= MAX_SEQUENCE_TOKENS:
         return tokens
     fix = f"give a whole number of tokens up to {MAX_SEQUENCE_TOKENS:,}, or delete the line"
@@ -95,7 +98,7 @@ def _csv_rows(file: TextFile) -> Iterator[_Row]:
     try:
         for cells in reader:
             first = next((cell.strip().lower() for cell in cells if cell.strip()), "#")
-            if first.startswith(("#", "total", "sum")) or _columns(cells[: len(titles)]):
+            if first.startswith(("#", "```", "total", "sum")) or _columns(cells[: len(titles)]):
                 continue
             line = number + reader.line_num
             if len(cells) <= max(columns) or any(map(str.strip, cells[len(titles) :])):
@@ -109,7 +112,11 @@ def _csv_rows(file: TextFile) -> Iterator[_Row]:
 
 def _json_rows(file: TextFile) -> Iterator[_Row]:
     """Yield the objects of JSON lines. They may also span lines, or stand in one list."""
-    text, decoder, between = file.read(), json.JSONDecoder(), re.compile(r"(?:[\s,[\]]|(#|//).*)*")
+    text, decoder, between = (
+        file.read(),
+        json.JSONDecoder(),
+        re.compile(r"(?:[\s,[\]]|(?:#|//|```).*)*"),
+    )
     at, line, keys, known = 0, 1, [], ()
     while (gap := between.match(text, at)) and gap.end() < len(text):
         line += text.count("\n", at, gap.end())
