@@ -250,14 +250,15 @@ def verdict_of(report: Report) -> str:
 def _gains_verdict(report: Report, totals: Sequence[Total]) -> str:
     if not totals:
         return "no kernel has a time"
-    is_waiting = report.facts.get("server") and report.missed and report.stock_gain == 1
+    # A server's orders are pinned, so its totals never look untuned.
+    is_waiting = "server" in report.facts and report.missed and report.stock_gain == 1
     if is_waiting or all(each.is_untuned for each in totals):
         return "nothing is tuned yet" if report.missed else "there is nothing to tune"
     # Measured gains lead, since they are the ones that are known.
     best = max(totals, key=lambda t: (t.stock_gain > 1 and t.timing == MEASURED, t.stock_gain))
     if best.stock_gain > 1:
         verdict = f"a stock server gains {_gain_in(best, best.stock_gain, totals)}"
-        if report.facts.get("server"):
+        if "server" in report.facts:
             verdict = f"the whole run gains {best.stock_gain:.3f}x, {best.timing}"
         verdict += f", by {' and '.join(best.stock_routes)}"
         if report.profile and report.profile.wall_clock:

@@ -68,13 +68,23 @@ def _lines_too_many(parts: Sequence[RenderableType]) -> int:
 def overview(report: Report, top: int) -> Iterator[RenderableType]:
     """Show all the advice, the wall clock, the kernels by headroom and every note."""
     yield _heading(report)
-    if report.advice:
-        yield from ("", "What to do first, by the time that it could save:")
-        yield from advice_view(report.advice, show_all=not top)
+    notes = notes_of(report)
+    if settings := [each for each in report.advice if each.topic == "settings"]:
+        yield from ("", "What to set first:", *advice_view(settings, show_all=True))
+    of_server = [note for note in notes if note.topic == "server"]
+    yield from _notes(of_server, None)
+    if others := [each for each in report.advice if each not in settings]:
+        yield from (
+            "",
+            f"What to do {'next' if settings else 'first'}, by the time that it could save:",
+        )
+        yield from advice_view(others, show_all=not top)
     yield from _wall_clock(report)
     yield ""
     yield from _table(by_headroom(report.rows), _HEADROOM_COLUMNS, top, explains=True)
-    yield from _notes(notes_of(report), _MOST_NOTE_LINES if top else None)
+    yield from _notes(
+        [note for note in notes if note not in of_server], _MOST_NOTE_LINES if top else None
+    )
     yield ""
     yield from (wrapped(total_text(report, total)) for total in report.headlines)
     yield wrapped(verdict_of(report))

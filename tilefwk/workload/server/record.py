@@ -39,6 +39,7 @@ class Run:
     decode_steps: int  # those without a prompt
     mean_batch: float  # the requests of a decode step
     tokens_a_step: float = 1  # that a decode step adds to each answer
+    lacks: tuple[str, ...] = ()  # the ops that its steps launch, but that have no time
     parts: tuple[str, ...] = field(default=(), repr=False)  # for each op, one of PARTS
 
 
@@ -127,6 +128,8 @@ class Server:
                 )
             if self.draft_tokens:
                 floor += f", if a step gives {run.tokens_a_step:g} tokens"
+            if run.lacks:
+                floor += f", without the skipped {' and '.join(run.lacks[:3])}"
             shares = ", ".join(f"{name} {times.shares[name]:.0%}" for name in PARTS[:-1])
             yield (
                 f"{floor}: a simulated floor, with a median error of {times.error:.0%}. "

@@ -24,6 +24,7 @@ from tilefwk.workload.server.traffic import Request
 
 ACCEPTED_SHARE = 0.5  # of the drafts. It depends on the text, which no log of lengths has
 _SAMPLES = {DECODE_STEP: 80, PROMPT_STEP: 48}
+_UNORDERED_SAMPLES = {DECODE_STEP: 24, PROMPT_STEP: 15}  # a time varies less than an order's gain
 _SHARING_SAMPLES = 3  # steps with prompts that share all kernels but attention, to keep tunes short
 _REPLAYED_STEPS = 100  # the plugin searches once in ten steps, and keeps its places between
 
@@ -196,11 +197,9 @@ def schedule(
     steps: dict[str, Counter[int]] = {name: Counter() for name in _SAMPLES}
     for stretch in stretches:
         steps[stretch.name][stretch.tokens] += stretch.steps
-    weights = {
-        number: (weight, weight)
-        for number, weight in _sample(stretches, DECODE_STEP)  # whose padded sizes are few anyway
-    }
-    ranked = list(_sample(stretches, PROMPT_STEP))
+    sizes = _UNORDERED_SAMPLES if served.why_unordered() else _SAMPLES
+    decodes, ranked = (list(_sample(stretches, name, size)) for name, size in sizes.items())
+    weights = {number: (weight, weight) for number, weight in decodes}
     sharing = _SHARING_SAMPLES if len(ranked) == _SAMPLES[PROMPT_STEP] else 1
     for start in range(0, len(ranked), sharing):
         group = dict(ranked[start : start + sharing])
@@ -211,10 +210,10 @@ def schedule(
     return Schedule(tuple(sample), steps[DECODE_STEP], steps[PROMPT_STEP], first.preemptions)
 
 
-def _sample(stretches: list[_Stretch], name: str) -> Iterator[tuple[int, int]]:
+def _sample(stretches: list[_Stretch], name: str, size: int) -> Iterator[tuple[int, int]]:
     """Rank steps by their work, cut them into equal strata, and yield each median with its size."""
     ranked = sorted(each for each in stretches if each.name == name)
-    total, size = sum(each.steps for each in ranked), _SAMPLES[name]
+    total = sum(each.steps for each in ranked)
     edges = sorted({total * part // size for part in range(size + 1)})
     at = passed = 0
     for start, end in pairwise(edges):

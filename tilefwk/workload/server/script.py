@@ -103,6 +103,9 @@ def read_script(path: Path, soc: str | None, options: InputOptions) -> Workload:
         decode_steps=decode_steps,
         mean_batch=decode_tokens / (1 + server.draft_tokens) / max(decode_steps, 1),
         tokens_a_step=1 + ACCEPTED_SHARE * server.draft_tokens,
+        lacks=tuple(
+            dict.fromkeys(each.op.removeprefix("draft ") for each in skipped if each.steps)
+        ),
         parts=tuple(map(part_of, ops)),
     )
     warnings = [script.release.warning, *_doubts(now)]

@@ -93,7 +93,7 @@ def weighed_ops(
     """
     ops: dict[tuple[str, str], Op] = {}
     counts: Counter[tuple[str, str]] = Counter()
-    skipped: Counter[tuple[str, str]] = Counter()
+    skipped: dict[tuple[str, str], Counter[str]] = {}
     is_reached = not served.why_unordered()
     for name, batch, weight, order, rest_weight in batches:
         step = model.step(name, batch, prefix=f"{name} t{batch.tokens}")
@@ -105,7 +105,7 @@ def weighed_ops(
             ops.setdefault(key := (name, identity_text(op)), op)
             counts[key] += steps * op.count
         for each in step.skipped:
-            skipped[each.op, each.reason] += weight * each.count
+            skipped.setdefault((each.op, each.reason), Counter())[name] += weight * each.count
     launched = {identity for _, identity in ops}
     for name, batch, weight, *_ in others:
         for op in _with_products(model.step(name, batch, f"{name} t{batch.tokens}").ops, server):
@@ -114,7 +114,10 @@ def weighed_ops(
                 ops[name, identity], counts[name, identity] = op, weight
     return (
         tuple(op.model_copy(update={"count": counts[key]}) for key, op in ops.items()),
-        (*(Skipped(op, count, 0.0, why) for (op, why), count in skipped.items()), *model.left_out),
+        (
+            *(Skipped(op, n.total(), 0.0, why, (*n,)) for (op, why), n in skipped.items()),
+            *model.left_out,
+        ),
     )
 
 
