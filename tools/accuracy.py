@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 import timings
+import whole_steps
 from matplotlib.figure import Figure
 from timings.matmul import RANKED
 
@@ -229,21 +230,26 @@ def write_table(name: str, rows: Iterator[list[object]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--reference", type=Path, default=timings.REFERENCE)
-    parser.add_argument("--only", choices=("errors", "gains"))
+    parser.add_argument("--only", choices=("errors", "gains", "steps", "runs"))
     arguments = parser.parse_args()
     reference = arguments.reference
     if not (reference / "data/timings").is_dir():
         parser.error(f"{reference} has no data/timings; give --reference")
     logging.disable(logging.WARNING)  # p01 is tuned for chips that it was not recorded on
-    if arguments.only != "gains":
+    if arguments.only in (None, "errors"):
         groups = predictions(reference)
         write_table("groups", scorer_table(groups, reference))
         write_table("fixed", fixed_table(groups, reference))
         write_table("records", record_table(groups))
         write_table("profiles", profile_table(groups, reference))
         plot(groups, PAGE.with_suffix(".png"))
-    if arguments.only != "errors":
-        write_table("gains", gain_table(reference))
+    for name, table in (
+        ("gains", gain_table),
+        ("steps", whole_steps.score_table),
+        ("runs", whole_steps.gain_table),
+    ):
+        if arguments.only in (None, name):
+            write_table(name, table(reference))
 
 
 if __name__ == "__main__":

@@ -86,10 +86,11 @@ def _write_config(reference: Path, model: str, quantisation: str, folder: Path) 
     """Write a model's config with the dtypes of one run, of which only the name is published."""
     name, changes = MODELS[model]
     config = json.loads((reference / f"data/models/configs/{name}.json").read_text()) | changes
-    for section in (config, config.get("text_config", {})):
+    is_native = "Thinking" in quantisation  # it ships in int4, as the config says
+    for section in () if is_native else (config, config.get("text_config", {})):
         section.pop("quantization_config", None)
     if words := [word for word in ("w8a8", "w4a8") if word in quantisation.lower()]:
-        experts = {"model.layers.*.mlp.experts.*.weight": words[0]}
+        experts = {f"model.layers.{layer}.mlp.experts.weight": words[0] for layer in range(100)}
         config["quantization_config"] = {"model_quant_type": "w8a8", **experts}
     path = folder / "config.json"
     path.write_text(json.dumps({key: value for key, value in config.items() if value is not None}))
@@ -138,11 +139,10 @@ def scores(reference: Path) -> list[Score]:
 
 
 def held_out(all_scores: Sequence[Score]) -> list[Score]:
-    """Scale each model's times by one factor, which is fitted to the other models of its group."""
+    """Scale each model's times by one factor, which is fitted to the rows of all other models."""
     return [
         each._replace(
-            ratio=each.ratio
-            / median(o.ratio for o in all_scores if o.group == each.group and o.model != each.model)
+            ratio=each.ratio / median(o.ratio for o in all_scores if o.model != each.model)
         )
         for each in all_scores
     ]

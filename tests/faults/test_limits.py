@@ -47,6 +47,11 @@ def aliases(_):
 PAST = {
     "MAX_PROFILE_BYTES": (lambda n: (PROFILE_HEADER * 2, n), "MiB"),
     "MAX_WORKLOAD_BYTES": (lambda n: workload(MATMUL).ljust(n), "MiB"),
+    "MAX_SCRIPT_BYTES": (lambda n: "vllm serve model".ljust(n), "MiB"),
+    "MAX_SCRIPT_STEPS": (
+        lambda n: f"for a in {'1 ' * 500}; do {'A=1; ' * (n // 1000 + 1)}done; vllm serve m",
+        "too long",
+    ),
     "MAX_WORKLOAD_VALUES": (lambda n: workload([1] * n), "values"),
     "MAX_LINE_CHARACTERS": (lambda n: PROFILE_HEADER + "x" * n, "characters"),
     "MAX_NESTING": (lambda n: "ops: " + "[" * n * 3000, "nest"),

@@ -185,7 +185,10 @@ def test_the_workload_has_the_servers_shapes_and_the_runs_counts(tmp_path):
     }
     assert {op.m for op in products if op.step == "decode"} <= {*server.capture_sizes}
     assert {op.n for op in products} == {(64 + 2 * 8) * 128 // 4}
-    assert sum(op.count for op in products if op.step != "start-up") >= 64 * server.run.steps
+    launches = [
+        op.count for op in workload.ops if op.name.endswith("qkv_proj") and op.step != "start-up"
+    ]
+    assert sum(launches) == (64 + 2) * server.run.steps  # a layer for each draft token
     decodes = [op for op in workload.ops if op.kind == "attention" and op.step == "decode"]
     assert {op.q_lens for op in decodes} == {3, 1}  # the drafts are checked, and then made
 

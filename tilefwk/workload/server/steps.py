@@ -102,7 +102,8 @@ def weighed_ops(
             if not (steps := rest_weight if is_rest else weight):
                 continue
             op = _as_served(own, model, served if is_reached else None, len(batch.q_lens), order)
-            ops.setdefault(key := (name, identity_text(op)), op)
+            if steps * op.count > counts[key := (name, identity_text(op))]:
+                ops[key] = op  # equal ops take the name of the commonest
             counts[key] += steps * op.count
         for each in step.skipped:
             skipped.setdefault((each.op, each.reason), Counter())[name] += weight * each.count
