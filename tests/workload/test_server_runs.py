@@ -11,7 +11,7 @@ import pytest
 import tilefwk
 from support.cli import only_line, run, run_json
 from support.reference import shared
-from support.scripts import EXPERTS, resolved, write_script, write_traffic
+from support.scripts import EXPERTS, QWEN, resolved, write_script, write_traffic
 from tilefwk.base.errors import InputError
 from tilefwk.workload.server import scheduling
 from tilefwk.workload.server.findings import Load, findings_of
@@ -290,3 +290,26 @@ def test_a_workload_that_mentions_the_command_is_no_script(tmp_path, caplog):
     path.write_text("# for vllm serve\nsoc: 910B3\nops: []")
     assert tilefwk.load(path, clients=3).server is None
     assert "--clients has no effect" in caplog.text
+
+
+def test_a_schedule_tunes_a_script_with_its_options_from_any_folder(tmp_path):
+    tiny = QWEN | {"num_hidden_layers": 1}
+    write_script(
+        tmp_path, "vllm serve Qwen/Absent --max-num-seqs 1 --max-num-batched-tokens 8", tiny
+    )
+    write_traffic(tmp_path, [(8, 3)])
+    add = (
+        "schedule",
+        "add",
+        "night",
+        "tune",
+        "serve.sh",
+        "--every=1d",
+        "--trials=0",
+        "--clients=2",
+    )
+    assert "--model" in only_line(run(*add, cwd=tmp_path, code=2).stderr)
+    run(*add, "--model=model", "--traffic=traffic.csv", "--release=0.35", cwd=tmp_path)
+    (row,) = run_json("schedule", "run", "night", "--direct")["rows"]
+    assert (row["file"], row["change"]) == ("serve.sh", "new")
+    assert row["searched"] > 0

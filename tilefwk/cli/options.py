@@ -17,10 +17,6 @@ Soc = Annotated[
     str | None,
     typer.Option(metavar="NAME|FILE.ini", help="The chip, such as 910B4; overrides the file's."),
 ]
-KvLens = Annotated[
-    str | None,
-    typer.Option(metavar="N[,N...]", help="KV lengths for a profile's paged attention rows."),
-]
 Kernel = Annotated[
     str | None,
     typer.Option(metavar="NAME|INDEX|HASH", help="One kernel; `tilefwk explain` lists them."),

@@ -14,7 +14,7 @@ from tilefwk.cli.keywords import takes_flags
 from tilefwk.cli.options import described
 from tilefwk.cli.output import moment_text, print_json, show
 from tilefwk.tuning.options import MeasureOptions, SearchOptions, picked
-from tilefwk.workload.options import is_recording
+from tilefwk.workload.options import InputOptions, from_anywhere, is_recording
 
 if TYPE_CHECKING:
     from tilefwk.schedules.definitions import Job
@@ -37,7 +37,7 @@ _SEARCHING = {
 }
 # What each job takes beside its trigger.
 _JOB_OPTIONS = {
-    "tune": {*_SEARCHING, "INPUT", "kv_lens", "set"},
+    "tune": {*_SEARCHING, *InputOptions.__annotations__, "INPUT", "set"},
     "misses": {*_SEARCHING, "budget", "module"},
     "verify": set(),
     "retention": {"keep"},
@@ -47,7 +47,7 @@ _NOT_SERVED = "Nothing fires until `tilefwk serve` runs."
 
 
 @app.command()
-@takes_flags(SearchOptions, MeasureOptions)
+@takes_flags(InputOptions, SearchOptions, MeasureOptions)
 def add(
     name: Name,
     job: Annotated[str, typer.Argument(metavar="JOB", help="tune, misses, verify or retention.")],
@@ -62,7 +62,6 @@ def add(
     ] = None,
     timezone: Annotated[str | None, described("ZONE", "Of --cron; else this machine's.")] = None,
     soc: options.Soc = None,
-    kv_lens: options.KvLens = None,
     assignments: options.Set = None,
     calibration: options.Calibration = None,
     toolchain: options.Toolchain = None,
@@ -90,7 +89,6 @@ def add(
     own = {
         "INPUT": path,
         "soc": soc,
-        "kv_lens": kv_lens,
         "set": assignments or None,
         "calibration": calibration,
         "toolchain": toolchain,
@@ -188,6 +186,7 @@ def _job(kind: str, given: dict[str, Any]) -> "Job":
     from tilefwk.schedules.triggers import parse_duration
     from tilefwk.tuning.device.budget import require_budget
     from tilefwk.tuning.device.settings import ADD_MEASURING
+    from tilefwk.workload import load
     from tilefwk.workload.profile.reader import kv_lens_text
 
     if kind not in _JOB_OPTIONS:
@@ -221,12 +220,20 @@ def _job(kind: str, given: dict[str, Any]) -> "Job":
             search |= {"modules": modules, "folder": str(Path.cwd())}
         job = MissesJob(budget_seconds=parse_duration(budget, "--budget"), **search)
     else:
+        inputs = picked(given, InputOptions)
         job = TuneJob(
             path=_input_path(given.get("INPUT")),
             kv_lens=kv_lens_text(given["kv_lens"]) if "kv_lens" in given else None,
+            inputs={
+                name: text if name != "clients" else inputs[name]
+                for name, text in from_anywhere(inputs).items()
+                if name != "kv_lens"
+            },
             settings=options.settings_from(given.get("set")),
             **search,
         )
+        if job.inputs and Path(job.path).is_file():  # a wrong one fails now, and not at night
+            load(job.path, job.soc, **job.input_options)
     if measuring := job.measuring():  # a missing command or device fails now
         require_budget(measuring)
     setup_of(job)

@@ -8,7 +8,7 @@ import re
 import time
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 from filelock import FileLock
 from pydantic import BaseModel, Field, ValidationError
@@ -52,7 +52,12 @@ class TuneJob(SearchingJob, frozen=True):
     kind: Literal["tune"] = "tune"
     path: str  # absolute
     kv_lens: str | None = None
+    inputs: dict[str, str | int] = {}  # the other options of `load`, for a serve script
     settings: dict[str, object] = {}
+
+    @property
+    def input_options(self) -> dict[str, Any]:
+        return {"kv_lens": self.kv_lens, **self.inputs}
 
 
 class MissesJob(SearchingJob, frozen=True):

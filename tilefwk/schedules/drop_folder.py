@@ -58,7 +58,7 @@ def tune_inputs(
     for path in _inputs(Path(job.path)):
         try:
             # Even an untouched file is read again, since the store or the model may have changed.
-            workload, last = load(path, job.soc, kv_lens=job.kv_lens), before.get(path.name)
+            workload, last = load(path, job.soc, **job.input_options), before.get(path.name)
             target = setup.target(workload.chip)
             if measuring and measuring.installation:
                 target = measuring.installation.target(target)

@@ -11,7 +11,7 @@ PROMPT_STEP = "prefill"  # it holds a prompt, beside any decodes
 CAPTURE_STEP = "start-up"  # the shapes that a server can launch, but that its run lacks
 
 PARTS = ("attention", "matmuls", "collectives", "other")
-STEP_ERROR = 0.2  # the median error of a whole step, from docs/accuracy.md
+STEP_ERROR = 0.19  # the median error of a whole step, from docs/accuracy.md
 
 Changes = Mapping[str, Any]
 """New values by flag without its dashes, by `flag.key.key`, or by VARIABLE. None removes one."""
