@@ -15,8 +15,8 @@ from support.template_contract import (
 from tilefwk.base.hardware import find_chip
 from tilefwk.cache.args_binding import bind_launch
 from tilefwk.kinds import protocols
-from tilefwk.kinds.listed import ListedSpace
 from tilefwk.kinds.pinning import pinned_tiling
+from tilefwk.kinds.protocols import ListedSpace
 from tilefwk.kinds.registry import composition_of, kind_names, parse_op, template_for
 from tilefwk.kinds.target import Target
 from tilefwk.space import TilingSpace, as_tiling

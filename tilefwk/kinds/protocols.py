@@ -1,29 +1,35 @@
-"""What a template may offer beyond its core. It inherits those that it has, and callers ask.
+"""What a kind may offer beyond its core. A template inherits those that it has, and callers ask.
 
 `space.TilingSpace` is one more: a space that the two PGO algorithms can walk.
 """
 
 import logging
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilefwk.base.arithmetic import Floats, Integers
+from tilefwk.base.dtypes import is_float
+from tilefwk.cache.blobs import CacheValue
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.kinds.bank_file import BankRecord
 from tilefwk.kinds.languages import TileSetting
-from tilefwk.kinds.record import Tensor
+from tilefwk.kinds.record import Op, Tensor
 from tilefwk.kinds.template import OpT, Template
 from tilefwk.sim.constants import Constants
 from tilefwk.sim.engine import simulate
 from tilefwk.sim.program import Program, Simulation
-from tilefwk.space import Candidates, Tiling, as_candidates
+from tilefwk.sim.scheduler import Schedule
+from tilefwk.space import Candidates, Tiling, TilingFields, as_candidates
 
 Array: TypeAlias = NDArray[Any]
+
+_TOLERANCE = 1e-6  # both sides compute in float64, and differ only in the order of their sums
 
 log = logging.getLogger(__name__)
 
@@ -161,6 +167,14 @@ class UserSpace(Template[OpT]):
         """The default tiling, then those that stand in for it if it does not run."""
 
 
+class ListedSpace(Template[OpT]):
+    """A space that is the user's own list of configs, such as a Triton kernel's."""
+
+    @abstractmethod
+    def listed(self) -> list[tuple[TilingFields, str | None]]:
+        """Every config in the user's order, each with the reason if it is never tried."""
+
+
 class PyptoForm(Template[OpT]):
     @abstractmethod
     def pypto_setting(self, tiling: Tiling) -> TileSetting: ...
@@ -217,6 +231,55 @@ class BankForm(Template[OpT]):
     @abstractmethod
     def canary(self) -> Tiling:
         """A safe tiling so slow that a run shows whether the operator has read its record."""
+
+
+class Composition(Protocol):
+    """One op's children on one target. Each child is an ordinary op, tuned and stored alone."""
+
+    @property
+    def kernels(self) -> tuple[Op, ...]:
+        """One for each task."""
+
+    @property
+    def dependencies(self) -> tuple[tuple[int, ...], ...]:
+        """For each task, the earlier ones that it waits for."""
+
+    @property
+    def fusion_passes(self) -> frozenset[str]:
+        """The words of `--autofuse_enable_pass` that it needs beyond those of its kernels."""
+
+    def references(self) -> Mapping[str, "Composition"]:
+        """Other ways to run the op, by name, as yardsticks."""
+
+    def blobs(self, child_hashes: Sequence[str]) -> CacheValue:
+        """The function that calls a child for each task."""
+
+    def schedule(self, blobs: CacheValue, simulations: Mapping[str, Simulation]) -> Schedule:
+        """When each task runs, given the children's simulations by hash."""
+
+    def execute(self, blobs: CacheValue, launches: Mapping[str, LaunchRecord]) -> None:
+        """Raises DamagedEntryError if NumPy gives wrong numbers, and InputError if too large."""
+
+
+@dataclass(frozen=True)
+class TorchCall:
+    """The call through which torch runs an op's stock operator, for `tune --on-device`."""
+
+    form: Literal["product", "attention", "function"]  # the harness has a way to run each
+    arguments: dict[str, Any]  # JSON values, which that way takes as keywords
+    op: Op  # what torch then runs: never a kernel that AutoFuse compiles
+
+
+def sample(tensor: Tensor, random: np.random.Generator) -> Array:
+    """Return an input for the runs of an `Executable`."""
+    if is_float(tensor.dtype):
+        return random.standard_normal(tensor.shape)
+    return np.asarray(random.integers(0, 2 if tensor.dtype == "bool" else 100, tensor.shape), float)
+
+
+def agree(computed: Array, expected: Array) -> bool:
+    """Compare a tiled run with an untiled one. An element never written is NaN, and differs."""
+    return np.allclose(computed.ravel(), expected.ravel(), _TOLERANCE, _TOLERANCE)
 
 
 @cache

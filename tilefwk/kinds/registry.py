@@ -10,13 +10,11 @@ from typing import Any, NamedTuple
 
 from tilefwk.base.errors import InputError, located, suggest
 from tilefwk.kinds.bank_file import BankRecord
-from tilefwk.kinds.composition import Composition
 from tilefwk.kinds.profiled import ProfiledKernel
-from tilefwk.kinds.protocols import AutofuseTiled, Modelled
+from tilefwk.kinds.protocols import AutofuseTiled, Composition, Modelled, TorchCall
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.target import Target
 from tilefwk.kinds.template import Template
-from tilefwk.kinds.torch_call import TorchCall
 from tilefwk.sim.constants import Constants, CostModel
 
 ENTRY_POINT_GROUP = "tilefwk.kinds"

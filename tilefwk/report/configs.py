@@ -10,7 +10,7 @@ from rich.table import Table
 from tilefwk.base.errors import DamagedEntryError, InputError
 from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import MEASURED, canonical_json
-from tilefwk.kinds.listed import ListedSpace
+from tilefwk.kinds.protocols import ListedSpace
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.registry import template_for
 from tilefwk.kinds.target import Target

@@ -3,7 +3,7 @@
 from tilefwk.base.errors import InputError
 from tilefwk.kinds.attention.record import AttentionOp
 from tilefwk.kinds.batches import SparseMode
-from tilefwk.kinds.torch_call import TorchCall
+from tilefwk.kinds.protocols import TorchCall
 
 _PASSED = ("dtype", "q_heads", "kv_heads", "head_dim", "page_size", "sparse_mode")
 _PAGE_UNIT, _LARGEST_PAGE, _LONGEST_TOKEN = 16, 512, 65_535  # torch_npu's limits for 16-bit pages

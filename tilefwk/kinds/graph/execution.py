@@ -12,8 +12,7 @@ from tilefwk.cache.launch import LaunchRecord
 from tilefwk.kinds.graph.dataflow import Buffer, reachable, reversed_edges
 from tilefwk.kinds.graph.kernels import KernelGraph, fuse, unfused
 from tilefwk.kinds.graph.record import Graph
-from tilefwk.kinds.proof import agree, sample
-from tilefwk.kinds.protocols import Array, Executable
+from tilefwk.kinds.protocols import Array, Executable, agree, sample
 from tilefwk.kinds.registry import template_for
 from tilefwk.kinds.target import Target
 

@@ -2,7 +2,7 @@
 
 from tilefwk.base.errors import InputError
 from tilefwk.kinds.matmul.record import MatmulOp
-from tilefwk.kinds.torch_call import TorchCall
+from tilefwk.kinds.protocols import TorchCall
 
 _PASSED = ("m", "n", "k", "trans_a", "trans_b", "bias", "weight_format")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilefwk.kinds.listed import ListedSpace
+from tilefwk.kinds.protocols import ListedSpace
 from tilefwk.kinds.template import Apply, Baseline
 from tilefwk.kinds.triton.record import INTERPRETER, TritonOp
 from tilefwk.space import Candidates, Check, Parameter, Tiling, TilingFields

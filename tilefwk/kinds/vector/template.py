@@ -11,8 +11,7 @@ from tilefwk.base.hardware import Chip
 from tilefwk.base.limits import MAX_BLOCKS
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.kinds.languages import TileSetting
-from tilefwk.kinds.proof import sample
-from tilefwk.kinds.protocols import Array, AutofuseTiled, Executable, PyptoForm, TritonForm
+from tilefwk.kinds.protocols import Array, AutofuseTiled, Executable, PyptoForm, TritonForm, sample
 from tilefwk.kinds.record import Tensor
 from tilefwk.kinds.target import Target
 from tilefwk.kinds.template import Apply, Baseline

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from tilefwk.base.errors import InputError
-from tilefwk.kinds.torch_call import TorchCall
+from tilefwk.kinds.protocols import TorchCall
 from tilefwk.kinds.vector.record import VectorOp
 from tilefwk.kinds.vector.shapes import infer
 from tilefwk.kinds.vector.table import FUSED

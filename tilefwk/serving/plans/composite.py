@@ -10,7 +10,7 @@ from tilefwk.base.errors import DamagedEntryError
 from tilefwk.cache.blobs import CacheValue
 from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import SIMULATED, FunctionKey
-from tilefwk.kinds.composition import Composition
+from tilefwk.kinds.protocols import Composition
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.registry import composition_of
 from tilefwk.kinds.target import Target

@@ -10,8 +10,7 @@ from tilefwk.base.errors import InputError
 from tilefwk.base.limits import MAX_EXECUTED_ELEMENTS, MAX_EXECUTED_US
 from tilefwk.cache.args_binding import bind_launch
 from tilefwk.cache.launch import LaunchRecord
-from tilefwk.kinds.proof import agree
-from tilefwk.kinds.protocols import Executable
+from tilefwk.kinds.protocols import Executable, agree
 
 MATCHES, DIFFERS, TOO_LARGE = "matches", "differs", "too large"
 NO_REFERENCE = "no reference"
