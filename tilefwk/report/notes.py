@@ -9,7 +9,14 @@ from dataclasses import dataclass
 
 from tilefwk.cache.key import MEASURED
 from tilefwk.kinds.registry import kind_named
-from tilefwk.report.text import counted, range_text, stored_gain_text, tiling_text, time_text
+from tilefwk.report.text import (
+    counted,
+    long_time_text,
+    range_text,
+    stored_gain_text,
+    tiling_text,
+    time_text,
+)
 from tilefwk.serving.plans.gains import gain_of
 from tilefwk.serving.plans.kernel import UNCHANGED
 from tilefwk.serving.plans.results import FACTS, DeviceUse, KernelResult, Report, Total
@@ -228,7 +235,7 @@ def lacks_text(report: Report, total: Total) -> str:
 def total_text(report: Report, total: Total) -> str:
     """Describe a total, and lead with what stock software gets."""
     heading = f"{f'Step {total.name[:60]}' if total.name else 'Total'}, {total.timing}"
-    default = f"{time_text(total.default_us)} us by default{lacks_text(report, total)}"
+    default = f"{long_time_text(total.default_us)} by default{lacks_text(report, total)}"
     if total.is_untuned:
         return f"{heading}: {default}."
     gains = f"{total_gain_text(total.stock_gain)} stock"
