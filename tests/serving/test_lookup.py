@@ -1,3 +1,4 @@
+import random
 import subprocess
 import sys
 import time
@@ -7,6 +8,7 @@ from sqlalchemy import select
 
 import tilefwk
 from support.cli import ATTENTION, MATMUL, write_ops
+from tilefwk.kinds.attention.planner import Planner
 from tilefwk.serving import usage
 from tilefwk.storage import usage as stored_usage
 from tilefwk.storage.database import Database
@@ -166,3 +168,23 @@ print(threads, launch(0) == first)
     command = [sys.executable, "-P", "-c", program]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.stdout.strip() == "{False} True", done.stderr
+
+
+def test_an_offer_that_all_like_shapes_agree_on_is_served_untimed(tmp_path, monkeypatch):
+    draw = random.Random(0)
+    heads = {"kind": "attention", "q_heads": 16, "kv_heads": 4, "head_dim": 128, "page_size": 128}
+
+    def batch(count=64):
+        return heads | {"q_lens": 1, "kv_lens": [draw.randint(64, 300) for _ in range(count)]}
+
+    tune(tmp_path, *(batch() for _ in range(16)))
+    timed, time_us = [], Planner.time_us
+    monkeypatch.setattr(Planner, "time_us", lambda *each: timed.append(1) or time_us(*each))
+    with tilefwk.open_cache(read_only=True) as cache:
+        plans = [cache.lookup(tilefwk.make_op(**batch()), SOC) for _ in range(8)]
+        assert not timed
+        cache.lookup(tilefwk.make_op(**batch(200)), SOC)
+        assert timed
+    for plan in plans:
+        assert plan.template.faults(plan.launch) == []
+        assert plan.default_us - plan.time_us > plan.saved_us / 2 > 0

@@ -62,6 +62,10 @@ class Template(Space, Generic[OpT]):
         """A neighbour's parameters, made to suit this shape. The caller checks the result."""
         return self.complete(given)
 
+    def sure_offer(self, given: Mapping[str, int]) -> Tiling | None:
+        """Adapt a winner, if that is legal and keeps its gain on any like shape; else give None."""
+        return None
+
     def quick_tiling(self) -> tuple[Tiling, float] | None:
         """For a miss: the best legal tiling without a search, and the microseconds that it saves.
 

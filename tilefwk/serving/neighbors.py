@@ -25,6 +25,7 @@ _SORTED_WHOLE = 128
 _MOST_OFFERS = 16
 # Timing an offer takes the host about 50 us. Where no neighbour saved this much, one is enough.
 _SMALL_SAVING_US = 3.0
+_LIKE_SIZES = 1.0  # the sum of their logarithms' differences
 _LEAST_GAIN = 1.005  # below it, the two forms of the model may disagree on which is faster
 
 # Its hash, tiling as JSON, time_us and default_us. The garbage collector passes over such tuples.
@@ -56,8 +57,8 @@ class Family:
     def __len__(self) -> int:
         return len(self._relatives)
 
-    def nearest(self, sizes: Sequence[float]) -> list[Relative]:
-        """Of equally near ones, the newer comes first."""
+    def nearest(self, sizes: Sequence[float]) -> tuple[list[Relative], float]:
+        """Gives the nearest relatives, and the last one's distance. Newer ones win ties."""
         differences = self._log_sizes - np.log1p(sizes)[:, None]
         distances = np.add.reduce(np.abs(differences, out=differences))
         if len(distances) <= _SORTED_WHOLE:
@@ -66,7 +67,8 @@ class Family:
             farthest = np.partition(distances, _RELATIVES_LOOKED_AT)[_RELATIVES_LOOKED_AT]
             (near,) = (distances <= farthest).nonzero()
             order = near[distances[near].argsort(kind="stable")]
-        return [self._relatives[index] for index in order[:_RELATIVES_LOOKED_AT].tolist()]
+        chosen = order[:_RELATIVES_LOOKED_AT].tolist()
+        return [self._relatives[index] for index in chosen], distances[chosen[-1]]
 
     def values(self, template: Template[Any], tiling_json: str) -> dict[str, int]:
         """Decoded once, but for a user's own kernel, whose relatives may have other choices."""
@@ -83,14 +85,18 @@ def borrowed_plan(template: Template[Any], key: FunctionKey, family: Family) -> 
     if not (family.has_winners if is_modelled else len(family)):
         return DeferredPlan(template, key, default)
     own_hash = key.hash  # if it has a row, that is damaged
-    relatives = [each for each in family.nearest(template.op.sizes()) if each[0] != own_hash]
+    nearby, distance = family.nearest(template.op.sizes())
+    relatives = [each for each in nearby if each[0] != own_hash]
     if not isinstance(template, Modelled):  # nothing ranks the offers: the nearest legal one stands
         offers = _offers(template, family, relatives)
         nearest = next((each for each in offers if not template.violations(each)), None)
         return plan_of(template, key, nearest or default, "neighbor" if nearest else "default")
     winners = list(filter(_is_winner, relatives))
-    saving_us = max([default_us - time_us for _, _, time_us, default_us in winners], default=0.0)
-    worth_timing = 1 if saving_us < _SMALL_SAVING_US else _MOST_OFFERS
+    savings_us = [default_us - time_us for _, _, time_us, default_us in winners]
+    is_surrounded = len(winners) == _RELATIVES_LOOKED_AT and distance < _LIKE_SIZES
+    if is_surrounded and (agreed := _agreed_offer(template, family, winners)):
+        return DeferredPlan(template, key, agreed, min(savings_us))
+    worth_timing = 1 if max(savings_us, default=0.0) < _SMALL_SAVING_US else _MOST_OFFERS
     tilings = {default: None}
     for tiling in _offers(template, family, winners):
         tilings[tiling] = None
@@ -111,6 +117,17 @@ _NONE: tuple[float, list[int]] = (math.inf, [])
 
 def _is_winner(relative: Relative) -> bool:
     return relative[2] * _LEAST_GAIN < relative[3]
+
+
+def _agreed_offer(
+    template: Template[Any], family: Family, relatives: Sequence[Relative]
+) -> Tiling | None:
+    """Gives the tiling that all these carry over to this shape, which then needs no timing."""
+    with suppress(InputError, ValueError, TypeError, AttributeError):
+        texts = {tiling_json for _, tiling_json, _, _ in relatives}
+        offer, *others = {template.sure_offer(family.values(template, text)) for text in texts}
+        return None if others else offer
+    return None
 
 
 def _offers(

@@ -47,6 +47,7 @@ _HEIGHTS = (16, 32, 64, 96, 128, 192, 256, 384, 512)
 _WIDTHS = (128, 256, 384, 512, 768, 1024, 2048, 4096, 8192)
 _SEARCHED_ROWS = 2**16  # lower rows than this allows are not searched: they never win there
 _FEW_CANDIDATES = 8  # up to here, plain Python checks them sooner than NumPy
+_HEADS_A_CORE = 4  # with fewer, the best partition may lose to the vendor's by a percent
 _ROWS_PER_SEARCH = 4_000_000
 _LEAST_EVALUATIONS, _MOST_EVALUATIONS = 24, 400
 
@@ -109,6 +110,16 @@ class AttentionTemplate(Modelled[AttentionOp], Executable[AttentionOp], TilingSp
         height = min(height, round_up(max(shape.s1 * self.op.group, 1), 16))
         width = min(width, round_up(shape.s2 + self.op.prefix, self.op.page_size or 128))
         return self._tiling(Settings(height, width, shape.cores, TIMED, self._default.fd_slice))
+
+    def sure_offer(self, given: Mapping[str, int]) -> Tiling | None:
+        """Carry over a gain that came from dealing blocks by their times to well-filled cores."""
+        shape = self.shape
+        if (given.get("policy"), given.get("cores")) != (TIMED, shape.cores):
+            return None
+        settings = Settings(*(tiling := self.adapt(given)))
+        is_filled = shape.problem.head_count >= _HEADS_A_CORE * shape.cores
+        has_room = settings.cores * settings.fd_slice <= shape.merge_rows  # for any merge
+        return tiling if is_filled and has_room and shape.allows(settings) else None
 
     # The space
 
