@@ -9,7 +9,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from sqlalchemy import ColumnElement, Connection, delete, insert, select, update
@@ -117,7 +117,8 @@ class Period:
         with suppress(LookupError, TypeError, ValueError):
             period = cls(decode_tokens=Counter(dict(fields["decode_tokens"])))
             for name, sums, bins in fields["classes"]:
-                period.classes[StepClass(*name)].add(StepTotals(*[*sums, Counter(dict(bins))]))
+                totals = replace(StepTotals(*sums), time_bins=Counter(dict(bins)))
+                period.classes[StepClass(*name)].add(totals)
             return period
         return cls()
 

@@ -14,6 +14,8 @@ from support import cli
 from support.vllm_engine import install_metadata
 from support.vllm_server import Server, environment, requests, tiny_model
 from tilefwk.integrations.vllm.trial import share_saved
+from tilefwk.storage.database import Database
+from tilefwk.storage.recordings import Period, read_periods, read_servers
 
 LOAD = requests(48)
 FLAGS = "--no-enable-prefix-caching", "--served-model-name", "tiny"
@@ -54,6 +56,20 @@ def probed(folder, mode, *flags, model="llama", release="0.23.0", **variables):
     model, log = tiny_model(model), folder / "log"
     with Server(model, log, *FLAGS, *flags, release=release, **own | variables) as server:
         yield server
+        if (folder / "steps.jsonl").exists():
+            await_recording("steps", len((folder / "steps.jsonl").read_text().splitlines()))
+
+
+def await_recording(figure, least):
+    """vLLM kills its engine when it stops, so the background must have written by then."""
+    deadline = time.monotonic() + 60
+    while time.monotonic() < deadline:
+        with Database(read_only=True) as database:
+            keys = [each.key for each in read_servers(database)]
+            periods = [each for key in keys for each in read_periods(database, key).values()]
+        if getattr(Period.of(periods).totals(), figure) >= least:
+            return
+        time.sleep(0.2)
 
 
 def steps_in(folder, mode):
@@ -110,9 +126,10 @@ def test_forced_swaps_change_no_answer_of_a_hybrid(tmp_path, plain_answers):
 
 def test_forced_swaps_change_no_answer_with_drafts(tmp_path, plain_answers):
     drafts = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1}
+    answers, _ = plain_answers()
     flags = "--speculative-config", json.dumps(drafts | {"prompt_lookup_max": 2})
     with probed(tmp_path, "shuffle", *flags) as server:
-        assert server.replay(LOAD) == plain_answers()[0]
+        assert server.replay(LOAD) == answers
     assert_swaps_were_forced(tmp_path)
     recording = explained()["recording"]
     assert 0 < recording["accepted_drafts"] < recording["drafts"]
@@ -120,24 +137,29 @@ def test_forced_swaps_change_no_answer_with_drafts(tmp_path, plain_answers):
 
 def test_one_rank_without_the_plugin_keeps_the_order_off(tmp_path, plain_answers):
     """This server also spawns its processes, as users' do."""
+    answers, _ = plain_answers()
     variables = {"STAND_IN_RANK_WITHOUT_PLUGIN": "1", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
     with probed(tmp_path, "shuffle", *RANKS["tensor"], **variables) as server:
-        assert server.replay(LOAD) == plain_answers()[0]
+        assert server.replay(LOAD) == answers
     assert server.log.read_text().count("rank 1 cannot follow an order") == 1
     assert explained()["recording"]["steps"] > 0
 
 
 def test_these_tests_would_notice_ranks_that_differ(tmp_path, plain_answers):
+    answers, _ = plain_answers()
     variables = {"STAND_IN_RANK_THAT_IGNORES_ORDERS": "1"}
     with probed(tmp_path, "shuffle", *RANKS["tensor"], **variables) as server:
-        pairs = zip(server.replay(LOAD), plain_answers()[0], strict=True)
+        pairs = zip(server.replay(LOAD), answers, strict=True)
         assert sum(ours == plain for ours, plain in pairs) < len(LOAD) / 2
 
 
 def test_recording_needs_no_vllm_ascend_and_changes_no_answer(tmp_path, plain_answers):
+    tokens = sum(len(prompt) + output - 1 for prompt, output in LOAD)
+    answers, _ = plain_answers()
     with Server(tiny_model(), tmp_path / "log", *FLAGS, TILEFWK_RECORD="1") as server:
-        assert server.replay(LOAD) == plain_answers()[0]
-    assert explained()["recording"]["tokens"] == sum(len(p) + output - 1 for p, output in LOAD)
+        assert server.replay(LOAD) == answers
+        await_recording("tokens", tokens)
+    assert explained()["recording"]["tokens"] == tokens
 
 
 @pytest.mark.parametrize("clients", [16, 256])
@@ -159,7 +181,6 @@ def run_trial(folder, pairs, **variables):
     variables |= {"TILEFWK_ORDER": "auto", "STAND_IN_PAIRS": str(pairs)}
     with probed(folder, "order", **variables) as server:
         server.replay(requests(int(4.6 * pairs), (60, 200)))
-        time.sleep(3)
     rows = dict.fromkeys(
         tuple(r) for step in steps_in(folder, "order") for r in step.get("row", ())
     )
@@ -175,8 +196,9 @@ def test_a_planted_gain_is_found_and_outlasts_a_restart(tmp_path):
     assert verdict["gain"] == pytest.approx(1.03, abs=0.015)
     (again := tmp_path / "again").mkdir()
     with probed(again, "order", TILEFWK_ORDER="auto") as server:
+        before = explained()["recording"]["steps"]
         server.replay(LOAD)
-        time.sleep(3)
+        await_recording("steps", before + 1)  # with its first write, it has read the verdict
         (again / "mode").write_text("shuffle")
         server.replay(LOAD)
     assert_swaps_were_forced(again)

@@ -88,10 +88,16 @@ class Server:
                 stderr=output,
                 start_new_session=True,
             )
+        try:
+            self._await_start()
+        except BaseException:  # also on Ctrl-C, which does not reach another session
+            self.stop()
+            raise
+
+    def _await_start(self):
         deadline = time.monotonic() + _LONGEST_START_SECONDS
         while not self.is_healthy():
             if self.process.poll() is not None or time.monotonic() > deadline:
-                self.stop()
                 raise RuntimeError(f"vLLM did not start:\n{self.log.read_text()[-6000:]}")
             time.sleep(0.2)
 

@@ -65,6 +65,7 @@ def steps_over_time(periods: Sequence[Fields]) -> Fields:
     load = _trace("scatter", "requests a step", _GREY, x=moments, yaxis="y2", mode="lines+markers")
     load |= {"y": [round(each["mean_requests"], 1) for each in periods], "line": {"dash": "dot"}}
     right = {"overlaying": "y", "side": "right", "showgrid": False, "rangemode": "tozero"}
+    right["tickmode"] = "auto"
     figure = _figure([*lines, load], "UTC", "ms, measured", hovermode="x unified", yaxis2=right)
     figure["layout"]["yaxis"]["rangemode"] = "tozero"
     return figure

@@ -2,7 +2,6 @@
 
 import threading
 import time
-from dataclasses import asdict
 
 from cachetools import LRUCache, cached
 from fastapi import HTTPException
@@ -38,7 +37,7 @@ def server_fields(database: Database, key: str) -> Fields:
         "recording": measured.recording.to_json(),
         "regression": measured.recording.regression,
         "trial_text": measured.recording.trial_text,
-        "advice": [asdict(each) for each in _advice(measured)],
+        "advice": _advice(measured),
         "commands": [command_line(verb, name) for verb in ("explain", "tune") if is_newest],
         "over_time": [
             {

@@ -56,7 +56,7 @@ def report_from(workload: Workload, results: Sequence[KernelResult]) -> Report:
     facts = {name: getattr(workload, name) for name in FACTS}
     if "server" in facts and workload.server:
         facts["server"] = workload.server.timed([(each.step, each.total_us) for each in results])
-    if "recording" in facts and workload.recording:
+    if workload.recording:
         facts["recording"] = workload.recording.timed([each.total_us for each in results])
     by_stake = sorted(
         results, key=lambda each: each.total_us - each.count * (each.measured_us or 0)

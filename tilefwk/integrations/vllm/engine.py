@@ -60,7 +60,7 @@ class Engine:
     ) -> None:
         config, self._scheduler = core.vllm_config, core.scheduler
         self._recorder, self._decode_q = recorder, 1 + draft_tokens(config)
-        self._stream = served and OrderStream(served)
+        self._stream = OrderStream(served) if served else None
         self._has_older_runner = bool(served and served.has_older_runner)
         self._stock = Lineup({}, [], 0)  # what the older runner would hold without us
         self._auto = None
@@ -71,7 +71,9 @@ class Engine:
         self._schedule = self._scheduler.schedule
         self._update = self._scheduler.update_from_output
         layers = len(served.windows) // config.parallel_config.tensor_parallel_size if served else 0
-        self.writer = Writer(recorder, self._auto, self._stream, layers)
+        self.writer = Writer(
+            recorder, self._auto, self._stream, layers, lambda: bool(self._scheduler.requests)
+        )
         self._scheduler.schedule, self._scheduler.update_from_output = self.schedule, self.update
         if served:
             heads = served.q_heads, served.kv_heads, served.head_dim
@@ -103,7 +105,7 @@ class Engine:
         if self._recorder and output.finished_req_ids:
             self._recorder.note_finished(output.finished_req_ids)
         if output.num_scheduled_tokens:
-            arm = self._auto and self._auto.next_arm()
+            arm = self._auto.next_arm() if self._auto else None
             if self._stream and (not self._auto or arm or self._auto.orders):
                 self._flying[id(output)] = self._order(output, self._stream, arm)
             else:

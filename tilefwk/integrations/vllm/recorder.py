@@ -132,8 +132,8 @@ class Recorder:
     def has_backlog(self) -> bool:
         return bool(self._periods or self._samples)
 
-    def gather(self) -> int:
-        """Sums up what the engine has queued, in bounded memory, and counts the new steps."""
+    def gather(self) -> None:
+        """Sums up what the engine has queued, in bounded memory."""
         count, started_at = len(self._steps), int(self.server.started_at)
         for step in (self._steps.popleft() for _ in range(count)):
             # A start begins a period of its own, so that the alarm can tell before from after.
@@ -150,7 +150,6 @@ class Recorder:
         if time.monotonic() > self._highest_until:  # retention may have made room since
             self._highest = dict.fromkeys(SAMPLE_SIZES, 1.0)
             self._highest_until = time.monotonic() + HOUR
-        return count
 
     def write(self, connection: Connection) -> None:
         add_steps(connection, self.server.key, self._periods)

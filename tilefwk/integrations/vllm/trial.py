@@ -152,7 +152,7 @@ class AutoOrder:
         """Gives the next step's part in a trial, if one runs."""
         if self._has_news:
             self._decide()
-        return self.trial and self.trial.next_arm()
+        return self.trial.next_arm() if self.trial else None
 
     def note_step(self, step: Step, arm: Arm | None, own_us: float) -> None:
         self._window.add(step)

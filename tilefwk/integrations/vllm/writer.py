@@ -1,8 +1,8 @@
 """The plugin's chore for the cache's background thread. No step waits for it, or fails with it."""
 
-import math
 import threading
 from collections import defaultdict, deque
+from collections.abc import Callable
 from dataclasses import replace
 from time import monotonic
 
@@ -19,7 +19,9 @@ from tilefwk.storage.database import SHORT_WAIT_SECONDS, Database
 from tilefwk.storage.recordings import read_verdicts, save_server
 from tilefwk.storage.usage import add_counters
 
-_WRITE_SECONDS = 10.0  # apart, while the server is busy: a write takes the interpreter for a while
+# A write takes the interpreter for some milliseconds. But vLLM kills its engine when it stops, and
+# what waits is then lost, so that is kept to a share of the run, and to some seconds.
+_UNWRITTEN_SHARE, _WRITE_SECONDS = 0.25, 10.0
 _MOST_SAVINGS = 1000  # that wait to be modelled
 
 
@@ -30,13 +32,15 @@ class Writer:
         auto: AutoOrder | None,
         stream: OrderStream | None,
         layers: int,
+        is_busy: Callable[[], bool],
     ) -> None:
         self._recorder, self._auto, self._stream, self._layers = recorder, auto, stream, layers
         self.ordered_steps = 0  # which the engine's thread raises
         self._counted = {"order_steps": 0, "order_swaps": 0}
         self._unwritten: dict[str, float] = defaultdict(float)
         self._savings: deque[tuple[list[int], list[int], int]] = deque(maxlen=_MOST_SAVINGS)
-        self._seen_steps, self._due_at, self._is_failing = 0, -math.inf, False
+        self._is_busy, self._is_failing = is_busy, False
+        self._began_at = self._due_at = monotonic()
         self.cache: TilingCache | None = None
         self.opening = threading.Thread(target=self._open, name="tilefwk-open", daemon=True)
         self.opening.start()
@@ -55,16 +59,13 @@ class Writer:
                 self._auto.learn([])
 
     def _take_turn(self, database: Database, is_last: bool) -> None:
-        """Writes once the server is idle, and else every ten seconds."""
-        recorder, seen_steps, self._seen_steps = (
-            self._recorder,
-            self._seen_steps,
-            self.ordered_steps,
-        )
-        is_busy = bool(recorder and recorder.gather()) or seen_steps != self._seen_steps
-        if not is_last and monotonic() < self._due_at and (is_busy or self._is_failing):
+        """Writes when the server is idle, and else less and less often."""
+        recorder, now = self._recorder, monotonic()
+        if recorder:
+            recorder.gather()
+        if not is_last and now < self._due_at and (self._is_busy() or self._is_failing):
             return
-        self._due_at = monotonic() + _WRITE_SECONDS
+        self._due_at = now + min((now - self._began_at) * _UNWRITTEN_SHARE, _WRITE_SECONDS)
         self._count()
         try:
             if self._unwritten or (recorder and recorder.has_backlog):

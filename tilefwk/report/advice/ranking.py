@@ -32,6 +32,8 @@ def advice_for(workload: Workload, target: Target, served: Served) -> tuple[Advi
     for each in sorted(chain.from_iterable(found), key=lambda each: each.share):
         best[each.topic, each.action, each.basis] = each
     ranked = sorted(best.values(), key=lambda each: -each.saves_us)
+    if workload.recording and workload.recording.is_trying:  # it has done what this would advise
+        ranked = [each for each in ranked if each.topic != "order"]
     return (*_settings(workload), *_waiting_for_host(workload, served), *ranked)
 
 

@@ -1,5 +1,6 @@
 """Reads a recorded server from the store: its settings, its measured steps and their faults."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -86,9 +87,7 @@ class MeasuredServer:
 
     @cached_property
     def _decode_tokens(self) -> Mapping[int, int]:
-        return Period.of(
-            Period(decode_tokens=p.decode_tokens) for p in self.periods.values()
-        ).decode_tokens
+        return sum((each.decode_tokens for each in self.periods.values()), Counter())
 
     @property
     def _decodes(self) -> list[MeasuredSteps]:
@@ -112,7 +111,11 @@ class MeasuredServer:
             yield Finding(action, evidence, {"enforce-eager": False}, "--no-enforce-eager")
             return
         if captured := [each for each in self._decodes if each.graph_mode != NO_GRAPHS]:
-            evidence += f" Compare a {eager[0].text.rstrip('.')}, with a {captured[-1].text}"
+            evidence += (
+                f" A batch of {eager[0].mean_requests:.0f} takes {eager[0].median_us / 1000:,.1f} "
+                f"ms, and one of {captured[-1].mean_requests:.0f} in a graph "
+                f"{captured[-1].median_us / 1000:,.1f} ms."
+            )
         largest = max(server.capture_sizes, default=0)
         sizes = {*server.capture_sizes, top, *(size for size in size_grid(top) if size > largest)}
         action = f"Decode batches of over {server.largest_captured_batch} requests have no graph"
@@ -120,17 +123,14 @@ class MeasuredServer:
 
     def _padding(self) -> Iterator[Finding]:
         server, steps, top = self.settings, self._decode_tokens, self._largest_decode_tokens
-        if (
-            not server.capture_sizes
-            or not steps
-            or server.largest_captured_batch * (1 + server.draft_tokens) < top
-        ):
-            return  # where some batches lack a graph, that comes first
+        if not server.capture_sizes or not steps:
+            return
         larger = [size for size in server.capture_sizes if size > top]  # for steps with prompts
         count = len(server.capture_sizes) - len(larger) + (top not in server.capture_sizes)
         sizes = [*least_padding_sizes(steps, count, 1 + server.draft_tokens, top), *larger]
         tokens = sum(each.tokens for each in self._decodes)
-        before, after = (padding_tokens(steps, each) for each in (server.capture_sizes, sizes))
+        captured = {size: count for size, count in steps.items() if server.padded(size, True)}
+        before, after = (padding_tokens(captured, each) for each in (server.capture_sizes, sizes))
         if before - after >= _LEAST_PADDING_SAVED * tokens:
             lost_us = sum(e.time_us * (1 - e.tokens / e.padded_tokens) for e in self._decodes)
             evidence = (

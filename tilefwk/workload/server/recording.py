@@ -10,7 +10,7 @@ from tilefwk.workload.server.verdict import Verdict
 
 HOST_RATIO = 1.5  # of a measured step to the device's time: past twice the model's median error
 _LEAST_SHARE = 0.05  # of the time, in steps that wait for the host
-_MOST_LINES = 8
+_MOST_SIZES = 12
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,12 @@ class MeasuredSteps:
             return "with a prefill"
         graph = "no graph" if self.graph_mode == "NONE" else f"{self.graph_mode.lower()} graph"
         return f"batch of {self.mean_requests:.0f}, {graph}"
+
+    @property
+    def brief(self) -> str:
+        size = "with a prefill" if self.has_prefill else f"{self.mean_requests:.0f}"
+        size += " (no graph)" * (self.graph_mode == "NONE")
+        return f"{size}: {self.usual_us / 1000:,.1f} / {(self.device_us or 0) / 1000:,.1f}"
 
     @property
     def text(self) -> str:
@@ -143,8 +149,10 @@ class Recording:
             f"{self.steps:,} steps of {self.tokens:,} tokens in all, with a measured median of "
             f"{_ms(self.median_step_us)}{accepted * bool(self.drafts)}. {self.trial_text}"
         ).strip()
-        largest = sorted(self.by_size, key=lambda each: -each.time_us)[:_MOST_LINES]
-        yield from (each.text for each in self.by_size if each in largest)
+        largest = sorted(self.by_size, key=lambda each: -each.time_us)[:_MOST_SIZES]
+        if sizes := [each.brief for each in self.by_size if each in largest]:
+            listed = "; ".join(sizes)
+            yield f"ms a step by batch size, measured / simulated on the device: {listed}."
 
     @property
     def regression(self) -> dict[str, Any] | None:
