@@ -82,7 +82,7 @@ def export(
     from tilefwk.report.export.shell import flags_file
     from tilefwk.report.listing import find_kernel, list_kernels
     from tilefwk.report.text import counted
-    from tilefwk.serving.wrong_tilings import WrongTilings
+    from tilefwk.serving.device_findings import DeviceFindings
     from tilefwk.storage.database import Database
 
     _check_options(form, kernel, layout, output)
@@ -93,7 +93,7 @@ def export(
         kernels = exported_kernels(listed if kernel is None else [find_kernel(listed, kernel)])
         _check_tuned(kernels, form, strict)
         if form == "bank" and output:
-            print(write_bank(kernels, target, WrongTilings(database), output, str(path)), end="")
+            print(write_bank(kernels, target, DeviceFindings(database), output, str(path)), end="")
             return
         if form == "autofuse" and output and (kernels[1:] or output.is_dir()):
             _write_configs(kernels, output, layout)

@@ -23,12 +23,12 @@ from tilefwk.kinds.registry import kind_named
 from tilefwk.report.advice.commands import Commands
 from tilefwk.report.configs import config_results
 from tilefwk.report.explanation import Explanation, explain_kernel
+from tilefwk.serving.device_findings import DeviceFindings
 from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.serving.planner import serve
 from tilefwk.serving.plans.kernel import stored_plan
 from tilefwk.serving.plans.keys import measurements_hash, problem_of, whole_op
 from tilefwk.serving.plans.results import KernelResult, result_of
-from tilefwk.serving.wrong_tilings import WrongTilings
 from tilefwk.storage.browsing import Fields, find_run, runs_of_kernel, same_problem
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_entries, read_parents
@@ -131,7 +131,7 @@ def _with_entry(
             result = result_of(op, serve(op, target, EntryReader(database)))
     else:
         plan = stored_plan(op, target, entry, decode_function(entry.value))
-        plan = WrongTilings(database).judged(plan, target)
+        plan = DeviceFindings(database).judged(plan, target)
         runs = read_measurements(database, measurements_hash(op, target)) if is_measured else []
         kernel = replace(kernel, measurements=[each for each in runs if each.has_run])
         with suppress(*[InputError] * (not plan.has_simulation)):  # callables are not stored

@@ -12,10 +12,10 @@ from tilefwk.cache.key import MEASURED, timing_of
 from tilefwk.dashboard.commands import miss_command
 from tilefwk.kinds.registry import kind_named, parse_op, template_for
 from tilefwk.report.run_record import stored_result
+from tilefwk.serving.device_findings import DeviceFindings
 from tilefwk.serving.plans.kernel import stored_plan
 from tilefwk.serving.plans.keys import problem_of
 from tilefwk.serving.plans.results import UNCHECKED, KernelResult
-from tilefwk.serving.wrong_tilings import WrongTilings
 from tilefwk.storage import browsing
 from tilefwk.storage.browsing import Fields, Listing, Page
 from tilefwk.storage.database import Database
@@ -109,7 +109,7 @@ def _described(database: Database, rows: list[Fields]) -> list[Row]:
 
 def held_to_devices(database: Database, results: Sequence[KernelResult]) -> list[KernelResult]:
     """Refute what a device has spoken against since the runs that reported these results."""
-    if not (findings := WrongTilings(database)):
+    if not (findings := DeviceFindings(database)):
         return list(results)
     hashes = [leaf.hash for each in results for leaf in each.children or [each]]
     entries = read_entries(database, hashes)
@@ -124,7 +124,7 @@ def held_to_devices(database: Database, results: Sequence[KernelResult]) -> list
     return list(map(held, results))
 
 
-def _refutation(entry: Entry, findings: WrongTilings) -> str:
+def _refutation(entry: Entry, findings: DeviceFindings) -> str:
     """Say what a device has found against an entry; nothing if it has found nothing."""
     with suppress(DamagedEntryError, InputError):
         op, target = problem_of(entry)

@@ -16,10 +16,10 @@ from tilefwk.cache.function_cache import FunctionCache
 from tilefwk.cache.key import FunctionKey
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.target import Target
+from tilefwk.serving.device_findings import DeviceFindings
 from tilefwk.serving.neighbors import MOST_RELATIVES, Family
 from tilefwk.serving.plans.kernel import KernelPlan, stored_plan
 from tilefwk.serving.plans.keys import measured_key
-from tilefwk.serving.wrong_tilings import WrongTilings
 from tilefwk.storage.changes import Changed
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_entries, read_family, read_hashes
@@ -49,7 +49,7 @@ class EntryReader:
         self.measured = measured
         self.is_offline = False  # then it answers from memory alone
         self.damaged: set[str] = set()  # the entries that were warned of
-        self.wrong = WrongTilings(database)  # its owner replaces them when they change
+        self.wrong = DeviceFindings(database)  # its owner replaces them when they change
         self.functions = FunctionCache(self._blobs, keeps_loaded=False)
         self.lock = threading.Lock()  # for changing the maps below; reading them needs none
         self._database = database

@@ -4,10 +4,10 @@ import threading
 import time
 
 from tilefwk.base.errors import StoreError
+from tilefwk.serving.device_findings import DeviceFindings
 from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.serving.held import MOST_HITS, HeldPlans
 from tilefwk.serving.plans.kernel import KernelPlan
-from tilefwk.serving.wrong_tilings import WrongTilings
 from tilefwk.storage.changes import WRONG_TILINGS, read_changes, read_revision
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_hashes
@@ -77,7 +77,7 @@ class StoreView:
 
     def _drop_wrong_plans(self) -> None:
         """Drop the plans that are now wrong; or all, since a cleared tiling may replace any."""
-        before, wrong = self.entries.wrong, WrongTilings(self._database)
+        before, wrong = self.entries.wrong, DeviceFindings(self._database)
         self.entries.wrong = wrong
         sound = {
             served

@@ -15,8 +15,8 @@ from tilefwk.cache.blobs import decode_function
 from tilefwk.cache.bundle import read_bundle, read_notes, write_bundle
 from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import MEASURED, canonical_json, timing_of
+from tilefwk.serving.device_findings import DeviceFindings
 from tilefwk.serving.plans.keys import entry_runs_hash
-from tilefwk.serving.wrong_tilings import WrongTilings
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import decode_row, keep_better, read_entries, remove_entries
 from tilefwk.storage.inventory import Selection, hashes_with_tilings, walk_entries
@@ -133,7 +133,7 @@ def _runs_note(kernel_hash: str, runs: Sequence[Measurement]) -> str:
     return canonical_json({"kernel_hash": kernel_hash, "runs": list(map(asdict, runs))})
 
 
-def _merge_notes(database: Database, path: Path, states: EntryStates) -> WrongTilings:
+def _merge_notes(database: Database, path: Path, states: EntryStates) -> DeviceFindings:
     """Before any entry, so that no wrong one is served even for a moment."""
     try:
         notes = [_Note.model_validate_json(each) for each in read_notes(path)]
@@ -145,14 +145,14 @@ def _merge_notes(database: Database, path: Path, states: EntryStates) -> WrongTi
             for run in note.runs:
                 merge_measurement(connection, note.kernel_hash, run)
     tilings = {canonical_json(run.tiling) for note in notes for run in note.runs if run.is_wrong}
-    wrong = WrongTilings(database)
+    wrong = DeviceFindings(database)
     suspects = _stored(database, hashes_with_tilings(database, sorted(tilings)))
     retire_wrong_entries(database, suspects, wrong, states.calibrations)
     return wrong
 
 
 def _right_entries(
-    database: Database, path: Path, wrong: WrongTilings, states: EntryStates, counts: Counter[str]
+    database: Database, path: Path, wrong: DeviceFindings, states: EntryStates, counts: Counter[str]
 ) -> Iterator[Entry]:
     entries = read_bundle(path)
     while some := {each.key.hash: each for each in islice(entries, _ENTRIES_PER_TRANSACTION)}:

@@ -12,11 +12,11 @@ from tilefwk.cache.key import SIMULATED
 from tilefwk.kinds.pinning import pinned_tiling
 from tilefwk.kinds.registry import kind_named
 from tilefwk.kinds.target import Target
+from tilefwk.serving.device_findings import DeviceFindings
 from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.serving.planner import serve
 from tilefwk.serving.plans.kernel import KernelPlan, stored_plan
 from tilefwk.serving.plans.keys import function_key, problem_of
-from tilefwk.serving.wrong_tilings import WrongTilings
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import decode_row, wrong_columns
 from tilefwk.storage.inventory import Selection, walk_entries
@@ -42,7 +42,7 @@ class Verification:
 
 
 def verify_store(database: Database) -> Verification:
-    states, wrong, problems = EntryStates(database), WrongTilings(database), []
+    states, wrong, problems = EntryStates(database), DeviceFindings(database), []
     counts: Counter[str] = Counter()
     for row in walk_entries(database, Selection()):
         try:

@@ -10,9 +10,9 @@ from tilefwk.cache.key import SIMULATED
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.kinds.pinning import pinned_tiling
 from tilefwk.kinds.target import Target
+from tilefwk.serving.device_findings import DeviceFindings
 from tilefwk.serving.plans.kernel import plan_of, untuned_plan
 from tilefwk.serving.plans.keys import function_key, problem_of
-from tilefwk.serving.wrong_tilings import WrongTilings
 from tilefwk.sim.constants import Calibration
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import keep_better, read_entries, read_same_problems, remove_entries
@@ -20,7 +20,7 @@ from tilefwk.storage.searches import read_searches
 from tilefwk.upkeep.composites import rebuild_parents
 
 
-def why_wrong(entry: Entry, wrong: WrongTilings) -> str | None:
+def why_wrong(entry: Entry, wrong: DeviceFindings) -> str | None:
     if not (wrong and entry.recommends):
         return None
     with suppress(DamagedEntryError, IndexError):  # `cache verify` reports those
@@ -32,7 +32,7 @@ def why_wrong(entry: Entry, wrong: WrongTilings) -> str | None:
 
 def retire_wrong_winners(database: Database, hashes: Sequence[str], target: Target) -> None:
     """Of a tune's kernels, under any model or toolchain, since a search knows no device."""
-    if wrong := WrongTilings(database):
+    if wrong := DeviceFindings(database):
         own = (each for each in read_entries(database, hashes).values() if isinstance(each, Entry))
         related = read_same_problems(database, [each.key.problem_hash for each in own])
         retire_wrong_entries(database, related, wrong, [None, target.calibration])
@@ -41,7 +41,7 @@ def retire_wrong_winners(database: Database, hashes: Sequence[str], target: Targ
 def retire_wrong_entries(
     database: Database,
     entries: Iterable[Entry],
-    wrong: WrongTilings,
+    wrong: DeviceFindings,
     calibrations: Sequence[Calibration | None],
 ) -> None:
     """Each wrong one among these gives way to its runner-up, or else is removed."""
@@ -60,7 +60,7 @@ def retire_wrong_entries(
 def runner_up(
     database: Database,
     entry: Entry,
-    wrong: WrongTilings,
+    wrong: DeviceFindings,
     calibrations: Sequence[Calibration | None],
 ) -> Entry | None:
     """The best of a simulated entry's finalists and its default, since a graph may call it."""

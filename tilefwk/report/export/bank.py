@@ -13,13 +13,13 @@ from tilefwk.kinds.registry import kind_named
 from tilefwk.kinds.target import Target
 from tilefwk.report.export.kernels import UNTUNED, Exported
 from tilefwk.report.text import counted, printable
-from tilefwk.serving.wrong_tilings import WrongTilings
+from tilefwk.serving.device_findings import DeviceFindings
 
 _UNPROVEN = "No bank of tilefwk's has run on an NPU yet. Check the numbers and the gain on yours:"
 
 
 def write_bank(
-    kernels: Sequence[Exported], target: Target, wrong: WrongTilings, folder: Path, source: str
+    kernels: Sequence[Exported], target: Target, wrong: DeviceFindings, folder: Path, source: str
 ) -> str:
     """Returns what was done, as shell comments, and then the line to set."""
     path = bank_path(folder.absolute(), target.chip)

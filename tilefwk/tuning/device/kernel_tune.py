@@ -7,11 +7,11 @@ from tilefwk.kinds.pinning import tiling_of
 from tilefwk.kinds.protocols import BankForm, Modelled, UserSpace
 from tilefwk.kinds.registry import template_for
 from tilefwk.kinds.template import Template
+from tilefwk.serving.device_findings import DeviceFindings
 from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.serving.planner import serve
 from tilefwk.serving.plans.kernel import KernelPlan
 from tilefwk.serving.plans.keys import measured_key, measurements_hash
-from tilefwk.serving.wrong_tilings import WrongTilings
 from tilefwk.space import Tiling
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import remove_entries
@@ -75,7 +75,7 @@ def measure_kernel(job: MeasureJob, device: Device, database: Database, most_run
         if not outcome.winner.is_faster or runs.measurement(tiling).checked_by:
             break
         fields, launch = template.describe(tiling), template.launch(tiling)
-        if not (reason := WrongTilings(database).reason(op, target, fields, launch, False)):
+        if not (reason := DeviceFindings(database).reason(op, target, fields, launch, False)):
             break
         runs.condemn(tiling, f"{reason} under another tag or state of L2, and no check ran here")
     search = SearchRecord(job.key.hash, job.search_key, job.settings, device.runs - runs_before, {})

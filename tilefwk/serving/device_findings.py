@@ -50,7 +50,7 @@ class Objection(NamedTuple):
     is_unread: bool = False
 
 
-class WrongTilings:
+class DeviceFindings:
     """The findings as the store had them when this was made. It is false if nothing has run."""
 
     def __init__(self, database: Database) -> None:
@@ -69,7 +69,7 @@ class WrongTilings:
     def __bool__(self) -> bool:
         return bool(self._last_runs)
 
-    def includes(self, other: "WrongTilings") -> bool:
+    def includes(self, other: "DeviceFindings") -> bool:
         """Tells whether all that was wrong there still is."""
         pairs = other._reasons.items()
         return all(kernels.keys() <= self._reasons.get(name, {}).keys() for name, kernels in pairs)
