@@ -4,12 +4,23 @@ import os
 import re
 import sqlite3
 import time
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Connection, Engine, NullPool, QueuePool, create_engine, make_url
+from sqlalchemy import (
+    URL,
+    Connection,
+    Engine,
+    NullPool,
+    Pool,
+    QueuePool,
+    create_engine,
+    event,
+    make_url,
+)
 from sqlalchemy.exc import ArgumentError, DBAPIError
+from sqlalchemy.util import LRUCache
 
 from tilefwk.base.errors import InputError, StoreError
 from tilefwk.storage.column_types import decode_json, encode_json
@@ -18,6 +29,7 @@ from tilefwk.storage.forking import empty_before_forks
 _READER_WAIT_SECONDS = 10  # in WAL mode, only a recovery or a last checkpoint holds a reader up
 _LOCK_ATTEMPT_SECONDS = 0.2  # SQLite hears no Ctrl-C while it waits
 _RETRY_SECONDS = 0.02
+_COMPILED_STATEMENTS = 500  # SQLAlchemy's own bound
 _POSTGRES_LOCK = int.from_bytes(b"tilefwk", "big")
 # Unless the URL says otherwise. A server that vanishes is given up after 15 s, not TCP's 15 min.
 _POSTGRES_OPTIONS = {
@@ -82,13 +94,11 @@ def _new_engine(url: URL, writes: bool, wait_seconds: float) -> Engine:
         if is_write_protected(url):
             # Its owner may change it unseen, so no connection outlives one read.
             frozen = partial(_sqlite_reader, path, wait_seconds, frozen=True)
-            return create_engine("sqlite://", creator=frozen, poolclass=NullPool, **_JSON)
+            return _sqlite_engine(NullPool(frozen))
         connect = (
             partial(_sqlite_writer, path) if writes else partial(_sqlite_reader, path, wait_seconds)
         )
-        return create_engine(
-            "sqlite://", creator=connect, poolclass=QueuePool, max_overflow=-1, **_JSON
-        )
+        return _sqlite_engine(QueuePool(connect, max_overflow=-1))
     try:
         engine = create_engine(url, pool_pre_ping=True, max_overflow=-1, **_JSON)
     except ImportError:
@@ -98,6 +108,22 @@ def _new_engine(url: URL, writes: bool, wait_seconds: float) -> Engine:
     except ArgumentError:
         raise InputError("the database URL cannot be read", _URL_FIX) from None
     return engine if writes else engine.execution_options(postgresql_readonly=True)
+
+
+def _sqlite_engine(pool: Pool) -> Engine:
+    """Make an engine that shares its compiled SQL, since a dashboard opens one for each request."""
+    first = _first_sqlite_engine()
+    if add_functions := first.dialect.on_connect():  # such as REGEXP, as `create_engine` would
+        event.listen(pool, "connect", lambda connection, _: add_functions(connection))
+    return Engine(pool, first.dialect, first.url, execution_options=first.get_execution_options())
+
+
+@cache
+def _first_sqlite_engine() -> Engine:
+    options = {"compiled_cache": LRUCache(_COMPILED_STATEMENTS)}
+    engine = create_engine("sqlite://", poolclass=NullPool, execution_options=options, **_JSON)
+    engine.connect().close()  # a dialect learns of its database at the first connection
+    return engine
 
 
 def sole_writer(engine: Engine, wait_seconds: float) -> Connection:
