@@ -126,20 +126,20 @@ class _Recorder:
         from triton.runtime.interpreter import InterpretedFunction
         from triton.runtime.jit import JITFunction, KernelInterface
 
-        self._chip, self._is_serving = chip, False
+        self._chip, self.runs_kernels, self._is_serving = chip, run, False
         self.kernels: dict[object, CheckedKernel] = {}
         self.count = 0  # of launches, equal ones too
         self.launched: set[object] = set()  # the functions that jitted ones wrap
 
         def plain_run(jitted: Any) -> Any:
-            return partial(self._note_plain, jitted, run)
+            return partial(self._note_plain, jitted)
 
         # A property, since 3.2.0's interpreter sets `run` on each function.
         JITFunction.run = InterpretedFunction.run = property(plain_run, lambda *_: None)
         InterpretedFunction.__getitem__ = KernelInterface.__getitem__
         watch_tuners(lambda tuner: setattr(tuner, "run", partial(self._note_tuned, tuner)))
 
-    def _note_plain(self, jitted: Any, run: bool, /, *args: Any, **kwargs: Any) -> None:
+    def _note_plain(self, jitted: Any, /, *args: Any, **kwargs: Any) -> None:
         import triton
         from triton.runtime.interpreter import GridExecutor
 
@@ -150,7 +150,7 @@ class _Recorder:
             noted = self._noted(Launch(jitted, args, kwargs), bare)
             kernel = CheckedKernel(jitted.fn.__name__, required_chip(self._chip), is_tuned=False)
             self._keep(jitted.fn, kernel, noted)
-        if run and not kwargs["warmup"]:
+        if self.runs_kernels and not kwargs["warmup"]:
             given = {name: each for name, each in kwargs.items() if name in jitted.arg_names}
             GridExecutor(jitted.rewrite(), jitted.arg_names, kwargs["grid"])(*args, **given)
 
@@ -244,6 +244,8 @@ def _run_tests(arguments: list[str], recorder: _Recorder) -> str | None:
 
     quiet = ["-q", "--tb=line", "--no-summary", "--continue-on-collection-errors"]
     code = pytest.main([*quiet, "-p", "no:cacheprovider", *arguments], plugins=[Watcher()])
+    if code == pytest.ExitCode.TESTS_FAILED and not recorder.runs_kernels:
+        print("No kernel was run, so a test that fails after its launch is no fault.")
     for line in idle:
         log.warning("no launch was reached in %s", line)
     if code not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):

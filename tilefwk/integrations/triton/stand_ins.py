@@ -20,6 +20,16 @@ from tilefwk.base.hardware import Chip
 from tilefwk.base.hardware.chip import ARCH_950
 
 _MEMORY_BYTES = 64 * 2**30
+_KNOWING_PACKAGES = ("torch", "triton", "tilefwk")
+
+
+class _Device(str):
+    """A text, since torch takes one for a device, and knows no type `npu` without torch_npu."""
+
+    type, index = "npu", 0  # type: ignore[assignment]
+
+
+_NPU = _Device("npu:0")
 
 
 def required_chip(chip: Chip | None) -> Chip:
@@ -147,9 +157,14 @@ def _stand_in_for_torch_npu(chip: Chip | None) -> None:
         ) -> Any:
             kwargs = {name: _on_host(each) for name, each in (kwargs or {}).items()}
             kwargs.pop("pin_memory", None)
-            if function is torch.device and args[:1] == ("npu",):
-                args = args[:1]
-            return function(*map(_on_host, args), **kwargs)
+            if function is torch.device and args and _on_host(args[0]) is not args[0]:
+                return _NPU
+            result = function(*map(_on_host, args), **kwargs)
+            if function == torch.Tensor.device.__get__ and result.type == "cpu":
+                # Hosts assert that their tensors are on the NPU. torch itself must know better.
+                caller = sys._getframe(1).f_globals.get("__name__", "")
+                return result if caller.partition(".")[0] in _KNOWING_PACKAGES else _NPU
+            return result
 
     torch.ops.load_library, torch.Generator = load_if_possible, Generator
     OnTheHost().__enter__()
