@@ -6,6 +6,7 @@ from starlette.testclient import TestClient
 from support import triton_kernels as kernels
 from support.cli import run, run_json
 from support.processes import wait_until
+from support.reference import ROOT
 from support.triton_kernels import best, by_rows, torch, tuned
 from support.verdicts import module_of
 from tilefwk.dashboard.app import create_app
@@ -46,9 +47,23 @@ def test_a_bundle_carries_the_winner_and_the_reasons_to_every_view(tmp_path, mon
     assert "pruned" in text
 
 
+def test_an_earlier_releases_winners_are_checked_once_and_not_timed_again(tmp_path, monkeypatch):
+    folder = ROOT / "tests/fixtures/triton-winners"
+    run("cache", "import", folder / "winners.bundle")
+    old = module_of((folder / "kernels.py").read_text(), tmp_path / "old.py")
+    for mode, narrow in [("lookup", [64]), ("tune", [64, 16, 16]), ("strict", [16])]:
+        monkeypatch.setenv("TILEFWK_AUTOTUNE", mode)
+        assert old.warmed_sum(torch.arange(64.0)) == 2016
+        old.launched.clear()
+        assert (old.narrow_sum(torch.arange(16.0)), old.launched, old.timed) == (120, narrow, [])
+    monkeypatch.setenv("TILEFWK_AUTOTUNE", "tune")
+    assert (old.narrow_sum(torch.arange(64.0)), kernels.stored_count()) == (2016, 5)
+
+
 LIBRARY = """import os
 import torch, triton, triton.language as tl
 import tilefwk
+from support.triton_kernels import ragged_sum
 
 def timer(call, quantiles):
     call()
@@ -78,6 +93,15 @@ def crash(given):
 def fatal(out, BLOCK: tl.constexpr):
     tl.store(out, 1)
 
+def shortest_wins(call, quantiles):
+    return [call() or seen[-1]]
+
+ragged = tilefwk.autotune(configs()[::-1], [], do_bench=shortest_wins)(ragged_sum)
+
+def serve_ragged():
+    ragged[(1,)](torch.ones(32), torch.tensor([32]), out := torch.zeros(1), 32)
+    return out.item()
+
 def serve():
     x, out = torch.randn(2, 128).half()[:, :64], torch.zeros(64)
     grid = lambda meta: (64 // meta["BLOCK"],)
@@ -98,19 +122,22 @@ def test_a_schedule_tunes_the_misses_of_the_modules_that_it_names(tmp_path, monk
     for _ in range(2):  # so that it is tried first
         library.fatal[(1,)](torch.zeros(1))
     by_rows(stranger := tuned(kernels.double, 256, 512))
-    wait_until(lambda: queued() == 3)
+    assert library.serve_ragged() == 32
+    wait_until(lambda: queued() == 4)
 
     run("schedule", "add", "night", "misses", "--every", "1d", "--module", "library", cwd=tmp_path)
     monkeypatch.setenv("WORKER", "1")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
     summary = run_schedule(read_schedule("night"))
     rows = {row["kernel"].split()[0]: (row["outcome"], row["problem"]) for row in summary.rows}
     assert rows == {
         "fatal": ("failed", "its process ended (exit code 7)"),
         "head": ("tuned", ""),
+        "ragged_sum": ("needs `inputs`", "made-up integers in lens would prove nothing"),
         "double": ("needs its --module", "no module of this schedule has a kernel double"),
     }
     wait_until(lambda: library.serve() == 32)
-    assert (queued(), best(stranger)) == (2, 256)
+    assert (queued(), best(stranger), library.serve_ragged()) == (3, 256, 32)
 
 
 @pytest.mark.parametrize("name", ["a,b", "missing.py"])

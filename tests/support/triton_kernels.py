@@ -1,5 +1,6 @@
 """Triton kernels under the interpreter, and a timer that gives each config a set time."""
 
+import multiprocessing
 import os
 
 os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported
@@ -113,6 +114,15 @@ def by_rows(tuner, cols=200, dtype=torch.float32, out=None):
     out = torch.zeros_like(x) if out is None else out
     tuner[(2,)](x, out, cols)
     return x, out
+
+
+def exit_code_in_child(work):
+    """For work that changes Triton for good. A fork saves importing torch again."""
+    process = multiprocessing.get_context("fork").Process(target=work)
+    process.start()
+    process.join(600)
+    process.kill()
+    return process.exitcode
 
 
 def best(tuner):
