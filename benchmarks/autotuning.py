@@ -1,4 +1,4 @@
-"""A hit of `tilefwk.autotune` beside one of Triton's own autotuner, in both Tritons."""
+"""A hit of `tilefwk.autotune` beside one of Triton's own autotuner, in each Triton."""
 
 import json
 import os
@@ -12,13 +12,14 @@ from benchmarks.comparing import SOC, Row, cpu_seconds, in_turn, ratio
 
 _TRITONS = {
     "triton-ascend": [],
+    "triton-ascend 3.6": [str(Path(sys.prefix, "triton-ascend-3.6"))],
     "upstream Triton": [str(Path(sys.prefix, "upstream-triton"))],  # see the Makefile
 }
 _LAUNCHES = 2000
 
 
 def run() -> Iterator[Row]:
-    """Each Triton has a process of its own, since both import as `triton`."""
+    """Each Triton has a process of its own, since all import as `triton`."""
     for name, paths in _TRITONS.items():
         if not all(map(os.path.isdir, paths)):
             raise SystemExit(f"{name} is not installed; run `make bench`")

@@ -15,7 +15,7 @@ CASES = [
     *("cache_table", "deepcopy", "empty_configs", "host_copies", "lost_write", "partial_sums"),
     *("rounding", "unseen_output", "wrong_first"),
     *["same_binary"] * (RELEASE != "upstream"),
-    *["patch_missed"] * (RELEASE != "3.2"),  # whose own tuner cannot run in its interpreter
+    *["patch_missed"] * (RELEASE == "upstream"),  # the fork's own tuner needs a device
 ]
 # These start processes, and test_rules.py and test_compiler.py hold the same kernels in fewer.
 if os.environ.get("TILEFWK_SOAK"):

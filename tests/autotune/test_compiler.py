@@ -16,6 +16,7 @@ from support.triton_kernels import RELEASE, best, by_rows, tl, torch, triton, tu
 from support.verdicts import as_recorded, kernels_text, module_of, recorded, verdict_of
 from tilefwk.integrations.triton import compiler
 from tilefwk.integrations.triton.blocks import largest_fit
+from tilefwk.integrations.triton.dataflow import dataflow_of
 
 SIGNATURE = {"x": "*fp16", "out": "*fp16", "cols": "i32"}
 
@@ -56,9 +57,15 @@ def test_a_verdict_is_kept_for_its_compiler_and_an_error_is_not(monkeypatch):
 LIMIT = tl.constexpr(64)
 
 
+@getattr(triton, "constexpr_function", triton.jit)  # 3.2.0 has none
+def last_place():
+    return LIMIT
+
+
 @triton.jit
 def bounded(x, DTYPE: tl.constexpr, BLOCK: tl.constexpr = 128):
     tl.static_assert(BLOCK <= LIMIT, "past the limit")
+    x += last_place()
     tl.store(x + tl.arange(0, BLOCK), kernels.inverse_rms(tl.full([8], 1, DTYPE), 8))
 
 
@@ -67,7 +74,7 @@ def test_constants_callees_and_errors_reach_the_compiler():
     error = tilefwk.check_triton(*kernel, {"DTYPE": tl.float32}, "A2", timeout=600)
     assert (error.verdict, "past the limit" in error.message) == ("error", True)
     fit = tilefwk.check_triton(*kernel, {"DTYPE": tl.float32, "BLOCK": 64}, "A2", timeout=600)
-    assert fit.verdict == "fits"
+    assert (fit.verdict, dataflow_of(bounded).written) == ("fits", {"x"})
 
 
 @pytest.mark.parametrize(
@@ -102,7 +109,12 @@ def test_under_the_interpreter_an_overflow_is_out_though_first(monkeypatch):
         assert (best(tuner), set(tuner.timer.launched)) == (256, {256})
 
 
-@given(st.integers(4, 400), st.sampled_from([0, 2000]), st.sampled_from([1, 1.3, 1.6, 2]), st.integers(2, 50))
+@given(
+    st.integers(4, 400),
+    st.sampled_from([0, 2000]),
+    st.sampled_from([1, 1.3, 1.6, 2]),
+    st.integers(2, 50),
+)
 def test_the_search_ends_near_the_limit_in_few_compilations(per_unit, fixed, doubled, excess):
     def verdict_at(size):
         asked.append(size)
@@ -188,12 +200,10 @@ def test_the_command_judges_every_launch_of_an_ascend_script(tmp_path):
     assert (grid["verdict"], grid["programs"], grid["most_programs"]) == ("fits", 65_536, 65_535)
     assert (fragile["verdict"], fragile["passes"]) == ("fits", False)
     assert 11_000 < fragile["advice"]["size"] <= 12_288
-    advice = second["configs"][0]["advice"]
-    assert (advice["block"], advice["compilations"] <= 3, advice["size"] > 2**15) == (
-        "BLOCK",
-        True,
-        True,
-    )
+    (overflow,) = second["configs"]
+    advice, room = overflow["advice"], overflow["available_bytes"] / overflow["required_bytes"]
+    assert (advice["block"], advice["compilations"] <= 3) == ("BLOCK", True)
+    assert advice["size"] == pytest.approx(2**17 * room, rel=0.05)
 
 
 TESTS = """
@@ -203,10 +213,15 @@ import pytest, torch, triton, triton.language as tl
 def fill(out, BLOCK: tl.constexpr):
     tl.store(out + tl.arange(0, BLOCK), 1.0)
 
+library = torch.library.Library("mine", "DEF")
+library.define("fill(Tensor(a!) out) -> ()")
+library.impl("fill", lambda out: fill[(1,)](out, 8), "PrivateUse1")
+
 @pytest.mark.skipif(not torch.npu.is_available(), reason="it needs an NPU")
 @pytest.mark.parametrize("size", [8, 16])
 def test_fill(size):
-    fill[(1,)](out := torch.zeros(size, device="npu"), 8)
+    out = torch.rand(size, device="npu", generator=torch.Generator("npu").manual_seed(0)) * 0
+    torch.ops.mine.fill(out)
     assert out.sum() == 8
 
 def test_operator():

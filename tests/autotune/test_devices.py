@@ -37,14 +37,17 @@ def compiled(monkeypatch):
         if RELEASE == "3.2":
             assert "num_buffers_warp_spec" in options
         else:  # as under the fork's own tuner
+            from triton.backends.ascend.reuse.context import requires_exact_request
+
             assert options["block_batching_factor"] == 1
+            kernel.exact.append(requires_exact_request())
         if BLOCK * out.element_size() > 2048 + 4096 * x.is_contiguous():
             output = "error: ub overflow, requires 2359296 bits while 1572864 bits available!"
             raise triton.compiler.errors.MLIRCompilationError("ConvertLinalgRToBinary", output)
         kernels.double[grid](x, out, cols, BLOCK=BLOCK)
         return SimpleNamespace(kernel=repr([BLOCK, options.get("unit_flag")]).encode())
 
-    kernel.run = run
+    kernel.run, kernel.exact = run, []
     return kernel
 
 
@@ -54,6 +57,8 @@ def test_a_rank_holds_its_own_device_and_the_driver_names_the_chip(compiled, mon
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "94,95")
     by_rows(tuner := tuned(compiled, 2048, 256, 1024))
     assert (held, best(tuner)) == ({"95"}, 1024)
+    if RELEASE != "3.2":  # no trial may be served another tile's binary
+        assert (set(compiled.exact[:-1]), compiled.exact[-1]) == ({True}, False)
     with Database() as database:
         assert [row["soc"] for row in list_entries(database, Selection(), 9)] == ["Ascend910B3"]
     by_rows(interpreted := tuned(kernels.double, 2048, 256, 1024))
@@ -121,7 +126,9 @@ def test_the_patch_outlasts_the_forks_own_and_names_what_it_misses(compiled, cap
         if RELEASE != "3.2":
             from triton.backends.ascend.runtime import max_autotune
 
-            made = max_autotune(blocks(256), ["cols"], kernel_type="vector")(compiled)
+            made = max_autotune([triton.Config({}, num_stages=2)], [], kernel_type="vector")(
+                compiled
+            )
             assert type(made).__module__.startswith("tilefwk")
         assert triton.autotune is tilefwk.autotune
         for _ in range(2):

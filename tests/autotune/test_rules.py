@@ -66,8 +66,14 @@ def test_a_key_that_stays_in_doubt_costs_little_and_warns_once(monkeypatch, capl
     assert (len(tuner.timer.launched), len(looks), len(warnings_of(caplog))) == (72, 18, 1)
 
 
-def test_inputs_settle_a_warm_up():
-    tuner = smallest_wins(ragged_sum, 64, 16, inputs=lambda _: {"lens": torch.tensor([9, 16])})
+def fill_lengths(given):
+    given["lens"].fill_(16)
+
+
+@pytest.mark.parametrize("inputs", [lambda _: {"lens": torch.tensor([9, 16])}, fill_lengths])
+@torch.inference_mode()
+def test_inputs_settle_a_warm_up(inputs):
+    tuner = smallest_wins(ragged_sum, 64, 16, inputs=inputs)
     assert sum_of(tuner, torch.zeros(2, 64), 3).tolist() == [0, 0]
     assert (best(tuner), stored_count()) == (16, 1)
 
@@ -126,9 +132,9 @@ def fixed_grid_sum(x, total, n, BLOCK: tl.constexpr):
 
 @pytest.mark.parametrize(("sizes", "winner"), [((8, 32, 64), 32), ((32, 8, 16), 32)])
 def test_where_all_write_alike_a_majority_decides_and_else_the_first(sizes, winner):
-    x, total = torch.rand(64), torch.zeros(1)
+    x, total = torch.rand(64), torch.zeros(128)  # an accumulator's zeros are no warm-up
     (tuner := smallest_wins(fixed_grid_sum, *sizes))[(2,)](x, total, 64)
-    assert (best(tuner), torch.allclose(total, x.sum())) == (winner, True)
+    assert (best(tuner), torch.allclose(total[0], x.sum()), stored_count()) == (winner, True, 1)
 
 
 def test_a_short_block_that_agrees_by_luck_is_out():

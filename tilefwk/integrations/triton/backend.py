@@ -6,8 +6,9 @@ import re
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -71,6 +72,16 @@ def is_capturing() -> bool:
         and module.is_current_stream_capturing()
         for module in modules
     )
+
+
+@cache
+def exact_launches() -> Callable[[], AbstractContextManager[Any]]:
+    """Returns what keeps triton-ascend 3.6 from launching another tile that it has compiled."""
+    try:
+        from triton.backends.ascend.reuse.context import exact_request_scope
+    except ImportError:
+        return nullcontext
+    return exact_request_scope  # type: ignore[no-any-return]
 
 
 def default_timer(kernel: Any) -> Callable[..., Any]:

@@ -5,6 +5,7 @@ The order of statements is ignored, and a pointer that reaches an unknown call c
 """
 
 import ast
+import inspect
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -146,8 +147,9 @@ class _Tracer:
         given |= {each.arg: each.value for each in node.keywords}
         traced = {place: self._trace(value, scope) for place, value in given.items()}
         is_spread = None in given or any(isinstance(each, ast.Starred) for each in node.args)
-        if is_users_function(callee) and self._depth < _DEEPEST_CALL and not is_spread:
-            names: dict[Any, str] = dict(enumerate(callee.arg_names))  # type: ignore[union-attr]
+        is_traced = is_users_function(callee) and self._depth < _DEEPEST_CALL and not is_spread
+        if is_traced and (function := python_function(callee)):
+            names: dict[Any, str] = dict(enumerate(inspect.signature(function).parameters))
             return self.call(callee, {names.get(at, str(at)): each for at, each in traced.items()})
         owner = self._trace(node.func, scope)  # of a method, such as a descriptor's `store`
         every = owner.union(*traced.values())
@@ -168,7 +170,7 @@ class _Tracer:
             return owner or traced.get(0) or traced.get("base") or every
         if name in ("cdiv", "advance"):
             flow.in_arithmetic |= _arguments(every)
-        elif "load" in name:
+        elif "load" in name or (name == "gather" and owner):  # a descriptor's
             flow.read |= pointer
             return frozenset({_MEMORY})
         elif name == "store" or name.startswith("atomic_"):

@@ -11,6 +11,7 @@ import torch
 
 from tilefwk.base.errors import InputError
 from tilefwk.cache.key import canonical_json, digest
+from tilefwk.integrations.triton.backend import exact_launches
 from tilefwk.integrations.triton.buffers import Copies, Result, only_bits, tensors_in
 from tilefwk.integrations.triton.dataflow import dataflow_of
 from tilefwk.integrations.triton.failures import is_compile_failure, reason_of
@@ -69,7 +70,9 @@ def run_with_hooks(
         config.pre_hook(arguments)
     tuner.pre_hook(arguments)
     try:
-        on_result(launch.run(config))
+        with exact_launches()():
+            compiled = launch.run(config)
+        on_result(compiled)
     except Exception as error:
         tuner.post_hook(arguments, exception=error)
         raise
@@ -88,14 +91,19 @@ def doubt_about_inputs(problem: KeyedLaunch, launch: Launch) -> str:
     """Says why the inputs cannot tell configs apart, as in a warm-up. It launches nothing."""
     if not (inputs := _inputs(launch)):
         return ""
-    if not (data := _main_inputs(inputs)) or all(only_bits(each) == 0 for _, each in data):
-        return f"{data[0][0]} holds only zeros" if data else "its inputs are empty"
+    zeros = {name for name, tensor in inputs if only_bits(tensor) == 0}
+    # An accumulator, or a bias beside larger data, may well be zero in a real launch.
+    accumulators = zeros & dataflow_of(launch.kernel).written
+    data = [each for each in inputs if each[0] not in accumulators] or inputs
+    largest, _ = max(data, key=lambda each: (each[1].numel(), each[0] not in zeros))
+    if largest in zeros:
+        return f"{largest} is empty or holds only zeros"
     # Lengths that are loaded from a tensor decide how much of a row a block has to span.
     covers = {each for config in problem.configs for each in launch.covers(config).items()}
     unbounded = [name for name, (_, width) in covers if width == math.inf]
     if len(unbounded) > len(set(unbounded)):
         for name, tensor in inputs:
-            if not tensor.is_floating_point() and only_bits(tensor) == 0:
+            if name in zeros and not tensor.is_floating_point():
                 return f"{name} holds only zeros"
     return ""
 
@@ -104,12 +112,6 @@ def _inputs(launch: Launch) -> list[tuple[str, Any]]:
     read = dataflow_of(launch.kernel).read
     named = ((name, value) for name, value in launch.arguments.items() if name in read)
     return [(name, each) for name, value in named for each in tensors_in(value) if not each.is_meta]
-
-
-def _main_inputs(inputs: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
-    """Returns the largest ones. A bias or an accumulator may well be zero in a real launch."""
-    most = max((tensor.numel() for _, tensor in inputs), default=0)
-    return [(name, tensor) for name, tensor in inputs if tensor.numel() == most > 0]
 
 
 class Judge:
@@ -167,12 +169,9 @@ class Judge:
         self._has_marked = True
 
     def _uniform_inputs(self) -> tuple[str, ...]:
-        main = dict(_main_inputs(self._inputs))
+        floats = (each for each in self._inputs if each[1].is_floating_point())
         return tuple(
-            name
-            for name, tensor in self._inputs
-            if name in main or name not in self._flow.written
-            if tensor.is_floating_point() and tensor.numel() > 1 and only_bits(tensor) is not None
+            name for name, each in floats if each.numel() > 1 and only_bits(each) is not None
         )
 
     def _name_of_judge(self, reference: int) -> str:

@@ -44,7 +44,7 @@ class Rebuilder:
     def value(self, expression: str) -> Any:
         return eval(expression, self._scope)
 
-    def function(self, number: int) -> Any:
+    def function(self, number: int, is_constexpr: bool = False) -> Any:
         import triton
 
         if number not in self._jitted:
@@ -54,7 +54,8 @@ class Rebuilder:
             file = Path(f"{module.__name__}.py").absolute()  # Triton reads the source from there
             file.write_text(text := f"from __future__ import annotations\n{source['text']}")
             exec(compile(text, file, "exec"), vars(module))
-            self._jitted[number] = triton.jit(getattr(module, source["name"]))
+            decorator = triton.constexpr_function if is_constexpr else triton.jit
+            self._jitted[number] = decorator(getattr(module, source["name"]))
         return self._jitted[number]
 
 

@@ -37,6 +37,7 @@ def sizes_digest(launch: Launch) -> str:
     return digest(canonical_json([sorted(list(each.shape) for each in tensors), numbers]))
 
 
+@torch.inference_mode(False)  # type: ignore[untyped-decorator]
 def rebuilt_launch(
     tuner: Any, record: Mapping[str, Any], functions: Mapping[str, Any]
 ) -> tuple[Launch, list[str]]:
@@ -53,7 +54,7 @@ def rebuilt_launch(
         if isinstance(value, _Unrecorded):
             problem = f"the argument {name}, a {value.type_name}, cannot be rebuilt"
             raise InputError(problem, "let the decorator's `inputs` give it")
-    # torch counts a tensor's changes, which shows those that `inputs` has filled in place.
+    # Outside inference mode torch counts a tensor's changes, which shows what `inputs` has filled.
     untouched = {at for at, (each, version) in made.items() if each._version == version}
     made_up = [
         name
@@ -129,6 +130,7 @@ def _random_tensor(record: Mapping[str, Any], storages: dict[int, Any]) -> Any:
     storage, offset = storages[record["storage"]], record["offset"]
     count = span_elements(record["shape"], record["strides"])
     seeded = {"generator": torch.Generator().manual_seed(64 * record["storage"] + offset)}
+    seeded["device"] = "cpu"
     is_float = dtype.is_floating_point
     values = torch.randn(count, **seeded) if is_float else torch.randint(2, (count,), **seeded)
     tensor = torch.empty(0, dtype=dtype, device=device)

@@ -19,7 +19,7 @@ from tilefwk.base.errors import InputError, TilefwkError
 from tilefwk.base.hardware import Chip
 from tilefwk.integrations.triton import patch_triton, watch_tuners
 from tilefwk.integrations.triton.compiler import Verdict, check_triton, require_compiler
-from tilefwk.integrations.triton.failures import reason_of
+from tilefwk.integrations.triton.failures import first_error, reason_of
 from tilefwk.integrations.triton.source import is_triton, plain_value, python_function
 from tilefwk.integrations.triton.stand_ins import required_chip, stand_in_for_npu
 
@@ -240,7 +240,9 @@ def _run_tests(arguments: list[str], recorder: _Recorder) -> str | None:
 
         def pytest_runtest_logreport(self, report: Any) -> None:
             if report.failed and recorder.count == self.count:
-                idle.append(f"{report.nodeid}: {report.longreprtext.strip().splitlines()[-1]}")
+                crash = getattr(report.longrepr, "reprcrash", None)
+                why = crash.message if crash else report.longreprtext.strip().rpartition("\n")[2]
+                idle.append(f"{report.nodeid}: {first_error(why)}")
 
     quiet = ["-q", "--tb=line", "--no-summary", "--continue-on-collection-errors"]
     code = pytest.main([*quiet, "-p", "no:cacheprovider", *arguments], plugins=[Watcher()])

@@ -51,7 +51,8 @@ class Sources:
         if is_triton(value, "dtype"):
             return f"dtype({value.name!r})"
         if is_users_function(value):
-            return f"function({self._number(value)})"
+            is_evaluated = is_triton(value, "ConstexprFunction")  # while the kernel is compiled
+            return f"function({self._number(value)}{', True' * is_evaluated})"
         named = python_function(value) or value
         if inspect.isroutine(named) or inspect.isclass(named):
             return f"attribute({named.__module__!r}, {named.__qualname__!r})"

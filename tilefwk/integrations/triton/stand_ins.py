@@ -141,7 +141,22 @@ def _stand_in_for_torch_npu(chip: Chip | None) -> None:
     torch.Tensor.is_npu = True
     if hasattr(torch, "accelerator"):
         torch.accelerator.synchronize = npu.synchronize
-    load_library = torch.ops.load_library
+    _run_operators_on_host(torch)
+
+
+def _run_operators_on_host(torch: Any) -> None:
+    """Makes torch take the device `npu` for the CPU."""
+    load_library, register = torch.ops.load_library, torch.library.Library.impl
+
+    def register_for_host(
+        library: Any, op_name: Any, fn: Any, dispatch_key: str = "", **options: Any
+    ) -> None:
+        if dispatch_key == "PrivateUse1" and isinstance(op_name, str):  # torch's name for the NPU
+            name = op_name if "::" in op_name else f"{library.ns}::{op_name}"
+            with suppress(RuntimeError):  # it is not defined yet
+                if not torch._C._dispatch_has_kernel_for_dispatch_key(name, "CPU"):
+                    dispatch_key = "CPU"
+        register(library, op_name, fn, dispatch_key, **options)
 
     def load_if_possible(path: str) -> None:
         with suppress(OSError):  # a library of Ascend C operators needs CANN
@@ -167,6 +182,7 @@ def _stand_in_for_torch_npu(chip: Chip | None) -> None:
             return result
 
     torch.ops.load_library, torch.Generator = load_if_possible, Generator
+    torch.library.Library.impl = register_for_host
     OnTheHost().__enter__()
 
 
