@@ -23,6 +23,7 @@ PARTS = {
     "neighbors": "drifting_stream:run",
     "order": "request_order:gains",
     "swaps": "request_order:streams",
+    "plugin": "request_order:plugin",
     "ordered": "request_order:agreement",
     "ordering": "request_order:speed",
     "profile": "commands:profile",

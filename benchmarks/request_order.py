@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import product
+from itertools import count, product
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from benchmarks.lookups import median_seconds, point_queries
 from benchmarks.order_reference import GROUP, HEAD_DIM, Batch, lengths
 from benchmarks.stores import large_store, tuned_store
 from tilefwk.base.arithmetic import Floats, Integers
+from tilefwk.kinds.attention.order.reach import ServedAttention
+from tilefwk.kinds.attention.order.stream import Scheduled, served_orders
 
 BATCHES_PER_CELL = {16: 40, 32: 40, 64: 20, 128: 8, 256: 4}  # by the count of decodes
 KV_HEADS = (1, 2, 4, 8)
@@ -98,6 +100,35 @@ def streams() -> Iterator[Row]:
         f"Share of the greedy's gain {what}", worst(np.median(shares)), min(shares), at_least=0.95
     )
     yield Row(f"Swaps a step {what}", worst(np.median(swaps)), max(swaps), at_most=0.2)
+
+
+def served_share(kv_heads: int, decodes: int) -> float:
+    """Gives the share of a whole search's saving that the plugin's lasting order keeps."""
+    served = ServedAttention("910B2", "0.23", GROUP * kv_heads, kv_heads, HEAD_DIM)
+    draw, names = np.random.default_rng([kv_heads, decodes]), count()
+    steps = [dict[int, Scheduled]()]
+    for _ in range(STREAM_STEPS):
+        staying = (each for each in steps[-1].items() if draw.random() > 1 / OUTPUT_TOKENS)
+        step = {name: Scheduled(1, each.kv_len + 1, True) for name, each in staying}
+        for prompt in lengths(draw, decodes - len(step)).tolist():
+            step[next(names)] = Scheduled(prompt, prompt, False)
+        steps.append(step)
+    times_us = np.zeros(3)
+    for step, order in [*zip(steps, served_orders(served, steps), strict=True)][200::10]:
+        given, ours = (
+            np.array([step[name].kv_len for name in each if step[name].is_decode])
+            for each in (step, order)
+        )
+        batch = Batch(24, kv_heads, len(given))
+        times_us += [*map(batch.time_us, (given, ours, given[ordered(batch, given)]))]
+    given_us, our_us, searched_us = times_us
+    return float((given_us - our_us) / (given_us - searched_us))
+
+
+def plugin() -> Iterator[Row]:
+    shares = [served_share(*each) for each in product(KV_HEADS, (32, 64, 256))]
+    what = "Share of a tune's saving that the vLLM plugin's order keeps, median of 12 streams"
+    yield Row(what, f"{min(shares):.2f} to {max(shares):.2f}", float(np.median(shares)))
 
 
 def agreement() -> Iterator[Row]:

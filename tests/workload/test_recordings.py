@@ -121,6 +121,15 @@ def test_a_wrong_name_or_chip_says_what_to_do(monkeypatch):
     assert (report.server.why_unordered, report.stock_gain) == ("vllm-ascend is not installed", 1)
 
 
+def test_a_model_that_cannot_be_simulated_still_shows_its_measured_steps(monkeypatch):
+    unknown = Fields(to_json_string=lambda use_diff: '{"model_type": "new", "limit": Infinity}')
+    record(monkeypatch, 20, config(model_config={"hf_config": unknown}))
+    shown = cli.run("explain", "server:").stdout
+    assert "20 steps" in shown
+    assert "its config cannot be read" in shown
+    assert cli.run_json("tune", "server:", "--direct")["recording"]["steps"] == 20
+
+
 def test_damaged_rows_are_passed_over(monkeypatch):
     record(monkeypatch, 100)
     with Database() as database, database.writing() as connection:

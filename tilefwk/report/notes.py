@@ -251,7 +251,11 @@ def verdict_of(report: Report) -> str:
     totals = [each for each in report.headlines if not each.name] or report.headlines
     settings = sum(each.topic == "settings" for each in report.advice)
     first = f"correct {counted(settings, 'setting')} of the serve command; beyond that, "
-    return f"Verdict: {first * bool(settings)}{_gains_verdict(report, totals)}."
+    trial = report.recording and report.recording.trial
+    measured = ""
+    if trial and trial.gain and trial.is_confirmed:
+        measured = f"its trial measured {trial.gain:.3f}x on decode steps, by order; "
+    return f"Verdict: {first * bool(settings)}{measured}{_gains_verdict(report, totals)}."
 
 
 def _gains_verdict(report: Report, totals: Sequence[Total]) -> str:

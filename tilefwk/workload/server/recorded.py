@@ -33,8 +33,6 @@ from tilefwk.workload.server.record import DECODE_STEP, NO_GRAPHS, PROMPT_STEP, 
 from tilefwk.workload.server.recording import MeasuredSteps
 from tilefwk.workload.server.steps import WeighedBatch, attention_of, deployment_of, weighed_ops
 
-_REPLAYED_STEPS = 32  # in which the plugin may order a batch that was recorded without it
-
 Sampled = tuple[Batch, tuple[int, ...]]  # with the order that it was served in, if that is known
 
 logger = logging.getLogger(__name__)
@@ -63,7 +61,13 @@ def read_recording(text: str, soc: str | None) -> Workload:
         if not recording.steps:
             raise InputError("no step of this server is recorded", "send it some requests")
         chip, soc_text = _chip(stored, soc)
-        model = _model(stored, server, chip)
+        server = replace(server, findings=measured.findings)
+        bare = Workload(chip, (), path=text, soc_text=soc_text, is_run=True, recording=recording)
+        try:
+            model = _model(stored, server, chip)
+        except InputError as error:  # its measured steps are worth reading all the same
+            reason = f"its config cannot be read ({error.problem})"
+            return replace(bare, skipped=(Skipped(stored.name, 1, 0.0, reason),), server=server)
         if recording.trial and not recording.trial.is_confirmed:
             server = replace(server, why_unordered="its own trial confirmed no gain")
         served = replace(
@@ -84,15 +88,12 @@ def read_recording(text: str, soc: str | None) -> Workload:
             skipped += [each for each in row_skipped if each not in model.left_out]
     for warning in model.warnings:
         logger.warning("%s: %s", text, warning)
-    return Workload(
-        chip=chip,
+    return replace(
+        bare,
         ops=tuple(ops),
         skipped=(*skipped, *model.left_out),
-        path=text,
         places=tuple(op.name for op in ops),
-        soc_text=soc_text,
-        is_run=True,
-        server=replace(server, findings=measured.findings, notes=tuple(_notes(stored, model))),
+        server=replace(server, notes=tuple(_notes(stored, model))),
         recording=replace(recording, op_rows=tuple(op_rows)),
     )
 
@@ -165,11 +166,11 @@ def _weighed(
 
 
 def _likely_order(batch: Batch, served: ServedAttention) -> tuple[int, ...]:
-    """Gives the order that the plugin would reach in a few steps of this same batch."""
+    """Gives a batch that was recorded without an order the swaps of one search."""
     lengths = enumerate(zip(batch.q_lens, batch.kv_lens, strict=True))
-    step = {at: Scheduled(q, k, q <= 1 + served.draft_tokens and k > q) for at, (q, k) in lengths}
-    *_, order = served_orders(served, [step] * _REPLAYED_STEPS)
-    return tuple(order)
+    decodes = {at: Scheduled(q, k, True) for at, (q, k) in lengths if q <= 1 + served.draft_tokens}
+    (order,) = served_orders(served, [decodes])
+    return *order, *(at for at in range(len(batch.q_lens)) if at not in decodes)
 
 
 def _notes(stored: RecordedServer, model: ServedModel) -> Iterator[str]:

@@ -53,7 +53,8 @@ class MeasuredSteps:
     def brief(self) -> str:
         size = "with a prefill" if self.has_prefill else f"{self.mean_requests:.0f}"
         size += " (no graph)" * (self.graph_mode == "NONE")
-        return f"{size}: {self.usual_us / 1000:,.1f} / {(self.device_us or 0) / 1000:,.1f}"
+        simulated = f"{self.device_us / 1000:,.1f}" if self.device_us else "unknown"
+        return f"{size}: {self.usual_us / 1000:,.1f} / {simulated}"
 
     @property
     def text(self) -> str:
@@ -101,7 +102,7 @@ class Recording:
 
     def timed(self, ops_us: Sequence[float]) -> "Recording":
         """Adds the device's times, given what each op of the workload takes in all its launches."""
-        if len(ops_us) != len(self.op_rows):
+        if not ops_us or len(ops_us) != len(self.op_rows):
             return self
         totals_us = Counter[int]()
         for row, op_us in zip(self.op_rows, ops_us, strict=True):
