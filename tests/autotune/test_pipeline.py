@@ -131,7 +131,7 @@ def test_a_schedule_tunes_the_misses_of_the_modules_that_it_names(tmp_path, monk
     summary = run_schedule(read_schedule("night"))
     rows = {row["kernel"].split()[0]: (row["outcome"], row["problem"]) for row in summary.rows}
     assert rows == {
-        "fatal": ("failed", "its process ended (exit code 7)"),
+        "fatal": ("failed", "its process exited with 7"),
         "head": ("tuned", ""),
         "ragged_sum": ("needs `inputs`", "made-up integers in lens would prove nothing"),
         "double": ("needs its --module", "no module of this schedule has a kernel double"),

@@ -1,7 +1,6 @@
 """Tuning the misses of Triton kernels, in a process that imports the modules which hold them."""
 
 import json
-import subprocess
 import sys
 import tempfile
 import time
@@ -9,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tilefwk.base.errors import InputError
+from tilefwk.base.processes import run_process
 from tilefwk.schedules.summary import FAILED
 from tilefwk.storage.usage import Miss
 
@@ -37,7 +37,7 @@ def tune_in_modules(
     waiting = sorted(misses, key=lambda miss: -miss.count)  # none has a time yet
     while waiting and (not outcomes or time.monotonic() < deadline):
         reported, ending = _run_worker(waiting, modules, folder, deadline - time.monotonic())
-        died = FAILED, f"its process ended ({ending})"
+        died = FAILED, f"its process {ending}"
         if ending and not reported:
             return outcomes | {miss.bucket: died for miss in waiting}
         outcomes |= {bucket: each if each[0] else died for bucket, each in reported.items()}
@@ -56,27 +56,13 @@ def _run_worker(
 ) -> tuple[dict[str, tuple[str, str]], str | None]:
     """What it reported, and its last words if it did not end well."""
     with tempfile.TemporaryDirectory(prefix="tilefwk-misses-") as own:
-        request_file, ending = Path(own, "request.json"), None
+        request_file = Path(own, "request.json")
         request = {"modules": modules, "seconds": seconds, "misses": list(map(vars, misses))}
         request_file.write_text(json.dumps(request))
         (reports := request_file.with_suffix(".outcomes")).touch()
-        try:
-            subprocess.run(
-                [sys.executable, "-m", _WORKER, request_file],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
-                cwd=folder,
-                timeout=max(seconds, 0) + _GRACE_SECONDS,
-                check=True,
-            )
-        except subprocess.CalledProcessError as error:
-            last_line = error.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            ending = last_line[:300] if error.returncode > 0 else f"signal {-error.returncode}"
-            ending = ending or f"exit code {error.returncode}"
-        except subprocess.TimeoutExpired:
-            ending = "it ran out of time"
-        except OSError as error:
-            ending = str(error)
+        words = [sys.executable, "-m", _WORKER, str(request_file)]
+        ended = run_process(words, max(seconds, 0) + _GRACE_SECONDS, folder=folder)
         lines = map(json.loads, reports.read_text().splitlines())
-        return {bucket: (outcome, problem) for bucket, outcome, problem in lines}, ending
+        return {
+            bucket: (outcome, problem) for bucket, outcome, problem in lines
+        }, ended.failure or None

@@ -12,7 +12,7 @@ import tilefwk
 from support.devices import CUSTOM, SOC, workload_of
 from tilefwk import InputError
 from tilefwk.base.hardware import find_chip
-from tilefwk.kinds.custom.fingerprint import fingerprint
+from tilefwk.cache.fingerprint import fingerprint
 from tilefwk.kinds.custom.rules import Rule
 from tilefwk.kinds.target import Target
 from tilefwk.serving.plans.keys import function_key
@@ -143,7 +143,7 @@ def test_a_callable_is_hashed_by_its_code_and_by_what_it_reads(monkeypatch):
 
 def test_a_callable_has_one_hash_in_every_process():
     program = (
-        "import math; from tilefwk.kinds.custom.fingerprint import fingerprint\n"
+        "import math; from tilefwk.cache.fingerprint import fingerprint\n"
         "print(fingerprint(lambda p: p['x'] in {'a', 'b', 'c'} and all(math.isqrt(v) for v in p)))"
     )
     command = [sys.executable, "-c", program]

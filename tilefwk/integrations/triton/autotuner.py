@@ -15,6 +15,7 @@ from triton.runtime import autotuner as tritons
 
 from tilefwk.base.errors import InputError, located, suggest
 from tilefwk.base.hardware import find_chip
+from tilefwk.cache.fingerprint import code_text
 from tilefwk.cache.key import canonical_json, digest
 from tilefwk.integrations.triton.backend import QUANTILES, default_timer, is_interpreted
 from tilefwk.integrations.triton.blocks import configs_under_hints
@@ -28,7 +29,6 @@ from tilefwk.integrations.triton.problem import (
 )
 from tilefwk.integrations.triton.serving import Choice
 from tilefwk.integrations.triton.source import (
-    code_text,
     constexpr_names,
     heuristics_of,
     plain_value,

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from tilefwk.base.errors import InputError
+from tilefwk.cache.fingerprint import fingerprint
 from tilefwk.cache.key import canonical_json, digest
 from tilefwk.integrations.triton.backend import exact_launches
 from tilefwk.integrations.triton.buffers import Copies, Result, only_bits, tensors_in
@@ -18,7 +19,6 @@ from tilefwk.integrations.triton.failures import is_compile_failure, reason_of
 from tilefwk.integrations.triton.launch import Launch
 from tilefwk.integrations.triton.problem import KeyedLaunch
 from tilefwk.integrations.triton.source import default_values
-from tilefwk.kinds.custom.fingerprint import fingerprint
 from tilefwk.kinds.triton import RULES
 from tilefwk.storage.measurements import WRONG_RESULT
 from tilefwk.tuning.device.replies import is_affirmed

@@ -12,13 +12,13 @@ from tilefwk.autofuse import AutoFuseConfig
 from tilefwk.base.errors import InputError, StoreError, TilefwkError, suggest
 from tilefwk.base.hardware.chip import ARCH_950
 from tilefwk.base.home import database_url
+from tilefwk.cache.fingerprint import code_text
 from tilefwk.cache.key import canonical_json, digest
 from tilefwk.integrations.triton.backend import backend_of, is_first_fork
 from tilefwk.integrations.triton.compiler import check_triton, compiler_version, fork_version
 from tilefwk.integrations.triton.dataflow import dataflow_of
 from tilefwk.integrations.triton.launch import OF_THE_CALL, Launch, config_fields
 from tilefwk.integrations.triton.source import (
-    code_text,
     constexpr_names,
     heuristics_of,
     layers,

@@ -9,7 +9,6 @@ import math
 import re
 import textwrap
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from enum import Enum
 from types import FunctionType, ModuleType
@@ -76,20 +75,6 @@ def value_digest(value: Any) -> str:
     """Returns a digest that changes with an edit of any jitted function that the value reaches."""
     sources = Sources()
     return digest(canonical_json([sources.expression(value), sources.to_json()]))
-
-
-def code_text(function: Any) -> str:
-    """Returns a function's or a lambda's text, which unlike bytecode is the same in any Python."""
-    function = getattr(function, "func", function)
-    with suppress(AttributeError, OSError, TypeError, SyntaxError):
-        line, text = function.__code__.co_firstlineno, "".join(inspect.findsource(function)[0])
-        return "\n".join(
-            str(ast.get_source_segment(text, node))
-            for node in ast.walk(ast.parse(text))
-            if isinstance(node, ast.Lambda | ast.FunctionDef)
-            and [*getattr(node, "decorator_list", ()), node][0].lineno == line
-        )
-    return str(getattr(function, "__qualname__", type(function).__name__))
 
 
 def plain_value(value: Any) -> bool | int | float | str:

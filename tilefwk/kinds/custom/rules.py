@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tilefwk.base.errors import InputError
-from tilefwk.kinds.custom.fingerprint import fingerprint, is_fingerprint
+from tilefwk.cache.fingerprint import fingerprint, is_fingerprint
 from tilefwk.kinds.custom.formula import (
     Formula,
     Values,

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 from tilefwk.base.errors import InputError
 from tilefwk.base.limits import MAX_DEVICE_RUNS
+from tilefwk.cache.fingerprint import code_digest
 from tilefwk.cache.key import digest
 from tilefwk.search.settings import require_integer
 from tilefwk.tuning.device.device import machine_name
@@ -123,13 +124,7 @@ def program_digest(program: Program | None) -> str:
     """Tells programs apart by their words or their own code, not by the state that they keep."""
     if program is None:
         return ""
-    if not callable(program):
-        return digest(repr(program))
-    name = getattr(program, "__qualname__", type(program).__name__)
-    if (code := getattr(program, "__code__", None)) is None:
-        return digest(name)
-    constants = [each for each in code.co_consts if isinstance(each, int | float | str)]
-    return digest(repr([name, code.co_code, code.co_names, constants]))
+    return code_digest(program) if callable(program) else digest(repr(program))
 
 
 def measure_settings(

@@ -1,5 +1,12 @@
-"""A Python callable as text for a hash: its code, and the values that the code can reach."""
+"""Naming a Python callable for a hash. Stored keys and runs hold these names, so none may change.
 
+`fingerprint` is for a callable whose answer is reused, so it follows every value that the code can
+reach. A timer or a check keeps state of its own, such as a count of runs, and must keep its name
+meanwhile: `code_digest` and `code_text` look at its own code alone.
+"""
+
+import ast
+import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -20,7 +27,7 @@ _MOST_OBJECTS = 100_000
 
 
 def fingerprint(function: Callable[..., Any]) -> str:
-    """The same in every process of one Python version, until the code or what it reads changes.
+    """Returns a name that holds in one Python version, until the code or what it reads changes.
 
     Functions of the same module are followed; modules, and what other modules define, count by
     name. Raises InputError if it reads a value that cannot be described.
@@ -37,6 +44,29 @@ def fingerprint(function: Callable[..., Any]) -> str:
 
 def is_fingerprint(text: str) -> bool:
     return _FINGERPRINT.fullmatch(text) is not None
+
+
+def code_digest(function: Callable[..., Any]) -> str:
+    """Returns a digest of its bytecode, which even a function without a source file has."""
+    name = getattr(function, "__qualname__", type(function).__name__)
+    if (code := getattr(function, "__code__", None)) is None:
+        return digest(name)
+    constants = [each for each in code.co_consts if isinstance(each, int | float | str)]
+    return digest(repr([name, code.co_code, code.co_names, constants]))
+
+
+def code_text(function: Any) -> str:
+    """Returns a function's or a lambda's text, which unlike bytecode is the same in any Python."""
+    function = getattr(function, "func", function)
+    with suppress(AttributeError, OSError, TypeError, SyntaxError):
+        line, text = function.__code__.co_firstlineno, "".join(inspect.findsource(function)[0])
+        return "\n".join(
+            str(ast.get_source_segment(text, node))
+            for node in ast.walk(ast.parse(text))
+            if isinstance(node, ast.Lambda | ast.FunctionDef)
+            and [*getattr(node, "decorator_list", ()), node][0].lineno == line
+        )
+    return str(getattr(function, "__qualname__", type(function).__name__))
 
 
 class _Describer:
