@@ -188,7 +188,7 @@ def _keep_findings(template: BankForm[Any], record: BankRecord, runs: Runs, targ
     own_hash, fields = runs.candidate_hash(tiling), template.describe(tiling)
     stored_under = measurements_hash(template.op, target)
     try:
-        with Database() as database:
+        with Database(upgrades=True) as database:
             known = {run.candidate_hash: run for run in read_measurements(database, stored_under)}
             with database.writing() as connection:
                 for run in runs.measurements:
