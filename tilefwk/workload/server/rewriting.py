@@ -36,9 +36,9 @@ def script_with(command: ServeCommand, changes: Changes) -> str:
 
 def _state(command: ServeCommand, name: str) -> object:
     given = command.all_of(name)
-    dotted = [(flag.keys, flag.values) for flag in given if flag.keys]
+    deciding = [flag for flag in given if flag.keys] or given[-1:]
     variable = command.environment.get(name)
-    return dotted or [(flag.name, flag.values) for flag in given[-1:]], variable and variable.text
+    return [(flag.name, flag.keys, flag.values) for flag in deciding], variable and variable.text
 
 
 def _variable(command: ServeCommand, name: str, text: str | None) -> Iterator[_Edit]:

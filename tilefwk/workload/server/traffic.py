@@ -117,7 +117,7 @@ def _json_rows(file: TextFile) -> Iterator[_Row]:
         json.JSONDecoder(),
         re.compile(r"(?:[\s,[\]]|(?:#|//|```).*)*"),
     )
-    at, line, keys, known = 0, 1, [], ()
+    at, line, keys, known = 0, 1, list[str](), tuple[str, ...]()
     while (gap := between.match(text, at)) and gap.end() < len(text):
         line += text.count("\n", at, gap.end())
         try:
