@@ -43,6 +43,7 @@ def test_settings_and_capture_sizes_equal_the_releases_own(tmp_path):
 
 
 FORMS = [
+    "if test -d .; then\n  N=12\n  vllm serve ./model -tp 4 --max-num-seqs $N\nfi",
     'A=(-tp 4); A+=(--max-num-seqs "12")\nvllm serve ./model "${A[@]}"',
     'A="-tp 4 --max-num-seqs 12"\nvllm serve ./model $A "$@"',
     'go() {\n  local n=$1\n  vllm serve ./model -tp 4 --max-num-seqs "$n"\n}\ngo 12',
@@ -109,6 +110,7 @@ def test_variables_come_from_the_environment_and_from_sourced_files(tmp_path, mo
         ("-tp $((CARDS / 2))", "CARDS is unset"),
         ('N=4\nif [ "$A" = 1 ]; then N=8; fi\nvllm serve ./model -tp $N', "condition on line 2"),
         ("vllm serve ./model -tp 4\nvllm serve ./model -tp 8", "two different .* lines 1 and 2"),
+        ("case $1 in a) N=4;; b) N=8;; esac\nvllm serve ./model -tp $N", "condition on line 1"),
         ("#!/bin/sh\n# vllm serve ./model", "starts no `vllm serve`"),
         ('-tp 4 -cc \'{"a": 1}', "line 1: this is not valid shell"),
         ('-tp 4 -cc {"cudagraph_mode":"FULL"}', "put single quotes around it"),

@@ -263,7 +263,7 @@ class _Check:
         if (
             has_ranks
             and self.now.model.chip.npu_arch == ARCH_A2
-            and not self.now.command.variable(name)
+            and name not in self.now.command.environment
         ):
             evidence = "132 of the vendor's 154 benchmark servers do. We know of no measured gain."
             action = "Let the vector cores drive the collectives"

@@ -92,6 +92,7 @@ def read_script(path: Path, soc: str | None, options: InputOptions) -> Workload:
         notes = [pool_text(now, load), *_assumptions(now)]
     if len(requests) < len(served):
         notes.append(f"An even sample stands for the {len(served):,} requests.")
+    notes.append("No model predicts the best settings; `tilefwk tune-server` measures them.")
     decode_steps = steps.decode_steps.total()
     decode_tokens = sum(tokens * count for tokens, count in steps.decode_steps.items())
     run = Run(

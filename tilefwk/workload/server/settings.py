@@ -173,10 +173,11 @@ def _switches(command: ServeCommand, release: Release) -> dict[str, Any]:
         text = str(default if value is None else value).strip().lower()
         return int(text) if re.fullmatch(r"[0-9]{1,9}", text) else int(text == "true")
 
+    expansion = command.environment.get("HCCL_OP_EXPANSION_MODE")  # it need not be known
     balance = "VLLM_ASCEND_BALANCE_SCHEDULING"
     return {
         "prefix_caching": command.switch("enable-prefix-caching") is not False,
-        "aiv": command.variable("HCCL_OP_EXPANSION_MODE") == "AIV",
+        "aiv": bool(expansion and expansion.text == "AIV"),
         "weight_nz_mode": setting("weight_nz_mode", "VLLM_ASCEND_ENABLE_NZ", 1),
         "fused_mc2": setting("enable_fused_mc2", "VLLM_ASCEND_ENABLE_FUSED_MC2"),
         "prefill_mc2": bool(setting("enable_prefill_mc2")),

@@ -30,7 +30,7 @@ _ESCAPED_BLANK = re.compile(rb"[ \t]*\\[ \t]")  # a word to the shell, but none 
 _OWN_FOLDER = re.compile(r"dirname\b.*\$\{?(0|BASH_SOURCE)")
 _SHELLS = ("bash", "sh", "zsh")
 _PRINTERS = ("echo", "printf", "grep", "pgrep", "pkill", "logger")
-_BRANCHES = ("case_statement", "while_statement", "c_style_for_statement")
+_BRANCHES = ("case_item", "while_statement", "c_style_for_statement")
 _ARITHMETIC: dict[str, Callable[[int, int], int]] = {
     "+": operator.add,
     "-": operator.sub,
@@ -98,7 +98,6 @@ class _Reader:
     functions: dict[str, Node] = field(default_factory=dict)
     arguments: tuple[Word, ...] = ()
     source_bytes: bytes = b""
-    condition: int = 0  # the line of the undecided branch that is being read
     outer_line: int = 0  # of the command whose text is being read, as for `bash -c`
     depth: int = 0
     steps: int = 0
@@ -142,11 +141,15 @@ class _Reader:
 
     def run_all(self, nodes: Sequence[Node], happens: bool | None, branch: Node) -> None:
         """Read statements unless they cannot run. `happens` is None if only a run could tell."""
-        before = self.condition
-        self.condition = before or (self.line(branch) if happens is None else 0)
+        before = dict(self.variables) if happens is None else {}
         for node in nodes if happens is not False else ():
             self.run(node)
-        self.condition = before
+        for name, now in self.variables.items() if happens is None else ():
+            old = before.get(name, Variable(()))
+            if now is not old and [w.text for w in now.words] != [w.text for w in old.words]:
+                line = self.line(branch)
+                cause = unknown(f"the variable {name} depends on the condition on line {line}")
+                self.variables[name] = Variable((Word(cause, line),), now.is_exported)
 
     def choose(self, node: Node, tests: list[Node], parts: list[Node]) -> None:
         others = [each for each in parts if each.type in ("elif_clause", "else_clause")]
@@ -212,9 +215,6 @@ class _Reader:
         if sum(len(word.text) + 1 for word in words) > MAX_SCRIPT_BYTES:
             raise InputError(f"the variable {name[:60]} grows too long", "shorten it")
         old = self.variables.get(name, Variable(()))
-        if self.condition and [each.text for each in words] != [each.text for each in old.words]:
-            cause = f"the variable {name} depends on the condition on line {self.condition}"
-            words = (Word(unknown(cause), self.condition),)
         self.variables[name] = Variable(words, old.is_exported)
 
     def command(self, node: Node) -> None:
@@ -243,14 +243,14 @@ class _Reader:
         elif inner := _inner_script(texts):
             self.read(inner, self.line(node))
         elif self.is_wanted(words):
-            before_own, condition, self.condition = dict(self.variables), self.condition, 0
+            before_own = dict(self.variables)
             own_names = [self.assign(each) for each in own]
             environment = {
                 name: variable.words[0]
                 for name, variable in self.variables.items()
                 if variable.words and (variable.is_exported or name in own_names)
             }
-            self.variables, self.condition = before_own, condition
+            self.variables = before_own
             place = None if self.outer_line else end
             self.launches.append(Launch(words, environment, self.folder, place))
         self.depth -= 1
@@ -302,7 +302,7 @@ class _Reader:
         if node.type == "arithmetic_expansion":
             return self.number(node)
         if node.type == "command_substitution":
-            if _OWN_FOLDER.search(text):
+            if _OWN_FOLDER.search(text) and text.count("dirname") == 1 and ".." not in text:
                 return str(self.script.parent.absolute())
             return unknown(f"{text[:40]} on line {self.line(node)} would have to be run")
         if text.startswith("~/") and "HOME" in self.variables:
