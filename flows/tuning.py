@@ -16,6 +16,8 @@ from tilefwk.storage.database import Database
 from tilefwk.tuning.options import TuneOptions, picked
 from tilefwk.tuning.pending import PendingWork, pending_work
 from tilefwk.tuning.run import Progress, run_tune
+from tilefwk.tuning.server.result import ServerResult
+from tilefwk.tuning.server.tune import ServerTune, Tell, run_server_tune
 from tilefwk.tuning.workers import Pool, worker_pool
 from tilefwk.workload import load
 from tilefwk.workload.options import InputOptions
@@ -59,6 +61,20 @@ def run_in_new_flow(
 
     report: Report = prepared_tune(pending.workload.path, pending.target.chip.name).value
     return report
+
+
+def run_server_in_new_flow(tune: ServerTune, database: Database, tell: Tell) -> ServerResult:
+    """Run `tune-server` as a flow without tasks, since no start is ever worth a retry."""
+
+    @flow(name=TUNING_FLOW, persist_result=False)
+    def server_tune(input_name: str, soc: str) -> Sealed:
+        result = run_server_tune(tune, database, tell)
+        create_table_artifact(result.trials, key="tilefwk-settings", description=result.notes[0])
+        return Sealed(result)
+
+    path = str(tune.space.script.command.path)
+    result: ServerResult = server_tune(path, tune.target.chip.name).value
+    return result
 
 
 def _tune_as_tasks(

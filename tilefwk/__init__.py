@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         open_cache,
         replay,
         tune,
+        tune_server,
     )
     from tilefwk.base.errors import InputError, MissError, StoreError, TilefwkError
     from tilefwk.integrations.triton import autotune, patch_triton
@@ -43,6 +44,7 @@ __all__ = [
     "patch_triton",
     "replay",
     "tune",
+    "tune_server",
 ]
 _MODULES = {
     "load": "workload",

@@ -1,6 +1,7 @@
 """The public Python functions. Each imports its machinery when called, to keep start-up short."""
 
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from typing_extensions import Unpack
@@ -13,6 +14,7 @@ from tilefwk.kinds.registry import parse_op
 from tilefwk.serving.plans.results import Report
 from tilefwk.serving.targets import require_workload, resolve_setup
 from tilefwk.tuning.options import TuneOptions
+from tilefwk.tuning.server.options import ServerOptions
 from tilefwk.workload import Workload
 
 if TYPE_CHECKING:
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 
     from tilefwk.serving.lookup import TilingCache
     from tilefwk.tuning.calibrate.calibration import CalibrationReport
+    from tilefwk.tuning.server.result import ServerResult
     from tilefwk.tuning.workers import Pool
 
 Settings = Mapping[str, object]
@@ -122,6 +125,34 @@ def tune(
             from tilefwk.flows.launch import tune_in_flow
 
             return tune_in_flow(pending, database, pool, progress)
+
+
+@takes(ServerOptions)
+def tune_server(
+    script: str | Path,
+    soc: str | None = None,
+    *,
+    direct: bool = False,
+    url: str | None = None,
+    toolchain: str | None = None,
+    progress: Callable[[str], None] = lambda line: None,
+    **options: Unpack[ServerOptions],
+) -> "ServerResult":
+    """Search the settings of the server that a script starts, as a flow unless `direct` is set.
+
+    It runs the script. `traffic` and `clients` are required; docs/guides/tune-server.md has all
+    options. `progress` gets a line before the first start, and one after each.
+    """
+    from tilefwk.storage.database import Database
+    from tilefwk.tuning.server.tune import prepare, run_server_tune
+
+    prepared = prepare(Path(script), soc, toolchain, options)
+    with Database(url, upgrades=True) as database:
+        if direct or prepared.finished(database):
+            return run_server_tune(prepared, database, progress)
+        from tilefwk.flows.launch import tune_server_in_flow
+
+        return tune_server_in_flow(prepared, database, progress)
 
 
 def fit_calibration(

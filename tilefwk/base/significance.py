@@ -3,6 +3,9 @@
 The runs are made in blocks, each in an order drawn at random. If two tilings are equally fast, any
 half of a block's times is then as likely to be the leader's as any other, however the device
 drifts. So the chance of a result is counted exactly, and assumes nothing about the noise.
+
+That takes five pairs. Where one run takes many minutes, as a server's start does, a gain that is
+far beyond the spread may end the comparison sooner, at the price of assuming a bell-shaped noise.
 """
 
 from collections.abc import Sequence
@@ -13,6 +16,10 @@ import numpy as np
 
 LEAST_PAIRS = 5  # a clean sweep of five happens by chance once in 252
 _SIGNIFICANCE = 0.005  # for each of the two looks at a leader, which makes 1% in all
+DEAR_PAIRS = range(2, 9)  # dear runs are judged after each pair
+_DEAR_SIGNIFICANCE = {2: 0.002, 3: 0.008}  # by pairs; with the later looks, about 1% in all
+_LATER_SIGNIFICANCE = 0.002
+_LEAST_DEAR_NOISE = 0.005  # two runs may agree by luck
 _LEAST_GAIN = 0.01
 _DEVIATIONS_PER_MAD = 1.4826  # for a normal distribution
 
@@ -31,6 +38,18 @@ def beats(
     if gain <= max(_LEAST_GAIN, noise_of(times_us, baseline_us)):
         return False
     return _chance(times_us, baseline_us, blocks or block_sizes(len(times_us))) < _SIGNIFICANCE
+
+
+def beats_in_few(times_us: Sequence[float], baseline_us: Sequence[float]) -> bool:
+    """Tells the same of a few pairs of dear runs, by Student's test of their logarithms."""
+    from scipy.special import stdtr
+
+    ours, theirs, pairs = np.log(times_us), np.log(baseline_us), len(times_us)
+    noise = max(np.sqrt((ours.var(ddof=1) + theirs.var(ddof=1)) / 2), _LEAST_DEAR_NOISE)
+    gain = theirs.mean() - ours.mean()
+    chance = stdtr(2 * pairs - 2, -gain / noise * np.sqrt(pairs / 2))
+    significance = _DEAR_SIGNIFICANCE.get(pairs, _LATER_SIGNIFICANCE)
+    return bool(gain > max(_LEAST_GAIN, noise) and chance < significance)
 
 
 def noise_of(*series: Sequence[float]) -> float:

@@ -170,6 +170,9 @@ class UserSpace(Template[OpT]):
 class ListedSpace(Template[OpT]):
     """A space that is the user's own list of configs, such as a Triton kernel's."""
 
+    is_whole_list = True
+    """False for a space too large to list, of which views add whatever has run."""
+
     @abstractmethod
     def listed(self) -> list[tuple[TilingFields, str | None]]:
         """Every config in the user's order, each with the reason if it is never tried."""

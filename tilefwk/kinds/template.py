@@ -18,7 +18,9 @@ from tilefwk.space import Space, Tiling
 
 OpT = TypeVar("OpT", bound=Op)
 Baseline: TypeAlias = Literal["vendor", "stand-in", "user"]
-Apply: TypeAlias = Literal["order", "bank", "autotune", "flags", "own-kernel", "rebuild", "none"]
+Apply: TypeAlias = Literal[
+    "settings", "order", "bank", "autotune", "flags", "own-kernel", "rebuild", "none"
+]
 """The routes into a running program, from the least work for the user to the most."""
 
 _WORD_RANGE = range(-(2**31), 2**31)

@@ -39,8 +39,10 @@ def config_results(
         return ()
     stored = read_measurements(database, measurements_hash(op, target))
     by_fields = {canonical_json(each.tiling): each for each in stored}
-    results = []
-    for fields, reason in template.listed():
+    results, listed = [], template.listed()
+    if not template.is_whole_list:
+        listed += [(each.tiling, None) for each in stored if (each.tiling, None) not in listed]
+    for fields, reason in listed:
         known = None if reason else by_fields.get(canonical_json(fields))
         times_us, reason = (known.all_samples_us, known.failure) if known else ([], reason)
         time_us = median(times_us) if times_us and not reason else None
@@ -71,7 +73,7 @@ def configs_table(configs: tuple[ConfigResult, ...]) -> Table:
     return table_of(
         [
             {
-                "config": tiling_text(each.tiling),
+                "config": tiling_text(each.tiling) or "unchanged",
                 ">runs": str(each.runs),
                 ">us": time_text(each.time_us),
                 "result": f"out: {each.reason}" if each.reason else each.status,

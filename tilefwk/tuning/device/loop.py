@@ -49,17 +49,19 @@ def find_winner(
     *,
     holder: Tiling | None = None,
     repeats: int = 3,
+    is_dear: bool = False,
 ) -> Outcome:
     """Screens the candidates, compares the leader with the baseline, and checks the winner.
 
     The baseline is the first of `baselines` that runs. `candidates` is given it, and may make runs
     of its own. `holder` is the winner so far, which stays unless the leader gains more.
+    `is_dear` says that a run takes so long that a clear gain should end its comparison early.
     Raises NoBaselineError, or OutOfRunsError if the budget ends before anything is known.
     """
     baseline = runs.start_with(baselines)
     while True:
         overturned = runs.overturned
-        outcome = _contest(runs, baseline, candidates(baseline), holder, repeats)
+        outcome = _contest(runs, baseline, candidates(baseline), holder, repeats, is_dear)
         # A check that rejects what it had passed has changed, so all is judged again.
         if runs.passes_check(outcome.winner.tiling) and runs.overturned == overturned:
             return outcome
@@ -76,7 +78,12 @@ def best_of(runs: Runs, baseline: Tiling, tilings: Iterable[Tiling]) -> Finalist
 
 
 def _contest(
-    runs: Runs, baseline: Tiling, finalists: Finalists, holder: Tiling | None, repeats: int
+    runs: Runs,
+    baseline: Tiling,
+    finalists: Finalists,
+    holder: Tiling | None,
+    repeats: int,
+    is_dear: bool,
 ) -> Outcome:
     with suppress(OutOfRunsError):
         rounds = [1] * (finalists.screenings or repeats)
@@ -93,7 +100,8 @@ def _contest(
     with suppress(OutOfRunsError):
         for rivals in ([] if holder is None or holder == baseline else [holder], leaders):
             # A leader that fails gives way to the next.
-            made = (compare(runs, baseline, t, repeats) for t in rivals if not runs.has_failed(t))
+            working = (t for t in rivals if not runs.has_failed(t))
+            made = (compare(runs, baseline, t, repeats, is_dear=is_dear) for t in working)
             comparisons += islice(filter(None, made), 1)
     unbeaten = Comparison(baseline, baseline, baseline_us, baseline_us, noise)
     faster = (each for each in comparisons if each.is_faster)

@@ -4,12 +4,20 @@ A leader's screening runs are the luckiest of many, so they decide and report no
 """
 
 from dataclasses import dataclass
+from functools import partial
 from statistics import median
 
-from tilefwk.base.significance import LEAST_PAIRS, beats, block_sizes, noise_of
+from tilefwk.base.significance import (
+    DEAR_PAIRS,
+    LEAST_PAIRS,
+    beats,
+    beats_in_few,
+    block_sizes,
+    noise_of,
+)
 from tilefwk.space import Tiling
 from tilefwk.storage.measurements import AGAINST
-from tilefwk.tuning.device.runs import Runs
+from tilefwk.tuning.device.runs import OutOfRunsError, Runs
 
 
 @dataclass(frozen=True)
@@ -34,19 +42,29 @@ def confirmation_runs(repeats: int) -> int:
     return 2 * max(LEAST_PAIRS, repeats)
 
 
-def compare(runs: Runs, baseline: Tiling, tiling: Tiling, repeats: int) -> Comparison | None:
+def compare(
+    runs: Runs, baseline: Tiling, tiling: Tiling, repeats: int, *, is_dear: bool = False
+) -> Comparison | None:
     """Runs both by turns, and judges those runs alone. Gives None if the tiling fails.
 
-    A tiling that is ahead without yet being clear gets as many runs again.
+    A tiling that is ahead without yet being clear gets as many runs again. Dear runs are added a
+    pair at a time instead, as far as the budget goes.
     """
     series = f"{runs.candidate_hash(tiling)}{AGAINST}{runs.candidate_hash(baseline)}"
-    look = block_sizes(max(LEAST_PAIRS, repeats))
-    for blocks in (look, look * 2):
-        runs.take_turns([tiling, baseline], series, blocks)
+    look, comparison = block_sizes(max(LEAST_PAIRS, repeats)), None
+    for blocks in ([1] * pairs for pairs in DEAR_PAIRS) if is_dear else (look, look * 2):
+        try:
+            runs.take_turns([tiling, baseline], series, blocks)
+        except OutOfRunsError:
+            if is_dear and comparison:
+                break
+            raise
         if runs.has_failed(tiling):
             return None
         ours, theirs = (runs.samples_us(each, series)[: sum(blocks)] for each in (tiling, baseline))
-        if (is_faster := beats(ours, theirs, blocks)) or median(ours) >= median(theirs):
+        rule = beats_in_few if is_dear else partial(beats, blocks=blocks)
+        figures = median(ours), median(theirs), noise_of(ours, theirs)
+        comparison = Comparison(tiling, baseline, *figures, rule(ours, theirs), rule(theirs, ours))
+        if comparison.is_faster or comparison.gain <= 1:
             break
-    figures = median(ours), median(theirs), noise_of(ours, theirs)
-    return Comparison(tiling, baseline, *figures, is_faster, beats(theirs, ours, blocks))
+    return comparison

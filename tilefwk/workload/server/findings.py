@@ -290,6 +290,11 @@ def findings_of(
     )
 
 
+def with_graphs(now: Resolved, resolve: Callable[[Changes], Resolved], changes: Changes) -> Changes:
+    """Return the changes, with any capture sizes that their decode batches would lack."""
+    return _Check(now, Load(0, 0, 0, {}, {}), resolve).covering(changes)
+
+
 def pool_text(now: Resolved, load: Load) -> str:
     pool, server = now.pool, now.server
     tokens = "" if pool.tokens is None else f"{pool.tokens:,} tokens: "

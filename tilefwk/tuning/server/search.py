@@ -1,0 +1,148 @@
+"""Which settings get the few starts that there are. The device loop then confirms the leader."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+from statistics import fmean, median
+from typing import Protocol
+
+from tilefwk.kinds.pinning import tiling_of
+from tilefwk.kinds.settings import SettingsTemplate
+from tilefwk.search.discrete import search_space
+from tilefwk.space import Tiling
+from tilefwk.storage.measurements import Measurement
+from tilefwk.tuning.device.loop import Finalists, Outcome, find_winner
+from tilefwk.tuning.device.runs import OutOfRunsError, Runs
+from tilefwk.tuning.device.verdict import compare
+from tilefwk.tuning.server.effects import Effects, Guess
+
+CONFIRMING_STARTS = 6  # three pairs confirm a gain of about four times the noise
+LEAST_STARTS = 2 + CONFIRMING_STARTS
+_PENALTY = 4  # of a latency past its limit, against throughput; it steers, and never picks
+_SAMPLER_TRIALS = 8  # for each start, since a refused or repeated server gets none
+_MODEL_STARTS = 16  # past these, the sampler looks for what gains that multiply cannot explain
+
+
+class Servers(Protocol):
+    """What a search needs of `ServerSpace`."""
+
+    template: SettingsTemplate
+    guesses: list[list[Guess]]
+    findings: Tiling
+
+    def same_as(self, tiling: Tiling) -> Tiling | None: ...
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """A search of the same model on the same chips."""
+
+    winner: Tiling | None
+    measurements: Sequence[Measurement]  # none if its script was another
+
+
+def excess(known: Measurement, limits_ms: Mapping[str, float]) -> float:
+    """Returns the logarithm of the ratio by which its runs pass the limits; 0 within them."""
+    ratios = (median(known.figures[name]) / limit for name, limit in limits_ms.items())
+    return sum(math.log(each) for each in ratios if each > 1)
+
+
+class Search:
+    def __init__(
+        self,
+        space: Servers,
+        runs: Runs,
+        starts_left: Callable[[], float],
+        earlier: Sequence[Earlier] = (),
+    ) -> None:
+        self._space, self._runs, self._starts_left = space, runs, starts_left
+        self._template, self._effects = space.template, Effects(space.guesses)
+        self._baseline, self._limits_ms = (
+            space.template.default_tiling(),
+            space.template.op.limits_ms,
+        )
+        self._winners = [each.winner for each in earlier[:1] if each.winner]
+        self._earlier = [self._results_of(each.measurements) for each in earlier]
+        self.leader: Tiling | None = None  # the best within the limits, confirmed or not
+
+    def outcome(self, holder: Tiling | None = None) -> Outcome:
+        """Searches and confirms. The winner keeps the limits, unless nothing that ran does."""
+        runs, baseline = self._runs, self._baseline
+        while True:
+            holder = holder if holder and self.is_within_limits(holder) else None
+            outcome = find_winner(runs, [baseline], self._finalists, holder=holder, is_dear=True)
+            if not outcome.winner.is_faster and self.leader and not self.is_within_limits(baseline):
+                with suppress(OutOfRunsError):  # keeping the limits is worth a loss
+                    if not (slower := compare(runs, baseline, self.leader, 0, is_dear=True)):
+                        continue
+                    outcome = Outcome(slower, outcome.finalists, [slower])
+            if outcome.winner.tiling == baseline or self.is_within_limits(outcome.winner.tiling):
+                return outcome
+
+    def is_within_limits(self, tiling: Tiling) -> bool:
+        known = self._runs.measurement(tiling)
+        return bool(known.samples_us) and not (known.failure or excess(known, self._limits_ms))
+
+    def worths(self, tiling: Tiling) -> list[float | None]:
+        whole = (m for m in self._runs.measurements if not any(m.figures.get("cut_short", ())))
+        return self._effects.worths(self._results_of(whole, penalty=0), tiling)
+
+    def _finalists(self, baseline: Tiling) -> Finalists:
+        with suppress(OutOfRunsError):
+            for tiling in self._results():  # so that each stands for its server
+                self._space.same_as(tiling)
+            for tiling in (self._space.findings, *self._winners):
+                self._cost(tiling)
+            while len(results := self._results()) < _MODEL_STARTS:
+                offered = map(self._space.same_as, self._effects.promising(results, self._earlier))
+                if not (new := next((t for t in offered if t and t not in results), None)):
+                    break
+                self._cost(new)
+            if not any(self._earlier):
+                self._by_sampler()
+        ranked = self._effects.ranked(self._results(), self._earlier)
+        self.leader, *others = [*filter(self.is_within_limits, ranked)] or [None]
+        if self.leader in (None, baseline):
+            return Finalists([], screenings=1)
+        # The loop takes them by their first runs, so one that was only luckier must stay out.
+        first_us = self._runs.first_run_us
+        behind = (t for t in others if t and (first_us(t) or 0) > (first_us(self.leader) or 0))
+        return Finalists([t for t in chain([self.leader], behind) if t != baseline], screenings=1)
+
+    def _by_sampler(self) -> None:
+        results = self._results()
+        if (starts := self._starts_left() - CONFIRMING_STARTS) >= 1:
+            costs = [(tiling, each and -each) for tiling, each in results.items()]
+            trials = _SAMPLER_TRIALS * int(starts)
+            search_space(self._template, self._cost, evaluations=trials, known=costs)
+
+    def _cost(self, tiling: Tiling) -> float | None:
+        if not (same := self._space.same_as(tiling)):
+            return None
+        if not self._runs.measurement(same).has_run:
+            if self._starts_left() < 1 + CONFIRMING_STARTS:
+                raise OutOfRunsError
+            self._runs.run_once(same)
+        speed = self._speed(self._runs.measurement(same), _PENALTY)
+        return speed and -speed
+
+    def _results(self) -> dict[Tiling, float | None]:
+        return self._results_of(self._runs.measurements)
+
+    def _results_of(
+        self, measurements: Iterable[Measurement], penalty: float = _PENALTY
+    ) -> dict[Tiling, float | None]:
+        return {
+            tiling: self._speed(each, penalty)
+            for each in measurements
+            if each.has_run and (tiling := tiling_of(self._template, each.tiling))
+        }
+
+    def _speed(self, known: Measurement, penalty: float) -> float | None:
+        if known.failure:
+            return None
+        return -fmean(map(math.log, known.all_samples_us)) - penalty * excess(
+            known, self._limits_ms
+        )
