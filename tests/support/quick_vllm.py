@@ -14,6 +14,7 @@ import threading
 import time
 import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 parser = argparse.ArgumentParser(allow_abbrev=False)
 parser.add_argument("--host", default="127.0.0.1")
@@ -32,9 +33,9 @@ if not (engine := os.fork()):
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     time.sleep(600)
     os._exit(0)
-with open(os.environ["STARTS"], "a") as starts:
+with Path(os.environ["STARTS"]).open("a") as starts:
     seen = {"pids": [os.getpid(), engine], "words": sys.argv[1:], "environment": dict(os.environ)}
-    print(json.dumps(seen | {"port": flags.port, "folder": os.getcwd()}), file=starts)
+    print(json.dumps(seen | {"port": flags.port, "folder": str(Path.cwd())}), file=starts)
 if fault in ("start", "memory"):
     said = {"start": "ValueError: no such backend", "memory": "RuntimeError: NPU out of memory."}
     print(f"(EngineCore pid=7) ERROR 01-01 [core.py:1] {said[fault]}")

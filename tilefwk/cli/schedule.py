@@ -14,6 +14,7 @@ from tilefwk.cli.keywords import takes_flags
 from tilefwk.cli.options import described
 from tilefwk.cli.output import moment_text, print_json, show
 from tilefwk.tuning.options import MeasureOptions, SearchOptions, picked
+from tilefwk.tuning.server.options import ServerOptions
 from tilefwk.workload.options import InputOptions, from_anywhere, is_recording
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ _SEARCHING = {
 _JOB_OPTIONS = {
     "tune": {*_SEARCHING, *InputOptions.__annotations__, "INPUT", "set"},
     "misses": {*_SEARCHING, "budget", "module"},
+    "server": {*ServerOptions.__annotations__, "INPUT", "soc", "toolchain", "budget"},
     "verify": set(),
     "retention": {"keep"},
 }
@@ -47,12 +49,15 @@ _NOT_SERVED = "Nothing fires until `tilefwk serve` runs."
 
 
 @app.command()
-@takes_flags(InputOptions, SearchOptions, MeasureOptions)
+@takes_flags(ServerOptions, InputOptions, SearchOptions, MeasureOptions)
 def add(
     name: Name,
-    job: Annotated[str, typer.Argument(metavar="JOB", help="tune, misses, verify or retention.")],
+    job: Annotated[
+        str, typer.Argument(metavar="JOB", help="tune, misses, server, verify or retention.")
+    ],
     path: Annotated[
-        Path | None, typer.Argument(metavar="[INPUT]", help="For tune: a file, or a drop folder.")
+        Path | None,
+        typer.Argument(metavar="[INPUT]", help="A file or a drop folder; for server, a script."),
     ] = None,
     cron: Annotated[
         str | None, described("TEXT", "Five cron fields, such as '30 2 * * *'.")
@@ -66,7 +71,8 @@ def add(
     calibration: options.Calibration = None,
     toolchain: options.Toolchain = None,
     budget: Annotated[
-        str | None, described("DURATION", "For misses: a run's time (10m; if it measures, 12h).")
+        str | None,
+        described("DURATION", "A run's time: misses (10m; measuring, 12h), server (6h)."),
     ] = None,
     module: Annotated[
         list[str] | None,
@@ -79,7 +85,8 @@ def add(
     """Add a schedule, whether or not `tilefwk serve` is running.
 
     tune: tune a file, or the profiles and logs in a folder. misses: tune what lookups missed, then
-    stale entries. verify: replay the whole cache. retention: drop old runs, trials and counters.
+    stale entries. server: `tune-server`, by default on the recorded traffic. verify: replay the
+    whole cache. retention: drop old runs, trials and counters.
 
     Example: tilefwk schedule add nightly tune profiles/ --soc 910B4 --cron '30 2 * * *'
     """
@@ -199,6 +206,8 @@ def _job(kind: str, given: dict[str, Any]) -> "Job":
         return VerifyJob()
     if kind == "retention":
         return RetentionJob(keep_seconds=parse_duration(given.get("keep", "30d"), "--keep"))
+    if kind == "server":
+        return _server_job(given)
     search = picked(given, SearchOptions, "calibration", "toolchain", "on_device", "measure")
     measuring_options = picked(given, MeasureOptions)
     search["measure_options"] = {
@@ -240,6 +249,25 @@ def _job(kind: str, given: dict[str, Any]) -> "Job":
     return job
 
 
+def _server_job(given: dict[str, Any]) -> "Job":
+    from tilefwk.schedules.definitions import ServerJob
+    from tilefwk.schedules.server_settings import check_server_job
+    from tilefwk.schedules.triggers import parse_duration
+
+    if "INPUT" not in given:
+        raise InputError("the server job needs a script", "name it after `server`")
+    paths = {name: given[name] for name in ("model", "traffic") if name in given}
+    job = ServerJob(
+        path=str(given["INPUT"].absolute()),
+        budget_seconds=parse_duration(given.get("budget", "6h"), "--budget"),
+        soc=_soc_from_anywhere(given["soc"]) if "soc" in given else None,
+        toolchain=given.get("toolchain"),
+        options=picked(given, ServerOptions) | from_anywhere(paths),
+    )
+    check_server_job(job)
+    return job
+
+
 def _input_path(path: Path | None) -> str:
     if path is None:
         raise InputError("the tune job needs an input", "name a file or a folder after `tune`")
@@ -263,12 +291,15 @@ def _print_summary(summary: "JobSummary") -> None:
     if not summary.rows:
         print(summary.headline)
         return
+
+    def cell(column: str, value: Any) -> Any:
+        if column.endswith("_us"):
+            return time_text(value)
+        return f"{value:,.2f}" if isinstance(value, float) else "" if value is None else value
+
     columns = [column for column in summary.rows[0] if column != "contents"]
     table = new_table(*(column.replace("_", " ").capitalize() for column in columns))
     for row in summary.rows[:_SHOWN_ROWS]:
-        add_row(
-            table,
-            *(time_text(row[each]) if each.endswith("_us") else row[each] for each in columns),
-        )
+        add_row(table, *(cell(each, row[each]) for each in columns))
     more = ["--json lists more rows."] if summary.rows[_SHOWN_ROWS:] else []
     show([table, *more, summary.headline])

@@ -67,6 +67,15 @@ class MissesJob(SearchingJob, frozen=True):
     folder: str | None = None  # where they are imported from
 
 
+class ServerJob(BaseModel, frozen=True, extra="forbid"):
+    kind: Literal["server"] = "server"
+    path: str  # absolute
+    budget_seconds: int
+    soc: str | None = None
+    toolchain: str | None = None
+    options: dict[str, Any] = {}  # of `tune-server`
+
+
 class VerifyJob(BaseModel, frozen=True, extra="forbid"):
     kind: Literal["verify"] = "verify"
 
@@ -76,7 +85,7 @@ class RetentionJob(BaseModel, frozen=True, extra="forbid"):
     keep_seconds: int
 
 
-Job: TypeAlias = TuneJob | MissesJob | VerifyJob | RetentionJob
+Job: TypeAlias = TuneJob | MissesJob | ServerJob | VerifyJob | RetentionJob
 
 
 class Schedule(BaseModel, frozen=True, extra="forbid"):

@@ -10,6 +10,7 @@ from tilefwk.schedules.definitions import (
     MissesJob,
     RetentionJob,
     Schedule,
+    ServerJob,
     TuneJob,
     VerifyJob,
     added_at,
@@ -17,6 +18,7 @@ from tilefwk.schedules.definitions import (
 )
 from tilefwk.schedules.drop_folder import tune_inputs
 from tilefwk.schedules.misses import tune_backlog
+from tilefwk.schedules.server_settings import tune_server_job
 from tilefwk.schedules.summary import FailedJobError, JobSummary
 from tilefwk.serving.targets import Setup, resolve_setup
 from tilefwk.storage.browsing import find_run
@@ -42,7 +44,7 @@ def run_schedule(
 ) -> JobSummary:
     """`forget_flow_runs` removes Prefect's runs from before a moment, and counts them."""
     job = schedule.job
-    input_name = job.path if isinstance(job, TuneJob) else job.kind
+    input_name = job.path if isinstance(job, TuneJob | ServerJob) else job.kind
     with (
         only_run_of(schedule),
         Database(upgrades=True) as database,
@@ -59,6 +61,8 @@ def run_schedule(
                 summary = _with_problems_of_tunes(summary, database, run_id)
             case MissesJob():
                 summary = tune_backlog(job, setup_of(job), database, runner, run_id)
+            case ServerJob():
+                summary = tune_server_job(job, database)
             case VerifyJob():
                 summary = _verify(database)
             case RetentionJob():

@@ -41,6 +41,11 @@ exec "$@" --host {host} --port {port} --middleware tilefwk_guard.RequireKey >>{l
 """
 _ELSEWHERE = ("ssh", "srun", "mpirun", "kubectl", "sudo", "su", "systemd-run", "tmux", "screen")
 _KILLS = re.compile(r"(?m)^[^#\n]*?\b(pkill|killall|fuser|xargs\b.*\bkill|kill\b.*(?:\$\(|`))")
+# Those of the serve command, which would empty the log of the user's real server.
+_REDIRECTS = re.compile(
+    r"""\A(?:(?:[ \t]|\\\n)*(?:[\d&]?>>?&?|\|&?\s*tee(?:\s+-\w+)*)[ \t]*"""
+    r"""(?:"[^"]*"|'[^']*'|\$\([^)]*\)|[^\s;&|()<>"'])+)+"""
+)
 _MEMORY = re.compile(r"(?i)out of memory|OutOfMemory|KV cache is needed|No available memory")
 _ERROR = re.compile(r"\b\w*(?:Error|Exception): .*|\berror: .*")
 _ECHOES = re.compile(r"See (root cause|stack trace)|EngineDeadError|CancelledError")
@@ -163,7 +168,8 @@ def _start(
     model = command.word("model") or ""
     is_from_here = Path(model).exists() and not (command.launch.folder / model).exists()
     log.unlink(missing_ok=True)
-    with open(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as output:
+    log.touch(0o600)
+    with log.open("ab") as output:
         return subprocess.Popen(
             [*keeper, *shell],
             stdin=subprocess.PIPE,
@@ -180,12 +186,13 @@ def _script_text(command: ServeCommand, changes: Changes, launcher: str) -> str:
     removed = {name: None for name in ADDRESS_FLAGS if command.all_of(name)}
     changed = read_command(command.path, script_with(command, {**changes, **removed}))
     word = changed.launch.words[changed.program]
-    if not word.span:
+    if not word.span or changed.launch.end is None:
         fix = "write `vllm serve` out in the script itself, outside `bash -c` and `eval`"
         problem = "the serve command cannot be started with other settings"
         raise InputError(problem, fix, f"line {word.line}", str(command.path))
-    source, at = changed.text.encode(), word.span[0]
-    text = f"{source[:at].decode()}sh {shlex.quote(launcher)} {source[at:].decode()}"
+    source, at, end = changed.text.encode(), word.span[0], changed.launch.end
+    before, serve, after = (each.decode() for each in (source[:at], source[at:end], source[end:]))
+    text = f"{before}sh {shlex.quote(launcher)} {serve}{_REDIRECTS.sub('', after)}"
     return re.sub(r"(?<=[${])BASH_SOURCE(\[0\])?", "0", text)
 
 

@@ -47,6 +47,7 @@ from tilefwk.workload.server.command import ServeCommand, read_command
 from tilefwk.workload.server.rewriting import script_with
 from tilefwk.workload.server.script import open_script, read_script, requests_of
 from tilefwk.workload.server.settings import Resolved
+from tilefwk.workload.server.traffic import Request, chat_requests
 
 _START_SECONDS = 1800
 _USUAL_RUN_SECONDS = 900  # ten minutes to start, and five to replay
@@ -90,7 +91,10 @@ class ServerTune:
 def prepare(
     path: Path, soc: str | None, toolchain: str | None, options: ServerOptions
 ) -> ServerTune:
-    """Reads and checks everything, and starts nothing. Raises InputError."""
+    """Reads and checks everything, and starts nothing. Raises InputError.
+
+    With `traffic=None`, default lengths stand in, so that all the rest can be checked.
+    """
     clients, starts, seconds, limits_ms = _checked(options)
     versions, device = installed_versions(read_command(path)), device_name()
     inputs: Any = picked(options, InputOptions)
@@ -108,8 +112,9 @@ def prepare(
             if options.get("vary")
             else default_choices(script, server.findings, clients, bool(limits_ms), versions)
         )
-    sent = requests_of(options["traffic"])
+    sent = chat_requests() if options["traffic"] is None else requests_of(options["traffic"])
     served = [each for each in sent if sum(each) <= server.max_model_len]
+    served = served or [Request(1, 1)]  # only the default traffic can have come this far
     usual = min(max(_REQUESTS_A_CLIENT * clients, _LEAST_REQUESTS), max(len(served), 2 * clients))
     requests = sample_of(served, options.get("requests") or usual, clients)
     installed = (f"{name} {version}" for name, version in sorted(versions.items()))
@@ -218,11 +223,11 @@ def _search(tune: ServerTune, database: Database, tell: Tell, seconds: float) ->
 def _forecast(tune: ServerTune, starts: int, run_seconds: float, budget_seconds: float) -> str:
     trial, each = tune.trial, run_seconds or _USUAL_RUN_SECONDS
     place = f"devices {','.join(trial.cards)}" if trial.cards else "the CPU"
-    basis = "as before" if run_seconds else "if each is that of a large model"
+    basis = "as before" if run_seconds else "as is usual for a large model"
     return (
-        f"Up to {max(starts, 0)} starts on {place}, each with {len(trial.requests):,} requests from "
-        f"{trial.clients:,} clients. They may take {min(starts * each, budget_seconds) / 60:,.0f} "
-        f"minutes, at {each / 60:,.1f} a start {basis}. Ctrl-C keeps every finished run."
+        f"Up to {max(starts, 0)} starts on {place}, each with {len(trial.requests):,} requests "
+        f"from {trial.clients:,} clients. At {each / 60:,.1f} minutes a start, {basis}, they take "
+        f"{min(starts * each, budget_seconds) / 60:,.0f} minutes. Ctrl-C keeps every finished run."
     )
 
 
