@@ -38,7 +38,8 @@ def vector(op, dtype, rows, cols, **tiling):
 
 
 def matmul(dtype="fp16", m=512, n=512, k=768, **tiling):
-    return {"kind": "matmul", "dtype": dtype, "m": m, "n": n, "k": k, "tiling": tiling or None}
+    fields = {"kind": "matmul", "dtype": dtype, "m": m, "n": n, "k": k}
+    return fields | ({"tiling": tiling, "operator": "own"} if tiling else {})
 
 
 def module_text(writer, fields, soc="910B2"):
