@@ -21,6 +21,7 @@ from support.triton_kernels import (
     tuned,
 )
 from tilefwk.integrations.triton import judging
+from tilefwk.integrations.triton.buffers import Copies, only_bits
 from tilefwk.integrations.triton.dataflow import dataflow_of
 
 
@@ -93,7 +94,7 @@ def biased_max(x, bias, lens, out, BLOCK: tl.constexpr):
     ],
 )
 def test_only_telling_values_count(x, bias, length, winner, stored):
-    tuner = smallest_wins(biased_max, 64, 2)
+    tuner = smallest_wins(biased_max, 64, 2, 32)
     tuner[(1,)](x, torch.tensor([bias]), torch.tensor([length]), torch.empty(1))
     assert (best(tuner), stored_count()) == (winner, stored)
 
@@ -215,6 +216,29 @@ def test_another_thread_never_sees_a_trial_and_keeps_its_own_writes(pages):
     assert (cache[3].equal(row), cache[7].unique().tolist()) == (True, [len(seen)])
 
 
+@pytest.mark.parametrize(
+    "dtype", ["bool", "uint8", "uint16", "uint32", "int64", "bfloat16", "float8_e4m3fn", "float64"]
+)
+def test_copies_of_any_type_and_layout_show_what_differs(dtype):
+    whole = torch.zeros(4, 8).to(getattr(torch, dtype))
+    copies = Copies({"pair": (whole.T[1:], 3)}, ["pair"], ["pair"])
+    (view, number), results = copies.arguments["pair"], []
+    copies.mark(["pair"] * (dtype != "bool"))
+    for columns in (4, 3):
+        copies.reset()
+        view[:, :columns] = torch.full((7, columns), 4.0).to(whole.dtype)
+        results.append(copies.result())
+    full, short = results
+    assert (view.stride(), number, only_bits(whole), copies.has_values(full)) == (
+        (1, 8),
+        3,
+        0,
+        True,
+    )
+    assert (copies.omits(short, full), copies.omits(full, short)) == (True, False)
+    assert copies.difference(short, full, True).startswith("pair differs in 7 of 32")
+
+
 def test_one_tensor_as_input_and_output_is_updated_once():
     x = torch.rand(2, 200)
     wanted = 2 * x
@@ -229,7 +253,7 @@ def test_without_memory_for_a_copy_the_safest_config_is_served(monkeypatch, capl
     monkeypatch.setattr(judging, "Copies", no_room)
     x, out = by_rows(tuner := tuned(kernels.double, 128, 256, 512))
     assert (best(tuner), out.equal(2 * x), stored_count()) == (256, True, 0)
-    assert "no memory" in caplog.text
+    assert "cannot be copied or compared: OutOfMemoryError" in caplog.text
 
 
 @pytest.mark.parametrize("sizes", [(256,), (256, 512)])

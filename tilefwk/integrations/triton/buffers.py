@@ -7,6 +7,7 @@ host, since a server leaves little room on its device.
 import copy
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -47,7 +48,9 @@ def only_bits(tensor: Any) -> int | None:
     if not tensor.numel():
         return 0
     bits = _alias(tensor).view(_INTEGERS[tensor.element_size()])
-    return least if (least := int(bits.amin())) == int(bits.amax()) else None
+    with suppress(RuntimeError):  # a device may lack these for some integers
+        return least if (least := int(bits.amin())) == int(bits.amax()) else None
+    return None
 
 
 @dataclass

@@ -24,7 +24,7 @@ from tilefwk.storage.measurements import WRONG_RESULT
 from tilefwk.tuning.device.replies import is_affirmed
 
 COMPILER = "compiler"  # as a judge: such a failure stands whatever the outputs are compared with
-OUT_OF_MEMORY = (MemoryError, torch.cuda.OutOfMemoryError)  # torch_npu raises that class too
+OUT_OF_MEMORY = (MemoryError, torch.cuda.OutOfMemoryError)
 
 
 @dataclass(frozen=True)
@@ -101,10 +101,12 @@ def doubt_about_inputs(problem: KeyedLaunch, launch: Launch) -> str:
     # Lengths that are loaded from a tensor decide how much of a row a block has to span.
     covers = {each for config in problem.configs for each in launch.covers(config).items()}
     unbounded = [name for name, (_, width) in covers if width == math.inf]
-    if len(unbounded) > len(set(unbounded)):
-        for name, tensor in inputs:
-            if name in zeros and not tensor.is_floating_point():
-                return f"{name} holds only zeros"
+    has_lengths = len(unbounded) > len(set(unbounded))
+    for name, tensor in data:
+        # A check may know the caller's values, so no random ones can take the place of zeros.
+        is_checked_data = problem.tuner.check and tensor.dim() > 1
+        if name in zeros and (is_checked_data if tensor.is_floating_point() else has_lengths):
+            return f"{name} holds only zeros"
     return ""
 
 
@@ -142,13 +144,16 @@ class Judge:
         findings.doubt = doubt_about_inputs(problem, self._given)
         if not (findings.doubt or self._has_values):
             findings.doubt = "it wrote nothing but zeros" if self._inputs else "it wrote nothing"
-        if len(camps) == 1 and not findings.doubt and (uniform := self._uniform_inputs()):
+        self._keep_safest(camps)
+        if (
+            camps
+            and findings.right[1:]
+            and not findings.doubt
+            and (uniform := self._uniform_inputs())
+        ):
             # Equal values hide many faults, such as a maximum over half a row.
-            members, self._programs = camps[0].members, {}
             self._start_from_copies(uniform)
-            camps = self._camps(members)
-        if camps and not self._check:
-            self._keep_safest(camps)
+            self._keep_safest(self._camps([each for each in order if each in findings.right]))
         return findings
 
     def check_failure(self, position: int) -> str | None:
@@ -198,6 +203,8 @@ class Judge:
 
     def _keep_safest(self, camps: list[_Camp]) -> None:
         """Keeps the camp that writes most; else spans most, has a majority, or came first."""
+        if not camps:
+            return
         problem, launch, findings = self._problem, self._given, self.findings
         reach = {at: launch.reach(problem.configs[at]) for camp in camps for at in camp.members}
 

@@ -11,6 +11,7 @@ from tilefwk.base.home import database_url
 from tilefwk.cache.key import canonical_json, digest
 from tilefwk.integrations.triton.backend import device_name, time_us
 from tilefwk.integrations.triton.dataflow import dataflow_of
+from tilefwk.integrations.triton.failures import reason_of
 from tilefwk.integrations.triton.judging import (
     COMPILER,
     OUT_OF_MEMORY,
@@ -76,8 +77,8 @@ def tune(problem: KeyedLaunch, launch: Launch) -> Tuned:
             if tuned and tuned.position is not None:
                 return tuned
             return _Tuning(problem, launch, database, is_rejected=bool(plan)).winner()
-    except OUT_OF_MEMORY:
-        return Tuned(None, doubt="there is no memory for a copy of its outputs")
+    except (MemoryError, RuntimeError) as error:  # torch's, since a launch's own costs its config
+        return Tuned(None, doubt=f"its tensors cannot be copied or compared: {reason_of(error)}")
 
 
 def save_profile(tuner: Any, launch: Launch, config: Any) -> None:
