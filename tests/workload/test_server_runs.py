@@ -13,6 +13,7 @@ from support.cli import only_line, run, run_json
 from support.reference import shared
 from support.scripts import EXPERTS, QWEN, resolved, write_script, write_traffic
 from tilefwk.base.errors import InputError
+from tilefwk.workload import write_workload
 from tilefwk.workload.server import scheduling
 from tilefwk.workload.server.findings import Load, findings_of
 from tilefwk.workload.server.graphs import least_padding_sizes, padding_tokens
@@ -212,12 +213,16 @@ def test_experts_are_spread_over_tensor_and_data_parallel_ranks(tmp_path):
 def test_the_gain_counts_only_orders_that_are_served(tmp_path, flags, release, reason):
     script = write_script(tmp_path, f"-tp 4 -q ascend --max-num-seqs 32 {flags}")
     traffic = write_traffic(tmp_path, [(8 * a, b) for a, b in chat_requests(100)])
-    report = tilefwk.estimate(tilefwk.load(script, "910B3", traffic=traffic, release=release))
+    workload = tilefwk.load(script, "910B3", traffic=traffic, release=release)
+    report = tilefwk.estimate(workload)
     assert reason in report.server.why_unordered
     assert report.stock_gain == 1 if reason else 1.01 < report.stock_gain < 1.2
     assert "No bank reaches this server: its products are quantised" in report.server.text
     assert ("No order reaches this server" in report.server.text) == bool(reason)
     times = report.server.times
+    write_workload(workload, tmp_path / "run.json")
+    again = tilefwk.load(tmp_path / "run.json")
+    assert (again.ops, again.steps_add_up) == (workload.ops, True)
     assert sum(times.shares.values()) == pytest.approx(1)
     assert 1e6 / times.tokens_per_second < times.token_us < times.token_with_prompts_us
 

@@ -14,7 +14,7 @@ from tilefwk.workload.document import Section
 from tilefwk.workload.fields import checked, choose_chip, op_from_fields
 from tilefwk.workload.record import Workload
 
-_KEYS = ("soc", "ops", "skipped", "memory", "profiled", "anchors")  # the last is for aliases
+_KEYS = ("soc", "ops", "skipped", "memory", "profiled", "whole_run", "anchors")
 _MEMORY_KEYS = ("weights_bytes", "kv_bytes", "capacity_bytes", "bytes_by_parallel_size")
 _SKIPPED_KEYS = ("op", "count", "measured_us", "reason", "steps")
 
@@ -23,6 +23,9 @@ def read_workload_file(document: Section, path: Path, soc: str | None) -> Worklo
     _require_known_keys(document, _KEYS)
     if "ops" not in document:
         raise InputError("the key `ops` is missing", "list the kernels under it")
+    if not isinstance(document.get("whole_run", False), bool):
+        place = f"line {document.lines['whole_run']}, whole_run"
+        raise InputError("this is not valid", "write true or false, without quotes", place)
     place = f"line {document.line_of('soc')}, soc"
     chip, soc_text = choose_chip(soc, document.get("soc"), path, place)
     ops, places, skipped = [], [], list(map(_skipped, _sections(document, "skipped")))
@@ -39,6 +42,7 @@ def read_workload_file(document: Section, path: Path, soc: str | None) -> Worklo
         path=str(path),
         places=tuple(places),
         soc_text=soc_text,
+        is_run=document.get("whole_run", False),
         profiled_steps=_profiled(document, "steps") or 0,
         profiled_ranks=_profiled(document, "ranks") or 1,
         memory=None if document.get("memory") is None else _memory(document, chip),

@@ -23,6 +23,8 @@ def write_workload(workload: Workload, path: str | os.PathLike[str]) -> None:
     if workload.profiled_steps or workload.profiled_ranks > 1:
         counts = {"steps": workload.profiled_steps, "ranks": workload.profiled_ranks}
         document["profiled"] = {name: count for name, count in counts.items() if count}
+    if workload.is_run:
+        document["whole_run"] = True
     document["ops"] = [_fields(op) for op in workload.ops]
     if workload.skipped:
         document["skipped"] = [
