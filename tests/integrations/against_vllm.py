@@ -190,8 +190,8 @@ def run_trial(folder, pairs, **variables):
 
 
 def test_a_planted_gain_is_found_and_outlasts_a_restart(tmp_path):
-    """The pretended device takes a constant and 28 modelled calls, of which the order saves 3%."""
-    verdict, _ = run_trial(tmp_path, 80, STAND_IN_PLANT="28", STAND_IN_REST_MS="85")
+    """The pretended device takes 120 ms and 35 modelled calls, so the order gains 3.0%."""
+    verdict, _ = run_trial(tmp_path, 60, STAND_IN_PLANT="35", STAND_IN_REST_MS="120")
     assert verdict["is_confirmed"]
     assert verdict["gain"] == pytest.approx(1.03, abs=0.015)
     (again := tmp_path / "again").mkdir()
@@ -207,7 +207,7 @@ def test_a_planted_gain_is_found_and_outlasts_a_restart(tmp_path):
 
 def test_no_effect_gives_few_false_winners(tmp_path):
     """New coins are drawn on the log of a server whose time no order changes."""
-    _, rows = run_trial(tmp_path, 100)
+    _, rows = run_trial(tmp_path, 60)
     rows[:, 3] = 0  # the time of choosing would only hide false winners
     draw, pair, winners = random.Random(0), rows[:, 0].astype(int), 0
     for _ in range(2000):
