@@ -63,6 +63,8 @@ def test_a_finding_comes_with_flags_that_cure_it(tmp_path, flags, action, cure):
 def test_a_sound_command_has_no_finding(tmp_path):
     assert findings(tmp_path, "--max-num-seqs 48") == ()
     assert findings(tmp_path, "--max-num-seqs 12", release="0.35") == ()
+    newer_keys = "--max-num-seqs 600 -cc.max_decode_cudagraph_capture_requests=600"
+    assert findings(tmp_path, newer_keys, release="0.35") == ()
     producer = """--enforce-eager --kv-transfer-config '{"kv_role": "kv_producer"}'"""
     assert findings(tmp_path, producer) == ()
 
@@ -70,6 +72,10 @@ def test_a_sound_command_has_no_finding(tmp_path):
 def test_findings_about_the_script_around_the_flags(tmp_path):
     (lost,) = findings(tmp_path, "\\\n  # --enforce-eager \\\n  --max-num-seqs 64")
     assert (lost.command, "line 4" in lost.evidence) == ("--max-num-seqs 64", True)
+    (tmp_path / "flags.yaml").write_text("max-num-seqs: 12")
+    assert [each.command for each in findings(tmp_path, "--config=flags.yaml")] == [
+        "--config flags.yaml"
+    ]
     start = "VLLM_ASCEND_ENABLE_NZ=2 vllm serve ./model -tp 4"
     assert [each.command for each in findings(tmp_path, "", "0.35", start=start)] == [
         """--additional-config '{"weight_nz_mode": 2}'""",

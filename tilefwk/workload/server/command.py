@@ -119,6 +119,11 @@ class ServeCommand:
     def in_container(self) -> bool:
         return any(word.text in _CONTAINERS for word in self.launch.words[: self.program])
 
+    @property
+    def has_unread_config(self) -> bool:
+        """Return True for `--config=FILE`: vLLM looks only for the word `--config` itself."""
+        return any(flag.words[0].text != "--config" for flag in self.all_of("config") if flag.words)
+
     def all_of(self, name: str) -> list[Flag]:
         return [flag for flag in self.flags if flag.name in (name, f"no-{name}")]
 
@@ -301,7 +306,7 @@ def _command(path: Path, text: str, launch: Launch) -> ServeCommand:
     strays: list[Word] = []
     flags = list(_flags(launch.words[first:], strays))
     command = ServeCommand(path, text, launch, program, tuple(flags), {})
-    if name := command.word("config"):
+    if not command.has_unread_config and (name := command.word("config")):
         flags = [*_config_flags(launch.folder / name, command.place("config")), *flags]
     has_model = any(flag.name == "model" for flag in flags)
     if strays and (strays[0] is launch.words[first] or not has_model):

@@ -95,6 +95,11 @@ class _Check:
             typed = " ".join(map(flag_text, lost))
             yield Finding("Join the cut-off flags to the command", evidence, changes, typed)
 
+        if self.now.command.has_unread_config:
+            evidence = "It reads the file only where a blank follows the word --config."
+            changes = {"config": self.now.command.word("config")}
+            yield self.finding("vLLM ignores --config=FILE", evidence, changes)
+
     def missing_graphs(self) -> Iterator[Finding]:
         now, server = self.now, self.now.server
         if server.graph_mode == NO_GRAPHS or _is_covered(now):

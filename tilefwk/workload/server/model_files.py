@@ -26,6 +26,9 @@ def config_path(command: ServeCommand, given: str | os.PathLike[str] | None) -> 
     except InputError as error:
         problem = error.problem.replace("--model", "the model")
         raise InputError(problem, f"set it, or {_FIX}", error.place) from None
+    if not name and command.has_unread_config:
+        fix = "write --config FILE, with a blank"
+        raise InputError("vLLM does not read --config=FILE", fix, command.place("config"))
     if not name:
         raise InputError("the command names no model", "put it right after `vllm serve`")
     folders = [*_mounted(command, name), command.launch.folder / name, Path(name)]

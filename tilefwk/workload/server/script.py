@@ -188,7 +188,7 @@ def _doubts(now: Resolved) -> Iterator[str]:
         if tag and not why_unknown(tag) and not tag.lstrip("v").startswith(server.release):
             yield f"The script's image is {tag[:40]}; pass --release to check it by its own rules."
     if not now.graphs_are_checked:
-        yield "The graphs were not checked: this command chooses them by keys that we do not model."
+        yield "The graphs were not checked: this command chooses them by rules that were not run."
 
 
 def _assumptions(now: Resolved) -> Iterator[str]:

@@ -52,7 +52,10 @@ class Resolved:
         keys = self.command.mapping(COMPILATION)
         unchecked = self.release.rules.unchecked_graph_keys
         is_set = any(key in keys or self.command.all_of(_dashed(key)) for key in unchecked)
-        return not is_set and not self.server.switches["xlite"]
+        architecture, switches = self.model.architecture, self.server.switches
+        splits_tokens = switches["flashcomm1"] and (architecture.experts or architecture.is_hybrid)
+        is_rounded = splits_tokens and not self.release.rules.flashcomm_filters_sizes
+        return not (is_set or is_rounded or switches["xlite"])
 
 
 def resolve(command: ServeCommand, config_path: Path, chip: Chip, release: Release) -> Resolved:
