@@ -62,7 +62,7 @@ def replay(
     calibration: str | None = None,
     toolchain: str | None = None,
 ) -> Report:
-    """Serve every kernel from the store and simulate the stored bytes. It never searches.
+    """Serve every kernel from the store, with its bytes checked again. It never searches.
 
     `strict` raises MissError if any kernel has no exact entry. `execute` also runs each plan in
     NumPy and compares it with the untiled result.

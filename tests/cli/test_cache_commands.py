@@ -143,7 +143,7 @@ def test_a_bundle_that_claims_a_false_time_is_refused(bundle, home):
 
 
 def test_a_bundle_from_a_newer_version_says_so(tmp_path):
-    (newer := tmp_path / "newer").write_bytes(b"TFWKBNDL" + struct.pack("<II", 3, 0))
+    (newer := tmp_path / "newer").write_bytes(b"TFWKBNDL" + struct.pack("<II", 4, 0))
     assert "upgrade tilefwk" in run("cache", "import", newer, code=2).stderr
 
 

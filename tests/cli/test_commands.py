@@ -14,6 +14,12 @@ def every_command(command, path=()):
         yield from every_command(child, (*path, name))
 
 
+@pytest.mark.parametrize("option", ["--help", "--version"])
+def test_help_and_version_load_neither_numpy_nor_sqlalchemy(option):
+    imports = run(option, fresh=True, env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr.split()
+    assert "typer" in imports and not {"numpy", "sqlalchemy"} & set(imports)
+
+
 def test_every_help_has_an_example_and_every_command_is_in_the_manual():
     manual = (ROOT / "docs/commands.md").read_text()
     commands = list(every_command(typer.main.get_command(build_app())))

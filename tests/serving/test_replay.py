@@ -6,11 +6,13 @@ from sqlalchemy import update
 import tilefwk
 from support.cli import ADD, ATTENTION, MATMUL, write_ops
 from tilefwk.cache.key import FunctionKey
+from tilefwk.kinds.protocols import Modelled
 from tilefwk.kinds.target import Target
 from tilefwk.serving.plans.kernel import plan_of, untuned_plan
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import keep_better, read_entries
 from tilefwk.storage.tables import entries
+from tilefwk.upkeep.verification import verify_store
 
 EACH_KIND = pytest.mark.parametrize("op", [ADD, MATMUL, ATTENTION], ids=lambda op: op["kind"])
 
@@ -43,6 +45,40 @@ def test_the_time_comes_from_the_stored_blobs(tmp_path, op):
     other = swap_launch(workload)
     (replayed,) = tilefwk.replay(workload, strict=True).kernels
     assert replayed.time_us == other.time_us > report.time_us
+
+
+def rewrite_entries(report, **changes):
+    with Database() as database:
+        stored = read_entries(database, [each.hash for each in report.kernels]).values()
+        with database.writing() as connection:
+            keep_better(connection, [replace(each, **changes) for each in stored], replace=True)
+
+
+def test_a_replay_simulates_only_an_entry_without_an_outline_to_the_same_end(tmp_path, monkeypatch):
+    indexer = {"kind": "sparse_indexer_grad", "layout": "TND", "q_heads": 64, "topk": 1024}
+    workload, report = tuned(
+        tmp_path, ADD, MATMUL, ATTENTION, indexer | {"q_lens": [300], "kv_lens": [300]}
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(Modelled, "simulate", lambda *_: pytest.fail("it simulated"))
+        outlined = tilefwk.replay(workload, strict=True)
+    assert outlined.kernels[-1].references_us
+    rewrite_entries(report, outline=[], references_us={}, outline_of="")
+    assert tilefwk.replay(workload, strict=True) == outlined
+
+
+def test_a_stored_time_is_not_believed_once_it_is_replaced(tmp_path):
+    workload, report = tuned(tmp_path, MATMUL)
+    rewrite_entries(report, time_us=report.time_us / 2)
+    assert tilefwk.replay(workload, strict=True).time_us == report.time_us
+
+
+@pytest.mark.parametrize("change", [{"outline": ["launch", "AIV", 1]}, {"references_us": {"a": 1}}])
+def test_verify_holds_an_outline_to_the_simulation(tmp_path, change):
+    rewrite_entries(tuned(tmp_path, MATMUL)[1], **change)
+    with Database() as database:
+        (problem,) = verify_store(database).problems
+    assert "not the simulated ones" in problem.what
 
 
 @EACH_KIND

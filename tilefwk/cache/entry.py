@@ -31,7 +31,15 @@ _MANIFEST = {
     "baseline_key": str,
     "gain_range": list,
 }
-_OPTIONAL = {"stand_in": dict, "note": str, "is_unchecked": bool, "operator": str}  # unless empty
+_OPTIONAL = {  # unless empty
+    "stand_in": dict,
+    "note": str,
+    "is_unchecked": bool,
+    "operator": str,
+    "outline": list,
+    "outline_of": str,
+    "references_us": dict,
+}
 
 
 @dataclass(frozen=True)
@@ -53,10 +61,17 @@ class Entry:
     note: str = ""  # what a reader must know of how it was measured
     is_unchecked: bool = False  # it won on a device, and nothing judged its output
     operator: str = ""  # as the op gave it, which its key may simplify or leave out
+    outline: list[Any] = field(default_factory=list)
+    """The simulation's `Outline`. Without one, as before format 3, a report simulates the bytes."""
+    references_us: dict[str, float] = field(default_factory=dict)  # stored with the outline
+    outline_of: str = ""  # the `simulation_digest` of what was simulated
 
     def __post_init__(self) -> None:
-        if not all(map(_is_amount, (self.time_us, self.default_us, self.bound_us, *self.sizes))):
+        times_us = self.time_us, self.default_us, self.bound_us, *self.references_us.values()
+        if not all(map(_is_amount, (*times_us, *self.sizes))):
             raise DamagedEntryError("a time or a size is negative or not finite")
+        if list(map(type, self.outline)) not in ([], [str, str, int]):
+            raise DamagedEntryError("the outline of its simulation cannot be read")
         gains = self.gain_range
         if len(gains) not in (0, 2) or not all(_is_amount(gain) and gain for gain in gains):
             raise DamagedEntryError("the range of the gain is not two positive numbers")
@@ -65,6 +80,11 @@ class Entry:
     def recommends(self) -> bool:
         """Whether it speaks for its tiling. A simulated default only says that none was faster."""
         return bool(self.tiling) and not (self.is_default and self.key.timing == SIMULATED)
+
+    @property
+    def has_outline(self) -> bool:
+        """Whether it holds all that reports show of the simulation of these very blobs."""
+        return bool(self.outline) and self.outline_of == simulation_digest(self.value, self.time_us)
 
     def to_bytes(self) -> bytes:
         manifest = {"key": {name: getattr(self.key, name) for name in _KEY}} | {
@@ -99,6 +119,11 @@ class Entry:
         manifest, *blobs = (body[start:end] for start, end in pairwise(offsets))
         key, fields = _read_manifest(manifest)
         return cls(key, CacheValue(*blobs), **fields)
+
+
+def simulation_digest(value: CacheValue, time_us: float) -> str:
+    """Tie a simulated time to its programs, so that neither can be replaced alone."""
+    return blake2b(value.bins + struct.pack("<d", time_us), digest_size=8).hexdigest()
 
 
 def _checksum(body: bytes) -> bytes:

@@ -206,21 +206,20 @@ def why(
     Example: tilefwk cache why workload.yaml
     """
     from tilefwk.report.entry import miss_lines
+    from tilefwk.serving.entry_reader import EntryReader
     from tilefwk.serving.plans.kernel import MISSES
     from tilefwk.serving.replay import served_plans
     from tilefwk.storage.database import Database
-    from tilefwk.upkeep.why import MissExplainer
+    from tilefwk.upkeep.why import miss_reasons
 
     request = Request(path, soc, inputs, assignments, calibration, toolchain)
     workload = request.workload()
     target = request.target_for(workload)
     with Database(read_only=True) as database:
-        explainer = MissExplainer(database)
-        misses = [
-            (op.label, explainer.reason(op, plan.key))
-            for op, plan in served_plans(workload, target, database)
-            if plan.source in MISSES
-        ]
+        plans = served_plans(workload, target, database, EntryReader(database, lends=False))
+        missed = [(op, plan.key) for op, plan in plans if plan.source in MISSES]
+        reasons = zip(missed, miss_reasons(database, missed), strict=True)
+        misses = [(op.label, reason) for (op, _), reason in reasons]
     if as_json:
         print_json({"misses": [{"name": name} | asdict(reason) for name, reason in misses]})
         return

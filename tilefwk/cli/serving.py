@@ -37,7 +37,7 @@ def replay(
     as_json: options.Json = False,
     **inputs: Unpack[InputOptions],
 ) -> None:
-    """Serve every kernel from the cache and simulate the stored blobs. It never searches.
+    """Serve every kernel from the store, with its bytes checked again. It never searches.
 
     Example: tilefwk replay kernel_details.csv --soc 910B4 --strict
     """

@@ -43,10 +43,15 @@ class EntryReader:
     """
 
     def __init__(
-        self, database: Database, *, measured: bool = True, most_rows: float = math.inf
+        self,
+        database: Database,
+        *,
+        measured: bool = True,
+        lends: bool = True,
+        most_rows: float = math.inf,
     ) -> None:
-        """Without `measured`, `exact` passes over measured entries."""
-        self.measured = measured
+        """Without `measured`, `exact` passes over measured entries. `lends` offers neighbours."""
+        self.measured, self._lends = measured, lends
         self.is_offline = False  # then it answers from memory alone
         self.damaged: set[str] = set()  # the entries that were warned of
         self.wrong = DeviceFindings(database)  # its owner replaces them when they change
@@ -107,7 +112,7 @@ class EntryReader:
             return self._families[key.family_hash]
         except KeyError:
             dimensions = len(op.sizes())
-        if self.is_offline:
+        if self.is_offline or not self._lends:
             return Family([], dimensions)
         return self._read_family(key.family_hash, dimensions)
 

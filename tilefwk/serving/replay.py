@@ -28,7 +28,7 @@ def estimate_workload(workload: Workload, target: Target) -> Report:
 def replay_workload(
     workload: Workload, target: Target, database: Database, *, run_in_numpy: bool = False
 ) -> Report:
-    """Serve every op, simulate the served bytes, and record the hits and misses."""
+    """Serve every op from checked bytes, and record the hits and misses."""
     usage = UsageWriter(database)
 
     def noted_plans() -> Iterator[tuple[Op, Plan]]:

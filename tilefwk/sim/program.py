@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tilefwk.sim.pipeline import Stage
 
@@ -53,6 +54,14 @@ class PhaseTime:
     pipe_us: dict[str, float]  # how long each pipe of the slowest core is busy
 
 
+class Outline(NamedTuple):
+    """What reports show of a simulation beside its time. The cores are its longest phase's."""
+
+    bottleneck: str
+    core_type: str
+    cores: int
+
+
 @dataclass(frozen=True)
 class Simulation:
     time_us: float
@@ -62,11 +71,15 @@ class Simulation:
     @property
     def bottleneck(self) -> str:
         """`launch`, `memory`, or the busiest pipe of the longest phase."""
-        costs = {"launch": self.launch_us}
-        if self.phases:
-            longest = max(self.phases, key=lambda phase: phase.time_us)
-            costs |= {"memory": longest.memory_us, **longest.pipe_us}
-        return max(costs, key=lambda name: costs[name])
+        return self.outline.bottleneck
+
+    @property
+    def outline(self) -> Outline:
+        if not self.phases:
+            return Outline("launch", "", 0)
+        longest = max(self.phases, key=lambda phase: phase.time_us)
+        costs = {"launch": self.launch_us, "memory": longest.memory_us, **longest.pipe_us}
+        return Outline(max(costs, key=costs.__getitem__), longest.core_type, len(longest.core_us))
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,15 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tilefwk.base.errors import DamagedEntryError, InputError
 from tilefwk.cache.blobs import decode_function
 from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import SIMULATED
-from tilefwk.kinds.pinning import pinned_tiling
+from tilefwk.cache.launch import LaunchRecord
+from tilefwk.kinds.pinning import pinned_tiling, tiling_of
 from tilefwk.kinds.registry import kind_named
 from tilefwk.kinds.target import Target
 from tilefwk.serving.device_findings import DeviceFindings
@@ -75,21 +76,40 @@ def check_entry(entry: Entry, states: EntryStates) -> None:
     except InputError as error:
         raise DamagedEntryError(f"its op can no longer be tiled ({error})") from error
     if entry.key.timing == SIMULATED:
-        _check_time(entry, plan.time_us, plan.default.time_us)
-        _check_description(entry, plan, target)
+        simulated = replace(plan, entry=None)  # which takes no figure from the entry
+        default = simulated if plan.launch == simulated.default.launch else simulated.default
+        _check_time(entry, simulated.time_us, default.time_us)
+        _check_description(entry, simulated, target)
 
 
 def _check_description(entry: Entry, plan: KernelPlan, target: Target) -> None:
     """Reports, exports and neighbours go by the manifest, so it must tell the truth."""
-    try:
-        launch = plan.template.launch(pinned_tiling(plan.template, entry.tiling))
-    except InputError as error:
-        raise DamagedEntryError(f"its tiling is not valid ({error.problem})") from error
-    if launch != plan.launch:
+    if _described_launch(entry, plan) != plan.launch:
         raise DamagedEntryError("its tiling is not the one in its launch record")
+    if entry.has_outline and not (
+        entry.outline == list(plan.outline) and _agree(entry.references_us, plan.references_us)
+    ):
+        raise DamagedEntryError("its bottleneck, cores or yardsticks are not the simulated ones")
     key = function_key(plan.op, target)
     if (key, key.family_hash) != (entry.key, entry.key.family_hash):
         raise DamagedEntryError("its key is not that of its op")
+
+
+def _described_launch(entry: Entry, plan: KernelPlan) -> LaunchRecord:
+    template = plan.template
+    if entry.tiling == plan.default.tiling:
+        return plan.default.launch
+    try:
+        tiling = tiling_of(template, entry.tiling) or pinned_tiling(template, entry.tiling)
+    except InputError as error:
+        raise DamagedEntryError(f"its tiling is not valid ({error.problem})") from error
+    return template.launch(tiling)
+
+
+def _agree(stored_us: dict[str, float], now_us: dict[str, float]) -> bool:
+    return stored_us.keys() == now_us.keys() and all(
+        math.isclose(now_us[name], stored_us[name], rel_tol=_TIME_TOLERANCE) for name in now_us
+    )
 
 
 def _whole_entry(row: dict[str, Any]) -> Entry:
@@ -102,10 +122,10 @@ def _whole_entry(row: dict[str, Any]) -> Entry:
 
 
 def _check_children(entry: Entry, states: EntryStates, database: Database) -> None:
-    if not states.can_simulate(entry):
+    if not (states.can_simulate(entry) and kind_named(entry.key.fields()["op"]["kind"]).compose):
         return
     op, target = problem_of(entry, states.calibration_of(entry))
-    if kind_named(op.kind).compose and function_key(op, target) == entry.key:
+    if function_key(op, target) == entry.key:
         plan = serve(op, target, EntryReader(database, measured=False))
         if plan.source != "cache":
             raise DamagedEntryError("a kernel that this graph calls is missing or damaged")

@@ -153,9 +153,8 @@ def _of_kernel(plan: KernelPlan, result: KernelResult, chip: Chip) -> Cost:
     is_padded = getattr(plan.op, "weight_format", "ND") != "ND"
     if isinstance(plan.template, TilingBytes) and not is_padded:
         cost.operands = plan.template.inputs
-    if plan.has_simulation and (phases := plan.simulation.phases):
-        longest = max(phases, key=lambda phase: phase.time_us)
-        cost.busiest = f"{plan.simulation.bottleneck}, as simulated"
-        cost.cores_used = len(longest.core_us)
-        cost.cores = chip.vector_cores if longest.core_type == "AIV" else chip.cube_cores
+    if plan.has_simulation and (outline := plan.outline).core_type:
+        cost.busiest = f"{outline.bottleneck}, as simulated"
+        cost.cores_used = outline.cores
+        cost.cores = chip.vector_cores if outline.core_type == "AIV" else chip.cube_cores
     return cost

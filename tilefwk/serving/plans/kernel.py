@@ -1,14 +1,14 @@
 """A kernel with the tiling chosen for it, and where that tiling came from."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Literal, TypeAlias
 
 from tilefwk.base.errors import DamagedEntryError
 from tilefwk.cache.args_binding import bind_launch
 from tilefwk.cache.blobs import CacheValue, CoreType, Function, Task, encode_function
-from tilefwk.cache.entry import Entry
+from tilefwk.cache.entry import Entry, simulation_digest
 from tilefwk.cache.key import MEASURED, SIMULATED, UNTIMED, FunctionKey
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.kinds.pinning import parameter_values, pinned_tiling
@@ -21,7 +21,7 @@ from tilefwk.serving.plans.execution import NO_REFERENCE, execution_verdict, run
 from tilefwk.serving.plans.gains import GainRange, gain_of
 from tilefwk.serving.plans.keys import baseline_key, function_key
 from tilefwk.sim.plausible import plausible_constants
-from tilefwk.sim.program import Simulation
+from tilefwk.sim.program import Outline, Simulation
 from tilefwk.space import Tiling, TilingFields
 
 Source: TypeAlias = Literal["tuned", "cache", "neighbor", "default", "pinned", "fixed"]
@@ -114,6 +114,15 @@ class KernelPlan:
     def simulation(self) -> Simulation:
         return require_model(self.template).simulate(self.launch)
 
+    @cached_property
+    def _outlined_entry(self) -> Entry | None:
+        return self.entry if self.entry and self.entry.has_outline else None
+
+    @property
+    def outline(self) -> Outline:
+        entry = self._outlined_entry
+        return Outline(*entry.outline) if entry else self.simulation.outline
+
     @property
     def tasks(self) -> list[tuple["KernelPlan", float, float]]:
         """Each simulated kernel that it runs, with the microseconds at which it starts and ends."""
@@ -128,7 +137,7 @@ class KernelPlan:
 
     @property
     def time_us(self) -> float:
-        if self.entry and self.timing == MEASURED:
+        if self.entry and (self.timing == MEASURED or self._outlined_entry):
             return self.entry.time_us
         return self.simulation.time_us
 
@@ -171,6 +180,8 @@ class KernelPlan:
         """The times of the other tilings that the vendor offers."""
         if self.timing != SIMULATED:
             return {}
+        if entry := self._outlined_entry:
+            return entry.references_us
         return {
             name: plan_of(self.template, self.key, tiling, "default").time_us
             for name, tiling in require_model(self.template).reference_tilings().items()
@@ -193,7 +204,7 @@ class KernelPlan:
         return execution_verdict(partial(run_kernel, self.template, self.launch), simulated_us)
 
     def to_entry(self, target: Target, time_us: float, default_us: float) -> Entry:
-        return Entry(
+        entry = Entry(
             key=self.key,
             value=self.blobs(),
             name=self.op.label,
@@ -208,6 +219,11 @@ class KernelPlan:
             gain_range=list(self._range_around(partial(gain_of, default_us, time_us)) or ()),
             operator=operator_of(self.op),
         )
+        if self.key.timing != SIMULATED:  # a measured entry outlives the model
+            return entry
+        digest = simulation_digest(entry.value, self.time_us)
+        outline, references_us = list(self.outline), self.references_us
+        return replace(entry, outline=outline, references_us=references_us, outline_of=digest)
 
     def blobs(self) -> CacheValue:
         """A function of one task, whose program is the launch record."""

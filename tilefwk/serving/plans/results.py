@@ -185,7 +185,7 @@ def result_of(
     plan = plan.reported
     children = _children(op, plan, tuned)
     was_tuned = plan.hash in tuned or any(child.source == "tuned" for child in children)
-    is_simulated = isinstance(plan, KernelPlan) and plan.has_simulation
+    outline = plan.outline if isinstance(plan, KernelPlan) and plan.has_simulation else None
     share = op.work_share if plan.timing == SIMULATED else 1.0  # a device runs the whole shape
     result = KernelResult(
         name=op.label,
@@ -211,7 +211,7 @@ def result_of(
         references_us=plan.references_us,
         order=plan.order,
         knowledge=plan.knowledge,
-        bottleneck=plan.tasks[0][0].simulation.bottleneck if is_simulated else None,
+        bottleneck=outline.bottleneck if outline else None,
         executed=executed,
     )
     if isinstance(plan, KernelPlan) and plan.lost_route:
