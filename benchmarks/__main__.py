@@ -1,4 +1,4 @@
-"""Runs the comparisons, and prints the table of docs/benchmarks.md. Exits with 1 on a miss."""
+"""Runs the comparisons, and prints a table of all their rows. Exits with 1 on a miss."""
 
 import argparse
 import os
@@ -10,6 +10,8 @@ from tempfile import TemporaryDirectory
 from benchmarks.comparing import REFERENCE, Row, print_table
 
 PARTS = {
+    "features": "features:run_all",
+    "release": "last_release:run_all",
     "candidates": "search_quality:speed",
     "search": "search_quality:default_speed",
     "open": "store_opening:run",
@@ -29,6 +31,7 @@ PARTS = {
     "profile": "commands:profile",
     "parallel": "commands:parallel",
     "waiting": "commands:waiting",
+    "script": "scripts:run_all",
     "scaling": "scaling:run_all",
     "ranks": "scaling:ranks",
     "quality": "search_quality:quality",

@@ -26,7 +26,7 @@ def profile() -> Iterator[Row]:
     with TemporaryDirectory() as home:
 
         def seconds(*command: object) -> float:
-            return run(*command, TILEFWK_HOME=home, PREFECT_HOME=home).seconds
+            return run(*command, TILEFWK_HOME=home, PREFECT_HOME=home).cpu_seconds
 
         seconds(TILEFWK, "tune", *p01, "--direct")  # this also compiles the bytecode
         replay, cached, light = in_turn(
@@ -35,10 +35,10 @@ def profile() -> Iterator[Row]:
             lambda: seconds(sys.executable, "-c", LIGHT_IMPORTS),
             rounds=15,
         )
-        yield ratio(f"`replay` of p01 / `{LIGHT_IMPORTS}`", replay, light, at_most=2.5)
-        yield ratio("Fully cached `tune` of p01 / the same", cached, light, at_most=2.5)
+        yield ratio(f"`replay` of p01 / `{LIGHT_IMPORTS}`", replay, light, at_most=2)
+        yield ratio("Fully cached `tune` of p01 / the same", cached, light, at_most=2)
         times = in_turn(
-            lambda: first_tune(*p01, "--direct").seconds,
+            lambda: first_tune(*p01, "--direct").cpu_seconds,
             lambda: seconds(sys.executable, "-c", PREFECT_IMPORTS),
             rounds=3,
         )

@@ -1,4 +1,4 @@
-"""Whole commands, timed by the wall clock."""
+"""Whole commands, with their times and peak memory."""
 
 import json
 import os
@@ -18,13 +18,14 @@ TILEFWK = Path(sys.executable).with_name("tilefwk")
 _LAUNCHER = """import os, sys, time
 started = time.perf_counter()
 _, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)
-print(time.perf_counter() - started, usage.ru_maxrss, file=sys.stderr)
+print(time.perf_counter() - started, sum(usage[:2]), usage.ru_maxrss, file=sys.stderr)
 sys.exit(status != 0)"""
 
 
 @dataclass(frozen=True)
 class Finished:
-    seconds: float
+    seconds: float  # by the wall clock
+    cpu_seconds: float
     peak_bytes: int
     output: str
 
@@ -34,12 +35,12 @@ def run(*command: object, **variables: str) -> Finished:
     done = subprocess.run(words, env=os.environ | variables, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"{command} failed:\n{done.stderr}")
-    seconds, peak_kib = done.stderr.split()[-2:]
-    return Finished(float(seconds), 1024 * int(peak_kib), done.stdout)
+    seconds, cpu_seconds, peak_kib = done.stderr.split()[-3:]
+    return Finished(float(seconds), float(cpu_seconds), 1024 * int(peak_kib), done.stdout)
 
 
 def first_tune(*arguments: object, **variables: str) -> Finished:
-    """Into an empty store."""
+    """Tune into an empty store."""
     with TemporaryDirectory() as home:
         return run(TILEFWK, "tune", *arguments, TILEFWK_HOME=home, **variables)
 
