@@ -81,6 +81,12 @@ def test_a_tune_fits_one_screen_and_ends_with_its_verdict(example, columns):
     assert "bank reaches it" in run(*words, "--top", 0, cwd=ROOT).stdout
 
 
+def test_the_demo_fits_one_screen():
+    lines = run("demo", "--direct").stdout.splitlines()
+    assert len(lines) < 24
+    assert lines[-1].startswith("Verdict: correct")
+
+
 def test_the_printed_commands_work_for_a_name_that_starts_with_a_dash(tmp_path):
     write_ops(tmp_path, [SKINNY], name="-w.json")
     printed = run("tune", "--direct", "--", "-w.json", cwd=tmp_path).stdout

@@ -112,13 +112,19 @@ def held_to_devices(database: Database, results: Sequence[KernelResult]) -> list
     if not (findings := DeviceFindings(database)):
         return list(results)
     hashes = [leaf.hash for each in results for leaf in each.children or [each]]
-    entries = read_entries(database, hashes)
+    states = EntryStates(database)
+    # A stale entry's tiling may be of a template that its op no longer has.
+    entries = {
+        function_hash: entry
+        for function_hash, entry in read_entries(database, hashes).items()
+        if isinstance(entry, Entry) and states.of_entry(entry) == CURRENT
+    }
 
     def held(result: KernelResult) -> KernelResult:
         if result.children:
             return replace(result, children=tuple(map(held, result.children)))
         entry = entries.get(result.hash)
-        note = isinstance(entry, Entry) and not result.is_refuted and _refutation(entry, findings)
+        note = entry and not result.is_refuted and _refutation(entry, findings)
         return result.refuted(note) if note else result
 
     return list(map(held, results))

@@ -3,7 +3,7 @@
 import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from typing import NamedTuple
 
 from rich.console import Console, RenderableType
 
@@ -16,8 +16,8 @@ from tilefwk.serving.plans.routes import STOCK_ROUTES
 from tilefwk.workload.record import Rank
 
 _PIPE_COLUMNS, _PIPE_LINES = 1000, 24  # a pipe has no size, and breaks no line
-_LEAST_ROWS, _ENOUGH_ROWS, _MOST_ROWS = 3, 5, 10
-_MOST_ACTIONS = 3
+_MOST_ROWS = 10
+_LEAST_ACTIONS = 2  # more are shown only if they need no build
 _MOST_TOTALS = 4
 _MOST_NOTE_LINES = 4
 _HEADROOM_COLUMNS = (
@@ -25,6 +25,22 @@ _HEADROOM_COLUMNS = (
     *("headroom_us", "busiest", "timing", "source", "apply"),
 )
 _SHOWS_ALL = "(--top 0 shows all)"
+
+
+class _Brevity(NamedTuple):
+    least_rows: int
+    note_lines: int
+    actions: int
+    has_blank_lines: bool
+    has_steps: bool  # beside a total of all of them
+
+
+# The first that fits the screen is taken.
+_BREVITIES = (
+    _Brevity(5, _MOST_NOTE_LINES, 3, has_blank_lines=True, has_steps=True),
+    _Brevity(3, 1, 3, has_blank_lines=False, has_steps=True),
+    _Brevity(3, 1, _LEAST_ACTIONS, has_blank_lines=False, has_steps=False),
+)
 
 
 def summary(
@@ -42,14 +58,11 @@ def summary(
         return [_heading(report), *table, *words, *ending]
 
     if top is not None:
-        return view(top, _few_words(report, notes) if top else _all_words(report, notes))
-    # Rows give way first; then blank lines, and all but the first line of each note.
-    shorter = [replace(note, urgent_lines=min(note.urgent_lines, 1)) for note in notes]
-    tight = [line for line in _few_words(report, shorter) if line]
-    for words, least_rows in (
-        (list(_few_words(report, notes)), _ENOUGH_ROWS),
-        (tight, _LEAST_ROWS),
-    ):
+        return view(
+            top, _few_words(report, notes, _BREVITIES[0]) if top else _all_words(report, notes)
+        )
+    for brevity in _BREVITIES:
+        words, least_rows = list(_few_words(report, notes, brevity)), brevity.least_rows
         rows = _MOST_ROWS
         while (extra := _lines_too_many(parts := view(rows, words))) > 0 and rows > least_rows:
             rows = max(rows - (extra + 1) // 2, least_rows)  # a row may take two lines
@@ -113,26 +126,29 @@ def _table(
     yield from map(wrapped, legend(shown, keys) if explains else [" ".join(marks(shown))])
 
 
-def _few_words(report: Report, notes: Sequence[Note]) -> Iterator[str]:
-    hints = [note.hint for note in notes if note.hint]
+def _few_words(report: Report, notes: Sequence[Note], brevity: _Brevity) -> Iterator[str]:
+    left_out: dict[str, int] = {}
     for note in notes:
-        if most := note.urgent_lines:
+        if most := min(note.urgent_lines, brevity.note_lines):
             yield from (wrapped(f"{note.heading}: {line}") for line in note.lines[:most])
-            hints += [counted(len(note.lines) - most, f"more {note.heading.lower()} line")] * bool(
-                note.lines[most:]
-            )
+            left_out[f"{note.heading.lower()} line"] = len(note.lines) - most
     actions, totals = ready_actions(report.advice), report.headlines
-    shown = max(sum(each.topic in STOCK_ROUTES for each in actions[:_MOST_ACTIONS]), 2)
-    hints += [counted(len(actions) - shown, "more action")] * bool(actions[shown:])
-    hints += [counted(len(totals) - _MOST_TOTALS, "more step")] * bool(totals[_MOST_TOTALS:])
+    stock = sum(each.topic in STOCK_ROUTES for each in actions[: brevity.actions])
+    shown = actions[: max(stock, _LEAST_ACTIONS)]
+    whole = [] if brevity.has_steps else [each for each in totals if not each.name]
+    headlines = whole or totals[:_MOST_TOTALS]
+    left_out |= {"action": len(actions) - len(shown), "step": len(totals) - len(headlines)}
+    hints = [note.hint for note in notes if note.hint]
+    hints += [counted(count, f"more {what}") for what, count in left_out.items() if count > 0]
     if hints:
         yield wrapped(f"Also: {', '.join(hints)} {_SHOWS_ALL}.")
-    if actions:
-        yield from ("", "What to apply:")
-    for number, action in enumerate(actions[:shown], 1):
+    gap = [""] * brevity.has_blank_lines
+    if shown:
+        yield from (*gap, "What to apply:")
+    for number, action in enumerate(shown, 1):
         yield from action_lines(number, action, is_brief=True)
-    yield ""
-    yield from (wrapped(total_text(report, total)) for total in totals[:_MOST_TOTALS])
+    yield from gap
+    yield from (wrapped(total_text(report, total)) for total in headlines)
 
 
 def _all_words(report: Report, notes: Sequence[Note]) -> Iterator[str]:
