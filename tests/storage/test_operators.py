@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import tilefwk
 from support.cli import ATTENTION, MATMUL, run, run_json, write_ops
+from support.stores import store
 from tilefwk.base.hardware import find_chip
 from tilefwk.cache import format_2
 from tilefwk.kinds.target import Target
@@ -67,6 +68,18 @@ def test_the_stock_kernel_and_ones_own_are_measured_apart(fields):
     assert [each.tiling for each in tuned] == [stock.tiling, own.tiling]
     assert stock.tiling.keys() != own.tiling.keys()
     assert run_json("cache", "verify")["problems"] == []
+
+
+@pytest.mark.parametrize(("wanted", "stored"), [("", "own"), ("own", "")])
+def test_the_other_kernels_tiling_is_never_served(wanted, stored, caplog):
+    """An older release that is still measuring during the upgrade may store one."""
+    target = Target(find_chip("910B3"))
+    op, other = (tilefwk.make_op(**MATMUL, operator=each) for each in (wanted, stored))
+    plan = untuned_plan(other, target, measured_key(function_key(op, target), target))
+    store(plan.to_entry(target, 1.0, 2.0))
+    with tilefwk.open_cache(read_only=True) as cache:
+        assert cache.lookup(op, "910B3").source == "default"
+    assert "another operator's kernel" in caplog.text
 
 
 def test_an_entry_and_a_miss_keep_their_operator(tmp_path):

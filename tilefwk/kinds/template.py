@@ -51,6 +51,10 @@ class Template(Space, Generic[OpT]):
         """Why that is the route, where a user would expect another or something was assumed."""
         return ""
 
+    def is_foreign(self, fields: Mapping[str, int | str]) -> bool:
+        """Say whether a stored tiling is that of another template, whose bytes look alike."""
+        return False
+
     @abstractmethod
     def default_tiling(self) -> Tiling:
         """Always legal, and independent of the constants."""

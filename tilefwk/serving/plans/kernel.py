@@ -265,6 +265,8 @@ def stored_plan(
 ) -> KernelPlan:
     """Return the plan in the stored blobs, or raise DamagedEntryError if it is unsound."""
     template = template_for(op, target)
+    if template.is_foreign(entry.tiling):
+        raise DamagedEntryError("its tiling is for another operator's kernel")
     if len(function.programs) != 1:
         raise DamagedEntryError("a kernel's function must hold one program")
     launch = LaunchRecord.from_bytes(function.programs[0])

@@ -72,6 +72,9 @@ class BankTemplate(DenseTemplate, BankForm[MatmulOp]):
             return f"{V3}'s rule is not known for this product on this chip"
         return None if op.takes_v3_tilings(op.operator) else f"{V3} does not run it"
 
+    def is_foreign(self, fields: Mapping[str, int | str]) -> bool:
+        return "tiling_enable" not in fields
+
     @cached_property
     def shape(self) -> Shape:
         return Shape.of(self.op, self.chip)
@@ -298,6 +301,9 @@ class BankTemplate(DenseTemplate, BankForm[MatmulOp]):
 
 class OwnKernelTemplate(DenseTemplate):
     """A product that MatMulV3 does not run, or whose rule is not known."""
+
+    def is_foreign(self, fields: Mapping[str, int | str]) -> bool:
+        return "tiling_enable" in fields
 
     def spelled_out(self, fields: Mapping[str, int | str]) -> Mapping[str, int | str]:
         op = self.op
