@@ -50,9 +50,9 @@ def action_lines(number: int, advice: Advice, *, is_brief: bool = False) -> Iter
         yield wrapped(f"   Kernels: {names_text(kernel.name for kernel in advice.kernels)}")
     if advice.command:
         start = "Use:" if advice.topic == "settings" else "$"  # those are flags, and no command
-        yield printable(f"   {start} {_from_here(advice.command)}")
+        yield printable(f"   {start} {from_here(advice.command)}")
 
 
-def _from_here(command: str) -> str:
+def from_here(command: str) -> str:
     """Shorten the paths of a command. One that would start like an option stays whole."""
     return re.sub(f"( '?){re.escape(f'{Path.cwd()}{os.sep}')}(?!-)", r"\1", command)

@@ -98,7 +98,7 @@ def _doubts(rows: Sequence[KernelResult]) -> Iterator[str]:
     gaining = (row for row in rows if row.saved_us and row.route and row.timing != MEASURED)
     if large := [row.name for row in gaining if row.gain > _DOUBTFUL_GAIN]:
         yield (
-            f"{names_text(large)}: gains over {_DOUBTFUL_GAIN}x are rare on real chips; "
+            f"{names_text(large, 1)}: gains over {_DOUBTFUL_GAIN}x are rare on real chips; "
             "confirm them with --on-device or --measure."
         )
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rich.console import Console, RenderableType
 
-from tilefwk.report.advice_view import action_lines, advice_view, ready_actions
+from tilefwk.report.advice_view import action_lines, advice_view, from_here, ready_actions
 from tilefwk.report.notes import Note, notes_of, total_text, verdict_of
 from tilefwk.report.table import RESULT_COLUMNS, kernel_table, legend, marks, terminal_columns
 from tilefwk.report.text import counted, printable, table_of, time_text, wrapped
@@ -50,7 +50,10 @@ def summary(
 
     `top` is the number of kernels; 0 shows everything, and None what fits one screen.
     """
-    ending = [*(printable(f"Next: {each}") for each in following), wrapped(verdict_of(report))]
+    ending = [
+        *(printable(f"Next: {from_here(each)}") for each in following),
+        wrapped(verdict_of(report)),
+    ]
     notes = notes_of(report)
 
     def view(rows: int, words: Iterable[str]) -> list[RenderableType]:

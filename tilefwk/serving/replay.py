@@ -61,7 +61,7 @@ def report_from(workload: Workload, results: Sequence[KernelResult]) -> Report:
     by_stake = sorted(
         results, key=lambda each: each.total_us - each.count * (each.measured_us or 0)
     )
-    warnings = [*workload.chip.warnings]
+    warnings: list[str | None] = [*workload.chip.warnings]
     warnings += [text for fact in facts.values() if fact for text in fact.warnings]
     warnings += [leaf.roofline_warning for each in results for leaf in each.children or [each]]
     warnings += [each.profile_warning for each in by_stake]
