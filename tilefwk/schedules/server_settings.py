@@ -41,7 +41,7 @@ def tune_server_job(job: ServerJob, database: Database) -> JobSummary:
 
 def _recorded_clients(text: str, soc: str | None) -> int:
     workload = read_recording(text, soc)
-    assert workload.recording and workload.server
+    assert workload.recording
     decodes = [each for each in workload.recording.by_size if each.most_requests]
     decodes.sort(key=lambda each: each.mean_requests)
     if not decodes:
@@ -50,4 +50,5 @@ def _recorded_clients(text: str, soc: str | None) -> int:
     busy = next(
         d for d, so_far in zip(decodes, steps, strict=True) if so_far >= _BUSY_SHARE * steps[-1]
     )
-    return max(round(busy.mean_requests), 1) * workload.server.data_parallel
+    ranks = workload.server.data_parallel if workload.server else 1
+    return max(round(busy.mean_requests), 1) * ranks

@@ -4,19 +4,26 @@ Ten runs cannot teach a general surrogate a dozen settings. But gains mostly mul
 others have measured says where to look first.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
 from tilefwk.base.arithmetic import Floats
 from tilefwk.space import Tiling, as_tiling
 
+Results: TypeAlias = Mapping[Tiling, float | None]
+"""The logarithm of each candidate's speed, or None where it failed."""
+
 _NOISE = 0.03  # of one start
 _INTERPLAY = 0.012  # that each change of a candidate adds, since gains do not multiply exactly
 _ELSEWHERE = 0.1  # what another release or other traffic adds
-_FAILS_AFTER_WORKING = 0.02
-_DRAWS = 256
+_TOLL = 0.01  # the gain that a change must bring to be worth the user's while
+_TOLL_OF_RISK = 0.05  # and more for each chance of failure, which marks an unusual change
+_STRAY_FAILURE = 0.04  # the chance of one that no single setting explains
+_MENDED = 0.3  # the chance that another release or other traffic lifts a failure
+_DRAWS = 512
 _LEAST_PROMISE = 0.002
 _TOLD_APART = 0.06  # the largest standard error of a worth that is reported
 
@@ -31,96 +38,94 @@ class Guess:
 
 
 class Effects:
-    """A result is the logarithm of a speed, or None for a failure."""
-
-    def __init__(self, guesses: Sequence[Sequence[Guess]]) -> None:
+    def __init__(self, guesses: Sequence[Sequence[Guess]], earlier: Sequence[Results] = ()) -> None:
         """`guesses` has a list for each setting, without the script's own value."""
-        self._sizes = [1 + len(own) for own in guesses]
+        self._sizes, self._earlier = [1 + len(own) for own in guesses], earlier
         self._starts = np.cumsum([0, *self._sizes])[:-1]
         columns = [each for own in guesses for each in (Guess(0, 0, 0), *own)]
-        self._gains, self._spreads, self._failures = np.array(
+        gains, spreads, self._failures = np.array(
             [(each.gain, each.spread, each.failure) for each in columns]
         ).T
+        self._tolls = (spreads > 0) * (_TOLL + _TOLL_OF_RISK * self._failures)
+        self._prior = gains, np.diag(spreads**2)
+        for results in earlier:
+            self._prior = self._learnt(*self._prior, results, _ELSEWHERE)
 
-    def promising(
-        self, results: dict[Tiling, float | None], earlier: Sequence[dict[Tiling, float | None]]
-    ) -> Iterator[Tiling]:
-        """Yields untried tilings that may beat the best one, by their expected improvement."""
-        mean, covariance = self._posterior(results, earlier, self._gains, self._spreads)
-        best = self.ranked(results, earlier)[0]
-        draw = np.random.default_rng(len(results))
-        worlds = draw.multivariate_normal(mean, covariance, _DRAWS, method="eigh")
-        failures = self._failure_chances(results, earlier)
-        avoided = np.where(draw.random(worlds.shape) < failures, -np.inf, worlds)
-        parts = np.split(np.vstack([avoided, mean]), self._starts[1:], axis=1)
+    def promising(self, results: Results, is_last: bool = False) -> Iterator[Tiling]:
+        """Yields untried tilings that may beat the best one, by their expected improvement.
+
+        Nothing follows the last run, so it goes to the likeliest winner instead of the boldest.
+        """
+        mean, covariance = self._learnt(*self._prior, results)
+        draw, best = np.random.default_rng(len(results)), self.ranked(results)[0]
+        worlds = draw.multivariate_normal(mean - self._tolls, covariance, _DRAWS, method="eigh")
+        broken = self._broken(results, draw)
+        hoped = np.vstack([worlds, np.broadcast_to(mean - self._tolls, worlds.shape)])
+        parts = np.split(hoped - np.vstack([broken, broken]) * 1e3, self._starts[1:], axis=1)
         pool = set(map(as_tiling, np.column_stack([part.argmax(axis=1) for part in parts])))
         for at, size in enumerate(self._sizes):
             pool |= {(*best[:at], value, *best[at + 1 :]) for value in range(size)}
-        tilings = sorted(pool - results.keys())
-        rows = self._rows(tilings)
-        gains = np.maximum(worlds @ (rows - self._rows([best])).T, 0).mean(axis=0)
-        promise = gains * np.exp(rows @ np.log1p(-failures))
+        rows = self._rows(tilings := sorted(pool - results.keys()))
+        gains = worlds @ (rows - self._rows([best])).T
+        if is_last:
+            gains = (gains + gains.mean(axis=0)) / 2
+        works = (broken @ rows.T == 0).mean(axis=0)
+        # The chance counts twice, since a failure also teaches little about the other settings.
+        promise = np.maximum(gains, 0).mean(axis=0) * works**2
         return (tilings[at] for at in np.argsort(-promise) if promise[at] > _LEAST_PROMISE)
 
-    def ranked(
-        self, results: dict[Tiling, float | None], earlier: Sequence[dict[Tiling, float | None]]
-    ) -> list[Tiling]:
+    def ranked(self, results: Results) -> list[Tiling]:
         """Returns the tilings that worked, the best first. One lucky run does not decide that."""
-        mean, _ = self._posterior(results, earlier, self._gains, self._spreads)
-        worked = {tiling: each for tiling, each in results.items() if each is not None}
-        measured, modelled = np.array([*worked.values()]), self._rows([*worked]) @ mean
-        surprises = measured - modelled - np.median(measured - modelled)
+        rows, speeds = self._worked(results)
+        modelled = rows @ self._learnt(*self._prior, results)[0]
+        surprises = speeds - modelled - np.median(speeds - modelled)
         # What noise cannot explain is the tiling's own, such as a cliff.
-        own = surprises - surprises.clip(-_NOISE, _NOISE)
-        return [list(worked)[at] for at in np.argsort(-(modelled + own), kind="stable")]
+        merits = modelled + surprises - surprises.clip(-_NOISE, _NOISE) - rows @ self._tolls
+        worked = [tiling for tiling, speed in results.items() if speed is not None]
+        return [worked[at] for at in np.argsort(-merits, kind="stable")]
 
-    def worths(self, results: dict[Tiling, float | None], tiling: Tiling) -> list[float | None]:
-        """Returns the gain of each setting of a tiling by the runs alone, where they tell it."""
-        unknown = 10.0 * (self._spreads > 0)
-        mean, covariance = self._posterior(results, (), 0 * self._gains, unknown)
+    def worths(self, results: Results, tiling: Tiling) -> list[tuple[float, float] | None]:
+        """Returns each setting's gain and its standard error, where the runs alone tell them."""
+        unknown = np.diag(100.0 * (self._tolls > 0))
+        mean, covariance = self._learnt(0 * self._tolls, unknown, results)
         errors = np.sqrt(np.abs(covariance.diagonal()))
         return [
-            float(np.exp(mean[at])) if errors[at] < _TOLD_APART else None
+            (float(np.exp(mean[at])), float(errors[at])) if errors[at] < _TOLD_APART else None
             for at in self._starts + tiling
         ]
 
     def _rows(self, tilings: Sequence[Tiling]) -> Floats:
-        rows = np.zeros((len(tilings), len(self._gains)))
+        rows = np.zeros((len(tilings), len(self._tolls)))
         chosen = np.array(tilings, np.int64).reshape(-1, len(self._sizes)) + self._starts
         np.put_along_axis(rows, chosen, 1, axis=1)
         return rows
 
-    def _posterior(
-        self,
-        results: dict[Tiling, float | None],
-        earlier: Sequence[dict[Tiling, float | None]],
-        mean: Floats,
-        spreads: Floats,
-    ) -> tuple[Floats, Floats]:
-        covariance = np.diag(spreads**2)
-        for group, doubt in (*((each, _ELSEWHERE) for each in earlier), (results, 0.0)):
-            if worked := {tiling: each for tiling, each in group.items() if each is not None}:
-                rows, speeds = self._rows([*worked]), np.array([*worked.values()])
-                changes = np.count_nonzero([*worked], axis=1)
-                noise = np.diag(_NOISE**2 + doubt**2 + changes * _INTERPLAY**2)
-                level = 100.0  # the variance of the group's own speed, which is unknown
-                weights = np.linalg.solve(
-                    rows @ covariance @ rows.T + noise + level, rows @ covariance
-                ).T
-                surprises = speeds - rows @ mean
-                mean = mean + weights @ (surprises - surprises[0])
-                covariance = covariance - weights @ rows @ covariance
-        return mean, (covariance + covariance.T) / 2
+    def _worked(self, results: Results) -> tuple[Floats, Floats]:
+        worked = {tiling: speed for tiling, speed in results.items() if speed is not None}
+        return self._rows([*worked]), np.array([*worked.values()])
 
-    def _failure_chances(
-        self, results: dict[Tiling, float | None], earlier: Sequence[dict[Tiling, float | None]]
-    ) -> Floats:
-        """Shares the blame for each failure among its changes, by how suspect each was."""
+    def _learnt(
+        self, mean: Floats, covariance: Floats, results: Results, doubt: float = 0
+    ) -> tuple[Floats, Floats]:
+        """Returns the effects' mean and covariance after these results."""
+        rows, speeds = self._worked(results)
+        if not len(speeds):
+            return mean, covariance
+        noise = np.diag(_NOISE**2 + doubt**2 + rows @ (self._tolls > 0) * _INTERPLAY**2)
+        level = 100.0  # the variance of the speed that they all share, which is unknown
+        weights = np.linalg.solve(rows @ covariance @ rows.T + noise + level, rows @ covariance).T
+        surprises, covariance = speeds - rows @ mean, covariance - weights @ rows @ covariance
+        return mean + weights @ (surprises - surprises[0]), (covariance + covariance.T) / 2
+
+    def _broken(self, results: Results, draw: np.random.Generator) -> Floats:
+        """Draws sets of values that no server works with, as likely as the failures make them."""
         chances = self._failures
-        for group, most in (*((each, 0.7) for each in earlier), (results, 0.99)):
-            worked = self._rows([t for t, each in group.items() if each is not None]).any(axis=0)
-            chances = np.where(worked, np.minimum(chances, _FAILS_AFTER_WORKING), chances)
-            for row in self._rows([t for t, each in group.items() if each is None and any(t)]):
-                blamed = chances / -np.expm1(row @ np.log1p(-chances))
-                chances = np.where(row > 0, np.minimum(blamed, most), chances)
-        return chances
+        for each in self._earlier:
+            chances = np.where(self._worked(each)[0].any(axis=0), chances / 4, chances)
+        chances = np.where(self._worked(results)[0].any(axis=0), 0, chances)
+        broken = 1.0 * (draw.random((16 * _DRAWS, len(chances))) < chances)
+        weights = np.ones(len(broken))
+        for each, stray in (*((e, _MENDED / 3) for e in self._earlier), (results, _STRAY_FAILURE)):
+            failed = self._rows([tiling for tiling, speed in each.items() if speed is None])
+            weights *= stray ** (broken @ failed.T == 0).sum(axis=1)
+        return np.asarray(draw.choice(broken, _DRAWS, p=weights / weights.sum()))

@@ -57,7 +57,10 @@ def result_fields(
 ) -> dict[str, Any]:
     """Returns the fields of a `ServerResult` that a search decides."""
     winner, template = outcome.winner, space.template
-    worths = zip(template.parameters, winner.tiling, search.worths(winner.tiling), strict=True)
+    told = zip(template.parameters, winner.tiling, search.worths(winner.tiling), strict=True)
+    worths = {parameter.name: worth for parameter, value, worth in told if value}
+    if len(worths) == 1:  # its confirmation tells it best
+        worths = dict.fromkeys(worths, (winner.gain, winner.noise))
     tilings = (tiling_of(template, each.tiling) for each in runs.measurements if each.has_run)
     fields = {
         "settings": dict(space.changes(winner.tiling)),
@@ -65,12 +68,10 @@ def result_fields(
         "is_confirmed": winner.is_faster,
         "is_within_limits": search.is_within_limits(winner.tiling),
         "agreement": _agreement(runs, winner.tiling, winner.baseline),
-        "worth": {parameter.name: worth for parameter, value, worth in worths if value},
+        "worth": {name: each and each[0] for name, each in worths.items()},
         "trials": [_row(space, runs, search, outcome, each) for each in tilings if each],
     }
-    if len(fields["worth"]) == 1:  # its confirmation tells it best
-        fields["worth"] = dict.fromkeys(fields["worth"], winner.gain)
-    return fields | {"notes": list(_notes(space, runs, outcome, fields))}
+    return fields | {"notes": list(_notes(space, runs, outcome, fields, worths))}
 
 
 def _agreement(runs: Runs, tiling: Tiling, baseline: Tiling) -> float | None:
@@ -100,7 +101,11 @@ def _row(
 
 
 def _notes(
-    space: ServerSpace, runs: Runs, outcome: Outcome, fields: dict[str, Any]
+    space: ServerSpace,
+    runs: Runs,
+    outcome: Outcome,
+    fields: dict[str, Any],
+    worths: dict[str, tuple[float, float] | None],
 ) -> Iterator[str]:
     winner, cpu = outcome.winner, " on the CPU" * (fields["measured_on"] == CPU)
     speeds = f"from {1e6 / winner.baseline_us:,.1f} to {1e6 / winner.time_us:,.1f} tokens/s"
@@ -120,11 +125,10 @@ def _notes(
         yield "Nothing that ran keeps the limits; try fewer --clients, or more chips."
     if fields["settings"]:
         yield f"Change: {space.spelled(winner.tiling)}"
-        worths = (
-            f"{name} {worth:.2f}x" if worth else f"{name} not told apart"
-            for name, worth in fields["worth"].items()
-        )
-        yield f"Worth of each setting: {', '.join(worths)}."
+        if told := [f"{name} {w[0]:.2f}x ± {w[1]:.0%}" for name, w in worths.items() if w]:
+            yield f"Worth of each setting: {', '.join(told)}."
+        if untold := [name for name, worth in worths.items() if not worth]:
+            yield f"The runs do not tell the worth of {', '.join(untold)}."
         own = _agreement(runs, winner.baseline, winner.baseline)
         beside = "" if own is None else f", and {own:.0%} between two starts of the script"
         yield f"{fields['agreement'] or 0:.0%} of the answers begin as the script's do{beside}."

@@ -58,13 +58,14 @@ class Search:
         earlier: Sequence[Earlier] = (),
     ) -> None:
         self._space, self._runs, self._starts_left = space, runs, starts_left
-        self._template, self._effects = space.template, Effects(space.guesses)
+        self._template = space.template
         self._baseline, self._limits_ms = (
             space.template.default_tiling(),
             space.template.op.limits_ms,
         )
         self._winners = [each.winner for each in earlier[:1] if each.winner]
-        self._earlier = [self._results_of(each.measurements) for each in earlier]
+        known = [self._results_of(each.measurements) for each in earlier]
+        self._effects, self._is_warm = Effects(space.guesses, known), any(known)
         self.leader: Tiling | None = None  # the best within the limits, confirmed or not
 
     def outcome(self, holder: Tiling | None = None) -> Outcome:
@@ -85,7 +86,7 @@ class Search:
         known = self._runs.measurement(tiling)
         return bool(known.samples_us) and not (known.failure or excess(known, self._limits_ms))
 
-    def worths(self, tiling: Tiling) -> list[float | None]:
+    def worths(self, tiling: Tiling) -> list[tuple[float, float] | None]:
         whole = (m for m in self._runs.measurements if not any(m.figures.get("cut_short", ())))
         return self._effects.worths(self._results_of(whole, penalty=0), tiling)
 
@@ -96,13 +97,14 @@ class Search:
             for tiling in (self._space.findings, *self._winners):
                 self._cost(tiling)
             while len(results := self._results()) < _MODEL_STARTS:
-                offered = map(self._space.same_as, self._effects.promising(results, self._earlier))
+                is_last = self._starts_left() < 2 + CONFIRMING_STARTS
+                offered = map(self._space.same_as, self._effects.promising(results, is_last))
                 if not (new := next((t for t in offered if t and t not in results), None)):
                     break
                 self._cost(new)
-            if not any(self._earlier):
+            if not self._is_warm:
                 self._by_sampler()
-        ranked = self._effects.ranked(self._results(), self._earlier)
+        ranked = self._effects.ranked(self._results())
         self.leader, *others = [*filter(self.is_within_limits, ranked)] or [None]
         if self.leader in (None, baseline):
             return Finalists([], screenings=1)
