@@ -18,6 +18,7 @@ from tilefwk.base.files import protect_inputs
 # command: (module of this package, its function or its own Typer group)
 COMMANDS = {
     "tune": ("tuning", "tune"),
+    "tune-server": ("tune_server", "tune_server"),
     "replay": ("serving", "replay"),
     "estimate": ("serving", "estimate"),
     "explain": ("explain", "explain"),
