@@ -193,7 +193,7 @@ class _Peer:
         if tiling not in self.seen and not self.is_spent:
             speed = self._server.read(tiling)
             self.seen[tiling] = self.failed if speed is None else speed
-        return self.seen[tiling] if tiling in self.seen else self.failed
+        return self.seen.get(tiling, self.failed)
 
     @property
     def best(self) -> Tiling:

@@ -23,6 +23,7 @@ _TOLL = 0.01  # the gain that a change must bring to be worth the user's while
 _TOLL_OF_RISK = 0.05  # and more for each chance of failure, which marks an unusual change
 _STRAY_FAILURE = 0.04  # the chance of one that no single setting explains
 _MENDED = 0.3  # the chance that another release or other traffic lifts a failure
+_SAFE_FAILURE = 0.1
 _DRAWS = 512
 _LEAST_PROMISE = 0.002
 _TOLD_APART = 0.06  # the largest standard error of a worth that is reported
@@ -35,6 +36,10 @@ class Guess:
     gain: float  # as a logarithm
     spread: float
     failure: float = 0.05  # the chance that the server does not work with it
+
+    @property
+    def is_safe(self) -> bool:
+        return self.gain >= self.spread and self.failure <= _SAFE_FAILURE
 
 
 class Effects:

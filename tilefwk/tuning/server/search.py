@@ -94,7 +94,8 @@ class Search:
         with suppress(OutOfRunsError):
             for tiling in self._results():  # so that each stands for its server
                 self._space.same_as(tiling)
-            for tiling in (self._space.findings, *self._winners):
+            opening = self._space.same_as(self._opening()) or self._space.findings
+            for tiling in (*self._winners, opening):
                 self._cost(tiling)
             while len(results := self._results()) < _MODEL_STARTS:
                 is_last = self._starts_left() < 2 + CONFIRMING_STARTS
@@ -112,6 +113,14 @@ class Search:
         first_us = self._runs.first_run_us
         behind = (t for t in others if t and (first_us(t) or 0) > (first_us(self.leader) or 0))
         return Finalists([t for t in chain([self.leader], behind) if t != baseline], screenings=1)
+
+    def _opening(self) -> Tiling:
+        """Returns the cures of all findings, with each other change that is a safe bet."""
+        safe = (
+            next((at for at, each in enumerate(own, 1) if each.is_safe), 0)
+            for own in self._space.guesses
+        )
+        return tuple(cure or bet for cure, bet in zip(self._space.findings, safe, strict=True))
 
     def _by_sampler(self) -> None:
         results = self._results()
