@@ -93,7 +93,10 @@ def export(
         kernels = exported_kernels(listed if kernel is None else [find_kernel(listed, kernel)])
         _check_tuned(kernels, form, strict)
         if form == "bank" and output:
-            print(write_bank(kernels, target, DeviceFindings(database), output, str(path)), end="")
+            findings = DeviceFindings(database)
+            print(
+                write_bank(kernels, target, findings, output, str(path), **workload.options), end=""
+            )
             return
         if form == "autofuse" and output and (kernels[1:] or output.is_dir()):
             _write_configs(kernels, output, layout)

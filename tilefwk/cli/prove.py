@@ -6,15 +6,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from typing_extensions import Unpack
 
 from tilefwk.base.errors import InputError, TilefwkError
 from tilefwk.cli import options
+from tilefwk.cli.keywords import takes_flags
 from tilefwk.cli.output import print_json, show
+from tilefwk.workload.options import InputOptions
 
 if TYPE_CHECKING:
     from tilefwk.tuning.device.bank_proof import RecordProof
 
 
+@takes_flags(InputOptions)
 def prove_bank(
     folder: Annotated[
         Path, typer.Argument(metavar="FOLDER", help="The folder for TUNE_BANK_PATH.")
@@ -32,6 +36,7 @@ def prove_bank(
         float | None, options.described("SECONDS", "After which a run is killed (300).")
     ] = None,
     as_json: options.Json = False,
+    **inputs: Unpack[InputOptions],
 ) -> None:
     """Run each record of a bank on the NPU: did it take effect, is it right, what does it gain?
 
@@ -59,7 +64,8 @@ def prove_bank(
     found = find_installation(settings.devices, "prove-bank")
     soc = soc or found.chip_name
     target = found.target(Target(find_chip(soc)), "prove-bank")
-    records, ops = loadable_records(folder, target.chip), load(path, soc).ops if path else ()
+    records = loadable_records(folder, target.chip)
+    ops = load(path, soc, **inputs).ops if path else ()
     proofs = []
     with open_devices(settings.devices) as (own,):
         for proof in prove_records(records, folder, ops, target, settings, own):

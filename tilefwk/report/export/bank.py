@@ -19,7 +19,12 @@ _UNPROVEN = "No bank of tilefwk's has run on an NPU yet. Check the numbers and t
 
 
 def write_bank(
-    kernels: Sequence[Exported], target: Target, wrong: DeviceFindings, folder: Path, source: str
+    kernels: Sequence[Exported],
+    target: Target,
+    wrong: DeviceFindings,
+    folder: Path,
+    source: str,
+    **inputs: str,
 ) -> str:
     """Returns what was done, as shell comments, and then the line to set."""
     path = bank_path(folder.absolute(), target.chip)
@@ -53,7 +58,7 @@ def write_bank(
         return _comments([*notes, f"No record was written{_no_products(products)}."])
     notes.append(f"Wrote {counted(len(records), 'record')} to {path}, and kept {kept} that it had.")
     line = f"export {BANK_VARIABLE}={shlex.quote(str(folder.absolute()))}\n"
-    proof = "  " + command_line("prove-bank", [str(folder.absolute()), source])
+    proof = "  " + command_line("prove-bank", [str(folder.absolute()), source], **inputs)
     return _comments([*notes, _UNPROVEN, proof, "Set this before the program starts:"]) + line
 
 

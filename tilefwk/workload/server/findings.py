@@ -97,8 +97,8 @@ class _Check:
 
         if self.now.command.has_unread_config:
             evidence = "It reads the file only where a blank follows the word --config."
-            changes = {"config": self.now.command.word("config")}
-            yield self.finding("vLLM ignores --config=FILE", evidence, changes)
+            respelled = {"config": self.now.command.word("config")}
+            yield self.finding("vLLM ignores --config=FILE", evidence, respelled)
 
     def missing_graphs(self) -> Iterator[Finding]:
         now, server = self.now, self.now.server
