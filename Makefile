@@ -23,9 +23,9 @@ soak: .venv/.dev .venv/.torch .venv/.tritons
 	TILEFWK_SOAK=1 $(BIN)/pytest --numprocesses 2 tests/faults/test_kills.py tests/faults/test_races.py \
 		tests/autotune
 
-# The plugin in real servers on the CPU. `.ci/run` runs the short form.
+# The plugin and `tune-server` in real servers on the CPU. `.ci/run` runs the short form.
 test-vllm: vllm-0.23.0 vllm-0.35.0 .venv/.tritons
-	$(BIN)/pytest -s tests/integrations/against_vllm.py
+	$(BIN)/pytest -s tests/integrations/against_vllm.py tests/tuning/server_against_vllm.py
 
 test-vllm-short: vllm-0.23.0
 	$(BIN)/pytest -s tests/integrations/against_vllm.py -k short

@@ -39,6 +39,8 @@ PARTS = {
     "misleading": "device_runs:misleading_shapes",
     "drift": "device_runs:false_winners",
     "devices": "device_runs:several_devices",
+    "settings": "server_settings:beside_peers",
+    "flat": "server_settings:false_winners",
     "spaces": "recorded_spaces:run",
     "validation": "recorded_spaces:validation",
     "synthetic": "synthetic_spaces:run",
