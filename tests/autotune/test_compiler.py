@@ -203,7 +203,8 @@ def test_the_command_judges_every_launch_of_an_ascend_script(tmp_path):
     (overflow,) = second["configs"]
     advice, room = overflow["advice"], overflow["available_bytes"] / overflow["required_bytes"]
     assert (advice["block"], advice["compilations"] <= 3) == ("BLOCK", True)
-    assert advice["size"] == pytest.approx(2**17 * room, rel=0.05)
+    buffers = 1 if RELEASE == "3.2" else 2  # 3.6 puts every kernel in a loop over its programs
+    assert advice["size"] == pytest.approx(2**17 * room / buffers, rel=0.05)
 
 
 TESTS = """

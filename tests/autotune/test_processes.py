@@ -14,6 +14,7 @@ from support.reference import ROOT
 from support.triton_kernels import Timer, best, by_rows, torch, tuned
 from tilefwk.tuning.device.device import Device
 
+IS_SOAK = bool(os.environ.get("TILEFWK_SOAK"))
 FOUR_KERNELS = """
 import json, sys
 import tilefwk
@@ -54,12 +55,15 @@ def test_a_second_process_makes_no_run():
 
 @pytest.mark.parametrize(
     ("folder", "release", "more"),
-    [("upstream-triton", "upstream", []), ("triton-ascend-3.6", "3.6", ["compiler", "devices"])],
+    [
+        ("upstream-triton", "upstream", ["tuning", "modes"]),
+        ("triton-ascend-3.6", "3.6", ["compiler", "devices", *["tuning", "modes"] * IS_SOAK]),
+    ],
 )
 def test_all_holds_under_the_other_tritons(folder, release, more):
     if not (installed := ROOT / ".venv" / folder).is_dir():
         pytest.skip("`make test` installs it")
-    names = ["tuning", "modes", "rules", "cases", *more]
+    names = ["rules", "cases", *more]
     files = [str(ROOT / f"tests/autotune/test_{name}.py") for name in names]
     program = f"import sys, pytest, support.triton_kernels as k; assert k.RELEASE == {release!r}"
     python("-c", f"{program}; sys.exit(pytest.main(['-xq', *{files}]))", paths=[installed])
