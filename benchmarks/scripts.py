@@ -1,19 +1,13 @@
 """A serve script with 3,000 real requests, and with ten times as many."""
 
-import resource
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.comparing import REFERENCE, Row, ratio
-from benchmarks.processes import TILEFWK, Finished, first_tune, run
+from benchmarks.processes import TILEFWK, first_tune, run
 
 _MODEL = Path(__file__).parents[1] / "examples/Qwen3-32B"
-
-
-def _with_cpu_seconds(command: Callable[[], Finished]) -> tuple[Finished, float]:
-    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-    return command(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
 
 
 def run_all() -> Iterator[Row]:
@@ -23,9 +17,10 @@ def run_all() -> Iterator[Row]:
         script.write_text("vllm serve Qwen/Qwen3-32B --tensor-parallel-size 4")
         longer.write_text(10 * trace.read_text())
         words = ("--soc", "910B3", "--model", str(_MODEL), "--clients", "64", "--traffic")
-        small, seconds = _with_cpu_seconds(lambda: run(TILEFWK, "explain", script, *words, trace))
-        large, more = _with_cpu_seconds(lambda: run(TILEFWK, "explain", script, *words, longer))
-        _, tuning = _with_cpu_seconds(lambda: first_tune(script, "--direct", *words, str(trace)))
+        small = run(TILEFWK, "explain", script, *words, trace)
+        large = run(TILEFWK, "explain", script, *words, longer)
+        tuning = first_tune(script, "--direct", *words, str(trace)).cpu_seconds
+    seconds, more = small.cpu_seconds, large.cpu_seconds
     yield Row("CPU seconds of `explain` of a script with 3,000 requests", "", seconds, at_most=5)
     yield Row("The same of `tune --direct`", "", tuning, at_most=30)
     yield ratio("`explain` of a script with 30,000 requests / 3,000", more, seconds, at_most=11)

@@ -126,8 +126,8 @@ def as_candidates(tilings: Iterable[Tiling]) -> Candidates:
 def columns_of(candidates: Candidates) -> list[Numbers]:
     """Each parameter's values; one plain number where all rows agree, which spares array work."""
     columns = np.ascontiguousarray(candidates.T)
-    if not len(candidates):
-        return list(columns)
+    if len(candidates) < 2:
+        return candidates[0].tolist() if len(candidates) else list(columns)
     varies = (columns != columns[:, :1]).any(axis=1).tolist()
     return [columns[at] if varies[at] else one for at, one in enumerate(candidates[0].tolist())]
 
@@ -145,7 +145,7 @@ def as_tiling(row: Integers) -> Tiling:
 
 def first(numbers: Numbers) -> int:
     """The value of a check's `used` or `limit` for the first candidate."""
-    return int(np.ravel(numbers)[0])
+    return int(numbers.flat[0] if isinstance(numbers, np.ndarray) else numbers)
 
 
 def _broken(checks: Iterable[Check]) -> list[Violation]:

@@ -1,4 +1,4 @@
-"""Integer rounding that works alike on Python integers and NumPy arrays."""
+"""Rounding and comparing that work alike on plain numbers and NumPy arrays."""
 
 from typing import Any, TypeAlias, overload
 
@@ -30,6 +30,25 @@ def round_up(value: Integers, multiple: Integers | int) -> Integers: ...
 def round_up(value: int, multiple: Integers) -> Integers: ...
 def round_up(value: Numbers, multiple: Numbers) -> Numbers:
     return ceil_div(value, multiple) * multiple
+
+
+def minimum(one: Numbers, other: Numbers) -> Numbers:
+    """Return the smaller. Plain numbers stay plain, which is many times quicker than NumPy."""
+    if type(one) is np.ndarray or type(other) is np.ndarray:
+        return np.minimum(one, other)
+    return other if other < one else one
+
+
+def maximum(one: Numbers, other: Numbers) -> Numbers:
+    if type(one) is np.ndarray or type(other) is np.ndarray:
+        return np.maximum(one, other)
+    return other if other > one else one
+
+
+def where(condition: Numbers, if_so: Numbers, if_not: Numbers) -> Numbers:
+    if type(condition) is np.ndarray or type(if_so) is np.ndarray or type(if_not) is np.ndarray:
+        return np.where(condition, if_so, if_not)
+    return if_so if condition else if_not
 
 
 def clamp(value: Numbers, lowest: Numbers, highest: Numbers) -> Numbers:

@@ -9,6 +9,7 @@ import struct
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import lru_cache
 from heapq import heappop, heappush
 from itertools import accumulate
 
@@ -19,6 +20,7 @@ _NODE = struct.Struct("<QIIQqQ")  # type, ext type, ext count, program, ready co
 _WORD_BYTES = 8
 _NO_PROGRAM = 0xFFFFFFFF
 _MIN_SHARED_SUCCESSORS = 10  # the vendor's threshold for a virtual node
+_DISAGREE = "their sizes, offsets or counts disagree"
 
 # A call has 20 bytes and a launch record at least 32, so neither can be read as the other.
 _CALL = re.compile(rb"CALL([0-9a-f]{16})")
@@ -109,7 +111,7 @@ def encode_function(tasks: Sequence[Task], programs: Sequence[bytes]) -> CacheVa
     return CacheValue(
         header=_HEADER.pack(len(tasks), len(nodes) - len(tasks), len(ready), len(programs)),
         topo=_sized(_indexed(records) + bytes(slack_bytes)),
-        bins=_sized(_indexed([_sized(program) for program in programs])),
+        bins=_bins(programs),
         ready=_sized(b"".join(_words(entry) for entry in ready)),
     )
 
@@ -117,20 +119,31 @@ def encode_function(tasks: Sequence[Task], programs: Sequence[bytes]) -> CacheVa
 def decode_function(value: CacheValue) -> Function:
     """Read blobs back. Only bytes that `encode_function` would write are accepted."""
     try:
-        function = _unpack(value)
-        unmerged = [function.successors_of(index) for index in range(len(function.tasks))]
-        # Checked first, so that a few damaged bytes cannot ask for a huge encoding.
-        if sum(map(len, unmerged)) * _WORD_BYTES > len(value.topo):
-            raise ValueError("more edges than the topology has room for")
-        tasks = [
-            replace(task, successors=successors)
-            for task, successors in zip(function.tasks, unmerged, strict=True)
-        ]
-        if encode_function(tasks, function.programs) != value:
-            raise ValueError("their sizes, offsets or counts disagree")
+        programs = _unpack_programs(value)
+        if _bins(programs) != value.bins:
+            raise ValueError(_DISAGREE)
+        graph = _decode_graph(value.header, value.topo, value.ready)
     except (ValueError, IndexError, OverflowError, struct.error) as error:
         raise DamagedEntryError(f"the stored blobs are damaged: {error}") from error
-    return function
+    return Function(graph.tasks, graph.virtual_nodes, graph.ready_counts, programs, graph.ready)
+
+
+@lru_cache(maxsize=8)  # every kernel has one of two graphs
+def _decode_graph(header: bytes, topo: bytes, ready: bytes) -> Function:
+    """Read and check all but the programs, which it leaves empty."""
+    graph = _unpack_graph(header, topo, ready)
+    unmerged = [graph.successors_of(index) for index in range(len(graph.tasks))]
+    # Checked first, so that a few damaged bytes cannot ask for a huge encoding.
+    if sum(map(len, unmerged)) * _WORD_BYTES > len(topo):
+        raise ValueError("more edges than the topology has room for")
+    tasks = [
+        replace(task, successors=successors)
+        for task, successors in zip(graph.tasks, unmerged, strict=True)
+    ]
+    written = encode_function(tasks, graph.programs)
+    if (written.header, written.topo, written.ready) != (header, topo, ready):
+        raise ValueError(_DISAGREE)
+    return graph
 
 
 def run_order(successors: Sequence[Collection[int]]) -> list[int]:
@@ -202,6 +215,10 @@ def _indexed(records: Sequence[bytes]) -> bytes:
     return _words(offsets) + b"".join(records)
 
 
+def _bins(programs: Sequence[bytes]) -> bytes:
+    return _sized(_indexed([_sized(program) for program in programs]))
+
+
 def _pack_node(node: Task, waits: int) -> bytes:
     counts = len(node.ext_params), node.program, -waits, len(node.successors)
     fixed = _NODE.pack(node.core_type, node.ext_type, *counts)
@@ -214,26 +231,31 @@ def _read_words(blob: bytes, offset: int, count: int) -> tuple[int, ...]:
     return struct.unpack_from(f"<{count}q", blob, offset)
 
 
-def _unpack(value: CacheValue) -> Function:
-    """Records lie back to back, so they are read in turn and the offset tables only compared."""
-    task_count, virtual_count, ready_count, program_count = _HEADER.unpack(value.header)
-    nodes, ready_counts, programs = [], [], []
-    offset = _WORD_BYTES * (1 + task_count + virtual_count)
-    for _ in range(task_count + virtual_count):
-        kind, ext_type, ext_count, program, count, edges = _NODE.unpack_from(value.topo, offset)
-        words = _read_words(value.topo, offset + _NODE.size, edges + ext_count)
-        nodes.append(Task(CoreType(kind), program, words[:edges], ext_type, words[edges:]))
-        ready_counts.append(count)
-        offset += _NODE.size + _WORD_BYTES * len(words)
-    offset = _WORD_BYTES * (1 + program_count)
-    for _ in range(program_count):
+def _unpack_programs(value: CacheValue) -> tuple[bytes, ...]:
+    """Read records in turn, since they lie back to back. Offset tables are only compared."""
+    count, programs = _HEADER.unpack(value.header)[-1], []
+    offset = _WORD_BYTES * (1 + count)
+    for _ in range(count):
         (size,) = struct.unpack_from("<Q", value.bins, offset)
         offset += _WORD_BYTES + size
         programs.append(value.bins[offset - size : offset])
+    return tuple(programs)
+
+
+def _unpack_graph(header: bytes, topo: bytes, ready: bytes) -> Function:
+    task_count, virtual_count, ready_count, program_count = _HEADER.unpack(header)
+    nodes, ready_counts = [], []
+    offset = _WORD_BYTES * (1 + task_count + virtual_count)
+    for _ in range(task_count + virtual_count):
+        kind, ext_type, ext_count, program, count, edges = _NODE.unpack_from(topo, offset)
+        words = _read_words(topo, offset + _NODE.size, edges + ext_count)
+        nodes.append(Task(CoreType(kind), program, words[:edges], ext_type, words[edges:]))
+        ready_counts.append(count)
+        offset += _NODE.size + _WORD_BYTES * len(words)
     return Function(
         tasks=tuple(nodes[:task_count]),
         virtual_nodes=tuple(nodes[task_count:]),
         ready_counts=tuple(ready_counts),
-        programs=tuple(programs),
-        ready=_read_words(value.ready, _WORD_BYTES, 2 * ready_count)[::2],
+        programs=(b"",) * program_count,
+        ready=_read_words(ready, _WORD_BYTES, 2 * ready_count)[::2],
     )

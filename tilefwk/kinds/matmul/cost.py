@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilefwk.base.arithmetic import Numbers, ceil_div, round_up
+from tilefwk.base.arithmetic import Numbers, ceil_div, maximum, minimum, round_up, where
 from tilefwk.base.hardware import Chip
 from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES, FRACTAL, GroupedProduct
 from tilefwk.kinds.matmul.tiles import TaskLayout, Tiles, lay_out
@@ -148,7 +148,7 @@ def product_of(
         + task.cube_columns / chip.l1_to_l0b_bytes_per_cycle
     )
     leaves_sums = problem.scales_on_vector | (layout.slices > 1)
-    out_width = np.where(leaves_sums, ACCUMULATOR_BYTES, problem.out_bytes)
+    out_width = where(leaves_sums, ACCUMULATOR_BYTES, problem.out_bytes)
     out_bytes = task.rows * _line_bytes(chip, task.columns, tiles.base_n, problem.n, out_width)
     write = out_bytes * (constants["write_factor"] / chip.fixpipe_bytes_per_cycle) / steps
     macs = task.cube_rows * task.cube_columns * task.cube_k
@@ -156,13 +156,13 @@ def product_of(
     stall = (tiles.l0c_buffers == 1) * constants["write_stall"] * write
     cube = cube + constants["cube_step_cycles"] + stall
 
-    miss_share = np.maximum(traffic.a_miss_share, traffic.b_miss_share)
+    miss_share = maximum(traffic.a_miss_share, traffic.b_miss_share)
     wait = constants["load_wait_cycles"] + constants["miss_wait_cycles"] * miss_share
-    step_wait = wait * np.maximum(a_loads, b_loads) / steps
+    step_wait = wait * maximum(a_loads, b_loads) / steps
     # One L1 buffer of several blocks is emptied at the cube's pace, not at that of MTE1.
     paced_by_cube = tiles.l1_buffers == 1
     if np.count_nonzero(paced_by_cube):
-        paced_by_cube = paced_by_cube & (np.minimum(a_loads, b_loads) < steps)
+        paced_by_cube = paced_by_cube & (minimum(a_loads, b_loads) < steps)
     stages = [
         Stage("issue", "scalar"),
         Stage("load L1", "MTE2", buffers=tiles.l1_buffers, held_for=1 + paced_by_cube),
@@ -179,10 +179,10 @@ def product_of(
         finish = write + scale
 
     # Of a long load and the steps that it feeds, the quicker one is left without overlap.
-    compute = np.maximum(np.maximum(scalar, to_l0), cube)
+    compute = maximum(maximum(scalar, to_l0), cube)
     first_load = steps * (load_a / a_loads + load_b / b_loads) - load
-    head = first_load * np.minimum(compute / load, 1) + wait - step_wait
-    tail = (steps - 1) * np.minimum(finish, np.maximum(compute, load))
+    head = first_load * minimum(compute / load, 1) + wait - step_wait
+    tail = (steps - 1) * minimum(finish, maximum(compute, load))
     return Product(tuple(stages), tuple(cycles), steps, head, tail, traffic.time_us)
 
 
@@ -191,7 +191,7 @@ def _typical_task(problem: GroupedProduct, tiles: Tiles, layout: TaskLayout) -> 
 
     def extent(base: Numbers, length: int, total: int, blocks: Numbers) -> Numbers:
         mean = total / blocks
-        return mean + (np.minimum(base, length) - mean) / layout.waves
+        return mean + (minimum(base, length) - mean) / layout.waves
 
     whole_m, whole_n = round_up(problem.rows, FRACTAL), round_up(problem.n, FRACTAL)
     steps = ceil_div(layout.slice_k, tiles.base_k)
@@ -224,7 +224,7 @@ def _load_cycles(
         line, moved = chip.gm_align_bytes, _line_bytes(chip, elements, stride, pitch, width)
         stride_bytes = stride * int(8 * width) // 8
         aligned_to = stride_bytes & -stride_bytes
-        is_ragged = (stride < pitch) & (aligned_to < np.minimum(stride_bytes, line))
+        is_ragged = (stride < pitch) & (aligned_to < minimum(stride_bytes, line))
         moved = moved * (1 + is_ragged * (constants["ragged_factor"] - 1))
         if pitch * width % _ALIASED_PITCH_BYTES == 0:
             moved = moved + line * (constants["aliased_pitch_factor"] - 1)
@@ -273,10 +273,10 @@ def _line_bytes(
     Pieces start at multiples of `stride` in rows of `pitch` elements. A port moves whole lines,
     which is why short or unaligned pieces are slow. Whole rows follow each other, and share lines.
     """
-    starts = np.minimum(stride, pitch) | pitch
-    aligned_to = np.minimum((starts & -starts) * width, chip.gm_align_bytes)
-    touched = chip.gm_align_bytes + np.maximum(elements * width - aligned_to, 0)
-    return np.where(stride >= pitch, np.maximum(pitch * width, _SHORTEST_ROW_BYTES), touched)
+    starts = minimum(stride, pitch) | pitch
+    aligned_to = minimum((starts & -starts) * width, chip.gm_align_bytes)
+    touched = chip.gm_align_bytes + maximum(elements * width - aligned_to, 0)
+    return where(stride >= pitch, maximum(pitch * width, _SHORTEST_ROW_BYTES), touched)
 
 
 def macs_per_cycle(problem: GroupedProduct, chip: Chip) -> float:

@@ -5,9 +5,7 @@ from functools import reduce
 from operator import ne, or_
 from typing import NamedTuple
 
-import numpy as np
-
-from tilefwk.base.arithmetic import Numbers, ceil_div, clamp, round_up
+from tilefwk.base.arithmetic import Numbers, ceil_div, clamp, maximum, minimum, round_up
 from tilefwk.base.hardware import ARCH_950, ARCH_A2, Chip
 from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES, GroupedProduct
 from tilefwk.space import Candidates, Check, Tiling, columns_of, from_columns
@@ -62,13 +60,13 @@ class TaskLayout(NamedTuple):
 
 def lay_out(problem: GroupedProduct, tiles: Tiles) -> TaskLayout:
     row_blocks, column_blocks = problem.row_blocks(tiles.base_m), ceil_div(problem.n, tiles.base_n)
-    slice_k = np.minimum(round_up(ceil_div(problem.k, tiles.split_k), tiles.base_k), problem.k)
+    slice_k = minimum(round_up(ceil_div(problem.k, tiles.split_k), tiles.base_k), problem.k)
     slices = ceil_div(problem.k, slice_k)
     tasks = row_blocks * column_blocks * slices
     group_blocks = ceil_div(problem.rows, tiles.base_m)
     band_blocks = ceil_div(group_blocks, tiles.l2_passes)
-    blocks, bands = np.minimum(tiles.cores, tasks), ceil_div(group_blocks, band_blocks)
-    cores = np.minimum(blocks, problem.cube_cores)
+    blocks, bands = minimum(tiles.cores, tasks), ceil_div(group_blocks, band_blocks)
+    cores = minimum(blocks, problem.cube_cores)
     rounds, left_over = divmod(tasks, blocks)  # tasks go to blocks in turn, and blocks to cores
     waves = rounds * ceil_div(blocks, cores) + ceil_div(left_over, cores)
     return TaskLayout(
@@ -92,7 +90,7 @@ def tile_checks(problem: GroupedProduct, chip: Chip, given: Tiles) -> Iterator[C
     for name, unit in zip(("base_m", "base_n", "base_k"), problem.alignments, strict=True):
         over = getattr(tiles, name) & (unit - 1)
         yield Check("alignment", over, 0, f"{name} must be a multiple of {unit}")
-    uneven = np.maximum(tiles.step_ka, tiles.step_kb) % np.minimum(tiles.step_ka, tiles.step_kb)
+    uneven = maximum(tiles.step_ka, tiles.step_kb) % minimum(tiles.step_ka, tiles.step_kb)
     yield Check("steps", uneven, 0, "one of step_ka and step_kb must divide the other")
     message = "{used} slices of K, but this kernel allows {limit}"
     yield Check("split_k", given.split_k, most_slices(problem, chip), message)

@@ -2,9 +2,7 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
-from tilefwk.base.arithmetic import Numbers
+from tilefwk.base.arithmetic import Numbers, maximum, minimum, where
 from tilefwk.base.hardware import Chip
 from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES, FRACTAL_ROW_BYTES, GroupedProduct
 from tilefwk.kinds.matmul.tiles import TaskLayout, Tiles
@@ -31,14 +29,14 @@ def product_traffic(
     b_loaded = layout.row_blocks * (problem.n * k * problem.weight_bytes)
     a_loaded = problem.a_bytes if problem.resident[0] else a_loaded
     b_loaded = problem.b_bytes if problem.resident[1] else b_loaded
-    a_missed, b_missed = np.minimum(missed[0], a_loaded), np.minimum(missed[1], b_loaded)
+    a_missed, b_missed = minimum(missed[0], a_loaded), minimum(missed[1], b_loaded)
 
     a_weight, b_weight = (
         constants["odd_pitch_factor"] if pitch % FRACTAL_ROW_BYTES else 1.0
         for pitch in problem.pitch_bytes
     )
 
-    written = np.where(layout.slices > 1, partial_bytes(problem, layout), problem.output_bytes)
+    written = where(layout.slices > 1, partial_bytes(problem, layout), problem.output_bytes)
     evicted = _evicted_bytes(chip, written, constants)
     column_bytes = problem.groups * problem.n * ACCUMULATOR_BYTES * (op.scaled + op.bias)
     from_hbm = a_missed * a_weight + b_missed * b_weight + evicted
@@ -75,16 +73,16 @@ def missed_bytes(
     blocks, and all of B for each band. Tasks of one wave share what they fetch.
     """
     n, k = problem.n, problem.k
-    band_rows = np.minimum(layout.band_blocks * tiles.base_m, problem.rows)
+    band_rows = minimum(layout.band_blocks * tiles.base_m, problem.rows)
     band_bytes = band_rows * (k * problem.element_bytes)
     column_bytes = k * problem.weight_bytes + band_rows * problem.out_bytes
-    wave_columns = np.maximum(layout.cores / (layout.band_blocks * layout.slices), 1)
+    wave_columns = maximum(layout.cores / (layout.band_blocks * layout.slices), 1)
     between_columns = miss_share(
-        chip, band_bytes + np.minimum(wave_columns * tiles.base_n, n) * column_bytes, constants
+        chip, band_bytes + minimum(wave_columns * tiles.base_n, n) * column_bytes, constants
     )
     between_bands = miss_share(chip, band_bytes + n * column_bytes, constants)
-    a_sweeps = np.maximum(layout.column_blocks / wave_columns, 1)
-    b_sweeps = np.maximum(layout.bands * np.minimum(layout.column_blocks / wave_columns, 1), 1)
+    a_sweeps = maximum(layout.column_blocks / wave_columns, 1)
+    b_sweeps = maximum(layout.bands * minimum(layout.column_blocks / wave_columns, 1), 1)
 
     first = first_miss_share(problem, chip, constants)
     a_sweep = problem.total_rows * k * problem.element_bytes
@@ -109,7 +107,7 @@ def first_miss_share(
 
 
 def _evicted_bytes(chip: Chip, written_bytes: Numbers, constants: Constants) -> Numbers:
-    return np.maximum(written_bytes - chip.l2_bytes * constants["l2_for_output"], 0)
+    return maximum(written_bytes - chip.l2_bytes * constants["l2_for_output"], 0)
 
 
 def shared_us(chip: Chip, hbm_bytes: Numbers, l2_bytes: Numbers, constants: Constants) -> Numbers:

@@ -2,9 +2,7 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
-from tilefwk.base.arithmetic import Numbers
+from tilefwk.base.arithmetic import Numbers, maximum, minimum
 from tilefwk.base.hardware import Chip
 from tilefwk.kinds.vector.baseline import stock_cores
 from tilefwk.kinds.vector.constants import ROW_BY_ROW_FACTORS
@@ -77,7 +75,7 @@ def stage_costs(
 
 def launch_cost_us(op: VectorOp, chip: Chip, blocks: Numbers, constants: Constants) -> Numbers:
     """Return the kernel's start, which is linear in its cores, as in the vendor's own model."""
-    cores = np.minimum(blocks, chip.vector_cores)
+    cores = minimum(blocks, chip.vector_cores)
     share = constants["static_launch_share"] if op.static else 1.0
     return constants["launch_us"] * share + cores * constants["core_launch_us"]
 
@@ -165,18 +163,18 @@ def _memory_us(op: VectorOp, chip: Chip, work: Work, constants: Constants) -> Nu
     staying_bytes = 0 if op.write_back else chip.l2_bytes * constants["l2_write_share"]
     evicted_share = 1 - staying_bytes / max(stores.first_bytes, 1)
     evicted_bytes = written_bytes * max(evicted_share, 0)
-    turnaround_bytes = np.minimum(read_bytes, evicted_bytes) * constants["turnaround_share"]
+    turnaround_bytes = minimum(read_bytes, evicted_bytes) * constants["turnaround_share"]
     hbm_bytes = read_bytes + evicted_bytes + turnaround_bytes
     if op.l2 == "warm":
         hbm_bytes = hbm_bytes * (1 - l2_hit_share(chip, loads.first_bytes + stores.first_bytes))
     l2_bytes = read_bytes + written_bytes + loads.repeated_bytes + stores.repeated_bytes
     share = constants["slow_hbm_share" if chip.hbm_tbps < 1 else "hbm_share"]
-    return np.maximum(hbm_us(chip, hbm_bytes, share), l2_us(chip, l2_bytes))
+    return maximum(hbm_us(chip, hbm_bytes, share), l2_us(chip, l2_bytes))
 
 
 def _merge_cycles(chip: Chip, work: Work, constants: Constants) -> Numbers:
     """A barrier; then the busy cores read the partial results back, and fold them."""
-    core_bytes = work.partial_bytes / np.minimum(work.busy_blocks, chip.vector_cores)
+    core_bytes = work.partial_bytes / minimum(work.busy_blocks, chip.vector_cores)
     port_bytes_per_cycle = chip.ub_to_gm_bytes_per_cycle * constants["port_share"]
     cycles = constants["merge_cycles"] + 2 * core_bytes / port_bytes_per_cycle
     return (work.partial_bytes > 0) * cycles

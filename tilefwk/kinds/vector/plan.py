@@ -8,9 +8,7 @@ import struct
 from math import prod
 from typing import NamedTuple
 
-import numpy as np
-
-from tilefwk.base.arithmetic import Numbers, ceil_div
+from tilefwk.base.arithmetic import Numbers, ceil_div, where
 from tilefwk.kinds.vector.layout import PlaneLayout
 
 STRUCT = struct.Struct("<3Q4I")
@@ -57,7 +55,7 @@ def deal(
     count, length = strips(layout, plan)
     per_block = ceil_div(count * length, block_dim)
     if layout.reduced:
-        per_block = np.where(spread, per_block, ceil_div(count, block_dim) * length)[()]
+        per_block = where(spread, per_block, ceil_div(count, block_dim) * length)
     return plan._replace(tiles_per_block=per_block)
 
 

@@ -93,6 +93,8 @@ class StepBuilder:
         for index in reversed(range(len(self.steps))):
             if index in needed:
                 needed.update(self.steps[index].operands)
+        if len(needed) == len(self.steps):
+            return tuple(self.steps), list(values)
         new = {old: index for index, old in enumerate(sorted(needed))}
         kept = (self.steps[old] for old in new)
         steps = tuple(replace(each, operands=tuple(new[i] for i in each.operands)) for each in kept)

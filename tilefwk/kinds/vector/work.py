@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilefwk.base.arithmetic import Numbers, ceil_div
+from tilefwk.base.arithmetic import Numbers, ceil_div, maximum, minimum, where
 from tilefwk.base.dtypes import dtype_bits
 from tilefwk.base.hardware.chip import ARCH_A2, Chip
 from tilefwk.kinds.vector.constants import FACTOR_OF
@@ -80,11 +80,11 @@ def count_work(
 ) -> Work:
     count, length = strips(layout, plan)
     total = count * length
-    per_block = np.minimum(plan.tiles_per_block, total)
+    per_block = minimum(plan.tiles_per_block, total)
     busy = ceil_div(total, per_block)
     waves = ceil_div(busy, chip.vector_cores)
     last_block = (waves - 1) * chip.vector_cores
-    tiles = (waves - 1) * per_block + np.minimum(per_block, total - last_block * per_block)
+    tiles = (waves - 1) * per_block + minimum(per_block, total - last_block * per_block)
     tile = _mean_tile(layout, plan, per_block, length)
     repeats = (length > 1) & layout.is_row_wise
     tile_count = plan.rows * plan.cols / (tile.rows * tile.cols)
@@ -108,11 +108,11 @@ def _mean_tile(layout: PlaneLayout, plan: Plan, per_block: Numbers, length: Numb
     (outer_size, outer), (inner_size, inner) = sides[:: -1 if layout.reduced == "rows" else 1]
     whole_strips, rest = divmod(per_block, length)
     along = whole_strips * inner_size + rest * inner
-    last_strip = np.where(rest > 0, rest * inner, inner_size)
-    overhang = np.maximum((whole_strips + (rest > 0)) * outer - outer_size, 0)
+    last_strip = where(rest > 0, rest * inner, inner_size)
+    overhang = maximum((whole_strips + (rest > 0)) * outer - outer_size, 0)
     mean = (outer - overhang * (last_strip / along), along / per_block)
     once = 1 / per_block
-    by_strip, along_strip = np.maximum(1 / length, once), np.where(length > 1, 1.0, once)
+    by_strip, along_strip = maximum(1 / length, once), where(length > 1, 1.0, once)
     if layout.reduced == "rows":
         mean, by_strip, along_strip = mean[::-1], along_strip, by_strip
     frequency = {
@@ -142,7 +142,7 @@ def _transfers(
         size_bytes = times * elements * stream.element_bytes
         total.size_bytes += size_bytes
         total.first_bytes += stream.size_bytes
-        total.repeated_bytes += np.maximum(size_bytes * tile_count - stream.size_bytes, 0)
+        total.repeated_bytes += maximum(size_bytes * tile_count - stream.size_bytes, 0)
         if stream.extent != FULL:
             total.segments += times
             continue
@@ -151,14 +151,14 @@ def _transfers(
             packed = (plan.tile_cols >= plan.cols) & (plan.tile_rows > 1) & (unaligned != 0)
             is_stretched = stream.size_bytes < plan.rows * plan.cols * stream.element_bytes
             total.repacked_rows += packed * segments * (is_stretched | (stream.sources > 1))
-            segments = np.where(packed, stream.sources, segments)
-            burst_bytes = np.where(packed, size_bytes / stream.sources, burst_bytes)
+            segments = where(packed, stream.sources, segments)
+            burst_bytes = where(packed, size_bytes / stream.sources, burst_bytes)
         total.segments += times * segments
         total.unaligned_segments += times * segments * unaligned
         total.bursts += stream.size_bytes / burst_bytes
         # A piece that starts inside a line costs up to one line more. The vendor's copy sample
         # puts a figure on that for pieces of four lines.
-        shorter = np.minimum(4 * chip.gm_align_bytes / burst_bytes, 1)
+        shorter = minimum(4 * chip.gm_align_bytes / burst_bytes, 1)
         total.straddling_bytes += stream.size_bytes * straddles * shorter
     return total
 
@@ -169,18 +169,18 @@ def _pieces(stream: Stream, chip: Chip, plan: Plan, tile: _Tile) -> tuple[Number
     if stream.transposed:
         unaligned = plan.tile_rows * bits % (8 * BLOCK_BYTES) != 0
         return tile.cols, unaligned, tile.rows * stream.element_bytes, unaligned
-    run = np.minimum(stream.run, plan.cols)
-    width = np.minimum(plan.tile_cols, run)
+    run = minimum(stream.run, plan.cols)
+    width = minimum(plan.tile_cols, run)
     whole = (plan.tile_cols >= plan.cols) & (run == plan.cols) & (stream.pitch is None)
     # Every segment starts at a multiple of the lowest set bit of `starts`, in bits.
     one_run = (plan.rows == 1) & (run == plan.cols)
-    starts = np.where(one_run, np.where(whole, 0, width), width | run | (stream.pitch or 0)) * bits
+    starts = where(one_run, where(whole, 0, width), width | run | (stream.pitch or 0)) * bits
     unaligned = starts % (8 * BLOCK_BYTES) != 0
-    row_segments = np.maximum(tile.cols / run, 1)
-    segments = np.where(whole & ~unaligned, 1, tile.rows * row_segments)
-    burst_bytes = np.where(whole, tile.rows, 1 / row_segments) * tile.cols * stream.element_bytes
-    starts = np.where(whole, starts * plan.tile_rows, starts)
-    line_bits = 8 * np.where(burst_bytes > chip.gm_align_bytes, chip.gm_align_bytes, BLOCK_BYTES)
+    row_segments = maximum(tile.cols / run, 1)
+    segments = where(whole & (unaligned == 0), 1, tile.rows * row_segments)
+    burst_bytes = where(whole, tile.rows, 1 / row_segments) * tile.cols * stream.element_bytes
+    starts = where(whole, starts * plan.tile_rows, starts)
+    line_bits = 8 * where(burst_bytes > chip.gm_align_bytes, chip.gm_align_bytes, BLOCK_BYTES)
     return segments, unaligned, burst_bytes, starts % line_bits != 0
 
 

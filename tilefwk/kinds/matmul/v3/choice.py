@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilefwk.base.arithmetic import Numbers, ceil_div
+from tilefwk.base.arithmetic import Numbers, ceil_div, maximum, where
 from tilefwk.base.errors import InputError
 from tilefwk.kinds.matmul.tiles import LARGEST_FIELD, Tiles
 from tilefwk.kinds.matmul.v3.default_split import (
@@ -100,10 +100,10 @@ def knowledge_of(shape: Shape, choice: Choice) -> Knowledge:
             splits & (choice.iterate_order != 0),
             splits & (choice.iterate_order == 0),
         )
-        rows = np.where(holds_a, HELD_SIDE, long_side(shape, HOLDS_B))
-        columns = np.where(holds_a, long_side(shape, HOLDS_A), HELD_SIDE)
+        rows = where(holds_a, HELD_SIDE, long_side(shape, HOLDS_B))
+        columns = where(holds_a, long_side(shape, HOLDS_A), HELD_SIDE)
         split_task: tuple[Numbers, ...] = rows, columns, slice_k(shape)
-        task = tuple(np.where(splits, *pair) for pair in zip(split_task, task, strict=True))
+        task = tuple(where(splits, *pair) for pair in zip(split_task, task, strict=True))
     step_m, step_n = 1 + 2 * holds_a, 1 + 2 * holds_b
     has_tiles = (choice.tiling_enable < NARROW_OUTPUT) | splits
     count_m, block_m = _l2_axis(shape.m, choice.base_m, choice.l2_passes, choice.l2_m_tile_block)
@@ -116,12 +116,8 @@ def knowledge_of(shape: Shape, choice: Choice) -> Knowledge:
         baseM=choice.base_m,
         baseN=choice.base_n,
         baseK=choice.base_k,
-        depthA1=_unless_set(
-            choice.depth_a1, choice.step_ka * np.maximum(choice.l1_buffers, step_m)
-        ),
-        depthB1=_unless_set(
-            choice.depth_b1, choice.step_kb * np.maximum(choice.l1_buffers, step_n)
-        ),
+        depthA1=_unless_set(choice.depth_a1, choice.step_ka * maximum(choice.l1_buffers, step_m)),
+        depthB1=_unless_set(choice.depth_b1, choice.step_kb * maximum(choice.l1_buffers, step_n)),
         stepM=_unless_set(choice.step_m, step_m),
         stepN=_unless_set(choice.step_n, step_n),
         iterateOrder=choice.iterate_order,
@@ -187,7 +183,7 @@ def within_range(choice: Choice) -> Choice:
 
 
 def _unless_set(given: Numbers, follows: Numbers) -> Numbers:
-    return np.where(given, given, follows) if isinstance(given, np.ndarray) else given or follows
+    return where(given, given, follows) if isinstance(given, np.ndarray) else given or follows
 
 
 def _l2_axis(size: int, base: Numbers, passes: Numbers, block: Numbers) -> tuple[Numbers, Numbers]:

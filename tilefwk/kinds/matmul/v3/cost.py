@@ -6,9 +6,7 @@ The kernels that keep an operand in L1 are timed as the base one without that op
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
-from tilefwk.base.arithmetic import Numbers, ceil_div
+from tilefwk.base.arithmetic import Numbers, ceil_div, maximum, minimum
 from tilefwk.base.hardware import Chip
 from tilefwk.kinds.matmul import cost
 from tilefwk.kinds.matmul.cost import Product
@@ -109,7 +107,7 @@ def _work(
         step_ka=record.stepKa,
         step_kb=record.stepKb,
         l1_buffers=1 + is_double,
-        l0_buffers=np.minimum(record.dbL0A, record.dbL0B),
+        l0_buffers=minimum(record.dbL0A, record.dbL0B),
         l0c_buffers=record.dbL0C,
         l2_passes=1,
         split_k=1,
@@ -147,18 +145,18 @@ def _missed_bytes(
     m, n, line_bytes = problem.rows, problem.n, problem.k * problem.element_bytes
     down = _longest_side(ceil_div(m, record.baseM), record.l2MTileCnt, record.l2MTileBlock)
     across = _longest_side(ceil_div(n, record.baseN), record.l2NTileCnt, record.l2NTileBlock)
-    rows, columns = np.minimum(down * record.baseM, m), np.minimum(across * record.baseN, n)
+    rows, columns = minimum(down * record.baseM, m), minimum(across * record.baseN, n)
 
     def missed(rows: Numbers, columns: Numbers, outputs: Numbers = 0) -> Numbers:
         touched = (rows + columns) * line_bytes + outputs * problem.out_bytes
         return miss_share(chip, touched, constants)
 
-    more_waves = np.maximum(down * across / cores - 1, 0)
-    in_tile_a = missed(rows, np.minimum(np.maximum(down, cores) * record.baseN, columns))
-    in_tile_b = missed(np.minimum(np.maximum(across, cores) * record.baseM, rows), columns)
-    a_again = record.l2NTileCnt * np.minimum(more_waves, across - 1) * in_tile_a
+    more_waves = maximum(down * across / cores - 1, 0)
+    in_tile_a = missed(rows, minimum(maximum(down, cores) * record.baseN, columns))
+    in_tile_b = missed(minimum(maximum(across, cores) * record.baseM, rows), columns)
+    a_again = record.l2NTileCnt * minimum(more_waves, across - 1) * in_tile_a
     a_again = a_again + (record.l2NTileCnt - 1) * missed(rows, columns, rows * columns)
-    b_again = record.l2MTileCnt * np.minimum(more_waves, down - 1) * in_tile_b
+    b_again = record.l2MTileCnt * minimum(more_waves, down - 1) * in_tile_b
     b_again = b_again + (record.l2MTileCnt - 1) * missed(rows, n, rows * n)
     first_a, first_b = (
         first_miss_share(problem, chip, constants, new) for new in problem.converted
@@ -168,4 +166,4 @@ def _missed_bytes(
 
 def _longest_side(tasks: Numbers, count: Numbers, block: Numbers) -> Numbers:
     """The last tile takes whatever tasks remain."""
-    return np.maximum(np.minimum(block, tasks), tasks - (count - 1) * block)
+    return maximum(minimum(block, tasks), tasks - (count - 1) * block)

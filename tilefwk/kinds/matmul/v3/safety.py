@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tilefwk.base.arithmetic import Numbers, ceil_div
+from tilefwk.base.arithmetic import Numbers, ceil_div, maximum, minimum
 from tilefwk.base.hardware import Chip
 from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES, FRACTAL
 from tilefwk.kinds.matmul.v3.default_split import (
@@ -30,7 +30,7 @@ def safety_checks(shape: Shape, chip: Chip, record: Knowledge) -> Iterator[Check
     yield Check("cores", record.usedCoreNum, shape.cores, "{used} cores, but the chip has {limit}")
     unaligned = (record.baseM | record.baseN | record.baseK) & (FRACTAL - 1)
     yield Check("alignment", unaligned, 0, "baseM, baseN and baseK must be multiples of 16")
-    most_buffers = np.maximum(np.maximum(record.dbL0A, record.dbL0B), record.dbL0C)
+    most_buffers = maximum(maximum(record.dbL0A, record.dbL0B), record.dbL0C)
     yield Check("l0_buffers", most_buffers, 2, "{used} buffers, but the most is {limit}")
     yield Check("order", record.iterateOrder, 1, "iterateOrder must be 0 or 1")
     yield Check("l2_order", record.l2IterateOrder, 2, "l2IterateOrder must be 0, 1 or 2")
@@ -72,7 +72,7 @@ def _base_checks(shape: Shape, record: Knowledge) -> Iterator[Check]:
     is_odd_a = (record.depthA1 != step_a) & (record.depthA1 != 2 * step_a)
     is_odd_b = (record.depthB1 != step_b) & (record.depthB1 != 2 * step_b)
     yield Check("depth", is_odd_a | is_odd_b, 0, "each depth must be its K step, or twice that")
-    uneven = np.maximum(step_a, step_b) % np.minimum(step_a, step_b)
+    uneven = maximum(step_a, step_b) % minimum(step_a, step_b)
     yield Check("steps", uneven, 0, "one of stepKa and stepKb must divide the other")
     for axis, size, base, count, block in (
         ("M", shape.m, record.baseM, record.l2MTileCnt, record.l2MTileBlock),
