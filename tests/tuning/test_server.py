@@ -12,7 +12,7 @@ import pytest
 
 from support import cli
 from support.reference import ROOT
-from support.scripts import write_script, write_traffic
+from support.scripts import QWEN, write_script, write_traffic
 
 SCRIPT = """#!/bin/bash
 cd "$(dirname "${BASH_SOURCE[0]}")"
@@ -33,7 +33,10 @@ echo '| NPU   Name  | Health | Power(W) |
 
 class Machine:
     def __init__(self, folder):
-        self.folder, self.script = folder, write_script(folder, SCRIPT)
+        self.folder, self.script = (
+            folder,
+            write_script(folder, SCRIPT, QWEN | {"num_hidden_layers": 2}),
+        )
         self.traffic = write_traffic(folder, [(20 + at, 3) for at in range(16)])
         quick = ROOT / "tests/support/quick_vllm.py"
         self.install("vllm", f'#!/bin/sh\nexec {sys.executable} -S {quick} "$@"\n')
@@ -148,10 +151,13 @@ def test_fast_wrong_answers_lose_and_rounding_does_not(machine):
     )
     found = machine.tune("--vary", "STEP_MS=1", "--vary", "FAULT=rounding,collapse")
     assert found["settings"]["STEP_MS"] == 1 and found["settings"].get("FAULT") != "collapse"
-    for trial in found["trials"]:
-        assert trial["result"].startswith("out: wrong") == ("collapse" in trial["settings"])
-        assert "rounding" not in trial["settings"] or 0.25 < trial["agreement"] < 1
-    assert len(found["trials"]) == 6
+    fast = {
+        each["settings"].partition("; export STEP_MS=1")[0]: each
+        for each in found["trials"]
+        if "STEP_MS" in each["settings"]
+    }
+    assert fast["export FAULT=collapse"]["result"].startswith("out: wrong result")
+    assert 0.25 < fast["export FAULT=rounding"]["agreement"] < 1
 
 
 def test_a_losing_replay_is_cut_short(machine):

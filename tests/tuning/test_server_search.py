@@ -15,6 +15,7 @@ from tilefwk.tuning.server.runner import ServerRunner
 from tilefwk.tuning.server.tune import prepare
 
 TRAFFIC = [(500 + at, 100) for at in range(40)]
+SMALL = QWEN | {"num_hidden_layers": 2}
 
 
 @pytest.fixture
@@ -35,7 +36,7 @@ def tune(tmp_path, monkeypatch):
             return Reading(time_us, True, figures)
 
         monkeypatch.setattr(ServerRunner, "_measure", measure)
-        path, log = write_script(tmp_path, flags), write_traffic(tmp_path, traffic)
+        path, log = write_script(tmp_path, flags, SMALL), write_traffic(tmp_path, traffic)
         options = {"direct": True, "traffic": log, "clients": clients} | options
         return tilefwk.tune_server(path, "910B3", **options), started
 
@@ -100,7 +101,7 @@ def test_without_direct_it_is_a_flow(tune):
     assert result.settings == {"max-num-seqs": 32}
 
 
-def prepared(folder, flags, config=QWEN, soc="910B3", **options):
+def prepared(folder, flags, config=SMALL, soc="910B3", **options):
     options |= {"traffic": write_traffic(folder, TRAFFIC), "clients": 32}
     return prepare(write_script(folder, flags, config), soc, None, options)
 

@@ -40,7 +40,10 @@ echo $$ >{folder}/pid
 exec "$@" --host {host} --port {port} --middleware tilefwk_guard.RequireKey >>{log} 2>&1
 """
 _ELSEWHERE = ("ssh", "srun", "mpirun", "kubectl", "sudo", "su", "systemd-run", "tmux", "screen")
-_KILLS = re.compile(r"(?m)^[^#\n]*?\b(pkill|killall|fuser|xargs\b.*\bkill|kill\b.*(?:\$\(|`))")
+_KILLS = re.compile(
+    r"(?m)^[^#\n]*?\b(pkill|killall|fuser|xargs\b.*\bkill|kill\b.*(\$\(|`)(?!jobs)"
+    r"|(systemctl|docker) +(stop|restart|kill|rm))"
+)
 # Those of the serve command, which would empty the log of the user's real server.
 _REDIRECTS = re.compile(
     r"""\A(?:(?:[ \t]|\\\n)*(?:[\d&]?>>?&?|\|&?\s*tee(?:\s+-\w+)*)[ \t]*"""

@@ -7,6 +7,7 @@ lengths, gives no token ids, and has no result unless it runs to its end.
 import json
 import math
 import random
+import resource
 import time
 import zlib
 from collections.abc import Callable, Sequence
@@ -45,6 +46,7 @@ class Replayed:
     ttft_ms: float
     answers: dict[int, int]  # a checksum of the start of each finished one, by its request
     is_cut_short: bool
+    own_load: float  # the share of the time in which this process was busy
 
 
 def sample_of(requests: Sequence[Request], count: int, clients: int) -> list[Request]:
@@ -86,7 +88,11 @@ def replay(
         except (OSError, HTTPException, ValueError, LookupError, TypeError) as error:
             raise RunFailedError(f"failed a request ({error!r:.100})") from None
 
+    files, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= files < 2 * clients:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     started = heard_at = time.monotonic()
+    busy_before = time.process_time()
     waiting, done = {pool.submit(ask, index) for index in range(len(requests))}, 0
     try:
         while waiting:
@@ -111,6 +117,7 @@ def replay(
         1e3 * fmean(each.first_at - each.sent_at for each in begun),
         {at: _checksum(each.start) for at, each in enumerate(answers) if each.is_whole},
         bool(waiting),
+        (time.process_time() - busy_before) / (time.monotonic() - started),
     )
 
 

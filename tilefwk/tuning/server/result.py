@@ -115,6 +115,8 @@ def _notes(
         yield f"The script breaks a limit. These settings keep it, {speeds}, measured{cpu}."
     else:
         yield f"No gain was confirmed{cpu}, so the script stays as it is."
+        if not fields["trials"][1:]:
+            yield "Nothing else ran: the budget was too short, or no candidate is another server."
         for each in outcome.comparisons:
             if each.gain > 1 + each.noise:
                 yield (

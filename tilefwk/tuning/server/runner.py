@@ -28,6 +28,8 @@ _KEPT_ANSWERS = 48
 _LEAST_ANSWERS = 8  # of a replay that was cut short, to judge it by
 _SILENCE_SECONDS = 120
 _FIRST_SILENCE_SECONDS = 600  # the first requests may compile kernels
+_MOST_OWN_LOAD = 0.8
+_OVERLOADED = "the clients could hardly keep up, which may hide a gain; try fewer --clients"
 _WARM_UP_TOKENS = 8
 _CLEARING_SECONDS = 30  # for npu-smi to forget the server that we have just stopped
 
@@ -123,7 +125,8 @@ class ServerRunner(Runner):
             "seconds": time.monotonic() - started,
             "cut_short": replayed.is_cut_short,
         }
-        return Reading(replayed.token_us, is_checked=True, figures=figures | answers)
+        warning = _OVERLOADED * (replayed.own_load > _MOST_OWN_LOAD)
+        return Reading(replayed.token_us, True, figures | answers, warning)
 
     def _best_within_limits_us(self) -> float:
         """Returns the time to beat, since a faster run that broke a limit is no rival."""
