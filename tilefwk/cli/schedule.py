@@ -256,7 +256,7 @@ def _server_job(given: dict[str, Any]) -> "Job":
 
     if "INPUT" not in given:
         raise InputError("the server job needs a script", "name it after `server`")
-    paths = {name: given[name] for name in ("model", "traffic") if name in given}
+    paths: dict[str, Any] = {name: given[name] for name in ("model", "traffic") if name in given}
     job = ServerJob(
         path=str(given["INPUT"].absolute()),
         budget_seconds=parse_duration(given.get("budget", "6h"), "--budget"),

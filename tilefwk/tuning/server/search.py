@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
 from statistics import fmean, median
 from typing import Protocol
 
@@ -106,13 +105,13 @@ class Search:
             if not self._is_warm:
                 self._by_sampler()
         ranked = self._effects.ranked(self._results())
-        self.leader, *others = [*filter(self.is_within_limits, ranked)] or [None]
+        within = list(filter(self.is_within_limits, ranked))
+        self.leader = within[0] if within else None
         if self.leader in (None, baseline):
             return Finalists([], screenings=1)
         # The loop takes them by their first runs, so one that was only luckier must stay out.
-        first_us = self._runs.first_run_us
-        behind = (t for t in others if t and (first_us(t) or 0) > (first_us(self.leader) or 0))
-        return Finalists([t for t in chain([self.leader], behind) if t != baseline], screenings=1)
+        first_us = {each: self._runs.first_run_us(each) or 0 for each in within if each != baseline}
+        return Finalists([t for t in first_us if first_us[t] >= first_us[within[0]]], screenings=1)
 
     def _opening(self) -> Tiling:
         """Returns the cures of all findings, with each other change that is a safe bet."""

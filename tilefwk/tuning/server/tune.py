@@ -206,7 +206,7 @@ def _search(tune: ServerTune, database: Database, tell: Tell, seconds: float) ->
     search = Search(space, runs, starts_left, list(_earlier(tune, database, stored_under)))
     held = EntryReader(database).stored(tune.op, tune.target, key)
     try:
-        outcome = search.outcome(held and tiling_of(space.template, held.tiling))
+        outcome = search.outcome(tiling_of(space.template, held.tiling) if held else None)
     except NoBaselineError as error:
         log = runner.log_file(space.template.default_tiling())
         raise TilefwkError(f"the script as it is {error}; its log is {log}") from None
