@@ -38,6 +38,9 @@ SAMPLES = {
     },
     "fixed": {"kind": "fixed", "op": "HcPre", "tokens": 64, "hidden": 4096},
     "graph": GRAPH,
+    "settings": dict.fromkeys(("model", "config", "device", "release", "script", "traffic"), "x")
+    | {"kind": "settings", "ranks": 1, "clients": 8}
+    | {"choices": {"max-num-seqs": [8, 16], "enforce-eager": [False], "A": ["AIV"]}},
     "triton": {"kind": "triton", "op": "k", "source": "0", "triton": "3.2.0", "device": "npu"}
     | {"configs": [{"BLOCK": 16}, {"BLOCK": 32, "multibuffer": False}]},
 }
@@ -65,7 +68,7 @@ def _user_space(template, _tiling):
 
 def _listed_space(template, tiling):
     assert template.listed()[0] == (template.describe(template.default_tiling()), None)
-    assert (template.describe(tiling), None) in template.listed()
+    assert (template.describe(tiling), None) in template.listed() or not template.is_whole_list
 
 
 def _code(setting):

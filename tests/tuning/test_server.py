@@ -11,8 +11,12 @@ import psutil
 import pytest
 
 from support import cli
+from support.dashboard import client_of
 from support.reference import ROOT
 from support.scripts import QWEN, write_script, write_traffic
+from support.vllm_engine import record
+from tilefwk.storage.database import Database
+from tilefwk.storage.recordings import read_servers
 
 SCRIPT = """#!/bin/bash
 cd "$(dirname "${BASH_SOURCE[0]}")"
@@ -94,7 +98,7 @@ def test_a_gain_is_confirmed_written_explained_and_never_sought_twice(machine, t
     assert found["gain"] > 1.5 and found["worth"] == {"max-num-seqs": found["gain"]}
     assert (found["timing"], found["measured_on"], found["agreement"]) == ("measured", "cpu", 1)
     assert list(results_of(found)) == ["the script as it is", "--max-num-seqs 8"]
-    assert "max-num-seqs=4096 alone gets no start" in found["warnings"][0]
+    assert "max-num-seqs=4096 alone gets no start" in found["warnings"][1]
     assert found["starts"] == len(machine.starts) >= 6
     assert (tmp_path / "tuned.sh").read_text() == SCRIPT.replace("seqs 1", "seqs 8")
     assert (tmp_path / "tuned.sh").stat().st_mode & 0o777 == 0o700
@@ -114,6 +118,9 @@ def test_a_gain_is_confirmed_written_explained_and_never_sought_twice(machine, t
     assert (explained["route"], explained["gain"]) == ("settings", found["gain"])
     assert [each["tiling"] for each in explained["configs"]] == [{}, {"max-num-seqs": 8}]
     assert "the CPU's" in cli.run("explain", found["hash"]).stdout
+
+    for page in ("/runs/1", f"/kernels/{found['hash']}"):
+        assert "on the CPU" in client_of().get(page).text
 
     cli.run("cache", "verify")
     cli.run("cache", "export", tmp_path / "bundle")
@@ -238,10 +245,6 @@ def test_a_bad_option_is_refused_before_any_start(machine, options, said):
 
 
 def test_a_schedule_replays_the_recorded_traffic_within_its_budget(machine, monkeypatch):
-    from support.vllm_engine import record
-    from tilefwk.storage.database import Database
-    from tilefwk.storage.recordings import read_servers
-
     monkeypatch.setenv("STEP_MS", "0")
     record(monkeypatch, 300)
     with Database(read_only=True) as database:

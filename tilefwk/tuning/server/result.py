@@ -6,7 +6,7 @@ from statistics import median
 from typing import Any
 
 from tilefwk.kinds.pinning import tiling_of
-from tilefwk.kinds.settings import CPU, ON_CPU
+from tilefwk.kinds.settings import CPU
 from tilefwk.serving.plans.results import Report
 from tilefwk.space import Tiling
 from tilefwk.tuning.device.loop import Outcome
@@ -136,5 +136,3 @@ def _notes(
         yield f"{fields['agreement'] or 0:.0%} of the answers begin as the script's do{beside}."
     if any(name.startswith("spec") for name in fields["settings"]):
         yield "The prompts are random tokens, so check the drafts' gain on your own text."
-    if cpu:
-        yield ON_CPU

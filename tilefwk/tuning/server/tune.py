@@ -15,7 +15,7 @@ from tilefwk.base.hardware import find_chip
 from tilefwk.base.limits import MAX_REPLAY_CLIENTS, MAX_SCHEDULED_REQUESTS, MAX_SERVER_STARTS
 from tilefwk.cache.key import FunctionKey, canonical_json, digest
 from tilefwk.kinds.pinning import tiling_of
-from tilefwk.kinds.settings import CPU, SettingsOp, SettingsTemplate
+from tilefwk.kinds.settings import CPU, ON_CPU, SettingsOp, SettingsTemplate
 from tilefwk.kinds.target import Target
 from tilefwk.report.run_record import report_record
 from tilefwk.serving.entry_reader import EntryReader
@@ -133,7 +133,7 @@ def prepare(
     target = Target(script.chip, toolchain=resolve_setup(toolchain=toolchain).toolchain)
     template = SettingsTemplate(op, target, {})
     space = ServerSpace(script, template, choices, adds_graphs=not options.get("vary"))
-    warnings, ranks = [script.release.warning], op.ranks
+    warnings, ranks = [ON_CPU * (device == CPU), script.release.warning], op.ranks
     if options.get("vary"):
         warnings += _refusals(space)
         for choice in choices:
