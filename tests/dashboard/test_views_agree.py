@@ -192,6 +192,10 @@ def test_a_kernel_that_is_listed_twice_saves_the_sum(tmp_path):
     assert often.saved_us > once.saved_us > 0
 
 
+def with_layout(words):
+    return ["block_dim,tile_cols" if word == "WORDS" else word for word in words]
+
+
 def test_a_kernels_command_gives_its_own_result_after_the_input_has_changed(tmp_path):
     product, vector = tune(tmp_path, [SKINNY, SUM]).kernels
     tune(tmp_path, [SKINNY | {"k": 8192}, ADD])
@@ -201,7 +205,7 @@ def test_a_kernels_command_gives_its_own_result_after_the_input_has_changed(tmp_
     assert (record["info_dict"]["k"], record["knowledge"]) == (16384, product.knowledge)
 
     assert vector.route == "flags"
-    run(*commands_of(page_of(f"/kernels/{vector.hash}"))["Apply it"], cwd=tmp_path)
+    run(*with_layout(commands_of(page_of(f"/kernels/{vector.hash}"))["Apply it"]), cwd=tmp_path)
     time_ns = float((tmp_path / "graph_config.txt").read_text().split("#")[1])
     assert time_ns == pytest.approx(1000 * vector.time_us, rel=1e-5)
 
@@ -209,7 +213,7 @@ def test_a_kernels_command_gives_its_own_result_after_the_input_has_changed(tmp_
 def test_the_advised_command_of_the_route_flags_writes_each_gaining_kernel(tmp_path):
     report = tune(tmp_path, [SUM, SUM | {"inputs": [[8192, 100]]}, SKINNY])
     (advice,) = (each for each in report.advice if each.topic == "flags")
-    run(*shlex.split(advice.command)[1:], cwd=tmp_path)
+    run(*with_layout(shlex.split(advice.command)[1:]), cwd=tmp_path)
     names = {f"{each.hash[:8]}_config.txt" for each in advice.kernels}
     assert {each.name for each in (tmp_path / "autofuse").iterdir()} == names
     assert len(names) == 2

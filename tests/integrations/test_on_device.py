@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 import tilefwk
 from support.cli import only_line, run, write_ops
 from support.devices import CUSTOM
+from support.formats import FIXTURES, restore_store
 from tilefwk.cli.main import build_app
 from tilefwk.dashboard.kernel import read_kernel
 from tilefwk.kinds.bank_file import bank_path, read_bank
@@ -333,6 +334,18 @@ def test_what_a_proof_refutes_leaves_the_bank(npu, tmp_path, bank_file, device):
     said, records = exported(tmp_path)
     assert not records and "is removed" in said
     assert tilefwk.replay(workload_of(PRODUCT)).gain == 1
+
+
+def test_a_proof_upgrades_an_old_store_keeps_a_copy_and_stores_its_finding(
+    npu, tmp_path, bank_file, monkeypatch, caplog
+):
+    monkeypatch.setenv("TILEFWK_DB", url := f"sqlite:///{tmp_path}/old.db")
+    restore_store(FIXTURES / "format-0002-measured", url)
+    npu.behaves(fault="wrong")
+    assert proof(tmp_path)[0] == 1
+    assert "upgraded from format 2 to 3" in caplog.text
+    assert (tmp_path / "old.db.format-2.bak").exists()
+    assert tilefwk.tune(workload_of(PRODUCT), direct=True, trials=0).kernels[0].is_refuted
 
 
 def test_a_proof_runs_the_file_as_it_is(npu, tmp_path, bank_file):

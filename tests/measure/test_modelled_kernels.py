@@ -131,3 +131,29 @@ def test_a_time_under_the_roofline_is_named_whenever_it_is_served(tmp_path):
     path = write_ops(tmp_path, [op])
     assert run_json("replay", path)["warnings"] == [warning]
     assert "Warning: big: the measured" in run("replay", path).stdout
+
+
+def test_an_impossible_time_is_no_gain_in_any_view(tmp_path):
+    op = {"kind": "matmul", "dtype": "fp16", "m": 3072, "n": 40, "k": 16384}
+    report = tune(op, measure=lambda run: 400 if run["is_default"] else 2, **QUICK)
+    assert report.kernels[0].is_refuted
+    assert (report.gain, report.stock_gain) == (1, 1)
+    assert "bank" not in {each.topic for each in report.advice}
+    path, bank = write_ops(tmp_path, [op]), tmp_path / "bank"
+    assert "cannot be true" in run("export", path, "--format", "bank", "-o", bank).stdout
+    assert not bank.exists()
+
+
+def test_a_measured_gain_counts_only_over_the_default_that_it_was_measured_against(tmp_path):
+    path = write_ops(tmp_path, [ADD])
+    tune(ADD, measure=lambda run: 400 if run["is_default"] else 200, **QUICK)
+    default = run_json("estimate", path)["kernels"][0]["tiling"]
+    tradeoff = ["--set", "att_enable_multicore_ub_tradeoff=true", "--set", "att_ub_threshold=1"]
+    gains = {}
+    for flags in (
+        ["--set", "att_enable_small_shape_strategy=true"],
+        [*tradeoff, "--set", "att_corenum_threshold=1", "--set", "att_accuracy_level=0"],
+    ):
+        is_same = run_json("estimate", path, *flags)["kernels"][0]["tiling"] == default
+        gains[is_same] = run_json("replay", path, *flags)["gain"]
+    assert gains == {True: 2, False: 1}

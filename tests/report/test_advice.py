@@ -129,9 +129,9 @@ def test_a_measured_gain_is_kept_apart_from_simulated_ones(tmp_path):
     assert sum(each.saves_us for each in measured) == 4 * 500
 
 
-def test_a_gain_under_the_roofline_is_advised_and_explained_with_its_warning(tmp_path):
-    path = write_ops(tmp_path, [SKINNY])
-    reply = lambda run: 1000 if run["is_default"] else 1  # noqa: E731
+def test_a_gain_that_a_warm_l2_explains_is_advised_and_explained_with_its_warning(tmp_path):
+    path = write_ops(tmp_path, [SKINNY | {"l2": "cold"}])
+    reply = lambda run: 1000 if run["is_default"] else 30  # noqa: E731
     tilefwk.tune(tilefwk.load(path), direct=True, trials=0, measure=reply)
     explained = run_json("explain", path)
     assert "under the roofline" in explained["advice"][0]["evidence"]

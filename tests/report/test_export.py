@@ -108,21 +108,25 @@ def test_raw_bytes_and_the_autofuse_record_hold_the_same_words(command, tuned, t
     assert "simulated" in done.stderr
     data = (tmp_path / "tiling.bin").read_bytes()
     assert struct.unpack_from("<I", data, 136) == (report.kernels[2].tiling["m_base_size"],)
-    final, record = command("export", path, "--format", "autofuse", "--kernel", 2).splitlines()
+    layout = ",".join(str(word) for (word,) in struct.iter_unpack("<I", data))
+    options = ("--format", "autofuse", "--kernel", 2, "--layout", layout)
+    final, record = command("export", path, *options).splitlines()
     words, time_ns = record.split(" # ")
     assert (final, data) == ("1", b"".join(struct.pack("<i", int(w)) for w in words.split()))
     assert float(time_ns) == pytest.approx(1000 * report.kernels[2].time_us, rel=1e-5)
 
 
-def test_the_user_gives_the_layout_of_a_generated_struct(command, tuned, caplog):
+def test_the_user_gives_the_layout_of_a_generated_struct(command, tuned, tmp_path):
     path, report = tuned
     arguments = ("export", path, "--format", "autofuse", "--kernel", 0)
     record = command(*arguments, "--layout", "block_dim, 0,tile_cols,4294967295").splitlines()[1]
     tiling = report.kernels[0].tiling
     assert record.startswith(f"{tiling['block_dim']} 0 {tiling['tile_cols']} -1 # ")
-    assert "--layout" not in caplog.text
-    command(*arguments)
-    assert "--layout" in caplog.text
+    folder = tmp_path / "configs"
+    for lacking in (arguments, (*arguments[:4], "-o", folder), (*arguments, "--layout", "WORDS")):
+        with pytest.raises(InputError, match="generated code"):
+            command(*lacking)
+    assert not folder.exists()
 
 
 def test_python_settings_run_and_say_which_kind_has_none(command, tuned, monkeypatch, caplog):
@@ -189,9 +193,9 @@ def test_untuned_kernels_are_marked_or_refused(command, partly_tuned, caplog):
         assert "untuned" in command("export", partly_tuned, "--format", form).rpartition("new")[2]
     with pytest.raises(MissError):
         command("export", partly_tuned, "--strict")
-    for form in ("raw", "autofuse", "json"):
+    for form in (["raw"], ["autofuse", "--layout", "0"], ["json"]):
         with pytest.raises(InputError, match="never tuned"):
-            command("export", partly_tuned, "--format", form, "--kernel", "new")
+            command("export", partly_tuned, "--format", *form, "--kernel", "new")
 
 
 def test_measured_results_say_so(command, measured, monkeypatch):

@@ -37,6 +37,14 @@ def test_a_winner_that_is_clearly_slower_than_the_profile_has_no_route():
     assert "1.26 times" in " ".join(" ".join(lines).split())
 
 
+def test_a_simulated_gain_saves_no_larger_share_of_a_profiled_time():
+    (free,) = tuned(None).kernels
+    (advice,) = (each for each in tuned(free.time_us).advice if each.topic == "flags")
+    assert advice.share == pytest.approx(1 - 1 / free.gain)
+    (advice,) = (each for each in tuned(2 * free.default_us).advice if each.topic == "flags")
+    assert advice.saves_us == pytest.approx(free.saved_us)
+
+
 def test_every_export_marks_a_refuted_tiling(command, tmp_path):
     path = write_ops(tmp_path, [SUM | {"measured_us": tuned(None).time_us / 2}])
     (entry,) = json.loads(command("export", path))["buckets"][0]["entries"]
@@ -46,7 +54,7 @@ def test_every_export_marks_a_refuted_tiling(command, tmp_path):
         assert mark in command("export", path, "--format", form), form
     assert "'config': None" in command("export", path, "--format", "triton")
     with pytest.raises(InputError, match="is refuted"):
-        command("export", path, "--format", "autofuse")
+        command("export", path, "--format", "autofuse", "--layout", "block_dim")
 
 
 def test_the_kernels_of_a_refuted_graph_are_exported_as_refuted(command, tmp_path):

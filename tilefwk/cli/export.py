@@ -27,10 +27,6 @@ if TYPE_CHECKING:
 FORMATS = ("bank", "flags", "json", "csv", "header", "raw", "autofuse", "pypto", "triton")
 _STRUCT_FORMATS = ("raw", "autofuse")
 _TUNE_FIRST = "run `tilefwk tune` on this input first, with the same chip and settings"
-_NO_LAYOUT = (
-    "these words are not in the layout that AutoFuse generates for your graph, and CANN "
-    "does not check them; give that layout with --layout before you install the file"
-)
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +51,7 @@ def export(
         str | None,
         typer.Option(
             metavar="WORD[,WORD...]",
-            help="For raw and autofuse: your struct's 32-bit words, as field names or numbers.",
+            help="Your struct's 32-bit words, as field names or numbers; autofuse needs it.",
         ),
     ] = None,
     strict: Annotated[
@@ -136,15 +132,22 @@ def _write_configs(kernels: Sequence["Exported"], folder: Path, layout: str | No
         write_output(path := folder / f"{each.plan.hash[:8]}_config.txt", content)
         print(printable(f"{path}: {each.result.name}, {each.result.gain:.2f}x {each.plan.timing}"))
     print("Give each file the name of its graph in AutoFuse's PGO folder.")
-    if layout is None:
-        log.warning(_NO_LAYOUT)
 
 
 def _check_options(form: str, kernel: str | None, layout: str | None, output: Path | None) -> None:
+    from tilefwk.serving.plans.routes import LAYOUT_BLANK
+
     if form not in FORMATS:
         raise InputError(f"unknown format {form[:60]!r}", suggest(form, FORMATS), "--format")
     if layout is not None and form not in _STRUCT_FORMATS:
         raise InputError(f"{form} has no struct", "use --format raw or autofuse", "--layout")
+    if form == "autofuse" and layout in (None, LAYOUT_BLANK):
+        raise InputError(
+            "AutoFuse generates a struct for each graph, and CANN runs a config file unchecked",
+            "list the words of the struct in your graph's generated code, "
+            "as in --layout block_dim,tile_cols,tiles_per_block,0",
+            "--layout",
+        )
     if kernel is not None and form == "flags":
         raise InputError("flags act on every kernel of a process", "leave it out", "--kernel")
     if form == "bank" and not output:
@@ -223,6 +226,4 @@ def _struct(form: str, kernels: Sequence["Exported"], layout: str | None) -> byt
         return tiling_bytes(kernel.plan, layout)
     if kernel.plan.template.apply != "flags":
         log.warning("AutoFuse does not compile this kernel, so it reads no config file for it")
-    if layout is None:
-        log.warning(_NO_LAYOUT)
     return autofuse_config(kernel.plan, layout).encode()

@@ -6,12 +6,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tilefwk.report.notes import names_text
-from tilefwk.report.text import long_time_text, printable, wrapped
+from tilefwk.report.text import long_time_text, printable, share_text, wrapped
 from tilefwk.serving.plans.advice import BOUND, Advice
 from tilefwk.serving.plans.routes import ROUTES, STOCK_ROUTES
 
 _MOST_BOUNDS = 4
-_LEAST_SHOWN_SHARE = 0.001
 
 
 def advice_view(advice: Sequence[Advice], *, show_all: bool) -> Iterator[str]:
@@ -36,7 +35,7 @@ def saving_text(advice: Advice) -> str:
     """Describe a saving, so that a bound never reads as a gain. It is empty if none is known."""
     if not advice.saves_us:
         return ""
-    share = f"{advice.share:.1%}" if advice.share >= _LEAST_SHOWN_SHARE else "under 0.1%"
+    share = share_text(advice.share)
     share += f" of step {advice.step[:60]}" * bool(advice.step)
     amount = f"{long_time_text(advice.saves_us)} ({share})"
     return f"at most {amount}, a bound" if advice.basis == BOUND else f"{amount}, {advice.basis}"

@@ -13,6 +13,7 @@ from tilefwk.report.text import (
     counted,
     long_time_text,
     range_text,
+    share_text,
     stored_gain_text,
     tiling_text,
     time_text,
@@ -274,12 +275,12 @@ def _gains_verdict(report: Report, totals: Sequence[Total]) -> str:
         verdict += f", by {' and '.join(best.stock_routes)}"
         if report.profile and report.profile.wall_clock:
             share = sum(each.share for each in report.advice if each.topic in STOCK_ROUTES)
-            verdict += f"; that is {share:.1%} of the wall clock"
+            verdict += f"; that is {share_text(share)} of the wall clock"
         is_unsure = any(r.is_worth_measuring and r.route in STOCK_ROUTES for r in report.rows)
         return verdict + "; measure it first" * is_unsure
     best = max(totals, key=lambda each: each.gain)
     built = f"; new builds would gain {_gain_in(best, best.gain, totals)}"
-    return "a stock server has nothing to apply" + built * any(k.saved_us for k in report.kernels)
+    return "a stock server has nothing to apply" + built * (total_gain_text(best.gain) != "1.00x")
 
 
 def _gain_in(total: Total, gain: float, among: Sequence[Total]) -> str:

@@ -52,6 +52,10 @@ def time_text(time_us: float | None) -> str:
     return f"{time_us:,.0f}" if time_us >= 1000 else f"{time_us:.{1 if time_us >= 10 else 2}f}"
 
 
+def share_text(share: float) -> str:
+    return f"{share:.1%}" if share >= 0.001 else "under 0.1%"
+
+
 def long_time_text(time_us: float) -> str:
     """Print a sum with its unit. That of a whole run reads better in seconds."""
     return f"{time_text(time_us / 1e6)} s" if time_us >= 1e7 else f"{time_text(time_us)} us"

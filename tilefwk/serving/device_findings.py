@@ -15,7 +15,7 @@ from itertools import product
 from statistics import median
 from typing import Any, NamedTuple
 
-from tilefwk.base.errors import InputError, StoreError
+from tilefwk.base.errors import DamagedEntryError, InputError, StoreError
 from tilefwk.base.significance import beats
 from tilefwk.cache.key import MEASURED, canonical_json, digest
 from tilefwk.cache.launch import LaunchRecord
@@ -23,12 +23,17 @@ from tilefwk.kinds.bank_file import BankRecord
 from tilefwk.kinds.pinning import pinned_tiling, tiling_of
 from tilefwk.kinds.protocols import BankForm, UserSpace
 from tilefwk.kinds.record import Op
-from tilefwk.kinds.registry import op_from_bank_record, template_for
+from tilefwk.kinds.registry import op_from_bank_record, require_model, template_for
 from tilefwk.kinds.target import Target
 from tilefwk.kinds.template import Template
 from tilefwk.serving.plans.gains import is_tie
 from tilefwk.serving.plans.kernel import KernelPlan, plan_of, untuned_plan
-from tilefwk.serving.plans.keys import measurements_hash, measurements_hashes
+from tilefwk.serving.plans.keys import (
+    baseline_key,
+    measurements_hash,
+    measurements_hashes,
+    problem_of,
+)
 from tilefwk.space import Tiling, TilingFields
 from tilefwk.storage.database import Database
 from tilefwk.storage.measurements import (
@@ -40,6 +45,8 @@ from tilefwk.storage.measurements import (
     read_wrong_measurements,
 )
 from tilefwk.storage.time_sources import read_time_sources
+
+_RATE_MARGIN = 1.25  # a part's clock and memory may be faster than its listed figures
 
 log = logging.getLogger(__name__)
 
@@ -78,6 +85,8 @@ class DeviceFindings:
 
     def judged(self, plan: KernelPlan, target: Target) -> KernelPlan:
         """Takes a refuted plan's route away. A harmful simulated one gives way to the default."""
+        if doubt := _why_times_prove_nothing(plan, target):
+            return _without_route(plan, Objection(doubt, is_harm=False))
         is_banked = plan.template.apply == "bank"
         if not (self and plan.has_simulation) or (plan.is_default and not is_banked):
             return plan
@@ -195,6 +204,29 @@ class DeviceFindings:
         yield from (each.tiling for each in working)
         if isinstance(default.template, UserSpace):
             yield from map(default.template.describe, default.template.baselines)
+
+
+def _why_times_prove_nothing(plan: KernelPlan, target: Target) -> str:
+    """Says why a measured winner's own times show no gain; empty if they do."""
+    entry = plan.entry
+    if not entry or entry.is_default or plan.timing != MEASURED or not plan.has_simulation:
+        return ""
+    if entry.time_us < entry.bound_us:
+        # A command that leaves L2 warm is under a cold op's roofline, but its gain is real.
+        warm = template_for(plan.op.model_copy(update={"l2": "warm"}), target)
+        least_us = float(require_model(warm).bound_us())
+        if _RATE_MARGIN * entry.time_us < least_us:
+            return (
+                f"Its measured {entry.time_us:g} us cannot be true: even with L2 warm, this chip "
+                f"needs {least_us:,.1f} us."
+            )
+    if entry.baseline_key != baseline_key(plan.op, target):
+        with suppress(DamagedEntryError):
+            then = template_for(plan.op, problem_of(entry)[1])
+            if then.default_tiling() == plan.template.default_tiling():
+                return ""
+        return "It was measured against the default of other AutoFuse settings; measure it again."
+    return ""
 
 
 def _without_route(plan: KernelPlan, objection: Objection) -> KernelPlan:

@@ -38,9 +38,8 @@ class Commands:
         if not (route and route.export):
             return route.command if route else None
         form, output, output_of_one = route.export
-        return self.line(
-            "export", *flags, "--format", form, "-o", output_of_one if is_one else output
-        )
+        flags += ("--format", form, *route.export_flags)
+        return self.line("export", *flags, "-o", output_of_one if is_one else output)
 
     def measuring(self, name: str) -> str | None:
         in_torch = name in ROUTES and ROUTES[name].runs_in_torch

@@ -55,6 +55,8 @@ class Cost:
         assert self.result
         # A profile may hold the launches of one op in several groups of rows.
         saved_us = leaf.saved_us * self.count / self.result.count
+        if leaf.timing != MEASURED:  # a kernel that is faster than simulated has less to lose
+            saved_us *= min(1.0, self.total_us / (self.count * self.result.default_us))
         # A measured gain stands even if it passes the roofline, as one from L2 may.
         drawn = self.draw(saved_us, past_roofline=leaf.timing == MEASURED)
         return replace(drawn, name=leaf.name, hash=leaf.hash)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+LAYOUT_BLANK = "WORDS"  # in a printed command, for the user to fill in
+
 
 @dataclass(frozen=True)
 class Route:
@@ -10,6 +12,7 @@ class Route:
     action: str  # as the heading of an advice
     how: str
     export: tuple[str, str, str] | None = None  # its format; the output of all kernels, and of one
+    export_flags: tuple[str, ...] = ()
     command: str | None = None  # for a route that needs no export
     runs_in_torch: bool = False  # so `tune --on-device` can measure it
 
@@ -45,6 +48,7 @@ _ROUTES = (
         "Give AutoFuse's kernels their tuned tilings",
         "install each kernel's file from `export --format autofuse`, or run AutoFuse's PGO",
         ("autofuse", "autofuse", "graph_config.txt"),
+        ("--layout", LAYOUT_BLANK),
     ),
     Route(
         "own-kernel",
