@@ -10,8 +10,8 @@ from support.cli import run, run_json, write_ops
 from support.stores import cache_command
 from tilefwk.base.hardware import find_chip
 from tilefwk.dashboard.kernel import read_kernel
-from tilefwk.dashboard.tables import entry_rows_of
 from tilefwk.kinds.bank_file import BankRecord, bank_path, read_bank
+from tilefwk.report.stored_results import entry_rows_of
 from tilefwk.storage.database import Database
 
 SOC = "910B3"
@@ -209,6 +209,21 @@ def test_the_dashboard_takes_back_the_gain_of_an_earlier_run():
         (row,) = entry_rows_of(database, [kernel.hash])
         results = row.result, read_kernel(database, kernel.hash, None).result
     assert [(each.route, each.saved_us) for each in results] == [("none", 0)] * 2
+
+
+def test_cache_list_takes_back_the_gain_too():
+    (kernel,) = tune().kernels
+
+    def listed():
+        (line,) = (each for each in run("cache", "list").stdout.split("\n") if kernel.hash in each)
+        entries = {each["hash"]: each for each in run_json("cache", "list")["entries"]}
+        return line, entries[kernel.hash]["route"]
+
+    line, route = listed()
+    assert f"{kernel.gain:.2f}x" in line and route == "bank"
+    tune(ROUTER | {"dtype": "bf16"}, measure=slow, toolchain="c8")
+    line, route = listed()
+    assert "refuted" in line and f"{kernel.gain:.2f}x" not in line and route == "none"
 
 
 def test_a_bundle_carries_it(export, tmp_path):

@@ -9,10 +9,14 @@ from support.cli import run, run_json
 from support.reference import shared
 from support.server_profiles import forward, rows_of, saved, saved_ranks
 from tilefwk.dashboard.schedules import read_regressions
+from tilefwk.report.spending import spending_by_row
 from tilefwk.schedules.definitions import Schedule, TuneJob, remove_schedule, save_schedule
 from tilefwk.schedules.jobs import run_schedule
+from tilefwk.schedules.regressions import WatchedProfile, watch
 from tilefwk.schedules.triggers import parse_trigger
+from tilefwk.serving.targets import resolve_setup
 from tilefwk.storage.database import Database
+from tilefwk.workload import load
 
 GATE = ("--fail-above", 2)
 DAY_US = 86_400e6
@@ -43,6 +47,36 @@ def test_prefill_and_decode_are_compared_apart(tmp_path):
     assert (
         "of decode" in run("compare", old, profile("slow.csv", 1, 9, 123.0), *GATE, code=4).stderr
     )
+
+
+def under_load(path, small, large, slower=1.0):
+    """Save decode steps of 8 and of 64 requests; the larger take half as long again."""
+    launches = forward(8, 8, matmul_us=100.0 * slower) * small
+    return saved(path, rows_of(launches + forward(64, 64, matmul_us=150.0 * slower) * large))
+
+
+def test_more_load_is_no_regression_and_less_load_hides_none(tmp_path):
+    quiet, busy = under_load(tmp_path / "a.csv", 6, 2), under_load(tmp_path / "b.csv", 2, 7)
+    found = run_json("compare", quiet, busy, *GATE)
+    assert found["change_us"] == 0 and "batch sizes" in found["notes"][0]
+    assert run_json("compare", under_load(tmp_path / "c.csv", 4, 0), busy, *GATE)["change_us"] == 0
+    run("compare", busy, under_load(tmp_path / "d.csv", 6, 2, slower=1.05), *GATE, code=4)
+
+
+def test_the_gate_does_not_judge_inputs_without_a_common_batch_size(tmp_path):
+    quiet, busy = under_load(tmp_path / "a.csv", 3, 0), under_load(tmp_path / "b.csv", 0, 3)
+    assert "same load" in run("compare", quiet, busy, *GATE, code=2).stderr
+
+
+def test_the_alarm_holds_each_batch_size_to_itself(tmp_path):
+    def alarms(*paths):
+        workloads = [load(path, "910B2") for path in paths]
+        spent = [spending_by_row(each, resolve_setup({}).target_for(each)) for each in workloads]
+        return watch([WatchedProfile(each, moment) for moment, each in enumerate(spent)], {})[0]
+
+    quiet, busy = under_load(tmp_path / "a.csv", 6, 2), under_load(tmp_path / "b.csv", 2, 6)
+    assert alarms(quiet, busy) == []
+    assert len(alarms(busy, under_load(tmp_path / "c.csv", 6, 2, slower=1.05))) == 1
 
 
 def test_one_slower_device_of_many_fails_the_gate(tmp_path):

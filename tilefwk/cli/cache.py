@@ -34,7 +34,8 @@ def list_command(
     from tilefwk.cache.entry import Entry
     from tilefwk.cache.key import timing_of
     from tilefwk.report.configs import listed_entry
-    from tilefwk.report.text import stored_gain_text, table_of, time_text
+    from tilefwk.report.stored_results import entry_rows_of
+    from tilefwk.report.text import gain_text, table_of, time_text
     from tilefwk.storage.column_types import decode_json
     from tilefwk.storage.database import Database
     from tilefwk.storage.entries import read_entries
@@ -43,7 +44,10 @@ def list_command(
 
     with Database(read_only=True) as database:
         rows = list_entries(database, cache_upkeep.selection(kind, soc, name), limit or None)
-        entries = read_entries(database, [row["hash"] for row in rows])
+        hashes = [row["hash"] for row in rows]
+        results = {each.result.hash: each.result for each in entry_rows_of(database, hashes)}
+        rows = [row for row in rows if row["hash"] in results]  # a prune may run meanwhile
+        entries = read_entries(database, hashes)
         states = EntryStates(database)
         sound = {name: each for name, each in entries.items() if isinstance(each, Entry)}
         lists = {name: listed_entry(database, each) for name, each in sound.items()}
@@ -53,6 +57,8 @@ def list_command(
         row["state"] = states.of_row(row)
         entry = entries.get(row["hash"])
         row["gain_range"] = (entry.gain_range or None) if isinstance(entry, Entry) else None
+        result = results[row["hash"]]
+        row |= {"is_tie": result.is_tie, "is_refuted": result.is_refuted, "route": result.route}
         row |= {"timing": timing_of(row["timer"]), "tiling": decode_json(row["tiling"])}
     if as_json:
         print_json({"entries": rows})
@@ -64,7 +70,7 @@ def list_command(
             "soc": row["soc"],
             ">default us": time_text(row["default_us"]),
             ">tuned us": time_text(row["time_us"]),
-            ">gain": stored_gain_text(row["default_us"], row["time_us"], row["gain_range"]),
+            ">gain": gain_text(results[row["hash"]]),
             "timing": row["timing"] + ", unknown kind" * (row["state"] == UNKNOWN),
         }
         | ({"route": _route_text(row)} if any(lists.values()) else {})

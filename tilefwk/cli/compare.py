@@ -53,6 +53,9 @@ def compare(
     if limit is not None and comparison.needs_steps:
         problem = "the rows do not show how many steps each input holds, and their launches differ"
         raise InputError(problem, "give the numbers as --steps OLD,NEW", "--fail-above")
+    if limit is not None and comparison.batches_differ:
+        problem = "no batch size occurs in both inputs, so their steps do different work"
+        raise InputError(problem, "profile both under the same load", "--fail-above")
     if limit is not None and comparison.grew_by_more_than(limit):
         worst = max(comparison.kernels, key=lambda kernel: kernel.change_us)
         total = f"the total of {comparison.subject}" if comparison.subject else "the total"

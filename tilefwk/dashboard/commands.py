@@ -1,18 +1,23 @@
-"""The whole command in which a kernel's page, a miss or a route ends."""
+"""The whole command in which a kernel's page, a miss or a route ends; the rows of misses."""
 
 import json
 import shlex
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from tilefwk.base.commands import command_line
+from tilefwk.base.errors import InputError
 from tilefwk.base.hardware.chip import known_chips
 from tilefwk.kinds.record import Op
-from tilefwk.kinds.registry import operator_of
+from tilefwk.kinds.registry import operator_of, parse_op
 from tilefwk.kinds.target import Target
 from tilefwk.report.advice.commands import Commands
 from tilefwk.serving.plans.results import KernelResult
+from tilefwk.storage import browsing
+from tilefwk.storage.browsing import Fields, Listing, Page
+from tilefwk.storage.database import Database
 from tilefwk.workload import Workload
 
 _MISSES_SCHEDULE = "queued-misses"
@@ -72,3 +77,15 @@ def misses_command(*options: str) -> str:
 
 def schedule_command(name: str, action: str = "run") -> str:
     return command_line("schedule", [action, name])
+
+
+def miss_rows(database: Database, listing: Listing) -> Page[Fields]:
+    """Read a page of the queued misses, each with the command that tunes it."""
+    page = browsing.miss_page(database, listing)
+    for row in page.rows:
+        row |= {"shape": "", "command": None}
+        with suppress(InputError, KeyError, TypeError, ValueError):  # damaged, or of another kind
+            op = parse_op(row["request"]["op"])
+            row["shape"] = op.summary()
+            row["command"] = miss_command(op, row["request"]["target"], row["hash"])
+    return page

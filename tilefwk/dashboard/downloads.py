@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from fastapi import Response
 
-from tilefwk.dashboard.tables import Row
+from tilefwk.report.stored_results import Row
 from tilefwk.report.table import FLAT_NAMES, flat_row
 from tilefwk.report.text import inert_cell
 from tilefwk.storage.browsing import Listing, Page

@@ -3,11 +3,12 @@
 from fastapi import APIRouter
 
 from tilefwk.dashboard import inputs
+from tilefwk.dashboard.commands import miss_rows
 from tilefwk.dashboard.inputs import EntryListing, ResultListing, Run, RunListing, Store, Window
 from tilefwk.dashboard.overview import read_overview
 from tilefwk.dashboard.recordings import server_fields, server_rows
 from tilefwk.dashboard.runs import run_fields, run_rows, tunes_of
-from tilefwk.dashboard.tables import Row, entry_rows, miss_rows, result_rows
+from tilefwk.report.stored_results import Row, entry_rows, result_rows
 from tilefwk.storage.browsing import Fields, Page
 
 router = APIRouter(prefix="/api")

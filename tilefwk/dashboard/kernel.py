@@ -10,7 +10,12 @@ from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import MEASURED
 from tilefwk.dashboard.commands import commands_alone, kernel_commands
 from tilefwk.dashboard.landscape import Landscape, threshold_landscape
-from tilefwk.dashboard.tables import (
+from tilefwk.dashboard.timeline import Bar, busiest_timeline
+from tilefwk.kinds.registry import kind_named
+from tilefwk.report.advice.commands import Commands
+from tilefwk.report.configs import config_results
+from tilefwk.report.explanation import Explanation, explain_kernel
+from tilefwk.report.stored_results import (
     ABSENT,
     DAMAGED,
     Row,
@@ -18,11 +23,6 @@ from tilefwk.dashboard.tables import (
     held_to_devices,
     reported_rows,
 )
-from tilefwk.dashboard.timeline import Bar, busiest_timeline
-from tilefwk.kinds.registry import kind_named
-from tilefwk.report.advice.commands import Commands
-from tilefwk.report.configs import config_results
-from tilefwk.report.explanation import Explanation, explain_kernel
 from tilefwk.serving.device_findings import DeviceFindings
 from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.serving.planner import serve

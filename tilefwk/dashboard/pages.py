@@ -4,14 +4,15 @@ from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
-from tilefwk.dashboard import charts, downloads, inputs, tables
-from tilefwk.dashboard.commands import schedule_command
+from tilefwk.dashboard import charts, downloads, inputs
+from tilefwk.dashboard.commands import miss_rows, schedule_command
 from tilefwk.dashboard.inputs import EntryListing, Run, RunListing, SavingsListing, Store, Window
 from tilefwk.dashboard.overview import WINDOWS, command_for_misses, read_overview
 from tilefwk.dashboard.recordings import server_fields, server_rows
 from tilefwk.dashboard.rendering import render
 from tilefwk.dashboard.runs import run_fields, run_rows, schedule_name, tunes_of
 from tilefwk.dashboard.schedules import read_schedule_rows
+from tilefwk.report import stored_results
 from tilefwk.report.advice.commands import Commands
 from tilefwk.storage.browsing import ENTRY_ORDERS, RESULT_ORDERS, Fields, Listing, routes_of_run
 
@@ -41,7 +42,9 @@ def runs(request: Request, database: Store, listing: RunListing) -> Response:
 @router.get("/runs/{run_id}")
 def run(request: Request, database: Store, run: Run, listing: SavingsListing) -> Response:
     tunes, schedule = tunes_of(database, run), schedule_name(run)
-    heaviest = tables.result_rows(database, [run, *tunes], Listing(most=_MOST_CHARTED + 1)).rows
+    heaviest = stored_results.result_rows(
+        database, [run, *tunes], Listing(most=_MOST_CHARTED + 1)
+    ).rows
     rows = run.summary.get("rows", ())
     tuned = [row["hash"] for row in rows if row.get("outcome") == "tuned" and row.get("hash")]
     return render(
@@ -49,8 +52,8 @@ def run(request: Request, database: Store, run: Run, listing: SavingsListing) ->
         "run.html",
         run=run_fields(run),
         tunes=list(map(run_fields, tunes)),
-        entries=tables.entry_rows_of(database, tuned),
-        page=tables.result_rows(database, [run, *tunes], listing),
+        entries=stored_results.entry_rows_of(database, tuned),
+        page=stored_results.result_rows(database, [run, *tunes], listing),
         listing=listing,
         orders=RESULT_ORDERS,
         chart=_heaviest_chart(heaviest),
@@ -62,19 +65,19 @@ def run(request: Request, database: Store, run: Run, listing: SavingsListing) ->
 
 @router.get("/runs/{run_id}/kernels.csv")
 def kernels_as_csv(database: Store, run: Run, listing: SavingsListing) -> Response:
-    read = partial(tables.result_rows, database, [run, *tunes_of(database, run)])
+    read = partial(stored_results.result_rows, database, [run, *tunes_of(database, run)])
     return downloads.csv_download(f"run-{run.id}", read, listing, ["input"])
 
 
 @router.get("/entries")
 def entries(request: Request, database: Store, listing: EntryListing) -> Response:
-    page = tables.entry_rows(database, listing)
+    page = stored_results.entry_rows(database, listing)
     return render(request, "entries.html", page=page, listing=listing, orders=ENTRY_ORDERS)
 
 
 @router.get("/entries.csv")
 def entries_as_csv(database: Store, listing: EntryListing) -> Response:
-    read = partial(tables.entry_rows, database)
+    read = partial(stored_results.entry_rows, database)
     return downloads.csv_download("entries", read, listing, ["soc", "toolchain", "state"])
 
 
@@ -95,7 +98,7 @@ def server(request: Request, database: Store, key: str) -> Response:
 
 @router.get("/misses")
 def misses(request: Request, database: Store, listing: inputs.MissListing) -> Response:
-    page = tables.miss_rows(database, listing)
+    page = miss_rows(database, listing)
     command = command_for_misses(read_schedule_rows(database)[0])
     return render(request, "misses.html", page=page, listing=listing, command=command)
 
@@ -117,7 +120,7 @@ def kernel(request: Request, kernel: inputs.StoredKernel) -> Response:
     return render(request, "kernel.html", kernel=kernel, figures=figures)
 
 
-def _heaviest_chart(rows: list[tables.Row]) -> Fields | None:
+def _heaviest_chart(rows: list[stored_results.Row]) -> Fields | None:
     """Chart the heaviest kernel and those of its timing, since the two timings share no axis."""
     kernels = [row.result for row in rows if not row.result.children]
     kernels.sort(key=lambda each: -each.total_us)

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 
 from tilefwk.dashboard.rendering import render_text
 from tilefwk.dashboard.roofline_plot import roofline_plot
-from tilefwk.dashboard.tables import Row
 from tilefwk.kinds.target import Target
 from tilefwk.report.advice.commands import Commands
 from tilefwk.report.listing import Listed
@@ -13,6 +12,7 @@ from tilefwk.report.overview import report_on
 from tilefwk.report.pins import IllegalPin
 from tilefwk.report.roofline import roofline_points
 from tilefwk.report.run_record import report_words
+from tilefwk.report.stored_results import Row
 from tilefwk.workload import Workload
 
 

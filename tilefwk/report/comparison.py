@@ -1,7 +1,7 @@
 """What changed between two profiles or workloads."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -73,6 +73,7 @@ class Comparison:
     new_wall_clock: WallClock | None
     kernels: tuple[KernelChange, ...]  # the largest change first, in either direction
     needs_steps: bool  # the sides may hold different numbers of steps, so no total can be judged
+    batches_differ: bool  # no size of batch occurs on both sides, so no total can be judged
     is_same_work: bool  # else it looks like another model or batch, or a part of a profile
     slices: tuple[SliceChange, ...] = ()  # all that were compared
     notes: tuple[str, ...] = ()
@@ -85,7 +86,7 @@ class Comparison:
         return " of ".join(filter(None, (phase, rank)))
 
     def grew_by_more_than(self, percent: float) -> bool:
-        """Whether any rank did, in any kind of step."""
+        """Tell whether any rank did, in any kind of step."""
         return any(
             _difference(each.old_us, each.new_us) > each.old_us * percent / 100
             for each in self.slices
@@ -98,7 +99,7 @@ class Comparison:
 def compare_workloads(
     old: Workload, new: Workload, setup: Setup, steps: tuple[int, int] | None = None
 ) -> Comparison:
-    """Measured times if both sides have them, else simulated ones on both sides."""
+    """Compare measured times if both sides have them, else simulated ones."""
     notes: list[str] = []
     if old.profile and new.profile:
         spending = spending_by_row
@@ -117,7 +118,7 @@ def compare_workloads(
 
 
 def compare(old: Spending, new: Spending) -> Comparison:
-    """Compare each rank with itself, and each kind of step with its own kind."""
+    """Compare each rank with itself, and each step with those of its kind and batch size."""
     old_ranks, new_ranks = _by_rank(old), _by_rank(new)
     notes = []
     pairs = [(old_ranks[rank], slices) for rank, slices in new_ranks.items() if rank in old_ranks]
@@ -127,13 +128,24 @@ def compare(old: Spending, new: Spending) -> Comparison:
         slowest = max(old_ranks.values(), key=lambda slices: _joined(slices).total_us)
         pairs += [(slowest, slices) for slices in unmatched]
     found = [_compared(old, new, *sides) for pair in pairs for sides in _like_with_like(*pair)]
+    if any(not each.batches_differ for each in found):
+        unlike = {each.phase for each in found if each.batches_differ}
+        found = [each for each in found if not each.batches_differ]
+    else:
+        unlike = set()
+        notes.append("No batch size occurs in both inputs, so the totals are of different work.")
     alike = {each.phase for each in found if each.is_same_work}
-    if alike and (
-        others := sorted({each.phase or "other" for each in found if each.phase not in alike})
-    ):
-        notes.append(f"The {' and '.join(others)} steps are left out: their batches differ.")
+    if alike:
+        unlike |= {each.phase or "other" for each in found if each.phase not in alike}
         found = [each for each in found if each.phase in alike]
+    if others := sorted(unlike - {each.phase for each in found}):
+        notes.append(f"The {' and '.join(others)} steps are left out: their batches differ.")
     shown = _most_telling(found)
+    sizes = {each.batch for each in (*old.slices, *new.slices) if each.phase == shown.phase}
+    if len(sizes - {""}) > 1 and not shown.batches_differ:
+        notes.append(
+            "Only batch sizes that occur in both inputs count, each as often as in the new one."
+        )
     if shown.needs_steps:
         notes.append(
             "The rows do not show that the inputs hold as many steps of one kind. Give their "
@@ -161,23 +173,47 @@ def _with_steps(spending: Spending, steps: int) -> Spending:
 def _joined(slices: Sequence[Slice]) -> Slice:
     kernels = merged(item for each in slices for item in each.kernels.items())
     steps = sum(each.steps for each in slices) if all(each.steps for each in slices) else 0
-    return replace(slices[0], kernels=kernels, steps=steps, phase="")
+    return replace(slices[0], kernels=kernels, steps=steps, phase="", batch="")
 
 
 def _like_with_like(old: Sequence[Slice], new: Sequence[Slice]) -> list[tuple[Slice, Slice]]:
     """Pair one rank's whole steps by their kind. Failing that, pair all its rows."""
-    olds, news = ({each.phase: each for each in side if each.steps} for side in (old, new))
-    if common := [(olds[phase], each) for phase, each in news.items() if phase in olds]:
-        return common
-    if olds and news and "" in olds | news:
-        return [(_joined(list(olds.values())), _joined(list(news.values())))]
+    olds, news = ([each for each in side if each.steps] for side in (old, new))
+    old_phases, new_phases = ({each.phase: None for each in side} for side in (olds, news))
+    if common := [phase for phase in new_phases if phase in old_phases]:
+        return [_at_equal_batches(olds, news, phase) for phase in common]
+    if olds and news and "" in old_phases | new_phases:
+        return [(_joined(olds), _joined(news))]
     if olds and news:  # prefill on one side, and decode on the other
         return [(replace(_joined(old), steps=0), replace(_joined(new), steps=0))]
     return [(_joined(old), _joined(new))]
 
 
+def _at_equal_batches(
+    old: Sequence[Slice], new: Sequence[Slice], phase: str
+) -> tuple[Slice, Slice]:
+    """Join each side's steps of one kind, with the same share for each batch size on both.
+
+    Where they have no size in common, each side is joined whole, and its `batch` says so.
+    """
+    olds, news = ({each.batch: each for each in side if each.phase == phase} for side in (old, new))
+
+    def joined(slices: Iterable[Slice], batch: str = "") -> Slice:
+        return replace(_joined(list(slices)), phase=phase, batch=batch)
+
+    if not (common := [batch for batch in news if batch in olds]):
+        return joined(olds.values(), min(olds)), joined(news.values(), min(news))
+    old_steps, new_steps = (sum(side[batch].steps for batch in common) for side in (olds, news))
+
+    def in_new_mix(each: Slice) -> Slice:
+        excess = each.steps * new_steps / (news[each.batch].steps * old_steps)
+        return each if excess == 1 else each.divided_by(excess)
+
+    return joined(in_new_mix(olds[at]) for at in common), joined(news[at] for at in common)
+
+
 def _most_telling(found: Sequence[Comparison]) -> Comparison:
-    """Of those that grew most, return the cause: the other ranks grow by waiting for it."""
+    """Return the cause among those that grew most: the other ranks grow by waiting for it."""
 
     def growth(each: Comparison) -> float:
         return each.change_us / (each.old_us or 1e-9)
@@ -207,6 +243,7 @@ def _compared(old_side: Spending, new_side: Spending, old: Slice, new: Slice) ->
     is_common = common_us >= _LEAST_COMMON_SHARE * old.total_us
     # Where most of many kernels run another number of times a step, the model or the mix changed.
     is_recounted = counts_differ and len(recounted) >= _LEAST_KERNELS_FOR_A_PATTERN
+    batches_differ = bool(old.batch and new.batch) and old.batch != new.batch
     change_us = _difference(old.total_us, new.total_us)
     return Comparison(
         old=old_side.path,
@@ -225,7 +262,8 @@ def _compared(old_side: Spending, new_side: Spending, old: Slice, new: Slice) ->
         new_wall_clock=new.wall_clock,
         kernels=tuple(sorted(kernels, key=lambda each: -abs(each.change_us))),
         needs_steps=needs_steps,
-        is_same_work=is_common and not needs_steps and not is_recounted,
+        batches_differ=batches_differ,
+        is_same_work=is_common and not (needs_steps or is_recounted or batches_differ),
     )
 
 

@@ -29,19 +29,20 @@ class Spent:
 
 @dataclass(frozen=True)
 class Slice:
-    """What one rank spends in one kind of step."""
+    """What one rank spends in one kind of step, at one size of batch."""
 
     kernels: dict[str, Spent]  # by op and shape
     steps: int = 0  # 0 for rows that are not known to be whole steps
     phase: str = ""  # prefill or decode, where that is known
     rank: int = 0
     wall_clock: WallClock | None = None  # only where these are all the rank's rows
+    batch: str = ""  # the size of each of its steps, where that is known
 
     @property
     def total_us(self) -> float:
         return math.fsum(each.total_us for each in self.kernels.values())
 
-    def divided_by(self, parts: int) -> "Slice":
+    def divided_by(self, parts: float) -> "Slice":
         kernels = {
             key: replace(each, count=each.count / parts, total_us=each.total_us / parts)
             for key, each in self.kernels.items()
@@ -87,13 +88,14 @@ def spending_by_row(workload: Workload, target: Target) -> Spending:
 
     slices = []
     for rank in workload.profile.ranks:
-        clock = None if rank.phases[1:] else rank.wall_clock
-        for phase in rank.phases:
+        alike = [item for each in rank.phases for item in (each.by_batch or {"": each}).items()]
+        clock = None if alike[1:] else rank.wall_clock
+        for batch, phase in alike:
             totals = zip(rank.groups, phase.counts, phase.totals_us, strict=True)
             kernels = merged(
                 spent(rows, count, time_us) for rows, count, time_us in totals if count
             )
-            slices.append(Slice(kernels, phase.steps, phase.name, rank.rank, clock))
+            slices.append(Slice(kernels, phase.steps, phase.name, rank.rank, clock, batch))
     return Spending(workload.path, MEASURED, tuple(slices))
 
 

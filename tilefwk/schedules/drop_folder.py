@@ -12,7 +12,7 @@ from tilefwk.cache.key import MEASURED, canonical_json, digest
 from tilefwk.kinds.target import Target
 from tilefwk.report.spending import spending_by_row
 from tilefwk.schedules.definitions import TuneJob
-from tilefwk.schedules.regressions import Recording, watch
+from tilefwk.schedules.regressions import WatchedProfile, watch
 from tilefwk.schedules.summary import JobSummary
 from tilefwk.serving.plans.results import Report
 from tilefwk.serving.targets import Setup
@@ -90,14 +90,14 @@ def tune_inputs(
     )
 
 
-def _recording(path: Path, workload: Workload, target: Target) -> Recording:
+def _recording(path: Path, workload: Workload, target: Target) -> WatchedProfile:
     """Return a profile for the alarm. A server writes each rank beside the others, as a series."""
     assert workload.profile
     spending = replace(spending_by_row(workload, target), path=str(path))
     place = place_of(path)
     series = ",".join(map(str, place)) if any(place) and workload.profiled_ranks == 1 else ""
     moment = workload.profile.recorded_at
-    return Recording(spending, moment or path.stat().st_mtime, series, moment is not None)
+    return WatchedProfile(spending, moment or path.stat().st_mtime, series, moment is not None)
 
 
 def _inputs(path: Path) -> list[Path]:

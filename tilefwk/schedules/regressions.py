@@ -20,7 +20,7 @@ _MOST_SKEW_SECONDS = 60  # between the first rows of one run's ranks
 
 
 @dataclass(frozen=True)
-class Recording:
+class WatchedProfile:
     """Measured times of one run, such as a profile."""
 
     spending: Spending
@@ -37,7 +37,7 @@ class Recording:
         ]
         return digest(canonical_json([self.series, self.is_moment_own and self.moment, times]))
 
-    def is_start_of(self, other: "Recording") -> bool:
+    def is_start_of(self, other: "WatchedProfile") -> bool:
         """Whether this was read while `other` was still being written to the same path."""
         is_same_run = not self.is_moment_own or abs(self.moment - other.moment) < _MOST_SKEW_SECONDS
         return is_same_run and _launches(self) < _launches(other)
@@ -47,12 +47,12 @@ class Recording:
 class History:
     """What a schedule remembers from run to run."""
 
-    recordings: list[Recording] = field(default_factory=list)  # the oldest first
+    recordings: list[WatchedProfile] = field(default_factory=list)  # the oldest first
     seen: list[str] = field(default_factory=list)  # the contents of all that it has met
 
 
 def watch(
-    present: Sequence[Recording], last_summary: Mapping[str, Any]
+    present: Sequence[WatchedProfile], last_summary: Mapping[str, Any]
 ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     """Return the regressions that stand, and the history for the next run's summary.
 
@@ -68,7 +68,9 @@ def watch(
         if now and now.contents == contents:
             kept.append(each)
         elif moved := by_contents.get(contents):
-            kept.append(Recording(moved.spending, each.moment, each.series, each.is_moment_own))
+            kept.append(
+                WatchedProfile(moved.spending, each.moment, each.series, each.is_moment_own)
+            )
         elif not (now and each.is_start_of(now)) and not _is_undone(each, now, before):
             kept.append(each)
     for each in present:
@@ -76,7 +78,7 @@ def watch(
             kept.append(each)
         seen.pop(contents, None)
         seen[contents] = None
-    series: dict[str, list[Recording]] = {}
+    series: dict[str, list[WatchedProfile]] = {}
     for each in sorted(kept, key=lambda each: each.moment):
         series.setdefault(each.series, []).append(each)
     remembered = [each for members in series.values() for each in members[-_RECORDINGS_KEPT:]]
@@ -87,20 +89,20 @@ def watch(
     return list(map(_finding, worst)), asdict(history)
 
 
-def _is_undone(recording: Recording, now: Recording | None, history: History) -> bool:
+def _is_undone(recording: WatchedProfile, now: WatchedProfile | None, history: History) -> bool:
     """Whether its file was put back to what that file, or another, held before."""
     earlier = history.recordings[: history.recordings.index(recording)]
     return now is not None and any(each.contents == now.contents for each in earlier)
 
 
-def _regression(recordings: Sequence[Recording]) -> Comparison | None:
+def _regression(recordings: Sequence[WatchedProfile]) -> Comparison | None:
     *earlier, newest = (each.spending for each in recordings[-_RECORDINGS_KEPT:])
     comparisons = (compare(old, newest) for old in reversed(earlier))
     alike = next((each for each in comparisons if each.is_same_work), None)
     return alike if alike and alike.grew_by_more_than(_REGRESSION_PERCENT) else None
 
 
-def _launches(recording: Recording) -> float:
+def _launches(recording: WatchedProfile) -> float:
     return sum(
         kernel.count for each in recording.spending.slices for kernel in each.kernels.values()
     )

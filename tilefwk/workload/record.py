@@ -40,6 +40,7 @@ class Phase:
     steps: int  # 0 for the rows that are not known to be whole steps
     counts: tuple[int, ...]  # for each of the rank's groups, as are the times
     totals_us: tuple[float, ...]
+    by_batch: dict[str, "Phase"] = field(default_factory=dict)  # its steps, by their batch's size
 
 
 @dataclass(frozen=True)

@@ -121,7 +121,7 @@ def _read(
         profile=replace(profile, kv_lens=options.get("kv_lens")),
         soc_text=soc_text,
         # Totals over unlike steps, or over a part of one, cannot be divided.
-        profiled_steps=whole[0].steps if len(whole) == 1 else 0,
+        profiled_steps=whole[0].steps if len(whole) == 1 and len(whole[0].by_batch) < 2 else 0,
         profiled_ranks=len(by_rank),
     )
 
@@ -186,9 +186,13 @@ def _with_shared_steps(ranks: list[Rank]) -> list[Rank]:
     if len(known) != 1:
         return ranks
     ((name, steps),) = known
+    # Their rows cannot be cut into steps, so they compare only with the same mix of batches.
+    sizes = next(rank for rank in ranks if rank.steps).phases[0].by_batch
+    mix = [f"{each.steps / steps:.4f} of {batch}" for batch, each in sorted(sizes.items())]
 
     def stepped(phase: Phase) -> tuple[Phase]:
-        return (replace(phase, name=name, steps=steps),)
+        named = replace(phase, name=name, steps=steps)
+        return (replace(named, by_batch={" and ".join(mix): named} if mix else {}),)
 
     return [each if each.steps else replace(each, phases=stepped(*each.phases)) for each in ranks]
 

@@ -5,6 +5,7 @@ vocabulary. Mere repetition shows nothing, since the layers of one step repeat t
 """
 
 import re
+from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -38,18 +39,26 @@ def phases_of(launches: Launches) -> tuple[Phase, ...]:
         steps = found if found.max() > steps.max() else steps
 
     order = np.argsort(steps, kind="stable")
-    members: dict[str | None, list[Indices]] = {}
+    members: dict[str | None, dict[str, list[Indices]]] = {}
     for rows in np.split(order, np.flatnonzero(np.diff(steps[order])) + 1):
-        name = _phase_name(tokens[rows], durations_us[rows], int(sampled[rows].max()))
-        members.setdefault(None if steps[rows[0]] == _NO_STEP else name, []).append(rows)
+        chosen, is_step = int(sampled[rows].max()), steps[rows[0]] != _NO_STEP
+        name = _phase_name(tokens[rows], durations_us[rows], chosen) if is_step else None
+        batch = _batch_size(tokens[rows], chosen) if name else ""
+        members.setdefault(name, {}).setdefault(batch, []).append(rows)
 
-    def phase(name: str | None, rows: Indices) -> Phase:
+    def totals(name: str | None, rows_by_step: list[Indices]) -> Phase:
+        rows = np.concatenate(rows_by_step)
         counts = np.bincount(groups[rows], minlength=len(launches.groups))
         totals_us = np.bincount(groups[rows], durations_us[rows], len(launches.groups))
-        count = 0 if name is None else len(members[name])
+        count = 0 if name is None else len(rows_by_step)
         return Phase(name or "", count, tuple(counts.tolist()), tuple(totals_us.tolist()))
 
-    return tuple(phase(name, np.concatenate(rows)) for name, rows in members.items())
+    def phase(name: str | None, batches: dict[str, list[Indices]]) -> Phase:
+        whole = totals(name, [rows for each in batches.values() for rows in each])
+        by_batch = {batch: totals(name, each) for batch, each in batches.items() if batch}
+        return replace(whole, by_batch=by_batch)
+
+    return tuple(phase(name, batches) for name, batches in members.items())
 
 
 def _by_ids(launches: Launches) -> Indices:
@@ -82,6 +91,12 @@ def _phase_name(tokens: Indices, durations_us: NDArray[np.float64], sampled: int
     sizes, size_of_row = np.unique(tokens[tokens > 0], return_inverse=True)
     usual = sizes[np.bincount(size_of_row, durations_us[tokens > 0]).argmax()]
     return "decode" if usual <= max(2 * sampled, _MOST_PADDING_TOKENS) else "prefill"
+
+
+def _batch_size(tokens: Indices, sampled: int) -> str:
+    """Name a step's size. No time goes into it, so that a slower step keeps its name."""
+    sizes, matmuls = np.unique(tokens[tokens > 0], return_counts=True)
+    return f"{sizes[matmuls.argmax()]} tokens, {sampled} sampled"
 
 
 def _sampled_tokens(rows: RowGroup) -> int:

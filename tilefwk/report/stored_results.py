@@ -1,4 +1,4 @@
-"""The rows of the dashboard's tables: a kernel's result with where it comes from, and misses."""
+"""Kernels' results as the store holds them, for the dashboard and `cache list`."""
 
 import math
 from collections.abc import Sequence
@@ -9,8 +9,7 @@ from tilefwk.base.errors import DamagedEntryError, InputError
 from tilefwk.cache.blobs import decode_function
 from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import MEASURED, timing_of
-from tilefwk.dashboard.commands import miss_command
-from tilefwk.kinds.registry import kind_named, parse_op, template_for
+from tilefwk.kinds.registry import kind_named, template_for
 from tilefwk.report.run_record import stored_result
 from tilefwk.serving.device_findings import DeviceFindings
 from tilefwk.serving.plans.kernel import stored_plan
@@ -176,14 +175,3 @@ def _entry_result(row: Fields, entry: Entry | None, state: str) -> KernelResult:
             apply = "none" if entry.is_default else template.apply
             result = replace(result, apply=apply, baseline=template.baseline)
     return result
-
-
-def miss_rows(database: Database, listing: Listing) -> Page[Fields]:
-    page = browsing.miss_page(database, listing)
-    for row in page.rows:
-        row |= {"shape": "", "command": None}
-        with suppress(InputError, KeyError, TypeError, ValueError):  # damaged, or of another kind
-            op = parse_op(row["request"]["op"])
-            row["shape"] = op.summary()
-            row["command"] = miss_command(op, row["request"]["target"], row["hash"])
-    return page
