@@ -82,7 +82,7 @@ def task_runner(pool: Pool | None = None) -> Iterator[Runner]:
 
 
 def _here(pieces: Sequence[tuple[str, Work]]) -> Iterator[Sealed]:
-    """In the flow's own thread, where Ctrl-C arrives."""
+    """Run the pieces in the flow's own thread, where Ctrl-C arrives."""
     return (search_task(name, Sealed(work)) for name, work in pieces)
 
 

@@ -53,7 +53,7 @@ def tune_flow(
 def run_in_new_flow(
     pending: PendingWork, database: Database, pool: Pool | None, progress: Progress | None
 ) -> Report:
-    """For `tilefwk.tune`, whose workload and callables cannot be a flow's parameters."""
+    """Run a prepared tune as a flow. Its workload and callables cannot be a flow's parameters."""
 
     @flow(name=TUNING_FLOW, persist_result=False)
     def prepared_tune(input_name: str, soc: str) -> Sealed:

@@ -74,7 +74,7 @@ _ENTRY_COLUMNS = [
 
 
 def entry_page(database: Database, listing: Listing) -> Page[Fields]:
-    """Only hashes are sorted and skipped, since whole rows hold blobs."""
+    """Read a page of entries. Only hashes are sorted and skipped, since whole rows hold blobs."""
     conditions = matching.entry_conditions(listing.search)
     order = _order(ENTRY_ORDERS, listing.sort or "-updated_at")
     query = select(entries.c.hash).where(*conditions).order_by(order, entries.c.hash)

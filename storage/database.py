@@ -74,7 +74,10 @@ class Database:
     def __init__(
         self, url: str | None = None, *, read_only: bool = False, upgrades: bool = False
     ) -> None:
-        """With `upgrades`, which is for jobs that store results, the first write upgrades it."""
+        """Open a store.
+
+        With `upgrades`, which is for jobs that store results, the first write upgrades it.
+        """
         self._upgrades = upgrades
         self._url = engines.parse_url(url or database_url())
         self._file = engines.sqlite_file(self._url)

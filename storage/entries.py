@@ -56,7 +56,7 @@ def read_same_problems(database: Database, problem_hashes: Sequence[str]) -> lis
 
 
 def read_sources_of(database: Database, problem_hashes: Sequence[str]) -> set[str]:
-    """Under which cost models and toolchain tags these problems have entries."""
+    """Read the cost models and toolchain tags under which these problems have entries."""
     query = select(entries.c.timer).distinct()
     found = (query.where(entries.c.problem_hash.in_(some)) for some in in_batches(problem_hashes))
     return {row[0] for each in found for row in database.rows(each)}

@@ -16,7 +16,10 @@ _POLL_SECONDS = 0.05
 
 @contextmanager
 def taking_turns(url: str, name_hash: str, wait_seconds: float) -> Iterator[None]:
-    """It only saves work. Past the wait, or where no lock can be had, the caller goes ahead."""
+    """Hold the named lock, which only saves work.
+
+    Past the wait, or where no lock can be had, the caller goes ahead.
+    """
     parsed = engines.parse_url(url)
     with ExitStack() as held:
         with suppress(OSError, DBAPIError):  # a lock file's timeout is an OSError

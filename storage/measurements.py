@@ -52,7 +52,7 @@ _MEASUREMENTS = select(*(measurements.c[each.name] for each in fields(Measuremen
 
 
 def read_measurements(database: Database, kernel_hash: str) -> list[Measurement]:
-    """In the order in which the tilings were first run."""
+    """Read a kernel's runs, in the order in which the tilings were first run."""
     query = _MEASUREMENTS.where(measurements.c.hash == kernel_hash)
     in_order = query.order_by(measurements.c.created_at, measurements.c.candidate_hash)
     return [Measurement(*row) for row in database.rows(in_order)]
@@ -65,7 +65,7 @@ def read_run_kernels(database: Database) -> dict[str, float]:
 
 
 def read_wrong_measurements(database: Database) -> list[tuple[str, Measurement]]:
-    """With the canaries that were not read. Of every kernel, each with its kernel's hash."""
+    """Read all wrong results and unread canaries, each with its kernel's hash."""
     failure = measurements.c.failure
     query = _MEASUREMENTS.add_columns(measurements.c.hash)
     bars_serving = failure.startswith(WRONG_RESULT) | failure.startswith(UNREAD_BANK)
@@ -74,7 +74,10 @@ def read_wrong_measurements(database: Database) -> list[tuple[str, Measurement]]
 
 
 def save_measurement(connection: Connection, kernel_hash: str, measurement: Measurement) -> None:
-    """Only a run that works clears a wrong result: one that fails otherwise proves nothing."""
+    """Store a tiling's runs.
+
+    Only a run that works clears a wrong result: one that fails otherwise proves nothing.
+    """
     stored = _stored(connection, kernel_hash, measurement)
     if stored and stored.is_wrong and measurement.failure and not measurement.is_wrong:
         measurement = replace(measurement, failure=stored.failure)

@@ -12,7 +12,10 @@ from tilefwk.storage.database import Database
 
 
 def as_one_text(query: Select[Any]) -> Select[Any]:
-    """Its columns must hold no tab or line break; a row that does comes back misshapen."""
+    """Join a query's rows into one text.
+
+    Its columns must hold no tab or line break; a row that does comes back misshapen.
+    """
     cells: list[Any] = [cast(column, Text) for column in query.subquery().c]
     return select(
         func.aggregate_strings(reduce(lambda left, cell: left + "\t" + cell, cells), "\n")

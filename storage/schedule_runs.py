@@ -35,7 +35,7 @@ def last_finished_run(database: Database, schedule_name: str, added_at: float) -
 
 
 def tunes_within(database: Database, run: RunRecord) -> Sequence[RunRecord]:
-    """Those that a schedule's run started: in its process, of its input, and before it ended."""
+    """Read the tunes of a schedule's run: in its process, of its input, and before it ended."""
     within = [runs.c.id > run.id, runs.c.host == run.host, runs.c.process_id == run.process_id]
     within.append(runs.c.input.startswith(run.input, autoescape=True))
     if run.status in (*FINISHED, FAILED):

@@ -12,7 +12,7 @@ from tilefwk.storage.tables import calibrations, time_sources
 def save_calibration_use(
     connection: Connection, home: str, name: str, npu_arch: int, constants: Mapping[str, Any]
 ) -> None:
-    """It takes the place of what that home meant by the name before."""
+    """Store what a home means by a calibration's name, in place of what it meant before."""
     meaning = {"npu_arch": npu_arch, "constants": constants}
     insert = upsert(connection, calibrations).values(home=home, name=name, **meaning)
     connection.execute(insert.on_conflict_do_update(index_elements=["home", "name"], set_=meaning))

@@ -73,7 +73,7 @@ class _Item(NamedTuple):
 
 
 def read_flags(environ: Mapping[str, str]) -> FlagReading:
-    """Never raises, as CANN's parser never does."""
+    """Read the flags. This never raises, as CANN's parser never does."""
     items = [
         _split_item(variable, text)
         for variable in VARIABLES
@@ -181,7 +181,7 @@ def _warning(item: _Item, corrected: Mapping[str, str]) -> FlagWarning:
 
 
 def _remarks(values: Mapping[str, Value], environ: Mapping[str, str]) -> Iterator[FlagWarning]:
-    """Where CANN does something other than what its own parser read, or than tilefwk does."""
+    """Say where CANN does something other than what its parser read, or than tilefwk does."""
     if values.get("autofuse_att_algorithm") == "Golden":
         problem = "is reset to AxesReorder by CANN"
         yield FlagWarning(

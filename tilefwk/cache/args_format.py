@@ -90,7 +90,7 @@ def parse_args(text: str) -> list[ArgDesc]:
 
 
 def serialize_args(descs: Iterable[ArgDesc]) -> str:
-    """Never fails: a descriptor with no spelling is left out."""
+    """Write descriptors as text. This never fails: a descriptor with no spelling is left out."""
     return "".join(f"{{{body}}}" for desc in descs if (body := _body(desc)) is not None)
 
 

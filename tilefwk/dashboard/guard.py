@@ -27,7 +27,10 @@ _HOST_HEADER = re.compile(r"(?:\[(?P<bracketed>[^\]]+)\]|(?P<plain>[^:]+))(?::\d
 
 
 def is_loopback(host: str) -> bool:
-    """By its spelling alone: another name may resolve elsewhere tomorrow."""
+    """Tell whether a host is this machine, by its spelling alone.
+
+    Another name may resolve elsewhere tomorrow.
+    """
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

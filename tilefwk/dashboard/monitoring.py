@@ -31,7 +31,10 @@ router = APIRouter()
 
 @router.api_route("/healthz", methods=["GET", "HEAD"], include_in_schema=False)
 def health(database: Store) -> Response:
-    """It needs no token, so it gives no reason. A store that does not exist yet is healthy."""
+    """Say whether the store answers.
+
+    It needs no token, so it gives no reason. A store that does not exist yet is healthy.
+    """
     try:
         read_revision(database)
     except StoreError:

@@ -28,7 +28,7 @@ _LAST_MOMENT = 2**35  # far ahead, and still a date that Python can print
 
 def render(request: Request, template: str, status: int = 200, **values: Any) -> HTMLResponse:
     def query(**changes: object) -> str:
-        """This page's query with some fields changed; None drops one."""
+        """Return this page's query with some fields changed; None drops one."""
         fields = {**request.query_params, **changes}
         return "?" + urlencode({name: v for name, v in fields.items() if v not in (None, "")})
 

@@ -14,7 +14,10 @@ _SHUTDOWN_SECONDS = 2
 
 
 def run_dashboard(access: Access, port: int, announce: Callable[[str], None]) -> None:
-    """Until it is interrupted. `announce` is told the address once that accepts connections."""
+    """Serve the dashboard until it is interrupted.
+
+    `announce` is told the address once that accepts connections.
+    """
     app = create_app(access=access)
     config = uvicorn.Config(
         app,

@@ -90,7 +90,7 @@ class BankRecord:
 
 
 def bank_path(folder: Path, chip: Chip) -> Path:
-    """Where the operator looks when `BANK_VARIABLE` is this folder."""
+    """Return where the operator looks when `BANK_VARIABLE` is this folder."""
     if not re.fullmatch(r"\w[\w-]*", chip.name):
         raise InputError(f"no bank can be named after {chip.name[:60]!r}", "check SoC_version")
     name = f"{chip.name}_{chip.cube_cores}_AiCore_{OPERATOR}_runtime_kb.json"
@@ -125,7 +125,10 @@ def merge_into_bank(
 
 
 def _records_and_lines(path: Path) -> Iterator[tuple[BankRecord, bytes]]:
-    """Without blank lines and an editor's byte order mark, on which the loader would stumble."""
+    """Yield each record of a file with its line.
+
+    It leaves out blank lines and an editor's byte order mark, on which the loader would stumble.
+    """
     if not path.exists():
         return
     if not path.is_file() or path.stat().st_size > _MOST_BYTES:

@@ -92,7 +92,7 @@ def _entry_points() -> dict[str, EntryPoint]:
 
 
 def kind_names() -> list[str]:
-    """Of ours, and of every installed package that adds one."""
+    """List our kinds, and those of every installed package that adds one."""
     return sorted(_entry_points())
 
 

@@ -73,7 +73,7 @@ class Template(Space, Generic[OpT]):
         return None
 
     def quick_tiling(self) -> tuple[Tiling, float] | None:
-        """For a miss: the best legal tiling without a search, and the microseconds that it saves.
+        """Return a miss's best legal tiling without a search, and the microseconds that it saves.
 
         None leaves the choice to the neighbours.
         """
@@ -88,7 +88,7 @@ class Template(Space, Generic[OpT]):
         return LaunchRecord(0, block_dim, 0, "{ws*}{t}", data)
 
     def faults(self, launch: LaunchRecord) -> list[str]:
-        """From the bytes alone: each broken limit, and any work left out or done twice.
+        """List what the bytes alone show: each broken limit, and any work left out or done twice.
 
         Bears any bytes, and is quick at any size. Other methods may assume that it is empty.
         """
@@ -102,7 +102,7 @@ class Template(Space, Generic[OpT]):
 
     @cached_property
     def _words(self) -> list[tuple[int, ...]]:
-        """Of a choice by name: its labels if they all fit a word, else their positions."""
+        """Return each choice's words: its labels if they all fit a word, else their positions."""
         return [
             each.labels
             if all(isinstance(value, int) and value in _WORD_RANGE for value in each.labels)

@@ -37,7 +37,7 @@ class Anatomy:
 
     @property
     def costs_us(self) -> dict[str, float]:
-        """By every name that `bottleneck` can have."""
+        """Return the times by every name that `bottleneck` can have."""
         return {"launch": self.launch_us, "memory": self.memory_us, **self.pipe_us}
 
     @property

@@ -34,7 +34,10 @@ class ConfigResult:
 def config_results(
     database: Database, op: Op, target: Target, winner: TilingFields | None
 ) -> tuple[ConfigResult, ...]:
-    """In the user's order. It is empty for any other kind of kernel."""
+    """List what became of each config, in the user's order.
+
+    The list is empty for any other kind of kernel.
+    """
     if op.has_model or not isinstance(template := template_for(op, target), ListedSpace):
         return ()
     stored = read_measurements(database, measurements_hash(op, target))

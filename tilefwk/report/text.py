@@ -28,7 +28,10 @@ def _terminal_columns() -> int:
 
 
 def inert_cell(text: str) -> str:
-    """For a CSV: an apostrophe makes a spreadsheet take as text what it would run as a formula."""
+    """Make text safe for a CSV.
+
+    An apostrophe makes a spreadsheet take as text what it would run as a formula.
+    """
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 

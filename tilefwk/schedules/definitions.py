@@ -140,7 +140,10 @@ def read_schedule(name: str) -> Schedule:
 
 
 def read_schedules() -> list[Schedule]:
-    """By name. A damaged file gets a warning, and does not hide the others."""
+    """Read the schedules, sorted by name.
+
+    A damaged file gets a warning, and does not hide the others.
+    """
     schedules = []
     for name in schedule_names():
         try:

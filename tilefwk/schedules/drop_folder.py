@@ -137,7 +137,7 @@ def _tune_file(
 
 
 def _unmeasured(report: Report) -> str:
-    """If measuring was asked for and no kernel has a result, the first reason."""
+    """Give the first reason, if measuring was asked for and no kernel has a result."""
     if not report.device or MEASURED in report.totals:
         return ""
     return next((f"{name}: {reason}" for name, reason in report.device.unmeasured.items()), "")

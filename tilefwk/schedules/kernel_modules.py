@@ -18,7 +18,7 @@ _GRACE_SECONDS = 1800  # for the kernel that is under way when the budget ends
 
 
 def checked_module(name: str) -> str:
-    """As a schedule keeps it: a dotted name, or the absolute path of a file."""
+    """Name a module as a schedule keeps it: a dotted name, or the absolute path of a file."""
     if name.endswith(".py") or "/" in name:
         if not (path := Path(name).expanduser().absolute()).is_file() or path.suffix != ".py":
             raise InputError(f"there is no Python file {name[:200]}", "check the path", "--module")
@@ -46,7 +46,10 @@ def tune_in_modules(
 
 
 def write_outcome(request_file: Path, bucket: str, outcome: str, problem: str = "") -> None:
-    """For the worker. It writes an empty outcome before each kernel, so that a crash has a name."""
+    """Append a kernel's outcome to the worker's file.
+
+    The worker writes an empty one before each kernel, so that a crash has a name.
+    """
     with request_file.with_suffix(".outcomes").open("a") as file:
         print(json.dumps([bucket, outcome, problem]), file=file)
 

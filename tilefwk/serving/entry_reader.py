@@ -50,7 +50,10 @@ class EntryReader:
         lends: bool = True,
         most_rows: float = math.inf,
     ) -> None:
-        """Without `measured`, `exact` passes over measured entries. `lends` offers neighbours."""
+        """Make a reader of a store.
+
+        Without `measured`, `exact` passes over measured entries. `lends` offers neighbours.
+        """
         self.measured, self._lends = measured, lends
         self.is_offline = False  # then it answers from memory alone
         self.damaged: set[str] = set()  # the entries that were warned of

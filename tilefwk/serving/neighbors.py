@@ -36,7 +36,7 @@ class Family:
     """The tuned entries whose tilings mean the same for an op."""
 
     def __init__(self, rows: Sequence[Sequence[str]], dimensions: int) -> None:
-        """From the rows of `read_family`."""
+        """Build it from the rows of `read_family`."""
         self.dimensions = dimensions
         self._relatives: list[Relative] = []
         self._values: dict[tuple[type, str], dict[str, int]] = {}

@@ -22,7 +22,7 @@ class ToolchainCheck:
         self._has_warned = False
 
     def add(self, key: FunctionKey, target: Target) -> None:
-        """Of an op that was served no measured entry."""
+        """Note the key of an op that was served no measured entry."""
         if not self._has_warned:
             self._waiting.append((key, target))
 

@@ -53,7 +53,7 @@ def zeros_compiled(count):  # type: ignore[no-untyped-def]  # numba compares the
 
 
 def first_rows(problem: Words, m: int) -> Words:
-    """Where each request's rows begin among all rows, and then their count."""
+    """Return where each request's rows begin among all rows, and then their count."""
     first = zeros(problem[BATCH] + 1)
     for request in range(problem[BATCH]):
         first[request + 1] = (
@@ -190,7 +190,7 @@ def sweep_cores(problem: Words, first: Words, rows: Words, cores: int, plan: Wor
 
 
 def row_offset(problem: Words, first: Words, rows: Words, head: int, at: int) -> Numbers:
-    """Where the row whose words begin at `at` starts in this head."""
+    """Return where the row whose words begin at `at` starts in this head."""
     request = head // problem[HEADS]
     base = rows[first[request] * ROW_WORDS + BEFORE]
     head_cost = rows[first[request + 1] * ROW_WORDS + BEFORE] - base

@@ -112,7 +112,7 @@ class TileParams:
 
 
 def checked_row_count(problem: SplitProblem, params: TileParams) -> int:
-    """At most this many rows; refuses a grid too large for memory or for int64."""
+    """Bound the number of rows, and refuse a grid too large for memory or for int64."""
     m, s = params.m_base_size, params.s2_base_size
     full_rows = problem.merged_queries // m
     if full_rows > limits.MAX_SPLIT_ROWS:

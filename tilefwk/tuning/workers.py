@@ -101,7 +101,10 @@ def worker_pool(workers: int) -> Iterator[WorkerPool | None]:
 
 
 def _submit(executor: ProcessPoolExecutor, work: Work) -> Future[Any]:
-    """It may start a worker, which must not hear Ctrl-C in the time that its imports take."""
+    """Submit work with Ctrl-C blocked.
+
+    That may start a worker, which must not hear Ctrl-C in the time that its imports take.
+    """
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
         return executor.submit(work)

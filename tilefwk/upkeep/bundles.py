@@ -134,7 +134,7 @@ def _runs_note(kernel_hash: str, runs: Sequence[Measurement]) -> str:
 
 
 def _merge_notes(database: Database, path: Path, states: EntryStates) -> DeviceFindings:
-    """Before any entry, so that no wrong one is served even for a moment."""
+    """Store a bundle's notes before any entry, so that no wrong one is served for a moment."""
     try:
         notes = [_Note.model_validate_json(each) for each in read_notes(path)]
     except ValidationError:

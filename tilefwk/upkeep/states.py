@@ -22,7 +22,10 @@ class EntryStates:
     """A calibration is in use if this home has its file, or another home last tuned with it."""
 
     def __init__(self, database: Database, only: Calibration | None = None) -> None:
-        """With `only`, what was simulated under any other constants is stale."""
+        """Learn which constants are current.
+
+        With `only`, what was simulated under any other constants is stale.
+        """
         self._kinds = set(kind_names())
         self._unrecorded = set() if only else read_time_sources(database)
         recorded = read_other_calibrations(database, digest(home_identity()))
@@ -39,7 +42,7 @@ class EntryStates:
         }
 
     def of_row(self, row: Mapping[str, Any]) -> str:
-        """From an entry's columns, or from those of a group of entries."""
+        """Tell the state from an entry's columns, or from those of a group of entries."""
         return self._state(row["kind"], row["soc"], row["timer"])
 
     def of_entry(self, entry: Entry) -> str:

@@ -19,7 +19,10 @@ _MOST_SHOWN = 5
 def stored_workload(
     database: Database, selector: str, soc: str | None
 ) -> tuple[Workload, Target] | None:
-    """By the start of a hash, or by a name or its first words. None if no entry matches."""
+    """Find a stored kernel by the start of its hash, or by its name or that name's first words.
+
+    None if no entry matches.
+    """
     chip_name, rows = soc and find_chip(soc).name, []
     if re.fullmatch("[0-9a-f]{4,16}", selector):
         rows = list_entries(database, Selection(hash_prefix=selector), _MOST_SHOWN + 1)

@@ -31,7 +31,10 @@ def why_wrong(entry: Entry, wrong: DeviceFindings) -> str | None:
 
 
 def retire_wrong_winners(database: Database, hashes: Sequence[str], target: Target) -> None:
-    """Of a tune's kernels, under any model or toolchain, since a search knows no device."""
+    """Retire the winners of these kernels that gave a wrong result.
+
+    That holds under any model or toolchain, since a search knows no device.
+    """
     if wrong := DeviceFindings(database):
         own = (each for each in read_entries(database, hashes).values() if isinstance(each, Entry))
         related = read_same_problems(database, [each.key.problem_hash for each in own])

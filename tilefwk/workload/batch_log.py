@@ -100,7 +100,11 @@ def read_batch_log(file: TextFile, soc: str | None) -> Workload:
 
 
 def _refuse_too_many_batches(file: TextFile) -> None:
-    """By their text, since building that many ops only to refuse them would take many seconds."""
+    """Refuse a log of too many distinct batches.
+
+    They are counted by their text, since building that many ops only to refuse them would take many
+    seconds.
+    """
     seen = set()
     for text in file.lines():
         seen.add(hash(";".join(_LENGTHS.findall(text)).replace(" ", "")))

@@ -57,7 +57,7 @@ class Rank:
 
     @property
     def compute_us(self) -> float:
-        """By the wall clock, else as a sum of durations."""
+        """Return the compute time by the wall clock, else as a sum of durations."""
         summed_us = sum(rows.total_us for rows in self.groups if not rows.communicates)
         return self.wall_clock.compute_us if self.wall_clock else summed_us
 

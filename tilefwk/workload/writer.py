@@ -36,7 +36,10 @@ def write_workload(workload: Workload, path: str | os.PathLike[str]) -> None:
 
 
 def _fields(op: Op) -> dict[str, Any]:
-    """Without the defaults, but for the dtype; the problem first, then where it came from."""
+    """Return an op's fields without the defaults, but for the dtype.
+
+    The problem comes first, then where it came from.
+    """
     fields = op.model_dump(mode="json", include={"dtype"})
     fields |= op.model_dump(mode="json", exclude_defaults=True)
     if isinstance(dtypes := fields.get("dtype"), list) and len(set(dtypes)) == 1:

@@ -23,7 +23,10 @@ def signed_random(shape: Sequence[int], dtype: str, device: str = "cpu") -> torc
 
 
 def require_close(output: torch.Tensor, expected: torch.Tensor, dtype: str, what: str) -> None:
-    """Both are fp32 on the host. An element near 0 may be off by as much as a typical one."""
+    """Raise an error unless an output is close to its reference.
+
+    Both are fp32 on the host. An element near 0 may be off by as much as a typical one.
+    """
     elements, tolerance = f"of {output.numel():,} elements", _TOLERANCES[dtype]
     if unwritten := int(output.isnan().sum()):
         raise WrongResultError(f"{unwritten:,} {elements} were not written, or are NaN")

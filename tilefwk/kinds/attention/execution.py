@@ -58,7 +58,7 @@ class Batch:
         return problem.q_lens[request], problem.kv_lens[request] + self.op.prefix
 
     def queries(self, head: int, merged: Integers) -> tuple[Integers, Integers]:
-        """Where these merged queries are in Q: their tokens and their query heads."""
+        """Return where these merged queries are in Q: their tokens and their query heads."""
         request, kv_head = divmod(head, self.op.kv_heads)
         if self.shape.problem.is_s1g:
             token, member = np.divmod(merged, self.op.group)
@@ -100,7 +100,10 @@ class Batch:
     def add_gradients(
         self, head: int, merged: Integers, keys: Integers, sums: Sequence[Array]
     ) -> None:
-        """From dO, the forward output and its log-sum-exp, which follow Q, K and V."""
+        """Add one block's gradients.
+
+        They come from dO, the forward output and its log-sum-exp, which follow Q, K and V.
+        """
         rows, columns = self.queries(head, merged), self.keys(head, keys)
         query, key, value, upstream, output, log_total = self.inputs[:6]
         scores, visible = self.scores(head, merged, keys)

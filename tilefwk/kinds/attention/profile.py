@@ -122,7 +122,7 @@ def _likeliest_reading(kernel: ProfiledKernel, inputs: Inputs) -> tuple[Fields, 
 
 
 def _usual_layouts(inputs: Inputs) -> tuple[str, ...]:
-    """Those of Q's rank, the likeliest first."""
+    """Return the layouts of Q's rank, the likeliest first."""
     query, is_paged = inputs.query, bool(inputs.table)
     if len(query) == 3:
         has_head_axis = query[1] > 1 and query[2] <= MAX_HEAD_DIM + ROPE_DIM

@@ -88,7 +88,7 @@ def inference_fields(
 
 
 def _likely_head_dim(inputs: Inputs) -> int:
-    """Where Q has no axis of heads."""
+    """Guess the head size where Q has no axis of heads."""
     if inputs.query_rope and inputs.query_rope[-1] * LATENT_DIM == inputs.query[-1] * ROPE_DIM:
         return LATENT_DIM
     if inputs.table and len(inputs.key) > 3:  # the pool has one

@@ -104,7 +104,7 @@ class AttentionOp(Op):
 
     @property
     def macs_per_pair(self) -> int:
-        """For one query and one key: two products going forward, five going backward."""
+        """Count the MACs of one query and one key: two products forward, five backward."""
         if self.backward:
             return 3 * self.head_dim + 2 * self.head_dim_v
         return self.head_dim + self.head_dim_v
@@ -115,7 +115,7 @@ class AttentionOp(Op):
 
     @property
     def key_lengths(self) -> tuple[int, ...]:
-        """Without the prefix."""
+        """Return each request's number of keys, without the prefix."""
         return per_request(self.kv_lens, self.batch)
 
     @property

@@ -169,7 +169,7 @@ class Shape:
         return bool(rows <= most_rows and scores <= most_scores)
 
     def row_count(self, height: Numbers) -> Numbers:
-        """At most this many rows, for one head of each request."""
+        """Return an upper bound of the rows, for one head of each request."""
         return self.merged_queries // height + self.op.batch
 
     def merge_check(self, tasks: FlashDecodeResult, fd_slice: int) -> Check:

@@ -70,7 +70,7 @@ def encode(shape: Shape, plan: Plan) -> bytes:
 
 
 def decode(shape: Shape, data: bytes) -> Plan:
-    """From data of the right size."""
+    """Decode a plan from data of the right size."""
     slots, merges = shape.slots, shape.kernel.merges
     words = _layout(slots, merges).unpack(data)
     used = min(words[_USED_CORES], slots)
@@ -83,7 +83,7 @@ def decode(shape: Shape, data: bytes) -> Plan:
 
 
 def workspace_bytes(shape: Shape, plan: Plan) -> int:
-    """Without the library's own share, a platform constant that the vendor does not publish."""
+    """Return the workspace's size, without the library's own share, which is not published."""
     cores, m, dim = shape.chip.cube_cores, plan.m_base_size, shape.padded_dim
     rows = cores * _workspace_rows(shape, m)
     scores = 12 * rows * round_up(plan.s2_base_size, 32)  # two slots of fp32 in and 16 bits out
@@ -94,7 +94,7 @@ def workspace_bytes(shape: Shape, plan: Plan) -> int:
 
 
 def gradient_elements(shape: Shape) -> int:
-    """Of dQ, dK and dV, which the backward kernel sums in fp32."""
+    """Count the elements of dQ, dK and dV, which the backward kernel sums in fp32."""
     op, problem = shape.op, shape.problem
     keys = sum(problem.kv_lens) * (op.head_dim + op.head_dim_v)
     return op.kv_heads * (problem.merged_queries * op.head_dim + keys)

@@ -45,7 +45,10 @@ class CustomSpace(Space):
             yield Check(lead.name, used, lead.limit, lead.message, lead.is_buffer)
 
     def checks_of(self, point: Mapping[str, Any]) -> Iterator[Check]:
-        """For one point, given by its values. A callable that is not at hand is passed over."""
+        """Yield the checks of one point, given by its values.
+
+        A callable that is not at hand is passed over.
+        """
         values = self._given | dict(point)
         return (self._check(name, values) for name in self.rule_names)
 

@@ -51,7 +51,7 @@ class Dataflow:
 
 
 def reversed_edges(edges: Sequence[Collection[int]]) -> list[list[int]]:
-    """From each node's predecessors to its successors, or back."""
+    """Turn each node's predecessors into its successors, or back."""
     turned: list[list[int]] = [[] for _ in edges]
     for node, others in enumerate(edges):
         for other in others:
@@ -60,7 +60,7 @@ def reversed_edges(edges: Sequence[Collection[int]]) -> list[list[int]]:
 
 
 def reachable(edges: Sequence[Collection[int]], order: Sequence[int]) -> list[int]:
-    """For each node, a bit for each that its edges lead to. `order` visits those first."""
+    """Give each node a bit for each one that its edges lead to. `order` visits those first."""
     masks = [0] * len(edges)
     for node in order:
         for other in edges[node]:

@@ -125,7 +125,7 @@ def _kernel(part: _Part, l2: str) -> Op:
 
 
 def _within(operator: str, kernel: Op, target: Target) -> Op:
-    """As a step of a stock operator. No route changes its tiling, so that is pinned."""
+    """Make it a step of a stock operator. No route changes its tiling, so that is pinned."""
     changes: dict[str, Any] = {"vector": {"autofuse": False}, "matmul": {"operator": operator}}
     step = kernel.model_copy(update=changes.get(kernel.kind))
     template = template_for(step, target)

@@ -35,7 +35,7 @@ def encode_graph(kernel_graph: KernelGraph, child_hashes: Sequence[str]) -> Cach
 def schedule_graph(
     value: CacheValue, simulations_by_hash: Mapping[str, Simulation], chip: Chip
 ) -> Schedule:
-    """When each task of the stored graph runs, given its kernels' simulations."""
+    """Work out when each task of the stored graph runs, given its kernels' simulations."""
     function = decode_function(value)
     demands = []
     for program in function.programs:

@@ -93,7 +93,7 @@ def _softmax(logits: Array) -> Array:
 
 
 def _first_keys(op: IndexerGradOp) -> Integers:
-    """For each row, where its request's keys begin."""
+    """Return where the keys of each row's request begin."""
     return np.cumsum([0, *op.each(op.kv_lens)])[:-1].repeat(op.each(op.q_lens))
 
 

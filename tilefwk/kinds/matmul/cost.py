@@ -187,7 +187,10 @@ def product_of(
 
 
 def _typical_task(problem: GroupedProduct, tiles: Tiles, layout: TaskLayout) -> _Task:
-    """On the busiest core: one whole block, and blocks of mean size in the other waves."""
+    """Return the busiest core's mean task.
+
+    It has one whole block, and blocks of mean size in the other waves.
+    """
 
     def extent(base: Numbers, length: int, total: int, blocks: Numbers) -> Numbers:
         mean = total / blocks
@@ -220,7 +223,7 @@ def _load_cycles(
     op, width = problem.op, problem.element_bytes
 
     def pieces(count: Numbers, elements: Numbers, stride: Numbers, pitch: int) -> Numbers:
-        """As the bytes that would keep the port as busy."""
+        """Price these transfers as the bytes that would keep the port as busy."""
         line, moved = chip.gm_align_bytes, _line_bytes(chip, elements, stride, pitch, width)
         stride_bytes = stride * int(8 * width) // 8
         aligned_to = stride_bytes & -stride_bytes

@@ -22,7 +22,10 @@ _NO_TRITON_SPLIT = "the tuned kernel splits K; give `split_k` to a kernel that t
 
 
 def for_pypto(problem: GroupedProduct, chip: Chip, tiles: Tiles) -> TileSetting:
-    """Both operands get the larger depth in L1 if it fits, which PyPTO's simulator runs fastest."""
+    """Return the nearest setting that PyPTO takes.
+
+    Both operands get the larger depth in L1 if it fits, which PyPTO's simulator runs fastest.
+    """
     unit, sizes = max(FRACTAL, problem.fractal_k), (tiles.base_m, tiles.base_n, tiles.base_k)
     single, deepest = Tiles(*[1] * len(tiles)), max(tiles.step_ka, tiles.step_kb)
     depths = (

@@ -83,14 +83,17 @@ class GroupedProduct:
 
     @cached_property
     def alignments(self) -> tuple[int, int, int]:
-        """Of base M, N and K: whole fractals, and whole 32-byte rows along a contiguous axis."""
+        """Return the alignments of base M, N and K.
+
+        They are whole fractals, and whole 32-byte rows along a contiguous axis.
+        """
         contiguous = max(FRACTAL, self.fractal_k)
         along_m = contiguous if self.op.trans_a else FRACTAL
         return along_m, FRACTAL if self.op.trans_b else contiguous, contiguous
 
     @cached_property
     def pitch_bytes(self) -> tuple[float, float]:
-        """From one stored row to the next, in A and in B."""
+        """Return the bytes from one stored row to the next, in A and in B."""
         a_pitch = (self.rows if self.op.trans_a else self.k) * self.element_bytes
         b_pitch = (self.k if self.op.trans_b else self.n) * self.weight_bytes
         return (

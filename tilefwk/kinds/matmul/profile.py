@@ -77,7 +77,7 @@ def from_profile(kernel: ProfiledKernel) -> MatmulOp | None:
 
 
 def as_in_a_model(op: MatmulOp) -> MatmulOp:
-    """With the L2 state that the kernels before it are likely to leave.
+    """Give an op the L2 state that the kernels before it are likely to leave.
 
     Activations come from the last kernel, and weights from HBM, so the larger side decides. A
     transposed A marks a weight gradient, whose activations were saved long before.

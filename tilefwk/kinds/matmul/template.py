@@ -79,7 +79,7 @@ class DenseTemplate(
         )
 
     def tiles_fit(self, tiles: Integers) -> Mask:
-        """With one fractal along K, and single buffers."""
+        """Tell which tiles fit with one fractal along K, and single buffers."""
         base_m, base_n = tiles.T
         least = Tiles(*[1] * len(Tiles._fields))._replace(
             base_m=base_m, base_n=base_n, base_k=self.problem.alignments[2]
@@ -220,7 +220,10 @@ class DenseTemplate(
         return times_us
 
     def times_under_us(self, tiling: Tiling, constant_sets: Sequence[Constants]) -> list[float]:
-        """In one pass, with an array for each constant."""
+        """Time a tiling under each set of constants.
+
+        It takes one pass, with an array for each constant.
+        """
         arrays = {name: np.array([each[name] for each in constant_sets]) for name in self.constants}
         return list(self._time_us(tiling, arrays).tolist())
 

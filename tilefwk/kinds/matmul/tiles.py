@@ -36,7 +36,7 @@ class Tiles(NamedTuple):
 
     @classmethod
     def leading(cls, tiling: Tiling) -> "Tiles":
-        """Of a tiling that may have more parameters after these."""
+        """Take the tiles of a tiling that may have more parameters after these."""
         return cls(*tiling[: len(cls._fields)])
 
     def as_candidates(self) -> Candidates:

@@ -37,7 +37,7 @@ class TritonTemplate(ListedSpace[TritonOp]):
         yield Check("configs", np.array(unlisted, np.int64), 0, "it is not among the configs")
 
     def describe(self, tiling: Tiling) -> TilingFields:
-        """As the config has it, so that its name stays the same when the list grows."""
+        """Name a tiling as the config has it, so that the name stays when the list grows."""
         config: Mapping[str, Any] = self.op.configs[self.tilings.index(tiling)]
         return dict(sorted(config.items()))
 

@@ -192,7 +192,7 @@ def _seen(arrays: Sequence[Array], access: Access) -> Array:
 
 
 def _places(kernel: VectorKernel, access: Access) -> Array:
-    """Where in its output each element of a store goes."""
+    """Return where in its output each element of a store goes."""
     tensor = kernel.outputs[access.tensors[0]]
     return _seen([np.arange(tensor.elements).reshape(tensor.shape)], access)
 

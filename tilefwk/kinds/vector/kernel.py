@@ -73,7 +73,7 @@ class VectorKernel:
 
     @cached_property
     def depths(self) -> tuple[int, ...]:
-        """For each step, how many reductions must finish, one after another, before it is known."""
+        """Count the reductions that must finish, one after another, before each step is known."""
         depths: list[int] = []
         for step in self.steps:
             depths.append(

@@ -93,7 +93,11 @@ def _triton_blocks(
 
 
 def _smaller_tiles(tile: list[int], unit: int) -> Iterator[list[int]]:
-    """With the last axis aligned; then with one axis after another halved, the outermost first."""
+    """Yield ever smaller tiles.
+
+    The first has the last axis aligned; then come those with one axis after another halved, the
+    outermost first.
+    """
     tile = list(tile)
     for axis, whole in enumerate(tuple(tile)):
         for size in _halves(whole):
@@ -106,7 +110,7 @@ def _halves(size: int) -> Iterator[int]:
 
 
 def _fits(layout: PlaneLayout, chip: Chip, rows: int, cols: int, buffers: int) -> bool:
-    """By our own count and by the compilers', since either may be the larger."""
+    """Tell whether a tile fits by our count and by the compilers': either may be the larger."""
     streams = (each for each in (*layout.loads, *layout.stores) if each.extent == FULL)
     element_bytes = buffers * sum(each.element_bytes for each in streams)
     element_bytes += _REDUCTION_BYTES * bool(layout.reduced)

@@ -50,7 +50,7 @@ def deal(
     buffers: Numbers,
     spread: Numbers,
 ) -> Plan:
-    """As few tiles to a block as will do; whole strips, unless they may be shared."""
+    """Deal as few tiles to a block as will do; whole strips, unless they may be shared."""
     plan = Plan(*plane(layout, tile_rows), 0, tile_rows, tile_cols, buffers, spread)
     count, length = strips(layout, plan)
     per_block = ceil_div(count * length, block_dim)

@@ -96,7 +96,10 @@ def _data_slots(name: str, kernel: ProfiledKernel, assumed: list[str]) -> list[S
 
 
 def _optional_slots(name: str, slots: list[Slot], required: int, assumed: list[str]) -> list[Slot]:
-    """Those that are given move up: a scale, an offset and a bias cost the same."""
+    """Return the optional inputs that are given.
+
+    They move up, since a scale, an offset and a bias cost the same.
+    """
     definition = OPS[name]
     given = [slot for slot in slots[required:] if slot.elements]
     room = len(definition.parameters) - required

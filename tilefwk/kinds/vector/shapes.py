@@ -58,7 +58,10 @@ class Call:
 
     @property
     def reduced_axes(self) -> Shape:
-        """Of the space. That of a channel norm is (batch, groups, channels in one, the rest)."""
+        """Return the axes of the space that are reduced.
+
+        That of a channel norm is (batch, groups, channels in one, the rest).
+        """
         if self.definition.form == "channels":
             return (0, 2, 3) if self.op == "BatchNorm" else (2, 3)
         gives_scales = any(each.extent == "reduced" for each in self.definition.results)

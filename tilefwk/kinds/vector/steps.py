@@ -88,7 +88,7 @@ class StepBuilder:
         return "fp16" if dtype_bits(dtype) < 16 else dtype
 
     def needed_for(self, values: Sequence[int]) -> tuple[tuple[Step, ...], list[int]]:
-        """Only the steps that these values are made from, and the values' indices among them."""
+        """Return the steps that these values are made from, and the values' indices among them."""
         needed = set(values)
         for index in reversed(range(len(self.steps))):
             if index in needed:

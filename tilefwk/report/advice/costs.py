@@ -62,7 +62,10 @@ class Cost:
         return replace(drawn, name=leaf.name, hash=leaf.hash)
 
     def draw(self, wanted_us: float, *, past_roofline: bool = False) -> AdvisedKernel:
-        """Only removing work gets past the roofline."""
+        """Claim some of the kernel's time for an action.
+
+        Only removing work gets past the roofline.
+        """
         most_us = self.left_us - (0.0 if past_roofline else self.floor_us)
         drawn_us = max(min(wanted_us, most_us), 0.0)
         self.left_us -= drawn_us

@@ -73,7 +73,10 @@ class CompositePlan:
 
     @cached_property
     def called_hashes(self) -> list[str]:
-        """It calls the simulated entry, also where a measured one is served in its place."""
+        """List the entries that it calls.
+
+        They are the simulated ones, also where a measured one is served in its place.
+        """
         return [
             each.hash if each.key.timing == SIMULATED else function_key(each.op, self.target).hash
             for each in self.children
@@ -108,7 +111,7 @@ class CompositePlan:
 
     @cached_property
     def gain_range(self) -> GainRange:
-        """Its gain, moved by as much as the ranges of its kernels move their summed gain."""
+        """Return its gain, moved by as much as the ranges of its kernels move their summed gain."""
         kernels = self.children
         summed = gain_of(sum(k.default_us for k in kernels), sum(k.time_us for k in kernels))
         least, most = pooled_range([(k.default_us, k.time_us, k.gain_range) for k in kernels])

@@ -30,7 +30,10 @@ def _reaches_one(gain_range: Sequence[float] | None) -> bool:
 
 
 def pooled_range(parts: Sequence[tuple[float, float, GainRange | None]]) -> GainRange:
-    """Of kernels that run in turn, each as (default time, time, range), if all err the same way."""
+    """Pool the ranges of kernels that run in turn, if all err the same way.
+
+    Each is given as (default time, time, range).
+    """
     total_us = slowest_us = fastest_us = 0.0
     for default_us, time_us, gain_range in parts:
         total_us += default_us

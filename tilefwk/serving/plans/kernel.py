@@ -65,7 +65,7 @@ class KernelPlan:
 
     @property
     def timing(self) -> str:
-        """Where `time_us` and `default_us` come from."""
+        """Say where `time_us` and `default_us` come from."""
         if self.entry and self.key.timing == MEASURED:
             return MEASURED
         return SIMULATED if self.has_simulation else UNTIMED

@@ -81,7 +81,10 @@ def _field_groups(record: type[Op]) -> "tuple[list[str], itemgetter[Any]]":
 
 
 def measured_key(key: FunctionKey, target: Target) -> FunctionKey:
-    """For a measured entry, the toolchain tag takes the place of the model and its calibration."""
+    """Return the key of a measured entry.
+
+    The toolchain tag takes the place of the model and its calibration.
+    """
     problem = key.measured_problem or key.problem
     return FunctionKey(problem, measured_source(target), key.family_hash)
 
@@ -121,7 +124,7 @@ def baseline_key(op: Op, target: Target) -> str:
 
 
 def model_fingerprint(kind: str, target: Target) -> str:
-    """Of the formulas and constants that time this kind, or its children."""
+    """Digest the formulas and constants that time this kind, or its children."""
     calibration = target.calibration
     values = canonical_json(calibration.values) if calibration else ""
     memo_key = (kind, target.chip.npu_arch, values)

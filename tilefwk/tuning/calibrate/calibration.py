@@ -106,7 +106,10 @@ def _widened(constant: Constant, rows: Sequence[Observation], start: Constants) 
 
 
 def _is_better(before: Floats, after: Floats, units: Sequence[str]) -> bool:
-    """By a margin worth a new search, and on more shapes than chance would give."""
+    """Tell whether a fit is clearly better.
+
+    It must be so by a margin worth a new search, and on more shapes than chance would give.
+    """
     margin = max(_LEAST_GAIN_SHARE * float(np.median(before)), _LEAST_GAIN_PERCENT)
     if np.median(after) > np.median(before) - margin:
         return False

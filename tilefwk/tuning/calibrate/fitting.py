@@ -121,7 +121,7 @@ def held_out_times_us(
 
 
 def thinned(observations: Sequence[Observation], most: int) -> list[Observation]:
-    """At most `most` rows of each group, the same ones every time, and whole sweeps."""
+    """Keep at most `most` rows of each group, the same ones every time, and whole sweeps."""
     groups = defaultdict(list)
     for index, each in enumerate(observations):
         groups[each.group].append(index)

@@ -51,7 +51,10 @@ class Runs:
         seed: int = 0,
         retry_failed: bool = False,
     ) -> None:
-        """Without a database, nothing is reused or kept. `asked_by` names the search that pays."""
+        """Read the runs that are stored.
+
+        Without a database, nothing is reused or kept. `asked_by` names the search that pays.
+        """
         self.runner, self._device, self._database = runner, device, database
         self._stored_under, self._asked_by, self._seed = stored_under, asked_by, seed
         self._last_run, self._retry_failed = device.runs + most_runs, retry_failed

@@ -70,7 +70,10 @@ def _draft(config: Config, layers: tuple[Layer, ...], has_own: bool) -> Layer:
 
 
 def _own_config(config: Config, index: int) -> Config:
-    """With what `per_layer_config` overrides, whose keys are numbers that may be padded."""
+    """Return a layer's config, with what `per_layer_config` overrides.
+
+    Its keys are numbers that may be padded.
+    """
     overrides = config.get("per_layer_config")
     if overrides is None:
         return config

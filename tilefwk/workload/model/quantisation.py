@@ -177,7 +177,10 @@ def read_quantisation(config: Config, folder: Path) -> Quantisation:
 
 
 def _description(path: Path) -> dict[str, Any]:
-    """Not by `parse_document`: a model with experts has more tensors than that allows keys."""
+    """Read the quantisation's description.
+
+    `parse_document` would not do: a model with experts has more tensors than that allows keys.
+    """
     with located(file=str(path)):
         (file := text_file(path)).require_at_most(MAX_WORKLOAD_BYTES)
         text = file.read()

@@ -29,7 +29,10 @@ _MEASURES = ("", "average", "profilingaverage", "microbench")  # msmodeling's pr
 
 
 def _plain(title: str) -> str:
-    """Without case, spacing or punctuation; full-width letters and the micro sign are folded."""
+    """Strip a header of case, spacing and punctuation.
+
+    Full-width letters and the micro sign are folded.
+    """
     folded = unicodedata.normalize("NFKC", title).lower().replace("\N{GREEK SMALL LETTER MU}", "u")
     return re.sub(r"[^a-z0-9]", "", folded)
 

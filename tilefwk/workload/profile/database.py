@@ -170,7 +170,7 @@ class _Profile:
 
 
 def _microseconds(time_ns: float) -> str:
-    """As text, since a double cannot hold a start time's 19 digits."""
+    """Write a time as text, since a double cannot hold a start time's 19 digits."""
     if not 0 <= time_ns < 2**63:
         return ""
     return "{}.{:03}".format(*divmod(round(time_ns), 1000))

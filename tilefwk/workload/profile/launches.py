@@ -58,7 +58,7 @@ class Launches:
 
     @property
     def steps(self) -> tuple[str, ...]:
-        """Those that the profile names."""
+        """List the steps that the profile names."""
         return tuple(dict.fromkeys(step for step, *_ in self.contexts if step))
 
     def __len__(self) -> int:

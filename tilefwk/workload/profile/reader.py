@@ -181,7 +181,7 @@ def _summary(
 
 
 def _with_shared_steps(ranks: list[Rank]) -> list[Rank]:
-    """Only the last stage of a pipeline samples, but the others run the same steps."""
+    """Give a pipeline's earlier stages the steps of the last, which alone samples."""
     known = {(phase.name, phase.steps) for rank in ranks if rank.steps for phase in rank.phases}
     if len(known) != 1:
         return ranks

@@ -101,7 +101,7 @@ class Seats:
 
 
 def _mask(holds: np.ndarray) -> Floats:
-    """To add before a maximum, which then passes over the others."""
+    """Return a term to add before a maximum, which then passes over what does not hold."""
     return np.where(holds, 0.0, -np.inf)
 
 
@@ -117,7 +117,7 @@ def _best_seating(
     weights: Words,
     tops_up: bool,
 ) -> tuple[Words, Words, float]:
-    """For each position, the one whose request it takes; then the cores' loads, and their cost.
+    """Return whose request each position takes, the cores' loads, and their cost.
 
     `rows` has each seat's rows on each core, and `overlap` says whether seats share cores.
     `ranked` lists the positions by their `keys`.

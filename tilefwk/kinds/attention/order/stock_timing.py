@@ -53,7 +53,10 @@ class DealtBatch:
 
     @cached_property
     def rows(self) -> Floats:
-        """Of each run on each core. Cut rows are shared evenly, a block at least to a core."""
+        """Count the rows of each run on each core.
+
+        Cut rows are shared evenly, a block at least to a core.
+        """
         if self.path != "cut":
             return self.dealer.rows_per_core(self.runs, self.path)
         used = min(int(self._blocks @ self.runs.rows), self.dealer.cores)
@@ -61,7 +64,7 @@ class DealtBatch:
 
     @cached_property
     def keys(self) -> Integers:
-        """That a row of each run reads."""
+        """Count the keys that a row of each run reads."""
         request, first_token, *_ = self.runs
         _, keys = self.dealer.key_span(first_token, self.q_lens[request], self.kv_lens[request])
         return np.asarray(keys)
@@ -88,7 +91,7 @@ class DealtBatch:
         return int(loaded.sum()), int(touched.sum()), (touched / np.maximum(loaded, 1))[request]
 
     def figures(self, constants: Constants) -> Floats:
-        """Of one row of each run."""
+        """Return the costs of one row of each run."""
         shape, keys, (loaded, touched, first) = self.shape, self.keys, self._traffic
         op, rates = shape.op, rates_for(shape.op, shape.chip, constants)
         first_us = timing.memory_us(shape, touched, touched, self.used_cores, constants)

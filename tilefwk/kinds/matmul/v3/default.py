@@ -20,7 +20,10 @@ _L2_SHARE_OF_A_TILE = 100 / 192
 
 
 def vendor_tiling(shape: Shape) -> Knowledge:
-    """For an incremental shape it leaves out the one step whose code is closed."""
+    """Return the vendor's default tiling.
+
+    For an incremental shape it leaves out the one step whose code is closed.
+    """
     tiling = base_tiling(shape)
     if not shape.fractal_b:
         tiling = resident_tiling(shape, tiling)
@@ -49,7 +52,7 @@ def default_conversions(shape: Shape, kernel: int) -> Conversions:
 
 
 def _l2_tile(shape: Shape, tiling: Knowledge) -> tuple[int, int] | None:
-    """Its blocks along M and along N; None where the vendor's search finds no tile."""
+    """Return the L2 tile's blocks along M and N; None where the vendor's search finds none."""
     cores, cap_bytes = shape.cores, shape.l2_bytes * _L2_SHARE_OF_A_TILE
 
     def fits(a: int, b: int) -> bool:

@@ -66,7 +66,7 @@ def _starting_block(shape: Shape) -> Block:
 
 
 def _small_block(shape: Shape, start: Block) -> Block:
-    """For a product with too few blocks of the usual size to fill the cores."""
+    """Choose the block of a product with too few blocks of the usual size to fill the cores."""
     m, n, width = shape.m, shape.n, shape.width
     odd_m, odd_n, odd_k = (not shape.is_aligned(size) for size in (m, n, shape.k))
     rows_shared = _share(shape, ceil_div(n, start.n), m, 128)
@@ -164,7 +164,10 @@ def _steps(shape: Shape, block: Block) -> tuple[int, int]:
 
 
 def _balanced_rows(shape: Shape, block: Block) -> int:
-    """On 24 cores the usual block is made shorter, to fill the last wave."""
+    """Return the block's rows.
+
+    On 24 cores the usual block is made shorter, to fill the last wave.
+    """
     is_usual = block.m * block.n == BLOCK_ELEMENTS and block.k * shape.width == 128
     if shape.cores != 24 or shape.trans_a or not is_usual:
         return block.m

@@ -17,7 +17,10 @@ _L1_BYTES = 524032
 
 
 def resident_tiling(shape: Shape, base: Knowledge) -> Knowledge:
-    """Where no case applies, the kernel is still the base one."""
+    """Return the tiling that keeps an operand in L1.
+
+    Where no case applies, the kernel is still the base one.
+    """
     cases = (_narrow_output, _resident_a, _resident_b, _resident_half_of_b)
     return next(filter(None, (case(shape, base) for case in cases)), base)
 

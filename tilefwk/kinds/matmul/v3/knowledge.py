@@ -91,7 +91,10 @@ class Shape:
 
     @property
     def conversions(self) -> Conversions:
-        """They follow from the shape; only the default rule ever cancels one."""
+        """Say which operands are converted.
+
+        That follows from the shape; only the default rule ever cancels one.
+        """
         m, n, k = self.m, self.n, self.k
         if self.trans_b:
             is_listed = self.transposes == "NT" and self.cores == 24 and k == 16384

@@ -22,7 +22,10 @@ _L2_SHARES = (0.4, 0.2)  # of L2, for one operand's part of a tile
 
 
 def grid(problem: GroupedProduct, chip: Chip, default: Choice) -> tuple[Parameter, ...]:
-    """Of the base kernel. Kernel 3 has so few tilings that `split_choices` lists them all."""
+    """Return the grid of the base kernel.
+
+    Kernel 3 has so few tilings that `split_choices` lists them all.
+    """
     along_m = _tile_counts(problem, chip, problem.a_bytes)
     along_n = _tile_counts(problem, chip, problem.b_bytes)
     usual = default if default.tiling_enable == BASE else None
@@ -41,7 +44,7 @@ def grid(problem: GroupedProduct, chip: Chip, default: Choice) -> tuple[Paramete
 
 
 def split_choices(shape: Shape) -> Candidates:
-    """Both layouts on every count of cores."""
+    """List both layouts on every count of cores."""
     cores, orders = np.repeat(np.arange(2, shape.cores + 1), 2), np.tile([0, 1], shape.cores - 1)
     return _split_choice(shape, cores)._replace(iterate_order=orders).as_candidates()
 

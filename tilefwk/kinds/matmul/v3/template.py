@@ -155,7 +155,10 @@ class BankTemplate(DenseTemplate, BankForm[MatmulOp]):
         return found
 
     def complete(self, given: Mapping[str, int]) -> Tiling:
-        """From the default where that gives a legal tiling, else from the given block."""
+        """Fill in a partial pin.
+
+        The rest is from the default where that gives a legal tiling, else from the given block.
+        """
         given = {name: value for name, value in given.items() if value or name not in OPTIONAL}
         default, shape = self._default, self.shape
         is_whole = given.keys() >= {*Choice._fields[:FIRST_OPTIONAL]}

@@ -35,7 +35,10 @@ def high_perf(model: CaseModel, max_iterations: int) -> Point:
 def _neighbours(
     model: CaseModel, position: Position, variable: Variable | None
 ) -> Iterator[Position]:
-    """With no variable, it is the limit on cores that changes."""
+    """Yield the positions next to this one.
+
+    With no variable, it is the limit on cores that changes.
+    """
     tile, cores = position
     if variable is None:
         return ((tile, limit) for limit in _doubling_steps(cores, model.core_count))

@@ -8,7 +8,7 @@ _KEPT_PER_BLOCK_DIM = 5
 
 
 def block_choices(tile_counts: Integers, core_count: int) -> tuple[Integers, Integers, Integers]:
-    """For each tile count and block dim, the five smallest tiles per core that give that block dim.
+    """List the five smallest tiles per core that give each block dim, for each tile count.
 
     Returns indices into `tile_counts`, tiles per core and block dims.
     """
