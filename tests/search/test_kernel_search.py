@@ -166,3 +166,10 @@ def test_the_seed_decides_the_result_in_any_process():
 def test_a_bad_setting_is_refused_by_name(options):
     with pytest.raises(InputError, match=next(iter(options))):
         SearchSettings(**options)
+
+
+def test_timing_the_first_batches_together_changes_no_result():
+    together, apart = (search(ToySpace(), seconds=seconds) for seconds in (1800, 59))
+    assert {trial["origin"] for trial in together.trials} == {"start", "pgo", "refine"}
+    assert together.trials == apart.trials
+    assert np.array_equal(together.tilings, apart.tilings)

@@ -12,6 +12,7 @@ from support import split_reference as reference
 from support.reference import shared
 from tilefwk.kinds.attention.order.order_requests import dealer_for
 from tilefwk.kinds.attention.order.reordering import reorder
+from tilefwk.kinds.indexer.rows import balanced_starts
 from tilefwk.split import (
     BlockTimes,
     Loop,
@@ -19,6 +20,7 @@ from tilefwk.split import (
     TileParams,
     compile_splitter,
     describe_grid,
+    followed_by,
     policies,
     runner,
     split,
@@ -63,6 +65,27 @@ def test_both_forms_find_the_same_order():
     compiled, plain = in_both_forms(lambda: [reorder(*each) for each in batches])
     assert compiled == plain
     assert any(each.saved_us > 0 for each in plain)
+
+
+def test_both_forms_share_the_indexers_rows_alike():
+    draw = np.random.default_rng(0)
+    loads = [draw.choice([0, 0, 1, 70, 2000], rows) for rows in (1, 2, 3, 9, 40, 900) * 5]
+    asked = list(product([np.cumsum([0, *each]) for each in loads], (1, 2, 7, 25)))
+    compiled, plain = in_both_forms(lambda: [balanced_starts(*each) for each in asked])
+    assert compiled == plain
+
+
+def test_work_that_will_be_repeated_is_compiled_sooner(monkeypatch):
+    monkeypatch.setattr(runner, "_spent_seconds", 0.0)
+    monkeypatch.setattr(runner, "_run_in_python", {})
+    loop = Loop(lambda: "plain")
+    loop.compiled = lambda: "compiled"
+    rows = runner.PATIENCE_SECONDS / 10 / runner.SECONDS_PER_ROW
+    with followed_by(5):
+        assert loop(rows) == "plain"
+    with followed_by(20):
+        assert loop(rows) == "compiled"
+    assert loop(rows) == "plain"
 
 
 def test_a_servers_call_leaves_compiling_to_another_thread(monkeypatch):

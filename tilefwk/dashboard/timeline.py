@@ -38,4 +38,4 @@ def _slowest_core_only(phase: Phase, timed: PhaseTime) -> Phase:
         return phase
     work_of_core = [work for work in phase.work for _ in range(work.cores)]
     slowest = work_of_core[timed.core_us.index(max(timed.core_us))]
-    return replace(phase, work=[replace(slowest, cores=1)])
+    return replace(phase, work=[slowest._replace(cores=1)])

@@ -13,6 +13,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from tilefwk.autofuse import AutoFuseConfig
 from tilefwk.base.arithmetic import Floats, Integers
 from tilefwk.base.dtypes import is_float
 from tilefwk.cache.blobs import CacheValue
@@ -152,6 +153,10 @@ class AutofuseTiled(Modelled[OpT]):
     @abstractmethod
     def fusion_passes(self) -> frozenset[str]:
         """The words of `--autofuse_enable_pass` without which AutoFuse would not compile it."""
+
+    @abstractmethod
+    def default_tiling_under(self, config: AutoFuseConfig) -> Tiling:
+        """Return the default under other settings of the solver, with the same cases forced."""
 
     @abstractmethod
     def compiled_op(self) -> OpT:

@@ -38,13 +38,15 @@ class Evaluator:
         self.points: Candidates = np.empty((0, len(space.parameters)), np.int64)
         self.costs: Floats = np.empty(0)
         self.timed = PointSet()
+        self._waiting: list[tuple[Candidates, str, bool]] = []
         self._cost, self._budget, self._deadline = cost, evaluations, time.monotonic() + seconds
 
     @property
     def remaining(self) -> int:
         """Evaluations left; none once the time is up, provided that there was one."""
         is_late = self.evaluations > 0 and time.monotonic() > self._deadline
-        return 0 if is_late else self._budget - self.evaluations
+        waiting = sum(len(rows) for rows, _, _ in self._waiting)
+        return 0 if is_late else max(self._budget - self.evaluations - waiting, 0)
 
     @property
     def rejections(self) -> dict[str, int]:
@@ -54,13 +56,17 @@ class Evaluator:
         """The distinct legal rows that have no result yet."""
         return self.legality.select(candidates, self.timed)
 
-    def evaluate(
-        self, untimed: Candidates, origin: str, *, keep_all: bool = False, starts: int = 0
-    ) -> None:
-        """Time rows that `untimed` gave, as far as the budget goes. Improving steps are kept.
+    def queue(self, untimed: Candidates, origin: str, *, keep_all: bool = False) -> None:
+        """Leave rows to the next `evaluate`: a batch costs as much as hundreds of its rows."""
+        self._waiting.append((untimed, origin, keep_all))
+        self.timed.add(untimed)
 
-        So are the first `starts` rows, whose origin is "start".
-        """
+    def evaluate(self, untimed: Candidates, origin: str, *, keep_all: bool = False) -> None:
+        """Time rows that `untimed` gave, as far as the budget goes. Improving steps are kept."""
+        parts, origins, keeps = zip(*self._waiting, (untimed, origin, keep_all), strict=True)
+        untimed, self._waiting = np.concatenate(parts), []
+        part_of = np.arange(len(parts)).repeat([len(rows) for rows in parts])
+        is_kept = np.array(keeps)[part_of]
         timed: list[Floats] = []
         before = self.evaluations
         for start in range(0, len(untimed), BATCH_ROWS):
@@ -70,10 +76,10 @@ class Evaluator:
             costs = np.asarray(self._cost(rows), np.float64)
             costs = np.where(np.isfinite(costs), costs, np.inf)
             best_before = np.minimum.accumulate(np.concatenate([[self.best_cost], costs[:-1]]))
-            is_start = np.arange(start, start + len(rows)) < starts
-            for row in np.flatnonzero((costs < best_before) | is_start | keep_all).tolist():
+            is_step = (costs < best_before) | is_kept[start : start + len(rows)]
+            for row in np.flatnonzero(is_step).tolist():
                 cost = float(costs[row]) if costs[row] < math.inf else None
-                number, own = self.evaluations + row + 1, "start" if is_start[row] else origin
+                number, own = self.evaluations + row + 1, origins[part_of[start + row]]
                 self.steps.append(Step(number, as_tiling(rows[row]), cost, own))
             if failures := int(np.count_nonzero(np.isinf(costs))):
                 self.legality.rejections[LATE_FAILURE] += failures
@@ -114,4 +120,6 @@ def rank(points: Candidates, costs: Floats, count: int) -> Integers:
     rows = np.flatnonzero(np.isfinite(costs))
     if 0 < count < len(rows):
         rows = rows[costs[rows] <= np.partition(costs[rows], count - 1)[count - 1]]
+    if len(rows) == 1:
+        return rows[:count]
     return np.asarray(rows[np.lexsort((*points[rows].T[::-1], costs[rows]))][:count])

@@ -28,7 +28,7 @@ from tilefwk.space import (
 
 BREADTH = 128  # a trial is dearer than a thousand candidates, so our sampler stays narrow
 AMPLE_BUDGET = 1000  # evaluations
-TRIALS_BEFORE_REFINING = 4  # at least; eight found no better attention tilings
+TRIALS_BEFORE_REFINING = 2  # at least; four and eight found no better attention tilings
 SHORT_SECONDS = 60  # a limit under this is also checked between the starts and PGO
 EARLIER_TRIALS = 20  # starts and PGO candidates that enter the study
 
@@ -64,7 +64,13 @@ def search_tilings(
     trials = _trial_count(settings, budget)
     evaluator = Evaluator(space, cost, budget, settings.seconds)
     random = np.random.default_rng(settings.seed)
-    _run_starts_and_pgo(evaluator, starts, settings, shares=2 if trials or settings.refines else 1)
+    shares = 2 if trials or settings.refines else 1
+    own, pgo = _starts_and_pgo(evaluator, starts, settings, shares)
+    is_short = settings.seconds < SHORT_SECONDS
+    (evaluator.evaluate if is_short else evaluator.queue)(own, "start", keep_all=True)
+    # Refinement's first batch depends on no result, so these can be timed with it.
+    waits = len(own) and settings.refines and not trials and not is_short
+    (evaluator.queue if waits else evaluator.evaluate)(pgo, "pgo")
     if trials:
         from tilefwk.search.study import run_study
 
@@ -73,7 +79,7 @@ def search_tilings(
         run_study(
             evaluator, trials, settings.seed, sampler, breadth=BREADTH, earlier_trials=earlier
         )
-    if evaluator.best_cost == math.inf:
+    if not waits and evaluator.best_cost == math.inf:
         count = min(evaluator.remaining, BATCH_ROWS)
         found = random_legal(evaluator.legality, Grid(space), evaluator.timed, count, random)
         evaluator.evaluate(found, "refine")
@@ -104,26 +110,19 @@ def _trial_count(settings: SearchSettings, budget: int) -> int:
     return max(least, AMPLE_BUDGET // budget)
 
 
-def _run_starts_and_pgo(
+def _starts_and_pgo(
     evaluator: Evaluator, starts: Sequence[Tiling], settings: SearchSettings, shares: int
-) -> None:
-    """In one batch, since checking and timing one costs as much as hundreds of rows in it.
+) -> tuple[Candidates, Candidates]:
+    """Return the legal starts and PGO's legal candidates, which are checked in one batch.
 
     PGO gets one of `shares` of the budget that the starts leave.
     """
     space, given = evaluator.space, set(starts)
-    batches = [as_candidates(starts)] if starts else []
+    batches = [as_candidates(starts) if starts else evaluator.points]
     if isinstance(space, TilingSpace):
         share = max((evaluator.remaining - len(given)) // shares, 1)
         is_pruning = settings.algo == "pruning"
         batches += [pruning(space, settings.step_max, share) if is_pruning else core_select(space)]
-    if not batches:
-        return
     rows = evaluator.untimed(np.concatenate(batches))
     count = sum(as_tiling(row) in given for row in rows[: len(given)])
-    kept = thin(rows[count:], max(evaluator.remaining - count, 0) // shares)
-    if settings.seconds < SHORT_SECONDS:
-        evaluator.evaluate(rows[:count], "start", keep_all=True)
-        evaluator.evaluate(kept, "pgo")
-    else:
-        evaluator.evaluate(np.concatenate([rows[:count], kept]), "pgo", starts=count)
+    return rows[:count], thin(rows[count:], max(evaluator.remaining - count, 0) // shares)

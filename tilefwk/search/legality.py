@@ -68,9 +68,9 @@ class Legality:
     def _count_broken(self, rows: Candidates) -> Mask:
         illegal = np.zeros(len(rows), np.bool_)
         for check in self.space.checks(rows):
-            broken = np.asarray(check.used > check.limit)
-            if count := int(np.count_nonzero(broken)):
-                self.rejections[check.name] += count if broken.ndim else len(rows)
+            broken = check.used > check.limit
+            if broken is not False and (count := int(np.count_nonzero(broken))):
+                self.rejections[check.name] += count if np.ndim(broken) else len(rows)
                 illegal |= broken
         return illegal
 
@@ -83,7 +83,9 @@ def distinct(candidates: Candidates, *excluded: PointSet) -> Candidates:
     keys = _keys(candidates)
     order = keys.argsort()
     keys = keys[order]
-    runs = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]]))
+    is_first = np.ones(len(keys), np.bool_)
+    np.not_equal(keys[1:], keys[:-1], out=is_first[1:])
+    (runs,) = is_first.nonzero()
     keys, first_rows = keys[runs], np.minimum.reduceat(order, runs)
     for points in excluded:
         is_new = points.lacks(keys)

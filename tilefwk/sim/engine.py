@@ -4,9 +4,11 @@ Long runs of equal steps are folded: their ends are simulated, and the steps bet
 steady state, are charged one period each. The cost therefore never grows with the step count.
 """
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,12 +17,14 @@ from tilefwk.sim.pipeline import Stage, period_cycles
 from tilefwk.sim.program import CoreWork, Phase, PhaseTime, Program, Run, Simulation, Span
 
 KEPT_STEPS = 6  # of a run; enough to fill and drain a double-buffered pipeline
+_SETUP, _NOTHING = -2, -1  # two made-up events, which follow the real ones in `ends`
 
 
-@dataclass(frozen=True)
-class _CoreEvents:
-    steps: list[tuple[float, ...]]  # the cycles of each simulated step
-    ends: list[list[float]]  # [stage][step], leaving out folded time
+class _CoreEvents(NamedTuple):
+    """An event is one stage of one simulated step. They are numbered step by step."""
+
+    cycles: list[float]
+    ends: list[float]  # leaving out folded time
     folds: dict[int, tuple[Run, float]]  # by the step that follows: the folded run, its cycles
     total_cycles: float
 
@@ -39,7 +43,7 @@ def timeline(program: Program) -> Iterator[Span]:
         us_per_cycle = timed.time_us / slowest_cycles if slowest_cycles else 0.0
         first_core = 0
         for work in phase.work:
-            bars = list(_bars(phase.stages, _run_core(phase.stages, work)))
+            bars = list(_bars(phase.stages, _run_core(_plain(phase.stages), work)))
             for core in range(first_core, first_core + work.cores):
                 for stage, start, cycles, steps in bars:
                     at_us, for_us = start_us + start * us_per_cycle, cycles * us_per_cycle
@@ -51,8 +55,9 @@ def timeline(program: Program) -> Iterator[Span]:
 def _time_phase(phase: Phase, clock_mhz: float) -> PhaseTime:
     core_us: list[float] = []
     slowest_us, slowest_runs = 0.0, phase.work[0].runs if phase.work else ()
+    stages = _plain(phase.stages)
     for work in phase.work:
-        time_us = _run_core(phase.stages, work).total_cycles / clock_mhz
+        time_us = _run_core(stages, work).total_cycles / clock_mhz
         core_us += [time_us] * work.cores
         if work.cores and time_us > slowest_us:
             slowest_us, slowest_runs = time_us, work.runs
@@ -69,52 +74,60 @@ def _time_phase(phase: Phase, clock_mhz: float) -> PhaseTime:
     )
 
 
-def _fold(
-    stages: Sequence[Stage], runs: Sequence[Run]
-) -> tuple[list[tuple[float, ...]], dict[int, tuple[Run, float]]]:
-    steps: list[tuple[float, ...]] = []
+def _plain(stages: Sequence[Stage]) -> tuple[Stage, ...]:
+    """Return the stages in Python's own numbers, which can be hashed and are quicker to add."""
+    return tuple(
+        Stage(name, pipe, int(buffers), int(held_for), lag, float(handoff_cycles))
+        for name, pipe, buffers, held_for, lag, handoff_cycles in stages
+    )
+
+
+def _run_core(stages: tuple[Stage, ...], work: CoreWork) -> _CoreEvents:
+    steps: list[float] = []
     folds = {}
-    for run in runs:
-        cycles = tuple(map(float, run.cycles))
-        folded = int(run.steps) - KEPT_STEPS
-        if folded > 0:
-            folded_cycles = folded * float(period_cycles(stages, cycles))
-            folds[len(steps) + KEPT_STEPS // 2] = (Run(folded, cycles), folded_cycles)
-        steps += [cycles] * min(int(run.steps), KEPT_STEPS)
-    return steps, folds
-
-
-def _run_core(stages: Sequence[Stage], work: CoreWork) -> _CoreEvents:
-    steps, folds = _fold(stages, work.runs)
-    count, last = len(steps), len(stages) - 1
-    ends = [[0.0] * count for _ in stages]
-    pipe_free = dict.fromkeys((stage.pipe for stage in stages), float(work.setup_cycles))
-    rules = [
-        (
-            index,
-            stage.pipe,
-            stage.lag,
-            stage.handoff_cycles,
-            int(stage.buffers),
-            ends[index],
-            ends[index - 1],
-            ends[min(index + int(stage.held_for), last)],
-        )
-        for index, stage in enumerate(stages)
-    ]
-    for turn in range(count + max(stage.lag for stage in stages)):
-        for index, pipe, lag, handoff_cycles, buffers, own_ends, input_ends, slot_freed in rules:
-            step = turn - lag
-            if not 0 <= step < count:
-                continue
-            start = pipe_free[pipe]  # comparisons are several times quicker than `max` here
-            if index and (ready := input_ends[step] + handoff_cycles) > start:
-                start = ready
-            if step >= buffers and (ready := slot_freed[step - buffers]) > start:
-                start = ready
-            pipe_free[pipe] = own_ends[step] = start + steps[step][index]
-    total_cycles = max(pipe_free.values()) + sum(cycles for _, cycles in folds.values())
+    for run in work.runs:
+        cycles, count = tuple(map(float, run.cycles)), int(run.steps)
+        if (folded := count - KEPT_STEPS) > 0:
+            following = len(steps) // len(stages) + KEPT_STEPS // 2
+            folds[following] = Run(folded, cycles), folded * period_cycles(stages, cycles)
+        steps += cycles * min(count, KEPT_STEPS)
+    setup_cycles, handoffs = float(work.setup_cycles), [stage.handoff_cycles for stage in stages]
+    ends = [0.0] * len(steps) + [setup_cycles, -math.inf]
+    waits, last_of_pipes = _waits(tuple(stage[1:5] for stage in stages), len(steps) // len(stages))
+    for event, index, on_pipe, on_input, on_slot in waits:
+        start = ends[on_pipe]  # comparisons are several times quicker than `max` here
+        if (ready := ends[on_input] + handoffs[index]) > start:
+            start = ready
+        if (ready := ends[on_slot]) > start:
+            start = ready
+        ends[event] = start + steps[event]
+    total_cycles = max([ends[event] for event in last_of_pipes])
+    total_cycles += sum([cycles for _, cycles in folds.values()])
     return _CoreEvents(steps, ends, folds, total_cycles)
+
+
+@lru_cache(maxsize=256)
+def _waits(
+    stages: tuple[tuple[str, int, int, int], ...], steps: int
+) -> tuple[list[tuple[int, int, int, int, int]], list[int]]:
+    """List the events as they are issued, and the last one of each pipe.
+
+    Each comes with its stage and the three events that it waits for: its pipe's previous one,
+    the one that makes its input, and the one that frees its slot.
+    """
+    count, waits = len(stages), []
+    last_of_pipe = {pipe: _SETUP for pipe, *_ in stages}
+    for turn in range(steps + max(lag for *_, lag in stages)):
+        for index, (pipe, buffers, held_for, lag) in enumerate(stages):
+            if not 0 <= (step := turn - lag) < steps:
+                continue
+            event = step * count + index
+            on_input = event - 1 if index else _NOTHING
+            on_slot = (step - buffers) * count + min(index + held_for, count - 1)
+            on_slot = on_slot if step >= buffers else _NOTHING
+            waits.append((event, index, last_of_pipe[pipe], on_input, on_slot))
+            last_of_pipe[pipe] = event
+    return waits, list(last_of_pipe.values())
 
 
 def _bars(stages: Sequence[Stage], core: _CoreEvents) -> Iterator[tuple[Stage, float, float, int]]:
@@ -127,12 +140,13 @@ def _bars(stages: Sequence[Stage], core: _CoreEvents) -> Iterator[tuple[Stage, f
         issued = sorted(
             (step + stage.lag, index, step)
             for index, stage in own
-            for step in range(len(core.steps))
+            for step in range(len(core.cycles) // len(stages))
         )
         pending, folded_cycles = dict(core.folds), 0.0
         for turn, index, step in issued:
-            cycles = core.steps[step][index]
-            start = core.ends[index][step] - cycles + folded_cycles
+            event = step * len(stages) + index
+            cycles = core.cycles[event]
+            start = core.ends[event] - cycles + folded_cycles
             if fold := pending.pop(turn - own[0][1].lag, None):
                 run, fold_cycles = fold
                 busy = [run.steps * run.cycles[position] for position, _ in own]

@@ -1,16 +1,15 @@
 """The stages of a kernel's inner loop, and the closed forms that time many candidates at once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
 from tilefwk.base.arithmetic import Numbers
 
 
-@dataclass(frozen=True)
-class Stage:
+class Stage(NamedTuple):
     """One stage of a step. A pipe runs its stages in order; different pipes overlap.
 
     A stage starts once its pipe is free, the stage before it has finished this step, and it has
@@ -34,14 +33,15 @@ def period_cycles(stages: Sequence[Stage], cycles: Sequence[Numbers]) -> Numbers
     """The steady-state cycles per step: the busiest pipe, or the slowest round trip of a slot."""
     pipes: dict[str, Numbers] = {}
     limits = []
-    for index, stage in enumerate(stages):
-        pipes[stage.pipe] = pipes.get(stage.pipe, 0) + cycles[index]
+    for index, (_, pipe, buffers, held_for, _, _) in enumerate(stages):
         held = cycles[index]
+        pipes[pipe] = pipes[pipe] + held if pipe in pipes else held
         for later in range(index + 1, len(stages)):
-            if (is_held := later - index <= stage.held_for) is False:
+            if (is_held := later - index <= held_for) is False:
                 break
-            held = held + (cycles[later] + stages[later].handoff_cycles) * is_held
-        limits.append(held / stage.buffers)
+            more = cycles[later] + stages[later].handoff_cycles
+            held = held + (more if is_held is True else more * is_held)
+        limits.append(held / buffers)
     limits += pipes.values()
     return max(limits) if np.ndarray not in map(type, limits) else reduce(np.maximum, limits)
 

@@ -7,16 +7,14 @@ from typing import NamedTuple
 from tilefwk.sim.pipeline import Stage
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(NamedTuple):
     """`steps` equal steps in a row; `cycles` has one figure per stage."""
 
     steps: int
     cycles: tuple[float, ...]
 
 
-@dataclass(frozen=True)
-class CoreWork:
+class CoreWork(NamedTuple):
     """What each of `cores` neighbouring cores does, in order."""
 
     runs: Sequence[Run]

@@ -12,7 +12,7 @@ from tilefwk.split.result import (
     flash_decode_records,
     unpack,
 )
-from tilefwk.split.runner import Loop, compile_splitter, without_stalls
+from tilefwk.split.runner import Loop, compile_splitter, followed_by, without_stalls
 
 __all__ = [
     "POLICIES",
@@ -31,6 +31,7 @@ __all__ = [
     "describe_grid",
     "end_point_faults",
     "flash_decode_records",
+    "followed_by",
     "split",
     "split_words",
     "unpack",

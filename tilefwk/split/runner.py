@@ -4,7 +4,9 @@ import os
 import threading
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from types import FunctionType
@@ -26,6 +28,7 @@ _registered: set[Callable[..., Any]] = set()
 _run_in_python: dict["Loop", Sequence[Any]] = {}  # with arguments, for their types
 _spent_seconds = 0.0
 _may_stall = ContextVar("may_stall", default=True)
+_patience: ContextVar[float] = ContextVar("patience_seconds")
 if hasattr(os, "register_at_fork"):  # else a child would inherit a half-loaded numba
     os.register_at_fork(
         before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
@@ -43,6 +46,16 @@ def compile_splitter() -> None:
         loop.compile(arguments)
 
 
+@contextmanager
+def followed_by(repeats: int) -> Iterator[None]:
+    """Mark work of which more is to come, so that numba is loaded as soon as that will pay."""
+    token = _patience.set(min(_spent_seconds + PATIENCE_SECONDS / (repeats + 1), PATIENCE_SECONDS))
+    try:
+        yield
+    finally:
+        _patience.reset(token)
+
+
 def without_stalls(work: Callable[..., Result], *arguments: Any) -> Result:
     """For a server's calls: loops go on in Python while another thread compiles them."""
     token = _may_stall.set(False)
@@ -50,6 +63,12 @@ def without_stalls(work: Callable[..., Result], *arguments: Any) -> Result:
         return work(*arguments)
     finally:
         _may_stall.reset(token)
+
+
+def _bisect_compiled(values, value, low, high):  # type: ignore[no-untyped-def]  # as for `zeros`
+    return lambda values, value, low, high: (
+        low + np.searchsorted(np.frombuffer(values, np.int64)[low:high], value)
+    )
 
 
 class Loop:
@@ -70,7 +89,7 @@ class Loop:
             return self.compiled(*arguments)
         own_seconds = row_count * SECONDS_PER_ROW
         if may_stall or own_seconds > PATIENCE_SECONDS:  # then Python would be the longer wait
-            if _spent_seconds + own_seconds > PATIENCE_SECONDS:
+            if _spent_seconds + own_seconds > _patience.get(PATIENCE_SECONDS):
                 return (self.compiled or self.compile(arguments))(*arguments)
         elif _spent_seconds > BACKGROUND_PATIENCE_SECONDS:
             self._compile_in_background(arguments)
@@ -97,6 +116,7 @@ class Loop:
 
             if not _registered:
                 overload(loops.zeros)(loops.zeros_compiled)
+                overload(bisect_left)(_bisect_compiled)
             for helper in set(self.helpers) - _registered:
                 register_jitable(error_model="numpy")(helper)
                 _registered.add(helper)

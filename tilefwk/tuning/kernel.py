@@ -1,5 +1,6 @@
 """Tuning one kernel. It touches no database, so it runs in any process or on any machine."""
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from tilefwk.search.kernel import SearchResult, TrialRecord, search_tilings
 from tilefwk.search.settings import SearchSettings
 from tilefwk.serving.plans.kernel import KernelPlan, check_launch, plan_of
 from tilefwk.space import Tiling, TilingFields, as_candidates
+from tilefwk.split import followed_by
 from tilefwk.storage.searches import SearchRecord
 
 _MOST_FINALISTS = 1000  # what `autofuse_pgo_topn=0`, the vendor's "all", is held to
@@ -49,8 +51,13 @@ class Outcome:
     search: SearchRecord
 
 
-def tune_batch(jobs: Sequence[KernelJob]) -> list[Outcome]:
-    return [tune_kernel(job) for job in jobs]
+def tune_batch(jobs: Sequence[KernelJob], later_kinds: Counter[str]) -> list[Outcome]:
+    """Tune each job. `later_kinds` counts the jobs of the batches that follow, by op kind."""
+    outcomes = []
+    for job in jobs:
+        with followed_by(later_kinds[job.op.kind]):
+            outcomes.append(tune_kernel(job))
+    return outcomes
 
 
 def tune_kernel(job: KernelJob) -> Outcome:

@@ -11,7 +11,7 @@ from tilefwk.base.errors import InputError
 from tilefwk.base.limits import MAX_WORKERS
 from tilefwk.cache.key import FunctionKey
 from tilefwk.kinds.record import Op
-from tilefwk.kinds.registry import kernels_of
+from tilefwk.kinds.registry import kernels_of, template_for
 from tilefwk.kinds.target import Target
 from tilefwk.search.settings import SearchSettings
 from tilefwk.serving.entry_reader import EntryReader
@@ -120,7 +120,7 @@ def find_pending_work(
         kernels.append((job, counts[key]))
         with at_op(workload, places[key]):
             if not entries.stored(op, target, key) or (key.hash, job.search_key) not in made:
-                untuned_plan(op, target, key)  # fails where a forcing flag does not fit the op
+                template_for(op, target).default_tiling()  # fails if a forcing flag does not fit
                 if op.has_model:
                     jobs.append(job)
     on_device = plan_measurements(kernels, measuring, database, entries) if measuring else None

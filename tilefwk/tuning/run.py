@@ -1,5 +1,6 @@
 """A tune, from the pending work to the report."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -105,10 +106,12 @@ def _clear_damage(pending: PendingWork, database: Database) -> None:
 
 def _pieces(pending: PendingWork) -> Iterator[tuple[str, Work]]:
     """The threshold study goes second: it is long, and the first results should come quickly."""
+    later_kinds = Counter(job.op.kind for job in pending.jobs)
     for index, batch in enumerate(list(_batches(pending.jobs)) or [()]):
         if batch:
             more = f" and {len(batch) - 1} more" if batch[1:] else ""
-            yield batch[0].op.label + more, partial(tune_batch, batch)
+            later_kinds = later_kinds - Counter(job.op.kind for job in batch)
+            yield batch[0].op.label + more, partial(tune_batch, batch, later_kinds)
         if index == 0 and pending.thresholds and not pending.thresholds_are_cached:
             yield "AutoFuse thresholds", partial(study_thresholds, pending.thresholds)
 

@@ -9,7 +9,7 @@ from tilefwk.autofuse import AutoFuseConfig, dfx_flag_string
 from tilefwk.cache.key import canonical_json, digest
 from tilefwk.kinds.protocols import AutofuseTiled
 from tilefwk.kinds.record import Op
-from tilefwk.kinds.registry import model_for, template_for
+from tilefwk.kinds.registry import template_for
 from tilefwk.kinds.target import Target
 from tilefwk.search.discrete import Point, minimize
 from tilefwk.search.settings import USUAL_TRIALS, SearchSettings
@@ -28,6 +28,7 @@ _VALUES: dict[str, Sequence[Any]] = {
     "att_accuracy_level": (0, 1),
     "att_enable_small_shape_strategy": (False, True),
 }
+_VENDOR = {name: getattr(AutoFuseConfig(), name) for name in _VALUES}
 _RECORDED = ("trials", "seed", "seconds", "sampler")  # the settings that this study heeds
 _SETTINGS_PER_TRIAL = 3  # one study serves every kernel, so it gets more than a kernel's trials
 
@@ -79,15 +80,15 @@ class DefaultTimes:
     """Times the default tilings that settings lead to. Each distinct tiling is simulated once."""
 
     def __init__(self, kernels: Sequence[tuple[Op, int]], target: Target) -> None:
-        self._kernels, self._target = kernels, target
+        self._templates = [(template_for(op, target), count) for op, count in kernels]
+        self._config = target.config
         self.times_us: dict[tuple[int, Tiling], float] = {}
 
     def total_us(self, settings: Point) -> float:
-        target = replace(self._target, config=replace(self._target.config, **settings))
-        total_us = 0.0
-        for index, (op, count) in enumerate(self._kernels):
-            template = model_for(op, target)
-            tiling = template.default_tiling()
+        config, total_us = replace(self._config, **settings), 0.0
+        for index, (template, count) in enumerate(self._templates):
+            assert isinstance(template, AutofuseTiled)
+            tiling = template.default_tiling_under(config)
             if (index, tiling) not in self.times_us:
                 self.times_us[index, tiling] = template.simulate(template.launch(tiling)).time_us
             total_us += count * self.times_us[index, tiling]
@@ -100,7 +101,6 @@ def study_thresholds(job: ThresholdJob) -> SearchRecord:
     times = DefaultTimes(job.kernels, job.target)
     current = {name: getattr(config, name) for name in _VALUES}
     default_us = times.total_us(current)
-    vendor = {name: getattr(AutoFuseConfig(), name) for name in _VALUES}
     best = minimize(
         _VALUES,
         times.total_us,
@@ -110,7 +110,7 @@ def study_thresholds(job: ThresholdJob) -> SearchRecord:
         seconds=job.search.seconds,
         sampler=job.search.new_sampler(),
         known=[(current, default_us)],
-        starts=[vendor, vendor | {_SWITCH: True, _THRESHOLDS[0]: 0, _THRESHOLDS[1]: 100}],
+        starts=[_VENDOR, _VENDOR | {_SWITCH: True, _THRESHOLDS[0]: 0, _THRESHOLDS[1]: 100}],
     )
     point, time_us = (best.point, best.cost) if best.cost < default_us else (current, default_us)
     study = FlagStudy(
@@ -141,8 +141,7 @@ def best_stored_study(job: ThresholdJob, database: Database) -> FlagStudy | None
 
 
 def _is_distinct(point: Point) -> bool:
-    vendor = AutoFuseConfig()
-    return point[_SWITCH] or all(point[name] == getattr(vendor, name) for name in _THRESHOLDS)
+    return point[_SWITCH] or all(point[name] == _VENDOR[name] for name in _THRESHOLDS)
 
 
 def _flag_string(point: Point, target: Target) -> str:

@@ -28,7 +28,7 @@ from tilefwk.kinds.record import Tensor
 from tilefwk.kinds.template import Apply, Baseline
 from tilefwk.sim.constants import Constants
 from tilefwk.sim.pipeline import Stage
-from tilefwk.sim.program import Phase
+from tilefwk.sim.program import CoreWork, Phase
 from tilefwk.space import (
     Candidates,
     Check,
@@ -55,6 +55,7 @@ _LEAST_EVALUATIONS, _MOST_EVALUATIONS = 24, 400
 class AttentionTemplate(Modelled[AttentionOp], Executable[AttentionOp], TilingSpace):
     kernel: ClassVar[KernelBuffers]
     names: ClassVar[tuple[str, ...]] = Settings._fields
+    _last_blocks: tuple[object, list[CoreWork], tuple[int, int]] | None = None
 
     @cached_property
     def shape(self) -> Shape:
@@ -275,11 +276,14 @@ class AttentionTemplate(Modelled[AttentionOp], Executable[AttentionOp], TilingSp
         return np.array([planner.time_us(Settings(*row), constants) for row in candidates.tolist()])
 
     def _block_phase(self, plan: Plan, stages: tuple[Stage, ...], constants: Constants) -> Phase:
-        shape, tiles = self.shape, plan.tiles
-        grid, rates = describe_grid(shape.problem, tiles), rates_for(self.op, self.chip, constants)
-        keys = timing.loaded_keys(shape, tiles, grid)
+        shape, tiles, rates = self.shape, plan.tiles, rates_for(self.op, self.chip, constants)
+        last, given = self._last_blocks, (*plan[:2], plan.ends, rates)
+        if last is None or last[0] != given:  # a search's finalists often differ only in the merge
+            grid = describe_grid(shape.problem, tiles)
+            work = timing.block_work(shape, tiles, grid, plan.ends, rates)
+            last = self._last_blocks = given, work, timing.loaded_keys(shape, tiles, grid)
+        _, work, keys = last
         memory_us = timing.memory_us(shape, *keys, len(plan.ends), constants)
-        work = timing.block_work(shape, tiles, grid, plan.ends, rates)
         return Phase("blocks", "MIX", stages, work, memory_us, constants["overlap"])
 
     def bound_us(self) -> float:

@@ -17,6 +17,8 @@ from tilefwk.sim.program import CoreWork, Run
 from tilefwk.split import EndPoint, FlashDecodeResult, Grid, TileParams
 from tilefwk.split.geometry import LENGTHS, reach
 
+_CLOSES = np.array([[0], [0], [0], [1]])  # of a plain block, a crossed one, a tail and a last tail
+
 
 def sums_up_to(
     shape: Shape, grid: Grid, ends: Sequence[EndPoint], plain: Floats, crossed: Floats, tail: Floats
@@ -26,7 +28,7 @@ def sums_up_to(
     The figures have one line for each row of the grid and one for its end.
     """
     lo, hi, clear_lo, clear_hi = (
-        np.append(each, 0) for each in (grid.lo, grid.hi, grid.clear_lo, grid.clear_hi)
+        np.concatenate((each, [0])) for each in (grid.lo, grid.hi, grid.clear_lo, grid.clear_hi)
     )
 
     def ahead_of(column: Integers, at: Integers | slice) -> Floats:
@@ -52,9 +54,9 @@ def block_work(
     tails = np.append(grid.height << 32 | grid.tail_width << 1 | is_crossed, 0)
     distinct, kind_of_row = np.unique(tails, return_inverse=True)
     height, width = (distinct >> 32) * 1.0, (distinct >> 1 & 2**31 - 1) * 1.0
-    widths = np.stack([0 * width + tiles.s2_base_size] * 2 + [width] * 2)
-    crossings = np.stack([0 * width, 0 * width + 1] + [distinct & 1] * 2)
-    cycles = np.stack(block_cycles(rates, height, widths, crossings, np.c_[[0, 0, 0, 1]]), axis=-1)
+    widths = np.array([0 * width + tiles.s2_base_size] * 2 + [width] * 2)
+    crossings = np.array([0 * width, 0 * width + 1] + [distinct & 1] * 2)
+    cycles = np.stack(block_cycles(rates, height, widths, crossings, _CLOSES), axis=-1)
     waits_for_cube = cycles[..., ::2].sum(-1, keepdims=True) > cycles[..., 1::2].sum(-1)[..., None]
     waits_for_cube[2] = waits_for_cube[3]
     figures = np.concatenate([np.ones_like(cycles[..., :1]), cycles], axis=-1)
@@ -66,11 +68,12 @@ def block_work(
     # A core that stops inside a row closes its part of it too.
     closings = (closing - tail)[kind_of_row[cut]].reshape(-1, 2, 5).sum(axis=1)
     loads[np.arange(len(cut)), loads[:, :, 0].argmax(axis=1)] += (cut >= 0)[:, None] * closings
-    runs = [
-        tuple(Run(round(steps), tuple(x / steps for x in sums)) for steps, *sums in core if steps)
-        for core in loads.round(3).tolist()
+    loads = loads.round(3)
+    loads[:, :, 1:] /= np.where(loads[:, :, :1], loads[:, :, :1], np.inf)
+    return [
+        CoreWork([Run(round(run[0]), tuple(run[1:])) for run in core if run[0]], len(list(same)))
+        for core, same in groupby(loads.tolist())
     ]
-    return [CoreWork(work, len(list(same))) for work, same in groupby(runs)]
 
 
 def loaded_keys(shape: Shape, tiles: TileParams, grid: Grid) -> tuple[int, int]:

@@ -1,14 +1,14 @@
 """The rows of a call, one for each query token, and the two ways to share them among cores."""
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 
 from tilefwk.base.arithmetic import Integers, ceil_div
 from tilefwk.kinds.indexer.record import IndexerGradOp
 from tilefwk.kinds.indexer.rules import CAUSAL
+from tilefwk.split import Loop
 
 MAX_CORES = 25  # entries in the tiling data's table of starts
 KEY_TILE = 128  # keys in one cube tile
@@ -66,39 +66,48 @@ def row_loads(sums: RowSums, row_cost: int) -> Integers:
 
 def balanced_starts(running_load: Integers, cores: int) -> Starts:
     """The split of the vendor's metadata operator: the least heaviest load, then even shares."""
-    load, rows = running_load.data, len(running_load) - 1  # a memoryview bisects quickest
-    starts = [bisect_right(load, 0) - 1]  # leading rows without load go to no core
-    cores = min(cores, rows - starts[0])
+    load = running_load.data  # Python bisects a memoryview quickest
+    return tuple(_balance(cores, load, cores))
+
+
+def _balanced_starts(load: memoryview, cores: int) -> list[int]:
+    rows = len(load) - 1
+    starts = [rows] * MAX_CORES
+    start = starts[0] = bisect_left(load, 1, 0, rows + 1) - 1  # leading idle rows go to no core
+    cores = min(cores, rows - start)
     if cores:
         cap = _least_cap(load, cores)
         earliest = _cuts_from_the_end(load, cores, cap)
         for later in range(cores - 1, 0, -1):
-            start = starts[-1]
             low = max(start + 1, earliest[later])
-            high = min(rows - later, bisect_right(load, load[start] + cap) - 1)
+            high = min(rows - later, bisect_left(load, load[start] + cap + 1, start, rows + 1) - 1)
             target = load[start] + ceil_div(load[rows] - load[start], later + 1)
             cut = bisect_left(load, target, low, high)
             steps_back = cut > low and target - load[cut - 1] <= abs(load[cut] - target)
-            starts.append(cut - steps_back)
-    return (*starts, *[rows] * (MAX_CORES - len(starts)))
+            start = starts[cores - later] = cut - steps_back
+    return starts
 
 
 def _cuts_from_the_end(load: memoryview, pieces: int, cap: int) -> list[int]:
     """Entry m is the first row from which the rest fits in m pieces."""
     cuts = [len(load) - 1]
     for _ in range(pieces):
-        cuts.append(bisect_left(load, load[cuts[-1]] - cap))
+        cuts.append(bisect_left(load, load[cuts[-1]] - cap, 0, cuts[-1]))
     return cuts
 
 
 def _least_cap(load: memoryview, pieces: int) -> int:
     """Bisects, and moves each bound on to a load that some piece really has."""
-    low, high, span = ceil_div(load[-1], pieces), load[-1], 256
+    high = load[len(load) - 1]
+    low, span = ceil_div(high, pieces), 256
     while low < high:  # the answer lies within one row's load of the mean
         cuts = _cuts_from_the_end(load, pieces, min(low + span, (low + high) // 2))
         if cuts[-1] == 0:
-            high = max([load[end] - load[start] for end, start in pairwise(cuts)])
+            high = max([load[cuts[at]] - load[cuts[at + 1]] for at in range(pieces)])
         else:
-            low = min([load[end] - load[start - 1] for end, start in pairwise(cuts)])
+            low = min([load[cuts[at]] - load[cuts[at + 1] - 1] for at in range(pieces)])
             span *= 4
     return high
+
+
+_balance = Loop(_balanced_starts, (ceil_div, _cuts_from_the_end, _least_cap))

@@ -5,7 +5,8 @@ from functools import cached_property, lru_cache, reduce
 
 import numpy as np
 
-from tilefwk.base.arithmetic import Floats, Integers, Mask, ceil_div, clamp
+from tilefwk.autofuse import AutoFuseConfig
+from tilefwk.base.arithmetic import Floats, Integers, Mask, ceil_div, clamp, where
 from tilefwk.base.errors import InputError
 from tilefwk.base.hardware import Chip
 from tilefwk.base.limits import MAX_BLOCKS
@@ -40,6 +41,7 @@ from tilefwk.space import (
     TilingSpace,
     as_candidates,
     as_tiling,
+    columns_of,
 )
 
 _MOVING_PASSES = frozenset({"concat", "slice", "split", "transpose"})  # named as their forms
@@ -94,11 +96,14 @@ class VectorTemplate(
 
     @cached_property
     def _default(self) -> Tiling:
+        return self.default_tiling_under(self.config)
+
+    def default_tiling_under(self, config: AutoFuseConfig) -> Tiling:
         if not self.op.autofuse and not self._forced_cases:
             return stock_tiling(self.layout, self.chip)
         if self._problem is None:
             return ruled_tiling(self.layout, self.chip, {})
-        return solved_tiling(att.solve(self._problem, self.chip, self.config, self.op.name))
+        return solved_tiling(att.solve(self._problem, self.chip, config, self.op.name))
 
     def complete(self, given: Mapping[str, int]) -> Tiling:
         """The default's tiles where only their use is given, else the rule's."""
@@ -138,13 +143,13 @@ class VectorTemplate(
         return att.forced_cases(self._problem, self.config, self.op.name)
 
     def checks(self, candidates: Candidates) -> Iterator[Check]:
-        block_dim, tile_rows, tile_cols, buffers, spread = candidates.T
-        for name, values in zip(grid.NAMES[:4], candidates.T, strict=False):
+        block_dim, tile_rows, tile_cols, buffers, spread = columns = columns_of(candidates)
+        for name, values in zip(grid.NAMES[:4], columns, strict=False):
             yield Check(name, 1, values, "it is {limit}, and must be at least 1")
         yield Check("block_dim", block_dim, MAX_BLOCKS, "{used:,} blocks, of at most {limit:,}")
         yield Check("buffers", buffers, 2, "it is {used}; a queue has one buffer or two")
         most = "it is 0 or 1" if self.layout.may_spread else "only a plain reduction can be spread"
-        yield Check("spread", np.where(spread < 0, 2, spread), int(self.layout.may_spread), most)
+        yield Check("spread", where(spread < 0, 2, spread), int(self.layout.may_spread), most)
         sizes = (
             clamp(tile_rows, 1, _LARGEST_SIDE),
             clamp(tile_cols, 1, _LARGEST_SIDE),
@@ -152,14 +157,14 @@ class VectorTemplate(
         )
         message = "needs {used:,} bytes of the {limit:,} that the reserve leaves"
         if len(candidates) == 1:
-            message += f": {self.ub_use.itemised(*(int(each[0]) for each in sizes))}"
+            message += f": {self.ub_use.itemised(*sizes)}"
         yield Check("ub", self.ub_use(*sizes), ub_limit(self.chip), message, is_buffer=True)
         if self._forced_cases:
             admitted = (
                 case.admits(tile_rows, tile_cols) & (spread == case.spreads)
                 for case in self._forced_cases
             )
-            outside = ~reduce(np.logical_or, admitted)
+            outside = np.logical_not(reduce(np.logical_or, admitted))
             yield Check("forced_case", outside, 0, "it is not of the case that the flags force")
 
     @property
@@ -260,8 +265,9 @@ class VectorTemplate(
         if len(candidates) == 1:
             work = _work_of_one(self.layout, self.chip, as_tiling(candidates[0]), self._repacks)
         else:
-            plan = deal(self.layout, *candidates.T)
-            work = count_work(self.layout, self.chip, plan, candidates[:, 0], self._repacks)
+            block_dim, *others = np.ascontiguousarray(candidates.T)
+            plan = deal(self.layout, block_dim, *others)
+            work = count_work(self.layout, self.chip, plan, block_dim, self._repacks)
         return np.atleast_1d(cost.closed_form_us(self.chip, work, self._costs(work, constants)))
 
     def program(self, launch: LaunchRecord, constants: Constants) -> Program:

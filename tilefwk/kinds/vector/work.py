@@ -73,6 +73,7 @@ class _Tile(NamedTuple):
     rows: Numbers
     cols: Numbers
     frequency: dict[Extent, Numbers]  # the share of tiles in which a value of each extent is new
+    pieces: dict[object, tuple[Numbers, ...]]  # from `_pieces`; most streams lie alike in memory
 
 
 def count_work(
@@ -86,7 +87,7 @@ def count_work(
     last_block = (waves - 1) * chip.vector_cores
     tiles = (waves - 1) * per_block + minimum(per_block, total - last_block * per_block)
     tile = _mean_tile(layout, plan, per_block, length)
-    repeats = (length > 1) & layout.is_row_wise
+    repeats = layout.is_row_wise and length > 1
     tile_count = plan.rows * plan.cols / (tile.rows * tile.cols)
     return Work(
         block_dim,
@@ -121,7 +122,7 @@ def _mean_tile(layout: PlaneLayout, plan: Plan, per_block: Numbers, length: Numb
         BY_COL: along_strip,
         SCALAR: once,
     }
-    return _Tile(*mean, frequency)
+    return _Tile(*mean, frequency, {})
 
 
 def _transfers(
@@ -146,7 +147,10 @@ def _transfers(
         if stream.extent != FULL:
             total.segments += times
             continue
-        segments, unaligned, burst_bytes, straddles = _pieces(stream, chip, plan, tile)
+        form = stream.element_bits, stream.run, stream.pitch, stream.transposed
+        if form not in tile.pieces:
+            tile.pieces[form] = _pieces(stream, chip, plan, tile)
+        segments, unaligned, burst_bytes, straddles = tile.pieces[form]
         if repacks and stream.sources:
             packed = (plan.tile_cols >= plan.cols) & (plan.tile_rows > 1) & (unaligned != 0)
             is_stretched = stream.size_bytes < plan.rows * plan.cols * stream.element_bytes
@@ -195,11 +199,12 @@ def _arithmetic(
         elements = rows * (padded_cols if extent.cols else 1)
         total = result[factor]
         total.instructions += times * rates.instructions
-        total.element_cycles += elements * rates.element_cycles
-        total.reduce_cycles += elements * rates.reduce_cycles
-        total.wide_cycles += elements * rates.wide_cycles
-        total.reduced_rows += rows * rates.reduced_rows
-        total.broadcast_rows += rows * rates.broadcast_rows
+        # Most rates are zero, and `and` then spares the work on arrays.
+        total.element_cycles += rates.element_cycles and elements * rates.element_cycles
+        total.reduce_cycles += rates.reduce_cycles and elements * rates.reduce_cycles
+        total.wide_cycles += rates.wide_cycles and elements * rates.wide_cycles
+        total.reduced_rows += rates.reduced_rows and rows * rates.reduced_rows
+        total.broadcast_rows += rates.broadcast_rows and rows * rates.broadcast_rows
     return result
 
 

@@ -4,8 +4,7 @@ Result 0 keeps a reduced axis on one core. Result 1 spreads it over cores and ha
 with the single case 0, that merges the partial results.
 """
 
-from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from tilefwk.autofuse import AutoFuseConfig, ForcedCase, parse_forced_cases
 from tilefwk.base.arithmetic import Numbers
@@ -16,8 +15,7 @@ Cut: TypeAlias = Axis | Literal["both"]
 """A tile variable: the axis that it cuts, or both with one size."""
 
 
-@dataclass(frozen=True)
-class Case:
+class Case(NamedTuple):
     schedule_result: int
     number: int
     cuts: tuple[Cut, ...]  # in the order in which they are solved
@@ -51,7 +49,7 @@ def all_cases(problem: SolverProblem) -> tuple[Case, ...]:
         return (by_rows,)
     if problem.transposed:
         return (Case(0, 0, ("both",)),)
-    return by_rows, replace(by_cols, number=1)
+    return by_rows, Case(0, 1, ("cols",), fixed_rows=1)
 
 
 def _reduction_cases(problem: SolverProblem, reduced: Axis) -> tuple[Case, ...]:
@@ -62,8 +60,8 @@ def _reduction_cases(problem: SolverProblem, reduced: Axis) -> tuple[Case, ...]:
     on_one_core = Case(0, 0, (reduced, kept))
     if not problem.may_spread:
         return (on_one_core,)
-    spread = replace(on_one_core, schedule_result=SPREAD_RESULT)
-    return on_one_core, spread, replace(spread, cuts=(kept, reduced), r_variant=True)
+    spread = Case(SPREAD_RESULT, 0, (reduced, kept))
+    return on_one_core, spread, Case(SPREAD_RESULT, 0, (kept, reduced), r_variant=True)
 
 
 def hashed_settings(config: AutoFuseConfig, op_name: str) -> dict[str, int | str]:

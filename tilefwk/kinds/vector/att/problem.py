@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from tilefwk.base.arithmetic import Numbers
 
@@ -12,8 +12,7 @@ RESERVED_UB_BYTES = 256  # the vendor's entry points keep this much of the UB ba
 SPREAD_RESULT = 1  # the schedule result in which cores share a reduced axis
 
 
-@dataclass(frozen=True)
-class Transfer:
+class Transfer(NamedTuple):
     """A load or a store. A broadcast input, or a reduced output, does not span that axis."""
 
     dtype: str
@@ -22,8 +21,7 @@ class Transfer:
     row_pitch: int | None = None  # elements from row to row in global memory; None: dense
 
 
-@dataclass(frozen=True)
-class Instruction:
+class Instruction(NamedTuple):
     """One vector instruction on a tile, or on its reduced result if it lacks an axis.
 
     `name` is one of `INSTRUCTIONS`, such as Add, Muls, Exp, Cast or ReduceSum. `Max` and `Min`
@@ -68,8 +66,7 @@ class SolverProblem:
         return self.batch * (self.cols if self.reduced_axis == "rows" else self.rows)
 
 
-@dataclass(frozen=True)
-class Solution:
+class Solution(NamedTuple):
     """Cores take `tiles_per_core` tiles each, in order, and the last core takes the rest.
 
     A reduced axis that is not spread is looped over inside a tile: only the other axis counts.

@@ -132,10 +132,11 @@ def _as_one_tile(models: list[CaseModel], config: AutoFuseConfig) -> Solution | 
     return None
 
 
+@lru_cache(maxsize=4096)  # a workload's kernels, each solved under many thresholds
 def _feasible_models(
     problem: SolverProblem, chip: Chip, cases: tuple[Case, ...]
 ) -> list[CaseModel]:
-    models = [model for model in _models(problem, chip) if model.case in cases]
+    models = [CaseModel(problem, case, chip) for case in cases]
     if feasible := [model for model in models if model.feasible]:
         return feasible
     needed = min(model.ub_bytes(model.smallest) for model in models)
@@ -144,11 +145,6 @@ def _feasible_models(
         f"the smallest tile needs {needed:,} bytes of UB, and {models[0].ub_limit:,} are free",
         "force another tiling case, or none" if forced else "split the op into smaller ones",
     )
-
-
-@lru_cache(maxsize=512)  # a workload's kernels, each solved under many thresholds
-def _models(problem: SolverProblem, chip: Chip) -> list[CaseModel]:
-    return [CaseModel(problem, case, chip) for case in all_cases(problem)]
 
 
 def _solution(model: CaseModel, point: Point) -> Solution:
