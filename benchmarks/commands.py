@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from benchmarks.comparing import SOC, Row, duration, in_turn, ratio
 from benchmarks.kernels import distinct_kernels
 from benchmarks.processes import P01, TILEFWK, Finished, first_tune, run, write_workload
-from tilefwk.flows.login import new_login
+from tilefwk.flows.address import new_login
 from tilefwk.flows.server import listening, starting_server
 from tilefwk.storage.database import WAIT_SECONDS, Database
 

@@ -16,7 +16,7 @@ from benchmarks.comparing import SOC, Row, duration
 from benchmarks.kernels import distinct_kernels
 from benchmarks.processes import TILEFWK, Finished, first_tune, run, write_workload
 from benchmarks.scaling import write_rows
-from tilefwk.flows.login import new_login
+from tilefwk.flows.address import new_login
 from tilefwk.flows.server import listening, starting_server
 from tilefwk.workload.server.traffic import chat_requests
 

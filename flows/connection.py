@@ -12,11 +12,11 @@ from urllib.request import getproxies
 import httpx
 
 from tilefwk.base.errors import TilefwkError
-from tilefwk.flows.login import CLIENT_VARIABLE, new_login
+from tilefwk.flows.address import CLIENT_VARIABLE, new_login
 from tilefwk.flows.server import (
     ANSWER_SECONDS,
     LOOPBACK,
-    Server,
+    PrefectServer,
     listening,
     running_server,
     starting_server,
@@ -42,7 +42,9 @@ def connected() -> Iterator[None]:
         from prefect import flows, tasks  # noqa: F401 (slow, so while the server starts)
         from prefect.settings import temporary_settings
 
-        api_url, login = starting if isinstance(starting, Server) else starting.once_started()
+        api_url, login = (
+            starting if isinstance(starting, PrefectServer) else starting.once_started()
+        )
         settings: dict[Any, Any] = {"api.url": api_url}
         if login:
             settings |= {"api.auth_string": login, "api.key": None}

@@ -18,8 +18,7 @@ from filelock import FileLock
 
 from tilefwk.base.errors import TilefwkError
 from tilefwk.base.home import home_folder, home_write_errors
-from tilefwk.flows.address import service_api_url
-from tilefwk.flows.login import CLIENT_VARIABLE, SERVER_VARIABLE, service_login
+from tilefwk.flows.address import CLIENT_VARIABLE, SERVER_VARIABLE, service_api_url, service_login
 from tilefwk.flows.supervision import Process, python_module, supervised
 
 LOOPBACK = "127.0.0.1"
@@ -46,7 +45,7 @@ _PRIVATE_SETTINGS = {  # it lasts for one command, and only records it
 }
 
 
-class Server(NamedTuple):
+class PrefectServer(NamedTuple):
     api_url: str
     login: str | None  # None for a user's own server, whose login Prefect's settings hold
 
@@ -60,11 +59,11 @@ class Server(NamedTuple):
 
 @dataclass(frozen=True)
 class StartingServer:
-    server: Server
+    server: PrefectServer
     process: Process
     on_started: Callable[[], object]
 
-    def once_started(self) -> Server:
+    def once_started(self) -> PrefectServer:
         wait_for_answer(f"{self.server.api_url}/health", self.process, "server")
         self.on_started()
         return self.server
@@ -84,15 +83,15 @@ def child_environment() -> dict[str, str]:
     return kept | {"PREFECT_HOME": str(prefect_home()), "PREFECT_LOGGING_LEVEL": "WARNING"}
 
 
-def running_server() -> Server | None:
+def running_server() -> PrefectServer | None:
     """Find the server in PREFECT_API_URL, else that of `tilefwk serve` if we know its login."""
     chosen, served = os.environ.get("PREFECT_API_URL"), service_api_url()
     if chosen and chosen.rstrip("/") != served:
-        return Server(chosen, None)
+        return PrefectServer(chosen, None)
     login = service_login()
     if served and login and _answers(f"{served}/hello", login):
-        return Server(served, login)
-    return Server(chosen, None) if chosen else None
+        return PrefectServer(served, login)
+    return PrefectServer(chosen, None) if chosen else None
 
 
 @contextmanager
@@ -108,7 +107,7 @@ def starting_server(
     environment[SERVER_VARIABLE] = login
     environment.pop("TILEFWK_DB", None)
     with ExitStack() as running, ExitStack() as starting:
-        server = Server(f"http://{LOOPBACK}:{listener.getsockname()[1]}/api", login)
+        server = PrefectServer(f"http://{LOOPBACK}:{listener.getsockname()[1]}/api", login)
         with listener, home_write_errors():
             prefect_home().mkdir(parents=True, exist_ok=True)
             must_migrate = starting.enter_context(_migration())

@@ -9,8 +9,7 @@ from typing import NoReturn
 
 from tilefwk.base.errors import TilefwkError
 from tilefwk.base.home import database_url, held_alone, home_folder
-from tilefwk.flows.address import announced
-from tilefwk.flows.login import lasting_login
+from tilefwk.flows.address import announced, lasting_login
 from tilefwk.flows.server import (
     LOOPBACK,
     child_environment,

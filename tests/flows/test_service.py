@@ -20,7 +20,7 @@ from support.cli import MATMUL, run, run_json, write_ops
 from support.postgres import PASSWORD, free_port, new_database
 from support.processes import assert_strangers_are_refused, followed, listening_ports, wait_until
 from support.tunes import is_searching, matmuls, newest_run, winners, winners_here
-from tilefwk.flows.login import lasting_login, login_file, service_login
+from tilefwk.flows.address import lasting_login, login_file, service_login
 from tilefwk.flows.schedule_status import schedule_statuses
 from tilefwk.schedules.definitions import (
     MissesJob,

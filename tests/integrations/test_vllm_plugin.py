@@ -156,7 +156,7 @@ def test_one_rank_that_disagrees_keeps_the_order_off(serve, caplog, reply, reaso
 
 @pytest.mark.parametrize("runner", [OlderRunner, NewerRunner])
 @pytest.mark.parametrize(
-    "broken", [(stream, "reorder"), (writer.Writer, "note_saving"), (recorder.Step, "of")]
+    "broken", [(stream, "reorder"), (writer.Writer, "note_saving"), (recorder.RecordedStep, "of")]
 )
 def test_an_error_of_ours_stops_no_step_and_parts_no_ranks(
     serve, monkeypatch, caplog, runner, broken
@@ -213,7 +213,7 @@ def test_rows_and_memory_are_bounded_over_years(monkeypatch):
     monkeypatch.setattr(recordings, "MOST_PERIODS", 40)
     for number in range(300):
         clock.now += 50_000
-        own._steps.append(recorder.Step(clock.now, 1e4, False, "NONE", *[8] * 5, 0, 0))
+        own._steps.append(recorder.RecordedStep(clock.now, 1e4, False, "NONE", *[8] * 5, 0, 0))
         own._drawn.append(recordings.Sample("decodes", random.random(), clock.now, [[1], [9], []]))
         own.gather()
         assert len(own._periods) <= 41
@@ -276,7 +276,7 @@ def short_trials(monkeypatch):
 
 
 def test_a_trials_other_arm_has_vllms_own_order(serve):
-    core, arms, next_arm = tried(serve), [], trial.Trial.next_arm
+    core, arms, next_arm = tried(serve), [], trial.OrderTrial.next_arm
     core._tilefwk._auto.next_arm()
     own = core._tilefwk._auto.trial
     own.next_arm = lambda: arms.append(next_arm(own)) or arms[-1]
@@ -326,11 +326,11 @@ def test_steps_that_drift_give_few_false_winners(monkeypatch):
     monkeypatch.setattr(trial, "PAIRS", 12)
     draw, winners = random.Random(0), 0
     for _ in range(600):
-        own, verdict, drift = trial.Trial(), None, 0.0
+        own, verdict, drift = trial.OrderTrial(), None, 0.0
         own._seed = draw.getrandbits(64)
         while not verdict:
             drift = 0.95 * drift + draw.gauss(0, 500)
-            step = recorder.Step(0, 2e4 + drift, False, "NONE", *[16] * 5, 0, 0)
+            step = recorder.RecordedStep(0, 2e4 + drift, False, "NONE", *[16] * 5, 0, 0)
             verdict = own.note_step(step, own.next_arm(), 0)
         winners += verdict.is_confirmed
     assert winners <= 0.05 * 600
@@ -338,7 +338,7 @@ def test_steps_that_drift_give_few_false_winners(monkeypatch):
 
 def test_engines_that_step_together_share_their_coins():
     core = Fields(current_wave=3, step_counter=0)
-    one, other = (trial.Trial(engine._shared_clock(core)) for _ in range(2))
+    one, other = (trial.OrderTrial(engine._shared_clock(core)) for _ in range(2))
     for core.step_counter in range(640):
         arm = one.next_arm()
         assert core.step_counter % 3 or other.next_arm() == arm  # it has idle steps between

@@ -9,7 +9,7 @@ from typing_extensions import Unpack
 
 from tilefwk.base.errors import InputError
 from tilefwk.cli import options
-from tilefwk.cli.keywords import takes_flags
+from tilefwk.cli.options import takes_flags
 from tilefwk.cli.output import print_json, show
 from tilefwk.cli.request import Request
 from tilefwk.workload.options import InputOptions

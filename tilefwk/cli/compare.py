@@ -10,7 +10,7 @@ from typing_extensions import Unpack
 
 from tilefwk.base.errors import InputError, RegressionError
 from tilefwk.cli import options
-from tilefwk.cli.keywords import takes_flags
+from tilefwk.cli.options import takes_flags
 from tilefwk.cli.output import print_json, show
 from tilefwk.workload.options import InputOptions
 

@@ -11,7 +11,7 @@ import typer
 from typing_extensions import Unpack
 
 from tilefwk.cli import options
-from tilefwk.cli.keywords import takes_flags
+from tilefwk.cli.options import takes_flags
 from tilefwk.cli.output import print_json, show, write_file
 from tilefwk.cli.request import Request
 from tilefwk.workload.options import InputOptions
@@ -99,8 +99,7 @@ def _one_kernel(
     chosen: "Listed", configs: tuple["ConfigResult", ...]
 ) -> tuple[dict[str, Any], Iterable["RenderableType"]]:
     """Explain one kernel as JSON, and for the terminal."""
-    from tilefwk.report.composite_explanation import explain_graph
-    from tilefwk.report.explanation import explain_kernel
+    from tilefwk.report.explanation import explain_graph, explain_kernel
     from tilefwk.report.explanation_view import graph_view, kernel_view
     from tilefwk.report.text import printable, tiling_text
 

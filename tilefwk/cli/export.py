@@ -12,7 +12,7 @@ from typing_extensions import Unpack
 
 from tilefwk.base.errors import InputError, MissError, suggest
 from tilefwk.cli import options
-from tilefwk.cli.keywords import takes_flags
+from tilefwk.cli.options import takes_flags
 from tilefwk.cli.output import write_file
 from tilefwk.cli.request import Request
 from tilefwk.workload.options import InputOptions

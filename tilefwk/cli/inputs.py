@@ -13,7 +13,7 @@ from typing_extensions import Unpack
 from tilefwk.base.commands import command_line
 from tilefwk.base.errors import InputError
 from tilefwk.cli import options
-from tilefwk.cli.keywords import takes_flags
+from tilefwk.cli.options import takes_flags
 from tilefwk.cli.output import print_json, show
 from tilefwk.workload.options import InputOptions
 

@@ -7,7 +7,7 @@ import typer
 from typing_extensions import Unpack
 
 from tilefwk.cli import options
-from tilefwk.cli.keywords import takes_flags
+from tilefwk.cli.options import takes_flags
 from tilefwk.cli.output import write_file
 from tilefwk.cli.request import Request
 from tilefwk.workload.options import InputOptions

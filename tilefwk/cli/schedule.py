@@ -10,8 +10,7 @@ import typer
 
 from tilefwk.base.errors import InputError, NotInstalledError, TilefwkError, suggest
 from tilefwk.cli import options
-from tilefwk.cli.keywords import takes_flags
-from tilefwk.cli.options import described
+from tilefwk.cli.options import described, takes_flags
 from tilefwk.cli.output import moment_text, print_json, show
 from tilefwk.tuning.options import MeasureOptions, SearchOptions, picked
 from tilefwk.tuning.server.options import ServerOptions

@@ -31,7 +31,7 @@ def serve(prefect_port: Port = _PREFECT_PORT, dashboard_port: Port = DEFAULT_POR
 
 
 def _print_addresses(prefect_url: str, dashboard_url: str) -> None:
-    from tilefwk.flows.login import SERVER_VARIABLE, login_file
+    from tilefwk.flows.address import SERVER_VARIABLE, login_file
 
     where = f"${SERVER_VARIABLE}" if os.environ.get(SERVER_VARIABLE) else login_file()
     print(f"Prefect asks for the login in {where}. Ctrl-C stops everything.", file=sys.stderr)

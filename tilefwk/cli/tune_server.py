@@ -12,7 +12,7 @@ from tilefwk.base.commands import command_line
 from tilefwk.base.errors import InputError
 from tilefwk.base.files import output_file
 from tilefwk.cli import options
-from tilefwk.cli.keywords import takes_flags
+from tilefwk.cli.options import takes_flags
 from tilefwk.cli.output import print_json, show
 from tilefwk.tuning.server.options import ServerOptions
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from tilefwk.cli import options
 from tilefwk.cli.examples import EXAMPLES
-from tilefwk.cli.keywords import takes_flags
+from tilefwk.cli.options import takes_flags
 from tilefwk.cli.output import progress_bar
 from tilefwk.cli.request import Request
 from tilefwk.cli.serving import print_report

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from fastapi import Response
 
-from tilefwk.report.stored_results import Row
+from tilefwk.report.stored_results import ResultRow
 from tilefwk.report.table import FLAT_NAMES, flat_row
 from tilefwk.report.text import inert_cell
 from tilefwk.storage.browsing import Listing, Page
@@ -16,7 +16,7 @@ _PAGE_ROWS = 20_000  # each page sorts the table anew, so they are large
 
 
 def csv_download(
-    name: str, read: Callable[[Listing], Page[Row]], listing: Listing, origins: Sequence[str]
+    name: str, read: Callable[[Listing], Page[ResultRow]], listing: Listing, origins: Sequence[str]
 ) -> Response:
     """Write every row that matches the listing's search, in its order, with these origins."""
     text = io.StringIO()

@@ -8,7 +8,7 @@ from tilefwk.dashboard.inputs import EntryListing, ResultListing, Run, RunListin
 from tilefwk.dashboard.overview import read_overview
 from tilefwk.dashboard.recordings import server_fields, server_rows
 from tilefwk.dashboard.runs import run_fields, run_rows, tunes_of
-from tilefwk.report.stored_results import Row, entry_rows, result_rows
+from tilefwk.report.stored_results import ResultRow, entry_rows, result_rows
 from tilefwk.storage.browsing import Fields, Page
 
 router = APIRouter(prefix="/api")
@@ -59,5 +59,5 @@ def kernel(kernel: inputs.StoredKernel) -> Fields:
     return kernel.to_json()
 
 
-def _as_json(page: Page[Row]) -> Page[Fields]:
+def _as_json(page: Page[ResultRow]) -> Page[Fields]:
     return Page([row.to_json() for row in page.rows], page.total)

@@ -18,7 +18,7 @@ from tilefwk.report.explanation import Explanation, explain_kernel
 from tilefwk.report.stored_results import (
     ABSENT,
     DAMAGED,
-    Row,
+    ResultRow,
     entry_rows_of,
     held_to_devices,
     reported_rows,
@@ -46,8 +46,10 @@ class KernelPage:
     origin: Fields  # its entry's state and columns, and the run that reported the result
     runs: list[int]
     searches: list[SearchRecord]
-    graphs: list[Row]  # that call it
-    measured: list[Row]  # the entries that lookups serve in its place, under their toolchain tags
+    graphs: list[ResultRow]  # that call it
+    measured: list[
+        ResultRow
+    ]  # the entries that lookups serve in its place, under their toolchain tags
     commands: dict[str, str] = field(default_factory=dict)  # by what they are for
     damage: str | None = None
     op: Fields = field(default_factory=dict)
@@ -58,17 +60,20 @@ class KernelPage:
     landscape: Landscape | None = None
 
     @property
-    def children(self) -> list[Row]:
+    def children(self) -> list[ResultRow]:
         leaves = self.result.leaves if self.result.children else []
         run = {"run_id": self.origin.get("run_id")}
-        return [Row(each, run) for each in sorted(leaves, key=lambda each: -each.saved_us)]
+        return [ResultRow(each, run) for each in sorted(leaves, key=lambda each: -each.saved_us)]
 
     def to_json(self) -> Fields:
         lists = {name: getattr(self, name) for name in ("graphs", "measured", "children")}
         return (
             asdict(self)
             | {name: [row.to_json() for row in rows] for name, rows in lists.items()}
-            | {"result": self.result.to_json(), "row": Row(self.result, self.origin).to_json()}
+            | {
+                "result": self.result.to_json(),
+                "row": ResultRow(self.result, self.origin).to_json(),
+            }
             | {"explanation": self.explanation and self.explanation.to_json()}
         )
 
@@ -80,11 +85,11 @@ def read_kernel(database: Database, function_hash: str, run_id: int | None) -> K
     if not entry_row:
         if not reported:
             return None
-        row = Row(reported.result, reported.origin | {"state": ABSENT})
+        row = ResultRow(reported.result, reported.origin | {"state": ABSENT})
     elif reported and run_id is not None:
         (result,) = held_to_devices(database, [reported.result])
         result = replace(result, other_names=entry_row.result.other_names)
-        row = Row(result, entry_row.origin | reported.origin)
+        row = ResultRow(result, entry_row.origin | reported.origin)
     else:
         row = entry_row
     alike = same_problem(database, [function_hash]).get(function_hash, [function_hash])

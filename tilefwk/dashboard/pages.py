@@ -120,7 +120,7 @@ def kernel(request: Request, kernel: inputs.StoredKernel) -> Response:
     return render(request, "kernel.html", kernel=kernel, figures=figures)
 
 
-def _heaviest_chart(rows: list[stored_results.Row]) -> Fields | None:
+def _heaviest_chart(rows: list[stored_results.ResultRow]) -> Fields | None:
     """Chart the heaviest kernel and those of its timing, since the two timings share no axis."""
     kernels = [row.result for row in rows if not row.result.children]
     kernels.sort(key=lambda each: -each.total_us)

@@ -9,8 +9,8 @@ from tilefwk.cache.entry import Entry
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.report.text import printable
 from tilefwk.serving.plans.keys import whole_op
-from tilefwk.serving.plans.miss_reasons import Reason
 from tilefwk.storage.searches import SearchRecord
+from tilefwk.upkeep.why import Reason
 
 _LONGEST_VALUE = 200  # characters; `--json` has the whole
 

@@ -7,6 +7,8 @@ from typing import Any
 from tilefwk.cache.key import MEASURED
 from tilefwk.report.anatomy import Anatomy, anatomy_of
 from tilefwk.report.configs import ConfigResult
+from tilefwk.report.listing import Listed
+from tilefwk.serving.plans.composite import CompositePlan
 from tilefwk.serving.plans.gains import TIE_RATIO, gain_of
 from tilefwk.serving.plans.kernel import KernelPlan
 from tilefwk.serving.plans.results import KernelResult
@@ -169,3 +171,39 @@ def _limit(bottleneck: str, chosen: Anatomy, bound_us: float) -> str:
 
 def _meaning(cost: str) -> str:
     return _MEANINGS.get(cost, f"the {cost} pipe")
+
+
+@dataclass(frozen=True)
+class ScheduledTask:
+    waits_for: tuple[int, ...]  # earlier tasks
+    start_us: float
+    end_us: float
+
+
+@dataclass(frozen=True)
+class GraphExplanation:
+    result: KernelResult  # its `default_us` is of the fused kernels at their default tilings
+    children: tuple[KernelResult, ...]  # one for each task
+    schedule: tuple[ScheduledTask, ...]  # one for each child
+
+    @property
+    def unfused_us(self) -> float:
+        """A kernel for each node, at default tilings."""
+        return self.result.references_us.get("unfused", self.result.default_us)
+
+    def to_json(self) -> dict[str, Any]:
+        return self.result.to_json() | {
+            "unfused_us": self.unfused_us,
+            "children": [each.to_json() for each in self.children],
+            "schedule": list(map(asdict, self.schedule)),
+        }
+
+
+def explain_graph(listed: Listed, plan: CompositePlan) -> GraphExplanation:
+    schedule = plan.schedule
+    tasks = zip(plan.composition.dependencies, schedule.start_us, schedule.end_us, strict=True)
+    return GraphExplanation(
+        listed.result,
+        tuple(each.result for each in listed.children),
+        tuple(ScheduledTask(*task) for task in tasks),
+    )

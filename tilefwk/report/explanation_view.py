@@ -7,9 +7,8 @@ from rich.console import RenderableType
 from rich.table import Table
 
 from tilefwk.report.anatomy import Anatomy, BufferUse
-from tilefwk.report.composite_explanation import GraphExplanation
 from tilefwk.report.configs import configs_table
-from tilefwk.report.explanation import Explanation
+from tilefwk.report.explanation import Explanation, GraphExplanation
 from tilefwk.report.pins import IllegalPin
 from tilefwk.report.table import kernel_table, terminal_columns
 from tilefwk.report.text import (

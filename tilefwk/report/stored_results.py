@@ -26,7 +26,7 @@ DAMAGED, ABSENT = "damaged", "absent"
 
 
 @dataclass(frozen=True)
-class Row:
+class ResultRow:
     result: KernelResult
     origin: Fields = field(default_factory=dict)  # its run and file, or its entry's own columns
 
@@ -34,12 +34,12 @@ class Row:
         return self.result.to_json() | self.origin
 
 
-def result_rows(database: Database, runs: Sequence[RunRecord], listing: Listing) -> Page[Row]:
+def result_rows(database: Database, runs: Sequence[RunRecord], listing: Listing) -> Page[ResultRow]:
     """Read a page of the kernels of some runs."""
     inputs = {run.id: run.input for run in runs}
     page = browsing.result_page(database, list(inputs), listing)
     rows = [
-        Row(result, {"run_id": row["run_id"], "input": inputs[row["run_id"]]})
+        ResultRow(result, {"run_id": row["run_id"], "input": inputs[row["run_id"]]})
         for row, result in zip(page.rows, _results(database, page.rows), strict=True)
     ]
     return Page(rows, page.total)
@@ -53,13 +53,13 @@ def _results(database: Database, rows: Sequence[Fields]) -> list[KernelResult]:
 
 def reported_rows(
     database: Database, hashes: Sequence[str], run_id: int | None = None
-) -> dict[str, Row]:
+) -> dict[str, ResultRow]:
     """Read what one run reported for each kernel, or else the newest run that has it."""
     rows = browsing.newest_results(database, hashes, run_id)
     places: dict[tuple[str, int], list[KernelResult]] = {}
     for row, result in zip(rows, _results(database, rows), strict=True):
         places.setdefault((row["hash"], row["run_id"]), []).append(result)
-    return {key: Row(_summed(own), {"run_id": run}) for (key, run), own in places.items()}
+    return {key: ResultRow(_summed(own), {"run_id": run}) for (key, run), own in places.items()}
 
 
 def _summed(results: Sequence[KernelResult]) -> KernelResult:
@@ -72,16 +72,16 @@ def _summed(results: Sequence[KernelResult]) -> KernelResult:
     return replace(whole, passed_on=whole.passed_on * share)
 
 
-def entry_rows(database: Database, listing: Listing) -> Page[Row]:
+def entry_rows(database: Database, listing: Listing) -> Page[ResultRow]:
     page = browsing.entry_page(database, listing)
     return Page(_described(database, page.rows), page.total)
 
 
-def entry_rows_of(database: Database, hashes: Sequence[str]) -> list[Row]:
+def entry_rows_of(database: Database, hashes: Sequence[str]) -> list[ResultRow]:
     return _described(database, browsing.entry_columns(database, hashes))
 
 
-def _described(database: Database, rows: list[Fields]) -> list[Row]:
+def _described(database: Database, rows: list[Fields]) -> list[ResultRow]:
     """Give each entry the result of its newest run: only a run knows counts and profiles."""
     hashes, states = [row["hash"] for row in rows], EntryStates(database)
     entries, alike = read_entries(database, hashes), browsing.same_problem(database, hashes)
@@ -101,9 +101,9 @@ def _described(database: Database, rows: list[Fields]) -> list[Row]:
             )
         others = set().union(*(names.get(each, ()) for each in alike.get(row["hash"], ())))
         named = replace(result, name=row["name"], other_names=tuple(sorted(others - {row["name"]})))
-        described.append(Row(replace(named, index=""), origin))
+        described.append(ResultRow(replace(named, index=""), origin))
     held = held_to_devices(database, [row.result for row in described])
-    return [Row(result, row.origin) for result, row in zip(held, described, strict=True)]
+    return [ResultRow(result, row.origin) for result, row in zip(held, described, strict=True)]
 
 
 def held_to_devices(database: Database, results: Sequence[KernelResult]) -> list[KernelResult]:

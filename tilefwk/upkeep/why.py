@@ -4,7 +4,7 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -15,12 +15,26 @@ from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import FunctionKey, canonical_json, timing_of
 from tilefwk.kinds.record import Op
 from tilefwk.serving.plans.keys import whole_op
-from tilefwk.serving.plans.miss_reasons import Difference, Reason
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_entries, read_same_problems
 from tilefwk.storage.inventory import Selection, list_entries
 
 _LOOKED_AT = 500  # of the family's entries, and of the kind's: the newest
+
+
+@dataclass(frozen=True)
+class Difference:
+    field: str
+    wanted: Any
+    stored: Any
+
+
+@dataclass(frozen=True)
+class Reason:
+    text: str
+    nearest_hash: str | None = None
+    nearest_name: str | None = None
+    differences: tuple[Difference, ...] = ()
 
 
 class _Setting(NamedTuple):

@@ -33,14 +33,16 @@ class BusiestPipe:
 
 
 @dataclass(frozen=True)
-class Phase:
+class ProfiledSteps:
     """One rank's rows in one kind of step."""
 
     name: str  # prefill or decode; empty where the rows do not tell
     steps: int  # 0 for the rows that are not known to be whole steps
     counts: tuple[int, ...]  # for each of the rank's groups, as are the times
     totals_us: tuple[float, ...]
-    by_batch: dict[str, "Phase"] = field(default_factory=dict)  # its steps, by their batch's size
+    by_batch: dict[str, "ProfiledSteps"] = field(
+        default_factory=dict
+    )  # its steps, by their batch's size
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Rank:
     rank: int
     wall_clock: WallClock | None
     waiting_us: float  # its time in each collective above the least of any rank, summed
-    phases: tuple[Phase, ...]
+    phases: tuple[ProfiledSteps, ...]
     groups: tuple[RowGroup, ...] = field(compare=False, repr=False)
 
     @property

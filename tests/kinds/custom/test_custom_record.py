@@ -13,7 +13,7 @@ from support.devices import CUSTOM, SOC, workload_of
 from tilefwk import InputError
 from tilefwk.base.hardware import find_chip
 from tilefwk.cache.fingerprint import fingerprint
-from tilefwk.kinds.custom.rules import Rule
+from tilefwk.kinds.custom.record import Rule
 from tilefwk.kinds.target import Target
 from tilefwk.serving.plans.keys import function_key
 from tilefwk.workload import write_workload

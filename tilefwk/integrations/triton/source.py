@@ -20,7 +20,7 @@ from tilefwk.cache.key import canonical_json, digest
 
 
 @dataclass(frozen=True)
-class Function:
+class SourceFunction:
     name: str
     text: str  # from `def` on, so neither its place in the file nor its decorators count
     names: dict[str, str] = field(default_factory=dict)
@@ -31,7 +31,7 @@ class Sources:
     """Collects jitted functions, each once, in the order in which they are met."""
 
     def __init__(self) -> None:
-        self.functions: list[Function] = []
+        self.functions: list[SourceFunction] = []
         self._numbers: dict[FunctionType, int] = {}
 
     def expression(self, value: Any) -> str:
@@ -65,7 +65,7 @@ class Sources:
         assert function is not None
         if function not in self._numbers:
             self._numbers[function] = len(self.functions)
-            self.functions.append(own := Function(function.__name__, source_text(jitted)))
+            self.functions.append(own := SourceFunction(function.__name__, source_text(jitted)))
             for name, value in outer_values(jitted).items():
                 own.names[name] = self.expression(value)
         return self._numbers[function]

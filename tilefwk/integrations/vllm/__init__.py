@@ -4,47 +4,22 @@ vLLM calls `register` in every process, so nothing heavy is imported unless a va
 `engine.py` wraps the scheduler, and `ranks.py` is all that runs in a worker.
 """
 
-import logging
-import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
-log = logging.getLogger("vllm.tilefwk")  # under vLLM's name, so that its settings show our lines
+from tilefwk.integrations.vllm.wishes import Wishes, give_up, read_wishes
 
 _ENGINE_CORE = "vllm.v1.engine.core"
-_ON, _OFF = ("1", "true", "yes", "on"), ("", "0", "false", "no", "off")
-
-
-class Wishes(NamedTuple):
-    records: bool
-    order: Literal["", "always", "auto"]
 
 
 def register() -> None:
-    order = _variable("TILEFWK_ORDER", "auto")
-    records = order == "auto" or bool(_variable("TILEFWK_RECORD"))
-    wishes = Wishes(records, "auto" if order == "auto" else "always" if order else "")
-    if any(wishes):
+    if any(wishes := read_wishes()):
         _once_imported(_ENGINE_CORE, partial(_wrap_engine_core, wishes))
-
-
-def give_up(error: Exception) -> None:
-    reason = " ".join(str(error).split())
-    log.warning("tilefwk neither records nor orders: %s: %s", type(error).__name__, reason)
-
-
-def _variable(name: str, *further: str) -> str:
-    """Gives the variable's value if it switches something on."""
-    value = os.environ.get(name, "").strip().lower()
-    if value not in (*_ON, *_OFF, *further):
-        choices = " or ".join(["1", *further])
-        log.warning("tilefwk ignores %s=%.40s; set it to %s", name, value, choices)
-    return value if value in (*_ON, *further) else ""
 
 
 def _wrap_engine_core(wishes: Wishes, module: ModuleType) -> None:

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from tilefwk.integrations.vllm import Wishes, give_up, log
 from tilefwk.integrations.vllm.ranks import ORDER_ATTRIBUTE, enrol_all
-from tilefwk.integrations.vllm.recorder import Recorder, Step
+from tilefwk.integrations.vllm.recorder import RecordedStep, Recorder
 from tilefwk.integrations.vllm.settings import draft_tokens, recorded_server, served_attention
 from tilefwk.integrations.vllm.trial import Arm, AutoOrder
+from tilefwk.integrations.vllm.wishes import Wishes, give_up, log
 from tilefwk.integrations.vllm.writer import Writer
 from tilefwk.kinds.attention.order.reach import ServedAttention
 from tilefwk.kinds.attention.order.stream import Lineup, OrderStream, Stage
@@ -149,7 +149,7 @@ class Engine:
         # With steps in flight behind one another, a step's time starts at the last one's result.
         time_us = (now - max(flight.scheduled_at, self._last_result_at)) * 1e6
         self._last_result_at = now
-        step = Step.of(output, result, time_us, self._decode_q, recorder.server.settings)
+        step = RecordedStep.of(output, result, time_us, self._decode_q, recorder.server.settings)
         if self._auto:
             self._auto.note_step(step, flight.arm, flight.own_us)
         recorder.note_step(step, output, flight.stock or result.req_ids, flight.ours)

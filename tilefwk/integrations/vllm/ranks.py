@@ -10,7 +10,7 @@ from functools import wraps
 from importlib.metadata import distributions
 from typing import Any
 
-from tilefwk.integrations.vllm import log
+from tilefwk.integrations.vllm.wishes import log
 
 # An attribute of a step's cached requests, which a runner passes on when it rebuilds the step.
 ORDER_ATTRIBUTE = "tilefwk_order"

@@ -34,7 +34,7 @@ from tilefwk.storage.recordings import (
 MOST_WAITING = 20_000  # steps, samples or running requests; the background takes them each second
 
 
-class Step(NamedTuple):
+class RecordedStep(NamedTuple):
     ended_at: float
     time_us: float
     has_prefill: bool
@@ -84,7 +84,7 @@ class Recorder:
     def __init__(self, server: RecordedServer) -> None:
         self.server = server
         self._random = random.Random().random  # vLLM seeds the shared generator alike in each run
-        self._steps: deque[Step] = deque(maxlen=MOST_WAITING)
+        self._steps: deque[RecordedStep] = deque(maxlen=MOST_WAITING)
         self._drawn: deque[Sample] = deque(maxlen=MOST_WAITING)
         self._running: dict[str, tuple[float, Any]] = {}  # the sampled requests, with their draws
         self._highest = dict.fromkeys(SAMPLE_SIZES, 1.0)  # a higher draw has no place in a sample
@@ -108,7 +108,7 @@ class Recorder:
                     self._drawn.append(Sample(REQUESTS, draw, request.arrival_time, lengths))
 
     def note_step(
-        self, step: Step, output: Any, stock: Iterable[str], ours: list[str] | None
+        self, step: RecordedStep, output: Any, stock: Iterable[str], ours: list[str] | None
     ) -> None:
         """Takes a step, with its requests in vLLM's own order and, if there is one, in ours."""
         self._steps.append(step)
@@ -159,7 +159,7 @@ class Recorder:
         self._periods, self._samples = {}, []
 
 
-def _add(period: Period, step: Step) -> None:
+def _add(period: Period, step: RecordedStep) -> None:
     totals = period.classes[StepClass.of(step.requests, step.has_prefill, step.graph_mode)]
     totals.add_step(step.time_us)
     totals.requests += step.requests

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilefwk.base.arithmetic import Floats
-from tilefwk.integrations.vllm import log
-from tilefwk.integrations.vllm.recorder import Step
+from tilefwk.integrations.vllm.recorder import RecordedStep
+from tilefwk.integrations.vllm.wishes import log
 from tilefwk.storage.recordings import MOST_VERDICTS
-from tilefwk.workload.server.verdict import Traffic, Verdict, verdicts_of
+from tilefwk.workload.server.verdict import TrialTraffic, Verdict, verdicts_of
 
 BLOCK_STEPS = 16
 PAIRS = 200  # which find a gain of 1% where steps spread by 10%
@@ -72,18 +72,20 @@ class _TrafficSums:
     def __init__(self) -> None:
         self.steps = self.requests = self.keys = self.longest_keys = 0
 
-    def add(self, step: Step) -> None:
+    def add(self, step: RecordedStep) -> None:
         self.steps += 1
         self.requests += step.requests
         self.keys += step.keys
         self.longest_keys += step.longest_keys
 
-    def means(self) -> Traffic:
+    def means(self) -> TrialTraffic:
         steps = self.steps
-        return Traffic(self.requests / steps, self.keys / self.requests, self.longest_keys / steps)
+        return TrialTraffic(
+            self.requests / steps, self.keys / self.requests, self.longest_keys / steps
+        )
 
 
-class Trial:
+class OrderTrial:
     def __init__(self, clock: Callable[[], int] | None = None) -> None:
         """Engines that are given one clock draw the same coins."""
         self._clock, self._seed = clock, 0 if clock else random.Random().getrandbits(64)
@@ -101,7 +103,7 @@ class Trial:
             self._coin = random.Random(self._seed + self._pair).getrandbits(1)
         return Arm(self._pair, block % 2 == self._coin, age >= _BURN_IN_STEPS)
 
-    def note_step(self, step: Step, arm: Arm, own_us: float) -> Verdict | None:
+    def note_step(self, step: RecordedStep, arm: Arm, own_us: float) -> Verdict | None:
         """Takes a step's result, and gives the verdict after the last."""
         self._traffic.add(step)
         self._time_us += step.time_us
@@ -134,10 +136,10 @@ class AutoOrder:
         self.reached: list[Verdict] = []  # by this engine
         self._stored: Sequence[Verdict] | None = None  # until the store has been asked
         self._has_news = False
-        self._traffic: Traffic | None = None
+        self._traffic: TrialTraffic | None = None
         self._window = _TrafficSums()
         self._verdict: Verdict | None = None
-        self.trial: Trial | None = None
+        self.trial: OrderTrial | None = None
 
     @property
     def orders(self) -> bool:
@@ -154,7 +156,7 @@ class AutoOrder:
             self._decide()
         return self.trial.next_arm() if self.trial else None
 
-    def note_step(self, step: Step, arm: Arm | None, own_us: float) -> None:
+    def note_step(self, step: RecordedStep, arm: Arm | None, own_us: float) -> None:
         self._window.add(step)
         if arm and self.trial and (verdict := self.trial.note_step(step, arm, own_us)):
             self.reached = [*self.reached, verdict][-MOST_VERDICTS:]
@@ -173,4 +175,7 @@ class AutoOrder:
             log.info("tilefwk: %s", verdict.sentence)
         elif not verdict and not self.trial:
             log.info("tilefwk tries the order on about %d steps", PAIRS * 2 * BLOCK_STEPS)
-        self._verdict, self.trial = verdict, None if verdict else self.trial or Trial(self._clock)
+        self._verdict, self.trial = (
+            verdict,
+            None if verdict else self.trial or OrderTrial(self._clock),
+        )

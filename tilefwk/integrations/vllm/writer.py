@@ -9,9 +9,9 @@ from time import monotonic
 from tilefwk.autofuse import AutoFuseConfig
 from tilefwk.base.errors import StoreError
 from tilefwk.base.home import database_url
-from tilefwk.integrations.vllm import log
 from tilefwk.integrations.vllm.recorder import Recorder
 from tilefwk.integrations.vllm.trial import AutoOrder
+from tilefwk.integrations.vllm.wishes import log
 from tilefwk.kinds.attention.order.stream import OrderStream
 from tilefwk.serving.lookup import TilingCache
 from tilefwk.serving.targets import Setup

@@ -14,8 +14,7 @@ import numpy as np
 
 from tilefwk.base.errors import InputError
 from tilefwk.base.hardware import Chip
-from tilefwk.kinds.custom.record import CHIP_FIGURES, CustomOp
-from tilefwk.kinds.custom.rules import Rule
+from tilefwk.kinds.custom.record import CHIP_FIGURES, CustomOp, Rule
 from tilefwk.space import Candidates, Check, Parameter, Space, Tiling, as_tiling
 
 _NEAR_POINTS = 5_000  # tried around a point for a legal one, and then as many from anywhere

@@ -28,7 +28,7 @@ _SMALL_SLICE_BYTES, _SMALL_REDUCTION_BYTES = 2**20, 8 * 2**20  # A3 changes its 
 _BYTES_PER_US_PER_GBPS, _FLOPS_PER_US_PER_TFLOPS = 1e3, 1e6
 
 
-class Cost(NamedTuple):
+class FixedCost(NamedTuple):
     start_us: float
     work_us: float
     flops: float = 0.0  # those that the cubes must do
@@ -37,19 +37,19 @@ class Cost(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Row:
+class FixedRow:
     needs: str  # the names of the fields that must be given
     pipe: str  # what its time is spent on
-    cost: Callable[[Sizes, Chip, Constants], Cost]
+    cost: Callable[[Sizes, Chip, Constants], FixedCost]
     """Raises NoTimingsError for a chip on which nothing is known of the op."""
 
 
-def _sparse_attention(op: Sizes, chip: Chip, constants: Constants) -> Cost:
+def _sparse_attention(op: Sizes, chip: Chip, constants: Constants) -> FixedCost:
     """Time a kernel in which one cube core gathers all the keys of a token, for all heads."""
     width = op.head_dim or _LATENT_KEY
     token_us = constants["gather_key_us"] * op.chosen * width / _LATENT_KEY
     pairs = min(op.pairs, op.tokens * op.chosen) / 2  # early queries have fewer keys to choose from
-    return Cost(
+    return FixedCost(
         constants["attention_start_us"],
         ceil_div(op.tokens, chip.cube_cores) * token_us,
         2 * op.heads * pairs * (width + _LATENT_VALUE),
@@ -58,13 +58,13 @@ def _sparse_attention(op: Sizes, chip: Chip, constants: Constants) -> Cost:
     )
 
 
-def _indexer(op: Sizes, chip: Chip, constants: Constants) -> Cost:
+def _indexer(op: Sizes, chip: Chip, constants: Constants) -> FixedCost:
     width = op.head_dim or 128
     keys_bytes = op.batch * op.entries * width * op.value_bytes
     scores_us = constants["indexer_pair_cycles"] * op.pairs / (chip.cube_cores * chip.clock_mhz)
     is_timed = op.kv_len <= _TIMED_INDEXER_KEYS and op.batch <= _TIMED_INDEXER_REQUESTS
     reach = f"{_TIMED_INDEXER_KEYS:,} keys or {_TIMED_INDEXER_REQUESTS} requests"
-    return Cost(
+    return FixedCost(
         constants["indexer_start_us"],
         scores_us + hbm_us(chip, keys_bytes, constants["keys_hbm_share"]),
         2 * op.heads * width * op.pairs,
@@ -79,7 +79,7 @@ def _dense_us(flops: float, keys_bytes: float, chip: Chip, constants: Constants)
     return max(flops / (constants["product_tflops"] * _FLOPS_PER_US_PER_TFLOPS), reads_us)
 
 
-def _shared_kv_attention(op: Sizes, chip: Chip, constants: Constants) -> Cost:
+def _shared_kv_attention(op: Sizes, chip: Chip, constants: Constants) -> FixedCost:
     """Time DeepSeek-V4's attention to a window, and to chosen pooled entries or to all of them."""
     width = op.head_dim or _LATENT_VALUE
     window = min(op.window or _RUN_KEYS, op.kv_len)
@@ -97,58 +97,60 @@ def _shared_kv_attention(op: Sizes, chip: Chip, constants: Constants) -> Cost:
         guess = f"no timing has more than {_TIMED_POOLED_ENTRIES} pooled entries"
     keys = window + gathered + dense
     flops = key_flops * op.tokens * keys / 2
-    return Cost(constants["attention_start_us"], work_us, flops, key_bytes * keys, guess)
+    return FixedCost(constants["attention_start_us"], work_us, flops, key_bytes * keys, guess)
 
 
-def _block_sparse_attention(op: Sizes, chip: Chip, constants: Constants) -> Cost:
+def _block_sparse_attention(op: Sizes, chip: Chip, constants: Constants) -> FixedCost:
     flops = 4 * op.heads * op.head_dim * min(op.pairs, op.tokens * op.chosen)
     keys_bytes = 2 * op.batch * op.kv_heads * op.chosen * op.head_dim * op.value_bytes
     work_us = _dense_us(flops, keys_bytes, chip, constants)
-    return Cost(constants["attention_start_us"], work_us, flops, keys_bytes, "it was never timed")
+    return FixedCost(
+        constants["attention_start_us"], work_us, flops, keys_bytes, "it was never timed"
+    )
 
 
-def _compressor(op: Sizes, chip: Chip, constants: Constants) -> Cost:
+def _compressor(op: Sizes, chip: Chip, constants: Constants) -> FixedCost:
     width = op.head_dim * (2 if op.ratio == 4 else 1)  # groups of four overlap
     flops = 4 * op.tokens * op.hidden * width
     work_us = flops / (constants["product_tflops"] * _FLOPS_PER_US_PER_TFLOPS)
     moved_bytes = 2 * op.hidden * (2 * width + op.tokens)
-    return Cost(constants["compressor_start_us"], work_us, flops, moved_bytes)
+    return FixedCost(constants["compressor_start_us"], work_us, flops, moved_bytes)
 
 
-def _streams(name: str, op: Sizes, chip: Chip, constants: Constants) -> Cost:
+def _streams(name: str, op: Sizes, chip: Chip, constants: Constants) -> FixedCost:
     """Time the mixing of residual streams into one, or the spreading of one over them."""
     values = op.tokens * op.hidden * (op.heads or 4)
     moved_bytes = 2 * (values + op.tokens * op.hidden)
     start_us, value_us = constants[f"{name}_start_us"], constants[f"{name}_value_us"]
-    return Cost(start_us, value_us * values, hbm_bytes=moved_bytes)
+    return FixedCost(start_us, value_us * values, hbm_bytes=moved_bytes)
 
 
-def _recurrence(op: Sizes, chip: Chip, constants: Constants) -> Cost:
+def _recurrence(op: Sizes, chip: Chip, constants: Constants) -> FixedCost:
     """Time a kernel that reads each request's state, and writes one for each token."""
     state_bytes = op.heads * (op.head_dim or 128) ** 2 * _STATE_VALUE_BYTES
     requests = op.requests or op.tokens
     work_us = hbm_us(chip, (requests + op.tokens) * state_bytes, constants["state_hbm_share"])
     guess = "no step with drafts was timed" * (op.tokens > requests)
-    return Cost(constants["recurrent_start_us"], work_us, 0, requests * state_bytes, guess)
+    return FixedCost(constants["recurrent_start_us"], work_us, 0, requests * state_bytes, guess)
 
 
-def _chunked(share: float, op: Sizes, chip: Chip, constants: Constants) -> Cost:
+def _chunked(share: float, op: Sizes, chip: Chip, constants: Constants) -> FixedCost:
     """Time the chunked delta rule, or that `share` of it which is one of the 950's kernels."""
     width = op.head_dim or 128
     work_us = share * constants["chunk_head_us"] * op.tokens * op.heads * (width / 128) ** 2
     moved_bytes = share * 4 * op.tokens * width * (op.heads + op.kv_heads)
-    return Cost(constants["recurrent_start_us"], work_us, hbm_bytes=moved_bytes)
+    return FixedCost(constants["recurrent_start_us"], work_us, hbm_bytes=moved_bytes)
 
 
-def _chunked_from_host(op: Sizes, chip: Chip, constants: Constants) -> Cost:
+def _chunked_from_host(op: Sizes, chip: Chip, constants: Constants) -> FixedCost:
     return _chunked(1.0, op, chip, constants)._replace(start_us=constants["chunk_host_us"])
 
 
-def _convolution(op: Sizes, chip: Chip, constants: Constants) -> Cost:
+def _convolution(op: Sizes, chip: Chip, constants: Constants) -> FixedCost:
     values = op.tokens * op.hidden
     work_us = constants["convolution_value_us"] * values
     guess = "only a prefill was timed" * (op.tokens < _RUN_KEYS * op.batch)
-    return Cost(constants["convolution_start_us"], work_us, hbm_bytes=2 * values, guess=guess)
+    return FixedCost(constants["convolution_start_us"], work_us, hbm_bytes=2 * values, guess=guess)
 
 
 def expected_busy_experts(experts: int, topk: int, tokens: int) -> float:
@@ -165,7 +167,7 @@ def _most_busy_experts(op: Sizes) -> float:
     return min(local * chance + deviation * NormalDist().inv_cdf(ranks / (ranks + 1)), local)
 
 
-def _fused_experts(op: Sizes, chip: Chip, constants: Constants) -> Cost:
+def _fused_experts(op: Sizes, chip: Chip, constants: Constants) -> FixedCost:
     busy, weights = op.busy_experts or _most_busy_experts(op), 3 * op.hidden * op.inter
     moved_bytes, flops = max(busy, 1) * weights * op.value_bytes, 2 * op.tokens * op.topk * weights
     work_us = hbm_us(chip, moved_bytes, constants["experts_hbm_share"])
@@ -173,18 +175,18 @@ def _fused_experts(op: Sizes, chip: Chip, constants: Constants) -> Cost:
     if op.tokens > LONGEST_FUSED_TOKENS:
         work_us += flops / (constants["product_tflops"] * _FLOPS_PER_US_PER_TFLOPS)
         guess = f"no usable timing has more than {LONGEST_FUSED_TOKENS} tokens"
-    return Cost(constants["experts_start_us"], work_us, flops, moved_bytes, guess)
+    return FixedCost(constants["experts_start_us"], work_us, flops, moved_bytes, guess)
 
 
-def _dispatch(op: Sizes, chip: Chip, constants: Constants) -> Cost:
+def _dispatch(op: Sizes, chip: Chip, constants: Constants) -> FixedCost:
     if chip.family != "A3":
         raise NoTimingsError(f"no timing of it is published for the {chip.family}")
     work_us = constants["dispatch_value_us"] * op.tokens * op.hidden * op.topk
     guess = "its line goes through a few timings, and is not validated"
-    return Cost(constants["dispatch_start_us"], work_us, guess=guess)
+    return FixedCost(constants["dispatch_start_us"], work_us, guess=guess)
 
 
-def _collective(op: Sizes, chip: Chip, constants: Constants) -> Cost:
+def _collective(op: Sizes, chip: Chip, constants: Constants) -> FixedCost:
     if op.ranks > (most := _MOST_RANKS.get(chip.family, 0)):
         reach = f"more than {most} ranks of " * bool(most)
         raise NoTimingsError(f"no timing of it is published for {reach}the {chip.family}")
@@ -192,56 +194,62 @@ def _collective(op: Sizes, chip: Chip, constants: Constants) -> Cost:
     return (_over_mesh if chip.family == "A2" else _over_switch)(op, passes, constants)
 
 
-def _over_mesh(op: Sizes, passes: int, constants: Constants) -> Cost:
+def _over_mesh(op: Sizes, passes: int, constants: Constants) -> FixedCost:
     """Time a collective among cards of which each pair has a link of its own."""
     growth = op.ranks ** constants["mesh_growth"]
     rate = constants["mesh_link_gbps"] * _BYTES_PER_US_PER_GBPS
     work_us, floor_us = passes * op.buffer_bytes / (op.ranks * rate), constants["mesh_floor_us"]
     start_us = max(passes * constants["mesh_latency_us"] * growth, floor_us * growth - work_us)
-    return Cost(start_us, work_us)
+    return FixedCost(start_us, work_us)
 
 
-def _over_switch(op: Sizes, passes: int, constants: Constants) -> Cost:
+def _over_switch(op: Sizes, passes: int, constants: Constants) -> FixedCost:
     growth = op.ranks ** constants["switch_growth"]
     sent = passes * op.buffer_bytes * (op.ranks - 1) / op.ranks / _BYTES_PER_US_PER_GBPS
     if op.ranks == 2:
         sent /= constants["pair_share"]
     if op.op == "AllToAll":
-        return Cost(constants["exchange_latency_us"] * growth, sent / constants["exchange_gbps"])
+        return FixedCost(
+            constants["exchange_latency_us"] * growth, sent / constants["exchange_gbps"]
+        )
     if op.buffer_bytes < (_SMALL_REDUCTION_BYTES if passes == 2 else op.ranks * _SMALL_SLICE_BYTES):
-        return Cost(constants["switch_latency_us"] * growth, sent / constants["small_gbps"])
-    started = Cost(constants["large_start_us"], sent / constants["large_gbps"])
+        return FixedCost(constants["switch_latency_us"] * growth, sent / constants["small_gbps"])
+    started = FixedCost(constants["large_start_us"], sent / constants["large_gbps"])
     steady_us = sent / constants["steady_gbps"]
-    return started if started.start_us + started.work_us > steady_us else Cost(0.0, steady_us)
+    return started if started.start_us + started.work_us > steady_us else FixedCost(0.0, steady_us)
 
 
 _ROWS = {
-    "AllReduce AllGather ReduceScatter AllToAll": Row("ranks buffer_bytes", "link", _collective),
-    "MoeDistributeDispatchV2 MoeDistributeCombineV2": Row("tokens hidden topk", "link", _dispatch),
-    "DispatchFFNCombine DispatchFFNCombineBF16 DispatchFFNCombineW4A8": Row(
+    "AllReduce AllGather ReduceScatter AllToAll": FixedRow(
+        "ranks buffer_bytes", "link", _collective
+    ),
+    "MoeDistributeDispatchV2 MoeDistributeCombineV2": FixedRow(
+        "tokens hidden topk", "link", _dispatch
+    ),
+    "DispatchFFNCombine DispatchFFNCombineBF16 DispatchFFNCombineW4A8": FixedRow(
         "tokens hidden inter topk experts", "MTE2", _fused_experts
     ),
-    "SparseFlashAttention KvQuantSparseFlashAttention": Row(
+    "SparseFlashAttention KvQuantSparseFlashAttention": FixedRow(
         "tokens kv_len heads topk", "MTE2", _sparse_attention
     ),
     "LightningIndexer LightningIndexerQuant VllmQuantLightningIndexer "
-    "VllmAscendQuantLightningIndexerV2": Row("tokens kv_len heads", "cube", _indexer),
-    "SparseAttnSharedkv KvQuantSparseAttnSharedkv": Row(
+    "VllmAscendQuantLightningIndexerV2": FixedRow("tokens kv_len heads", "cube", _indexer),
+    "SparseAttnSharedkv KvQuantSparseAttnSharedkv": FixedRow(
         "tokens kv_len heads", "MTE2", _shared_kv_attention
     ),
-    "SparseAttentionScore": Row(
+    "SparseAttentionScore": FixedRow(
         "tokens kv_len heads kv_heads head_dim topk", "MTE2", _block_sparse_attention
     ),
-    "Compressor": Row("tokens hidden head_dim ratio", "cube", _compressor),
-    "HcPre": Row("tokens hidden", "vector", partial(_streams, "mix")),
-    "HcPost": Row("tokens hidden", "vector", partial(_streams, "spread")),
-    "RecurrentGatedDeltaRule": Row("tokens heads", "MTE2", _recurrence),
-    "ChunkGatedDeltaRuleFwd": Row("tokens heads", "cube", partial(_chunked, 1.0)),
-    "ChunkGatedDeltaRulePipeline": Row("tokens heads", "cube", _chunked_from_host),
+    "Compressor": FixedRow("tokens hidden head_dim ratio", "cube", _compressor),
+    "HcPre": FixedRow("tokens hidden", "vector", partial(_streams, "mix")),
+    "HcPost": FixedRow("tokens hidden", "vector", partial(_streams, "spread")),
+    "RecurrentGatedDeltaRule": FixedRow("tokens heads", "MTE2", _recurrence),
+    "ChunkGatedDeltaRuleFwd": FixedRow("tokens heads", "cube", partial(_chunked, 1.0)),
+    "ChunkGatedDeltaRulePipeline": FixedRow("tokens heads", "cube", _chunked_from_host),
     # The shares of the 950's three kernels are those of its one published timing.
-    "ChunkGatedDeltaRuleFwdPrepare": Row("tokens heads", "cube", partial(_chunked, 0.54)),
-    "ChunkFwdH": Row("tokens heads", "cube", partial(_chunked, 0.28)),
-    "ChunkFwdO": Row("tokens heads", "cube", partial(_chunked, 0.18)),
-    "CausalConv1d": Row("tokens hidden", "vector", _convolution),
+    "ChunkGatedDeltaRuleFwdPrepare": FixedRow("tokens heads", "cube", partial(_chunked, 0.54)),
+    "ChunkFwdH": FixedRow("tokens heads", "cube", partial(_chunked, 0.28)),
+    "ChunkFwdO": FixedRow("tokens heads", "cube", partial(_chunked, 0.18)),
+    "CausalConv1d": FixedRow("tokens hidden", "vector", _convolution),
 }
 TABLE = {name: row for names, row in _ROWS.items() for name in names.split()}

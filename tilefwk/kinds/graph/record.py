@@ -13,7 +13,7 @@ from tilefwk.autofuse.settings import FUSION_SETTINGS
 from tilefwk.base.errors import InputError
 from tilefwk.base.limits import MAX_GRAPH_NODES
 from tilefwk.kinds.graph.dataflow import Dataflow
-from tilefwk.kinds.graph.resolving import GraphInput, Name, Node, Resolved, resolve
+from tilefwk.kinds.graph.resolving import GraphInput, Name, ResolvedGraph, ResolvedNode, resolve
 from tilefwk.kinds.record import Op
 
 
@@ -21,7 +21,7 @@ class Graph(Op):
     kind: ClassVar[str] = "graph"
 
     inputs: dict[Name, GraphInput] = {}  # noqa: RUF012 (pydantic copies it)
-    nodes: tuple[Node, ...]
+    nodes: tuple[ResolvedNode, ...]
     outputs: tuple[Name, ...]
     operator: Annotated[str, Field(max_length=100)] = ""
     """The one stock operator that these steps stand for. AutoFuse then compiles none of them."""
@@ -50,7 +50,7 @@ class Graph(Op):
         return hash(json.dumps(self.identity()))
 
     @cached_property
-    def _resolved(self) -> Resolved:
+    def _resolved(self) -> ResolvedGraph:
         return resolve(self.inputs, self.nodes, self.outputs)
 
     @property

@@ -29,7 +29,7 @@ class GraphInput(BaseModel):
     dtype: Dtype
 
 
-class Node(BaseModel):
+class ResolvedNode(BaseModel):
     """Its other keys are the op's attributes. The input `name:1` is a node's second output."""
 
     model_config = ConfigDict(frozen=True, extra="allow", defer_build=True)
@@ -40,14 +40,14 @@ class Node(BaseModel):
 
 
 @dataclass(frozen=True)
-class Resolved:
+class ResolvedGraph:
     dataflow: Dataflow
     fields: dict[str, Any]  # the inputs, nodes and outputs, normalised and named by position
 
 
 def resolve(
-    inputs: Mapping[str, GraphInput], nodes: Sequence[Node], outputs: Sequence[str]
-) -> Resolved:
+    inputs: Mapping[str, GraphInput], nodes: Sequence[ResolvedNode], outputs: Sequence[str]
+) -> ResolvedGraph:
     names = _all_names(inputs, nodes)
     reads = {}
     for position, node in enumerate(nodes):
@@ -92,14 +92,16 @@ def resolve(
         "outputs": references(wanted),
     }
     computed = tuple(operations[name] for name in live if name in operations)
-    return Resolved(Dataflow(tuple(values[name, 0] for name in used), computed, results), fields)
+    return ResolvedGraph(
+        Dataflow(tuple(values[name, 0] for name in used), computed, results), fields
+    )
 
 
-def _place(position: int, node: Node) -> str:
+def _place(position: int, node: ResolvedNode) -> str:
     return f"nodes[{position}] ({node.name[:60]})"
 
 
-def _all_names(inputs: Collection[str], nodes: Sequence[Node]) -> dict[str, None]:
+def _all_names(inputs: Collection[str], nodes: Sequence[ResolvedNode]) -> dict[str, None]:
     names = dict.fromkeys(inputs)
     for position, node in enumerate(nodes):
         if node.name in names:
@@ -136,7 +138,9 @@ def _input_value(index: int, name: str, given: GraphInput) -> Value:
     return Value((GRAPH_INPUT, index), Tensor(given.shape, given.dtype))
 
 
-def _sorted_nodes(nodes: Sequence[Node], reads: Mapping[str, Sequence[_Source]]) -> list[int]:
+def _sorted_nodes(
+    nodes: Sequence[ResolvedNode], reads: Mapping[str, Sequence[_Source]]
+) -> list[int]:
     """Positions in the order given, as far as each node can follow those that it reads."""
     positions = {node.name: position for position, node in enumerate(nodes)}
     before = [

@@ -24,7 +24,7 @@ _ROUNDING_SHARE = 1e-6
 
 
 @dataclass(eq=False)
-class Cost:
+class KernelCost:
     """All launches of one kernel. Times are the profile's where there is one."""
 
     name: str
@@ -78,7 +78,7 @@ class Cost:
         )
 
 
-def costs_of(workload: Workload, served: Served) -> list[Cost]:
+def costs_of(workload: Workload, served: Served) -> list[KernelCost]:
     if profile := workload.profile:
         costs = [_profiled(rows, served, workload.chip) for rows in profile.launches.groups]
         if profile.wall_clock:
@@ -93,7 +93,7 @@ def costs_of(workload: Workload, served: Served) -> list[Cost]:
     ]
 
 
-def costs_elsewhere(workload: Workload, served: Served) -> list[Cost]:
+def costs_elsewhere(workload: Workload, served: Served) -> list[KernelCost]:
     """Return the kernels that only other ranks than the shown one run, each from one rank."""
     if not (profile := workload.profile):
         return []
@@ -123,12 +123,12 @@ def _own_times_us(launches: Launches) -> list[float]:
     return [float(each) for each in own_us]
 
 
-def _profiled(rows: RowGroup, served: Served, chip: Chip) -> Cost:
+def _profiled(rows: RowGroup, served: Served, chip: Chip) -> KernelCost:
     _, result = served.get(-1 if rows.op_index is None else rows.op_index, (None, None))
     shapes = ", ".join("x".join(map(str, slot.shape)) for slot in rows.inputs[:2] if slot.shape)
     pipe, share = max(rows.pipe_shares.items(), key=lambda item: item[1], default=("", 0.0))
     kernel = rows.name if rows.op_type == "N/A" else rows.op_type
-    return Cost(
+    return KernelCost(
         result.name if result else f"{kernel} {shapes}".strip(),
         rows.op_type,
         rows.count,
@@ -144,17 +144,19 @@ def _profiled(rows: RowGroup, served: Served, chip: Chip) -> Cost:
     )
 
 
-def _planned(plan: Plan, result: KernelResult, chip: Chip) -> Iterator[Cost]:
+def _planned(plan: Plan, result: KernelResult, chip: Chip) -> Iterator[KernelCost]:
     # As in the result, equal kernels of a graph stand once.
     plans = [plan] if isinstance(plan, KernelPlan) else dict.fromkeys(plan.children)
     for own, leaf in zip(plans, result.leaves, strict=False):
         yield _of_kernel(own.reported, leaf, chip)
 
 
-def _of_kernel(plan: KernelPlan, result: KernelResult, chip: Chip) -> Cost:
+def _of_kernel(plan: KernelPlan, result: KernelResult, chip: Chip) -> KernelCost:
     time_us = result.default_us if result.measured_us is None else result.measured_us
     count = result.count
-    cost = Cost(result.name, result.shape.split()[0], count, count * time_us, result.index, result)
+    cost = KernelCost(
+        result.name, result.shape.split()[0], count, count * time_us, result.index, result
+    )
     is_padded = getattr(plan.op, "weight_format", "ND") != "ND"
     if isinstance(plan.template, TilingBytes) and not is_padded:
         cost.operands = plan.template.inputs

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from tilefwk.report.advice.costs import Cost
+from tilefwk.report.advice.costs import KernelCost
 from tilefwk.serving.plans.advice import BOUND, AdvisedKernel
 
 Key = TypeVar("Key")
@@ -25,15 +25,17 @@ class Finding:
         return self.unshared_us + sum(kernel.saves_us or 0.0 for kernel in self.kernels)
 
 
-def grouped(costs: Iterable[Cost], key: Callable[[Cost], Key]) -> dict[Key, list[Cost]]:
+def grouped(
+    costs: Iterable[KernelCost], key: Callable[[KernelCost], Key]
+) -> dict[Key, list[KernelCost]]:
     """Within a group, the most time first."""
-    groups: dict[Key, list[Cost]] = {}
+    groups: dict[Key, list[KernelCost]] = {}
     for cost in sorted(costs, key=lambda each: -each.left_us):
         groups.setdefault(key(cost), []).append(cost)
     return groups
 
 
-def launches_text(costs: Iterable[Cost]) -> str:
+def launches_text(costs: Iterable[KernelCost]) -> str:
     listed = list(costs)
     count, total_us = sum(each.count for each in listed), sum(each.total_us for each in listed)
     return f"{count:,} launch{' takes' if count == 1 else 'es take'} {total_us:,.0f} us"

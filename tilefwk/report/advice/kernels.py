@@ -7,7 +7,7 @@ from tilefwk.base.dtypes import dtype_bytes
 from tilefwk.kinds.record import Tensor
 from tilefwk.kinds.registry import kind_named
 from tilefwk.report.advice.commands import Commands
-from tilefwk.report.advice.costs import Cost
+from tilefwk.report.advice.costs import KernelCost
 from tilefwk.report.advice.findings import Finding, grouped, launches_text
 
 _CONVERSIONS = ("cast", "transpose", "transdata", "transposed")
@@ -31,7 +31,7 @@ _HINTS = {
 }
 
 
-def conversion_finding(costs: Sequence[Cost], commands: Commands) -> Finding:
+def conversion_finding(costs: Sequence[KernelCost], commands: Commands) -> Finding:
     found = [cost for cost in costs if cost.op_type.lower() in _CONVERSIONS]
     evidence = f"{launches_text(found)} and compute nothing."
     steps = {
@@ -50,7 +50,7 @@ def conversion_finding(costs: Sequence[Cost], commands: Commands) -> Finding:
     )
 
 
-def launch_finding(costs: Sequence[Cost], commands: Commands) -> Finding:
+def launch_finding(costs: Sequence[KernelCost], commands: Commands) -> Finding:
     found = [cost for cost in costs if cost.left_us and _is_launch_bound(cost)]
     return Finding(
         "launches",
@@ -62,7 +62,7 @@ def launch_finding(costs: Sequence[Cost], commands: Commands) -> Finding:
     )
 
 
-def _is_launch_bound(cost: Cost) -> bool:
+def _is_launch_bound(cost: KernelCost) -> bool:
     each_us, work_share = cost.total_us / cost.count, cost.floor_us / cost.total_us
     if cost.rows and not cost.rows.on_ai_core:
         return False
@@ -71,7 +71,7 @@ def _is_launch_bound(cost: Cost) -> bool:
     return each_us <= _SHORT_US and 0 < work_share <= _NEXT_TO_NO_WORK
 
 
-def idle_cores_finding(costs: Sequence[Cost], commands: Commands) -> Finding | None:
+def idle_cores_finding(costs: Sequence[KernelCost], commands: Commands) -> Finding | None:
     found = [
         cost
         for cost in costs
@@ -92,7 +92,7 @@ def idle_cores_finding(costs: Sequence[Cost], commands: Commands) -> Finding | N
     )
 
 
-def alignment_finding(costs: Sequence[Cost], commands: Commands) -> Finding | None:
+def alignment_finding(costs: Sequence[KernelCost], commands: Commands) -> Finding | None:
     found = {cost: operand for cost in costs if _is_far(cost) and (operand := _unaligned(cost))}
     if not found:
         return None
@@ -110,7 +110,7 @@ def alignment_finding(costs: Sequence[Cost], commands: Commands) -> Finding | No
     )
 
 
-def roofline_findings(costs: Sequence[Cost], commands: Commands) -> Iterator[Finding]:
+def roofline_findings(costs: Sequence[KernelCost], commands: Commands) -> Iterator[Finding]:
     """Yield, for each op type, what the other rules have left of its time over the roofline."""
     for op_type, members in grouped(filter(_is_far, costs), lambda cost: cost.op_type).items():
         worst = max(members, key=lambda cost: cost.left_us - cost.floor_us)
@@ -129,7 +129,7 @@ def roofline_findings(costs: Sequence[Cost], commands: Commands) -> Iterator[Fin
         )
 
 
-def unmodelled_findings(costs: Sequence[Cost], commands: Commands) -> Iterator[Finding]:
+def unmodelled_findings(costs: Sequence[KernelCost], commands: Commands) -> Iterator[Finding]:
     """Yield the op types that have no roofline, whose bound is all of their measured time."""
     found = (c for c in costs if c.rows and c.rows.on_ai_core and c.left_us and not c.floor_us)
     for op_type, members in grouped(found, lambda cost: cost.op_type).items():
@@ -148,21 +148,21 @@ def unmodelled_findings(costs: Sequence[Cost], commands: Commands) -> Iterator[F
         )
 
 
-def _hint(cost: Cost) -> str:
+def _hint(cost: KernelCost) -> str:
     if cost.busiest_share < _LEAST_BOUNDING_SHARE:
         return " So no pipe bounds it: fuse it or batch it if it is short, else overlap its steps."
     return next((f" {hint}." for key, hint in _HINTS.items() if key in cost.busiest.lower()), "")
 
 
-def _is_far(cost: Cost) -> bool:
+def _is_far(cost: KernelCost) -> bool:
     return cost.left_us > _FAR_FROM_ROOFLINE * cost.floor_us > 0
 
 
-def _alignment_bytes(cost: Cost) -> int:
+def _alignment_bytes(cost: KernelCost) -> int:
     return kind_named(cost.result.kind).row_alignment_bytes if cost.result else 0
 
 
-def _unaligned(cost: Cost) -> Tensor | None:
+def _unaligned(cost: KernelCost) -> Tensor | None:
     """Return the larger main operand if it is unaligned; a small one costs little anyway."""
     alignment_bytes = _alignment_bytes(cost)
     main = cost.rows.inputs[:2] if cost.rows else ()
@@ -177,5 +177,5 @@ def _unaligned(cost: Cost) -> Tensor | None:
     return largest if row_bytes % alignment_bytes and not divides_a_line else None
 
 
-def _explaining(cost: Cost, commands: Commands) -> str | None:
+def _explaining(cost: KernelCost, commands: Commands) -> str | None:
     return commands.line("explain", "--kernel", cost.index) if cost.index else commands.comparing()

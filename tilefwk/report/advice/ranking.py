@@ -3,14 +3,16 @@
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
+from tilefwk.cache.key import MEASURED
 from tilefwk.kinds.target import Target
 from tilefwk.report.advice import kernels
 from tilefwk.report.advice.commands import Commands
-from tilefwk.report.advice.costs import Cost, Served, costs_elsewhere, costs_of
+from tilefwk.report.advice.costs import KernelCost, Served, costs_elsewhere, costs_of
 from tilefwk.report.advice.findings import Finding
-from tilefwk.report.advice.routes import route_findings
 from tilefwk.report.advice.timeline import ai_cpu_finding, fusion_finding, waiting_findings
 from tilefwk.serving.plans.advice import BOUND, RULE, Advice
+from tilefwk.serving.plans.results import KernelResult
+from tilefwk.serving.plans.routes import ROUTES
 from tilefwk.workload import Workload
 
 _LEAST_SHARE = 0.001  # of a bound; a gain that is ready to apply is listed however small
@@ -22,7 +24,7 @@ def advice_for(workload: Workload, target: Target, served: Served) -> tuple[Advi
 
     Where the steps are alternatives, an action has the saving of the step that it helps most.
     """
-    steps: dict[str, list[Cost]] = {}
+    steps: dict[str, list[KernelCost]] = {}
     for cost in costs_of(workload, served):
         step = cost.result.step if cost.result and not workload.steps_add_up else ""
         steps.setdefault(step, []).append(cost)
@@ -52,8 +54,8 @@ def _waiting_for_host(workload: Workload, served: Served) -> Iterator[Advice]:
 
 def _of_step(
     workload: Workload,
-    costs: Sequence[Cost],
-    elsewhere: Sequence[Cost],
+    costs: Sequence[KernelCost],
+    elsewhere: Sequence[KernelCost],
     commands: Commands,
     step: str,
 ) -> Iterator[Advice]:
@@ -68,7 +70,7 @@ def _of_step(
 
 
 def _bounds(
-    workload: Workload, costs: Sequence[Cost], commands: Commands
+    workload: Workload, costs: Sequence[KernelCost], commands: Commands
 ) -> Iterator[Finding | None]:
     """Apply the rules to what the known gains have left, from the most particular cause on."""
     if profile := workload.profile:
@@ -99,3 +101,31 @@ def _advice(finding: Finding, whole_us: float, step: str) -> Advice:
         tuple(named[:_MOST_KERNELS]),
         step,
     )
+
+
+def route_findings(costs: Sequence[KernelCost], commands: Commands) -> Iterator[Finding]:
+    """Group the gains by route. Measured, simulated and uncertain ones are never added up."""
+    groups: dict[tuple[str, str, bool], list[tuple[KernelCost, KernelResult]]] = {}
+    for cost in sorted(costs, key=lambda each: -each.left_us):
+        for leaf in cost.result.leaves if cost.result else ():
+            if leaf.saved_us > 0:
+                key = leaf.route, leaf.timing, leaf.is_worth_measuring
+                groups.setdefault(key, []).append((cost, leaf))
+    for (name, timing, is_uncertain), members in groups.items():
+        route, results = ROUTES[name], [leaf for _, leaf in members]
+        kernels = [cost.draw_gain(leaf) for cost, leaf in members]
+        gains = (f"{pick(each.gain for each in results):.2f}x" for pick in (min, max))
+        evidence = f"The {timing} gain is {' to '.join(dict.fromkeys(gains))}"
+        evidence += " of the attention call, not of the step" * (name == "order")
+        action, command = route.action, commands.applying(name)
+        if is_uncertain:
+            most = max(each.gain_range[1] for each in results if each.gain_range)
+            evidence += f", but other plausible constants give anything from none to {most:.2f}x"
+            action = f"Worth measuring: {action[0].lower()}{action[1:]}"
+            command = commands.measuring(name)
+        elif route.runs_in_torch and timing != MEASURED:
+            evidence += "; `tune --on-device` proves it on your chip"
+        caveats = dict.fromkeys(text for each in results for text in each.caveats)
+        warnings = [each.roofline_warning for each in results if each.roofline_warning]
+        evidence = " ".join([f"{evidence}.", *caveats, *warnings[:1]])
+        yield Finding(name, action, evidence, command, kernels, timing)

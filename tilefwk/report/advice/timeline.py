@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tilefwk.report.advice.commands import Commands
-from tilefwk.report.advice.costs import Cost
+from tilefwk.report.advice.costs import KernelCost
 from tilefwk.report.advice.findings import Finding, launches_text
 from tilefwk.workload import ProfileSummary
 from tilefwk.workload.profile.launches import Launch, RowGroup
@@ -23,7 +23,7 @@ _BALANCING = (
 
 
 def waiting_findings(
-    profile: ProfileSummary, costs: Sequence[Cost], commands: Commands
+    profile: ProfileSummary, costs: Sequence[KernelCost], commands: Commands
 ) -> Iterator[Finding]:
     """Yield what keeps the shown rank from computing. Among several, that is the late one."""
     if profile.late_rank is not None:
@@ -55,7 +55,7 @@ def waiting_findings(
 
 
 def _late_rank_finding(
-    profile: ProfileSummary, costs: Sequence[Cost], commands: Commands
+    profile: ProfileSummary, costs: Sequence[KernelCost], commands: Commands
 ) -> Finding:
     """Claim what the late rank computes beyond the others, as far as they wait for it."""
     late = profile.shown
@@ -84,7 +84,7 @@ def _late_rank_finding(
 
 
 def _communication_findings(
-    profile: ProfileSummary, collectives: Sequence[Cost], commands: Commands
+    profile: ProfileSummary, collectives: Sequence[KernelCost], commands: Commands
 ) -> Iterator[Finding]:
     assert profile.wall_clock
     exposed_us, shown = profile.wall_clock.exposed_communication_us, profile.shown
@@ -140,7 +140,9 @@ def _transfer_settings(profile: ProfileSummary) -> str:
     return f"For the transfers, try {'; '.join(settings)}; or fewer tensor-parallel ranks."
 
 
-def _idle_finding(profile: ProfileSummary, costs: Sequence[Cost], commands: Commands) -> Finding:
+def _idle_finding(
+    profile: ProfileSummary, costs: Sequence[KernelCost], commands: Commands
+) -> Finding:
     launches, gaps = profile.launches, gaps_us(profile.launches)
     gaps[gaps >= min(profile.pauses_us, default=math.inf)] = 0.0
     waits_us = np.bincount(launches.group_indices, gaps, len(launches.groups))
@@ -170,7 +172,9 @@ def _idle_finding(profile: ProfileSummary, costs: Sequence[Cost], commands: Comm
     )
 
 
-def ai_cpu_finding(profile: ProfileSummary, costs: Sequence[Cost], commands: Commands) -> Finding:
+def ai_cpu_finding(
+    profile: ProfileSummary, costs: Sequence[KernelCost], commands: Commands
+) -> Finding:
     found = [cost for cost in costs if cost.rows and cost.rows.on_ai_cpu]
     exposed_us = sum(cost.total_us for cost in found)
     if found and profile.wall_clock:  # the AI CPU may work beside the AI cores
@@ -203,10 +207,12 @@ def ai_cpu_finding(profile: ProfileSummary, costs: Sequence[Cost], commands: Com
     )
 
 
-def fusion_finding(profile: ProfileSummary, costs: Sequence[Cost], commands: Commands) -> Finding:
+def fusion_finding(
+    profile: ProfileSummary, costs: Sequence[KernelCost], commands: Commands
+) -> Finding:
     """A fused kernel is taken to be no faster than the slowest of its parts."""
     by_rows = {id(cost.rows): cost for cost in costs}
-    wanted_us: dict[Cost, float] = {}
+    wanted_us: dict[KernelCost, float] = {}
     patterns: dict[str, float] = {}
     chains = list(_chains(profile))
     for chain in chains:

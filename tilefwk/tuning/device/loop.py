@@ -23,7 +23,7 @@ from tilefwk.storage.entries import keep_better
 from tilefwk.storage.measurements import announce_findings
 from tilefwk.storage.searches import SearchRecord, save_searches
 from tilefwk.tuning.device.runs import SCREENING, OutOfRunsError, Runs
-from tilefwk.tuning.device.verdict import Comparison, compare
+from tilefwk.tuning.device.verdict import DeviceComparison, compare
 
 MOST_FINALISTS = 5  # of candidates that have each run once
 
@@ -37,9 +37,9 @@ class Finalists:
 
 @dataclass(frozen=True)
 class Outcome:
-    winner: Comparison  # of the baseline with itself, if nothing has beaten it
+    winner: DeviceComparison  # of the baseline with itself, if nothing has beaten it
     finalists: Finalists
-    comparisons: list[Comparison]  # of the holder and of the leader, as far as they ran
+    comparisons: list[DeviceComparison]  # of the holder and of the leader, as far as they ran
 
 
 def find_winner(
@@ -96,14 +96,14 @@ def _contest(
     leaders = [
         t for t in sorted(finalists.tilings, key=screened_us) if screened_us(t) < baseline_us
     ]
-    comparisons: list[Comparison] = []
+    comparisons: list[DeviceComparison] = []
     with suppress(OutOfRunsError):
         for rivals in ([] if holder is None or holder == baseline else [holder], leaders):
             # A leader that fails gives way to the next.
             working = (t for t in rivals if not runs.has_failed(t))
             made = (compare(runs, baseline, t, repeats, is_dear=is_dear) for t in working)
             comparisons += islice(filter(None, made), 1)
-    unbeaten = Comparison(baseline, baseline, baseline_us, baseline_us, noise)
+    unbeaten = DeviceComparison(baseline, baseline, baseline_us, baseline_us, noise)
     faster = (each for each in comparisons if each.is_faster)
     return Outcome(
         max(faster, key=lambda each: each.gain, default=unbeaten), finalists, comparisons

@@ -21,7 +21,7 @@ from tilefwk.tuning.device.runs import OutOfRunsError, Runs
 
 
 @dataclass(frozen=True)
-class Comparison:
+class DeviceComparison:
     """A tiling beside the baseline. It may be neither faster nor slower beyond chance."""
 
     tiling: Tiling
@@ -44,7 +44,7 @@ def confirmation_runs(repeats: int) -> int:
 
 def compare(
     runs: Runs, baseline: Tiling, tiling: Tiling, repeats: int, *, is_dear: bool = False
-) -> Comparison | None:
+) -> DeviceComparison | None:
     """Runs both by turns, and judges those runs alone. Gives None if the tiling fails.
 
     A tiling that is ahead without yet being clear gets as many runs again. Dear runs are added a
@@ -64,7 +64,9 @@ def compare(
         ours, theirs = (runs.samples_us(each, series)[: sum(blocks)] for each in (tiling, baseline))
         rule = beats_in_few if is_dear else partial(beats, blocks=blocks)
         figures = median(ours), median(theirs), noise_of(ours, theirs)
-        comparison = Comparison(tiling, baseline, *figures, rule(ours, theirs), rule(theirs, ours))
+        comparison = DeviceComparison(
+            tiling, baseline, *figures, rule(ours, theirs), rule(theirs, ours)
+        )
         if comparison.is_faster or comparison.gain <= 1:
             break
     return comparison

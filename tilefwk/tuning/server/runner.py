@@ -35,7 +35,7 @@ _CLEARING_SECONDS = 30  # for npu-smi to forget the server that we have just sto
 
 
 @dataclass(frozen=True)
-class Trial:
+class ServerTrial:
     """What every start is given."""
 
     requests: Sequence[Request]
@@ -49,7 +49,7 @@ class ServerRunner(Runner):
     program_digest = digest("tune-server")
 
     def __init__(
-        self, space: ServerSpace, trial: Trial, deadline: float, tell: Callable[[str], None]
+        self, space: ServerSpace, trial: ServerTrial, deadline: float, tell: Callable[[str], None]
     ) -> None:
         """`deadline` is by `time.monotonic`. `tell` gets a line for each start."""
         super().__init__(space.template)

@@ -37,7 +37,7 @@ from tilefwk.tuning.server.machine import device_name, installed_versions, requi
 from tilefwk.tuning.server.options import USUAL_STARTS, ServerOptions
 from tilefwk.tuning.server.replay import sample_of
 from tilefwk.tuning.server.result import ServerResult, result_fields
-from tilefwk.tuning.server.runner import ServerRunner, Trial
+from tilefwk.tuning.server.runner import ServerRunner, ServerTrial
 from tilefwk.tuning.server.search import LEAST_STARTS, Earlier, Search
 from tilefwk.tuning.server.space import ServerSpace, default_choices, labels_of, varied_choices
 from tilefwk.upkeep.recording import record_time_sources
@@ -66,7 +66,7 @@ class ServerTune:
     """All that is known before the first start."""
 
     space: ServerSpace
-    trial: Trial
+    trial: ServerTrial
     target: Target
     starts: int
     retry_failed: bool
@@ -147,7 +147,7 @@ def prepare(
         visible = (now.command.variable(VISIBLE_DEVICES) or "").replace(",", " ").split()
     cards = [] if device == CPU else visible[:ranks] or [*map(str, range(ranks))]
     vocabulary = now.model.architecture.vocabulary or 256
-    trial = Trial(requests, clients, vocabulary, cards, seconds)
+    trial = ServerTrial(requests, clients, vocabulary, cards, seconds)
     retry_failed = bool(options.get("retry_failed"))
     return ServerTune(space, trial, target, starts, retry_failed, tuple(filter(None, warnings)))
 

@@ -31,7 +31,7 @@ from tilefwk.workload.profile.tensors import (
     surely_rewritten,
 )
 from tilefwk.workload.profile.timeline import pauses_in, wall_clock_of
-from tilefwk.workload.record import BusiestPipe, Phase, ProfileSummary, Rank, Workload
+from tilefwk.workload.record import BusiestPipe, ProfiledSteps, ProfileSummary, Rank, Workload
 
 logger = logging.getLogger(__name__)
 
@@ -190,7 +190,7 @@ def _with_shared_steps(ranks: list[Rank]) -> list[Rank]:
     sizes = next(rank for rank in ranks if rank.steps).phases[0].by_batch
     mix = [f"{each.steps / steps:.4f} of {batch}" for batch, each in sorted(sizes.items())]
 
-    def stepped(phase: Phase) -> tuple[Phase]:
+    def stepped(phase: ProfiledSteps) -> tuple[ProfiledSteps]:
         named = replace(phase, name=name, steps=steps)
         return (replace(named, by_batch={" and ".join(mix): named} if mix else {}),)
 

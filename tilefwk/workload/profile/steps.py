@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilefwk.workload.profile.launches import Launches, RowGroup
-from tilefwk.workload.record import Phase
+from tilefwk.workload.record import ProfiledSteps
 
 _SAMPLER = re.compile(r"(?i)(aclnn)?(argmax|multinomial)")
 _MATMUL = re.compile(r"(?i)matmul|gemm")
@@ -27,7 +27,7 @@ _NO_STEP = -1
 Indices = NDArray[np.int64]
 
 
-def phases_of(launches: Launches) -> tuple[Phase, ...]:
+def phases_of(launches: Launches) -> tuple[ProfiledSteps, ...]:
     """Return the totals of each kind of step, and those of the rows in no whole step."""
     groups, durations_us = np.asarray(launches.group_indices), _steady_durations_us(launches)
     sampled = np.array([_sampled_tokens(each) for each in launches.groups])[groups]
@@ -46,14 +46,14 @@ def phases_of(launches: Launches) -> tuple[Phase, ...]:
         batch = _batch_size(tokens[rows], chosen) if name else ""
         members.setdefault(name, {}).setdefault(batch, []).append(rows)
 
-    def totals(name: str | None, rows_by_step: list[Indices]) -> Phase:
+    def totals(name: str | None, rows_by_step: list[Indices]) -> ProfiledSteps:
         rows = np.concatenate(rows_by_step)
         counts = np.bincount(groups[rows], minlength=len(launches.groups))
         totals_us = np.bincount(groups[rows], durations_us[rows], len(launches.groups))
         count = 0 if name is None else len(rows_by_step)
-        return Phase(name or "", count, tuple(counts.tolist()), tuple(totals_us.tolist()))
+        return ProfiledSteps(name or "", count, tuple(counts.tolist()), tuple(totals_us.tolist()))
 
-    def phase(name: str | None, batches: dict[str, list[Indices]]) -> Phase:
+    def phase(name: str | None, batches: dict[str, list[Indices]]) -> ProfiledSteps:
         whole = totals(name, [rows for each in batches.values() for rows in each])
         by_batch = {batch: totals(name, each) for batch, each in batches.items() if batch}
         return replace(whole, by_batch=by_batch)

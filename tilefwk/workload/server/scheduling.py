@@ -177,7 +177,7 @@ class _Scheduler:
 
 
 @dataclass(frozen=True)
-class Schedule:
+class StepSchedule:
     sample: tuple[WeighedBatch, ...]
     decode_steps: Counter[int]  # by their tokens, before padding
     prompt_steps: Counter[int]
@@ -190,7 +190,7 @@ def schedule(
     capacity: Capacity,
     requests: Sequence[Request],
     clients: int,
-) -> Schedule:
+) -> StepSchedule:
     """Serve the requests to the `clients` of one data-parallel rank."""
     first = _Scheduler(server, capacity, clients, deque(requests))
     stretches = list(first.stretches())
@@ -207,7 +207,7 @@ def schedule(
         weights |= {n: (group[n], sum(group.values()) * (n == middle)) for n in group}
     again = _Scheduler(server, capacity, clients, deque(requests))  # to keep all batches is dear
     sample = sorted(_sampled_batches(again, served, weights), key=lambda each: each.step)
-    return Schedule(tuple(sample), steps[DECODE_STEP], steps[PROMPT_STEP], first.preemptions)
+    return StepSchedule(tuple(sample), steps[DECODE_STEP], steps[PROMPT_STEP], first.preemptions)
 
 
 def _sample(stretches: list[_Stretch], name: str, size: int) -> Iterator[tuple[int, int]]:

@@ -10,14 +10,14 @@ from tilefwk.cache.key import MEASURED
 _LIKE_TRAFFIC = 1.5  # the largest ratio in any of its figures
 
 
-class Traffic(NamedTuple):
+class TrialTraffic(NamedTuple):
     """What an order's gain depends on, as means over steps."""
 
     requests: float
     keys: float  # of a request
     longest_keys: float
 
-    def is_like(self, other: "Traffic") -> bool:
+    def is_like(self, other: "TrialTraffic") -> bool:
         pairs = zip(self, other, strict=True)
         return all(max(pair) <= _LIKE_TRAFFIC * min(pair) for pair in pairs)
 
@@ -32,7 +32,7 @@ class Verdict:
     steps: int
     decode_share: float  # of the trial's time, spent in the steps that the gain holds for
     own_us: float  # that the plugin took to order a step
-    traffic: Traffic
+    traffic: TrialTraffic
     ended_at: float
 
     @property
@@ -71,7 +71,7 @@ def verdicts_of(stored: Iterable[Mapping[str, Any]]) -> list[Verdict]:
                 gain_range = float(low), float(high)
             counts = int(each["pairs"]), int(each["steps"])
             costs = float(each["decode_share"]), float(each["own_us"])
-            traffic = Traffic(*(float(each["traffic"][name]) for name in Traffic._fields))
+            traffic = TrialTraffic(*(float(each["traffic"][name]) for name in TrialTraffic._fields))
             ended_at = float(each["ended_at"])
             verdicts.append(Verdict(gain, gain_range, *counts, *costs, traffic, ended_at))
     return verdicts

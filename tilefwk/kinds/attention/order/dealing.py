@@ -26,7 +26,7 @@ def has_stock_kernel(op: AttentionOp, chip: Chip) -> bool:
     return chip.npu_arch == ARCH_A2 and is_plain and is_inference
 
 
-class Runs(NamedTuple):
+class RowRuns(NamedTuple):
     """The requests' queries in runs of 128 tokens. Each run has a row for each set of heads."""
 
     request: Integers
@@ -73,14 +73,14 @@ class Dealer(NamedTuple):
         """The query heads in one row of a request of `q` tokens."""
         return np.clip(ROW_QUERIES // np.maximum(q, 1) // 2 * 2, 1, self.group)
 
-    def runs(self, q_lens: Integers) -> Runs:
+    def runs(self, q_lens: Integers) -> RowRuns:
         counts = ceil_div(q_lens, ROW_QUERIES)
         request = np.arange(len(q_lens)).repeat(counts)
         first_token = ROW_QUERIES * (np.arange(len(request)) - (counts.cumsum() - counts)[request])
         q = q_lens[request]
         rows = self.kv_heads * ceil_div(self.group, self.row_heads(q))
         tokens = np.minimum(q - first_token, ROW_QUERIES)
-        return Runs(request, first_token, tokens, np.asarray(rows))
+        return RowRuns(request, first_token, tokens, np.asarray(rows))
 
     def key_span(self, first_token: Numbers, q: Numbers, k: Numbers) -> tuple[Numbers, Numbers]:
         """The first key that a row reads, and how many."""
@@ -93,7 +93,7 @@ class Dealer(NamedTuple):
         stop = np.minimum(own + np.minimum(q - first_token, ROW_QUERIES) + self.window[1], k)
         return first, np.maximum(stop - first, 0)
 
-    def rows_per_core(self, runs: Runs, path: Path) -> Floats:
+    def rows_per_core(self, runs: RowRuns, path: Path) -> Floats:
         """A line for each run, and a column for each core. A packed head counts as a row."""
         if path == "packed":
             return self._packed_rows(len(runs.rows))

@@ -7,7 +7,7 @@ import numpy as np
 
 from tilefwk.base.arithmetic import Floats, Integers, Numbers, ceil_div
 from tilefwk.kinds.attention import timing
-from tilefwk.kinds.attention.order.dealing import COLUMN_KEYS, Dealer, Path, Runs
+from tilefwk.kinds.attention.order.dealing import COLUMN_KEYS, Dealer, Path, RowRuns
 from tilefwk.kinds.attention.space import Shape
 from tilefwk.kinds.attention.stages import (
     BARRIER_CYCLES,
@@ -48,7 +48,7 @@ class DealtBatch:
     kv_lens: Integers
 
     @cached_property
-    def runs(self) -> Runs:
+    def runs(self) -> RowRuns:
         return self.dealer.runs(self.q_lens)
 
     @cached_property
