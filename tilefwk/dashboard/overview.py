@@ -5,10 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 
 from tilefwk.cache.key import MEASURED, SIMULATED
-from tilefwk.dashboard.commands import misses_command, schedule_command
+from tilefwk.dashboard.commands import miss_rows, misses_command, schedule_command
 from tilefwk.dashboard.runs import run_fields, schedule_name
 from tilefwk.dashboard.schedules import read_regressions, read_schedule_rows
-from tilefwk.report.stored_results import miss_rows
 from tilefwk.schedules.definitions import added_at
 from tilefwk.serving.plans.kernel import MISSES
 from tilefwk.serving.plans.routes import ROUTES, STOCK_ROUTES
