@@ -61,6 +61,9 @@ FORMS = [
     '-cc "{\n \\"a\\": $N,\n \\"b\\": \\"${N}\\"}"',
     "for port in 1 2; do vllm serve ./model -tp 4 --max-num-seqs 12 --port $port; done",
     "vllm serve ./model -tp 4 --max-num-seqs 12 ${UNSET:+--enforce-eager} --x a\\ b ''",
+    "vllm serve ./model -tp 4 \\\n  --max-num-seqs 12 \\\n",
+    """C="$(\n printf \\\n '{"a":"%s","b":%d}\\n' "x y" 3\n)"\n"""
+    'vllm serve ./model -cc "$C" $(printf "%s 4" -tp) --max-num-seqs 12',
 ]
 
 
@@ -94,6 +97,29 @@ def test_nothing_is_run_and_unknown_values_matter_only_in_settings(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_manuals_placeholders_swallow_no_flag(tmp_path):
+    text = "--host <host_ip> \\\n --port <port> \\\n -tp 4 --x=<y> --max-num-seqs 12"
+    server = resolved(tmp_path, text).server
+    assert (server.tensor_parallel, server.max_num_seqs) == (4, 12)
+
+
+@pytest.mark.parametrize("flags", ["", "-ep"])
+def test_ranks_that_share_a_prompt_share_the_experts(tmp_path, flags):
+    by_data, by_prompt = (resolved(tmp_path, f"-{x} 4 {flags}", EXPERTS) for x in ("dp", "pcp"))
+    assert by_prompt.pool.size_bytes == 4 * by_data.pool.size_bytes
+
+
+@pytest.mark.parametrize("release", ["0.23", "0.35"])
+def test_the_settings_of_a_model_that_cannot_be_read_are_checked(tmp_path, release):
+    flags = "-tp 3 -ep -dcp 3 --block-size 32 --max-num-seqs 12 --spec-method mtp --enforce-eager"
+    path = write_script(tmp_path, flags, {"model_type": "novel", "d_model": 512})
+    workload = tilefwk.load(path, "910_9392", release=release)
+    eager, _ = workload.server.findings  # the other is about the collectives
+    assert (workload.ops, workload.server.run, workload.server.kv_pool_tokens) == ((), None, None)
+    assert "eager mode" in eager.action
+    assert "does not know the layers of the family 'novel'" in workload.skipped[0].reason
+
+
 def test_variables_come_from_the_environment_and_from_sourced_files(tmp_path, monkeypatch):
     monkeypatch.setenv("CARDS", "4")
     (tmp_path / "site.env").write_text("SEATS=12\n")
@@ -117,6 +143,9 @@ def test_variables_come_from_the_environment_and_from_sourced_files(tmp_path, mo
         ("-tp 4 \\ \n --max-num-seqs 3", "blank after the backslash"),
         ("-tp 4 \u2013max-num-seqs 3", "plain dash"),
         ("-tp 4 --max-num 3", "short for several flags"),
+        ("-tp <cards> --port 1", "<cards> on line 1 is a placeholder, so --tensor-parallel-size"),
+        ("-tp $(printf %x 16)", "would have to be run"),
+        ("--port 1\n  -tp 4\n  --max-num-seqs 3 -tp 4", "61.0 GiB.* from line 3 on, which are cut"),
         ("-tp four", "cannot be 'four'"),
         ("-tp 4 --max-num-seqs", "has no value"),
         ("-tp 4 --enforce-eager true", "stray word 'true'"),

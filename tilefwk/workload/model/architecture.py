@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from tilefwk.workload.model.families import Family
+from tilefwk.workload.model.families import PLAIN, Family
 
 
 @dataclass(frozen=True)
@@ -117,6 +117,30 @@ class Architecture:
     draft_layers: int  # for multi-token prediction, which a server runs only if asked to
     draft: Layer  # one of those; for a model without any, a dense layer such as EAGLE's
     other_parts: tuple[str, ...]
+    why_unread: str = ""  # if set, no figure here is the model's
+
+    @classmethod
+    def unread(cls, reason: str) -> "Architecture":
+        """Return a stand-in without layers, for which a server's settings can still be resolved."""
+        return cls(
+            family=PLAIN,
+            dtype="bf16",
+            hidden=1,
+            heads=0,
+            layers=(),
+            activation="SwiGlu",
+            mlp_bias=False,
+            streams=0,
+            vocabulary=0,
+            longest_context=0,
+            is_tied=True,
+            layer_input=0,
+            layer_vocabulary=0,
+            draft_layers=0,
+            draft=Layer(None, 0, None),
+            other_parts=(),
+            why_unread=reason,
+        )
 
     @property
     def experts(self) -> Experts | None:

@@ -137,6 +137,12 @@ def language_model(document: Section) -> Config:
     return config
 
 
+def plain_config(document: Section) -> Config:
+    """Return the language model's fields, whatever its family and its layers."""
+    section, *wrappers = list(_nesting(document))[::-1]
+    return Config((section,), tuple(wrappers), PLAIN)
+
+
 def _nesting(section: Section) -> Iterator[Section]:
     yield section
     nested = (section.get(key) for key in _NESTED_KEYS)

@@ -235,7 +235,7 @@ class _Check:
                 yield self.finding(action, evidence, {f"{ADDITIONAL}.{key}": setting})
         model, switches = self.now.model.architecture, self.now.server.switches
         is_forced = switches["prefix_caching"] or switches["chunked_prefill"]
-        has_own_rules = model.is_hybrid or model.is_latent
+        has_own_rules = model.is_hybrid or model.is_latent or model.why_unread
         if is_forced and not has_own_rules and command.integer("block-size") not in (None, 128):
             evidence = "With prefix caching or chunked prefill, blocks always have 128 tokens."
             yield self.finding("--block-size is ignored", evidence, {"block-size": 128})

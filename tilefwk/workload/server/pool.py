@@ -1,7 +1,7 @@
 """The KV pool of one data-parallel rank."""
 
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 from tilefwk.base.errors import InputError
@@ -34,7 +34,8 @@ def kv_pool(command: ServeCommand, server: Server, model: ServedModel) -> KvPool
     utilisation, stages = _utilisation(command), server.pipeline_parallel
     shards = context_ranks(command)
     usable_bytes = int(utilisation * model.chip.memory_bytes)
-    most_bytes = stages * usable_bytes - model.weights_bytes
+    weights_bytes = _weights_bytes(command, server, model)
+    most_bytes = stages * usable_bytes - weights_bytes
     size_bytes = most_bytes - stages * RESERVE_BYTES
     stated = stages * (command.integer("kv-cache-memory-bytes") or 0)
     if blocks := command.integer("num-gpu-blocks-override"):
@@ -55,7 +56,7 @@ def kv_pool(command: ServeCommand, server: Server, model: ServedModel) -> KvPool
     if _sizes_are_sure(command, model):
         if most_bytes <= 0:
             problem = (
-                f"the weights take {model.weights_bytes / stages / GIB:.1f} GiB of each chip, and "
+                f"the weights take {weights_bytes / stages / GIB:.1f} GiB of each chip, and "
                 f"vLLM may use {usable_bytes / GIB:.1f} GiB of a {model.chip.name}"
             )
             fix = "raise --tensor-parallel-size, serve quantised weights, or name the chip by --soc"
@@ -76,6 +77,16 @@ def context_ranks(command: ServeCommand) -> int:
     """Return the ranks over which one request's cache is spread."""
     names = ("decode-context-parallel-size", "prefill-context-parallel-size")
     return prod(command.integer(name) or 1 for name in names)
+
+
+def _weights_bytes(command: ServeCommand, server: Server, model: ServedModel) -> int:
+    """Return a rank's weights. The ranks that share a prompt share the experts too."""
+    ranks, given = command.integer("prefill-context-parallel-size") or 1, model.deployment
+    if ranks == 1 or not model.architecture.experts:
+        return model.weights_bytes
+    experts = given.expert_parallel * (ranks if server.expert_parallel else 1)
+    wider = replace(given, data_parallel=given.data_parallel * ranks, expert_parallel=experts)
+    return replace(model, deployment=wider).weights_bytes
 
 
 def _sizes_are_sure(command: ServeCommand, model: ServedModel) -> bool:

@@ -9,6 +9,7 @@ from tilefwk.base.arithmetic import ceil_div
 from tilefwk.base.errors import InputError, located
 from tilefwk.base.hardware import Chip
 from tilefwk.base.limits import MAX_CLIENTS, MAX_SCHEDULED_REQUESTS
+from tilefwk.kinds.record import Skipped
 from tilefwk.workload.fields import choose_chip
 from tilefwk.workload.model.serving_shape import Batch
 from tilefwk.workload.model.step import PAGE_SIZE
@@ -44,7 +45,13 @@ class ServeScript:
         """Return the settings after these changes. Raises InputError if vLLM would refuse them."""
         with located(file=str(self.command.path)):
             command = self.command.changed(changes or {})
-        return resolve(command, self.config_path, self.chip, self.release)
+        try:
+            return resolve(command, self.config_path, self.chip, self.release)
+        except InputError as error:
+            if not command.lost:
+                raise
+            fix = f"first join the flags from {command.lost[0].place} on, which are cut off"
+            raise InputError(error.problem, fix, error.place, error.file) from None
 
 
 def open_script(path: Path, soc: str | None, options: InputOptions) -> ServeScript:
@@ -71,6 +78,21 @@ def read_script(path: Path, soc: str | None, options: InputOptions) -> Workload:
     requests = served[:: ceil_div(len(served), MAX_SCHEDULED_REQUESTS)]
 
     mean_tokens, rank_clients = _mean_tokens(requests), ceil_div(clients, server.data_parallel)
+    warnings = [*filter(None, [script.release.warning]), *_doubts(now)]
+    if soc is None:
+        warnings.append(f"The chip is taken to be a {_USUAL_CHIP}; --soc names another.")
+    server = replace(server, release_origin=script.release.origin, warnings=tuple(warnings))
+    bare = Workload(script.chip, (), path=str(path), soc_text=script.soc_text, is_run=True)
+    if reason := now.model.architecture.why_unread:
+        load = Load(rank_clients, server.max_num_seqs, mean_tokens, {}, {}, too_long=too_long)
+        with located(file=str(path)):
+            findings = findings_of(now, load, script.resolve)
+        note = "Only the settings were checked, and neither the KV pool nor any time."
+        return replace(
+            bare,
+            skipped=(Skipped("model", 1, 0.0, f"{script.config_path}, {reason}"),),
+            server=replace(server, findings=findings, notes=(note,), why_unordered=""),
+        )
     capacity = _capacity(now, mean_tokens)
     steps = schedule(server, now.attention, capacity, requests, rank_clients)
     held = int(capacity.tokens // (mean_tokens + capacity.each_request))
@@ -109,26 +131,18 @@ def read_script(path: Path, soc: str | None, options: InputOptions) -> Workload:
         ),
         parts=tuple(map(part_of, ops)),
     )
-    warnings = [script.release.warning, *_doubts(now)]
-    if soc is None:
-        warnings.append(f"The chip is taken to be a {_USUAL_CHIP}; --soc names another.")
     for warning in now.model.warnings:
         logger.warning("%s: %s", script.config_path, warning)
-    return Workload(
-        chip=script.chip,
+    return replace(
+        bare,
         ops=ops,
         skipped=skipped,
-        path=str(path),
         places=tuple(op.name for op in ops),
-        soc_text=script.soc_text,
-        is_run=True,
         server=replace(
             server,
             why_no_bank=why_no_bank(ops, now.model),
-            release_origin=script.release.origin,
             findings=findings,
             notes=tuple(notes),
-            warnings=tuple(filter(None, warnings)),
             run=run,
         ),
     )

@@ -11,7 +11,7 @@ from tilefwk.base.limits import MAX_BATCH, MAX_CAPTURE_SIZES, MAX_SEQUENCE_TOKEN
 from tilefwk.kinds.attention.order.reach import ServedAttention
 from tilefwk.workload.document import Section, parse_document
 from tilefwk.workload.model.architecture import Architecture
-from tilefwk.workload.model.config import Config, language_model
+from tilefwk.workload.model.config import Config, language_model, plain_config
 from tilefwk.workload.model.layer_fields import read_architecture
 from tilefwk.workload.model.served import ServedModel, read_config, served_model
 from tilefwk.workload.server.command import SIZES_FLAG, ServeCommand
@@ -53,7 +53,8 @@ class Resolved:
         unchecked = self.release.rules.unchecked_graph_keys
         is_set = any(key in keys or self.command.all_of(_dashed(key)) for key in unchecked)
         architecture, switches = self.model.architecture, self.server.switches
-        splits_tokens = switches["flashcomm1"] and (architecture.experts or architecture.is_hybrid)
+        can_split = architecture.experts or architecture.is_hybrid or architecture.why_unread
+        splits_tokens = switches["flashcomm1"] and can_split
         is_rounded = splits_tokens and not self.release.rules.flashcomm_filters_sizes
         return not (is_set or is_rounded or switches["xlite"])
 
@@ -65,11 +66,11 @@ def resolve(command: ServeCommand, config_path: Path, chip: Chip, release: Relea
     with located(file=str(command.path)):
         _override(document, command)
     with located(file=str(config_path)):
-        config = language_model(document)
-        architecture = read_architecture(config)
+        config, architecture = _layers_of(document)
     with located(file=str(command.path)):
         server = _without_graphs(command, config, architecture, release)
-        _require_shared_evenly(command, server, architecture)
+        if not architecture.why_unread:
+            _require_shared_evenly(command, server, architecture)
         asked = _graph_request(command, server, chip, release)
         with located(place=command.place(SIZES_FLAG) or command.place(COMPILATION)):
             graphs = resolve_graphs(asked, release.rules)
@@ -83,7 +84,11 @@ def resolve(command: ServeCommand, config_path: Path, chip: Chip, release: Relea
         guesses_w8a8 = command.word("quantization") == "ascend" and not _states_dtypes(
             config, config_path, chip
         )
-        model = served_model(config_path, chip, deployment_of(server, guesses_w8a8), document)
+        deployment = deployment_of(server, guesses_w8a8)
+        if architecture.why_unread:
+            model = ServedModel(architecture, chip, deployment, {}, ())
+        else:
+            model = served_model(config_path, chip, deployment, document)
         pool = kv_pool(command, server, model)
     if command.word("max-model-len") in ("-1", "auto"):
         server = replace(server, max_model_len=max(min(server.max_model_len, pool.longest), 2))
@@ -91,6 +96,16 @@ def resolve(command: ServeCommand, config_path: Path, chip: Chip, release: Relea
         attention = _with_own_settings(attention_of(server, model), command, config)
     server = replace(server, kv_pool_tokens=pool.tokens, why_unordered=attention.why_unordered())
     return Resolved(command, release, server, asked, graphs, model, pool, attention)
+
+
+def _layers_of(document: Section) -> tuple[Config, Architecture]:
+    """Return a model's layers, or a stand-in: most of a server's settings do not depend on them."""
+    try:
+        return (config := language_model(document)), read_architecture(config)
+    except InputError as error:
+        if not (config := plain_config(document)).anywhere("model_type"):
+            raise
+        return config, Architecture.unread(str(error))
 
 
 def _states_dtypes(config: Config, path: Path, chip: Chip) -> bool:
@@ -269,9 +284,8 @@ def _drafts(command: ServeCommand, architecture: Architecture) -> tuple[str, int
     method = str(method or (named[0] if named else "draft_model"))
     if not re.fullmatch(r"[a-z0-9_]+", method):
         raise command.invalid(_SPECULATIVE, method, "name the method in lower case, such as ngram")
-    usual = (
-        _SUFFIX_TREE_DEPTH if method == "suffix" else architecture.draft_layers * ("mtp" in method)
-    )
+    layers = 1 if architecture.why_unread else architecture.draft_layers
+    usual = _SUFFIX_TREE_DEPTH if method == "suffix" else layers * ("mtp" in method)
     if not (drafts := command.whole_number(count, _SPECULATIVE) or usual):
         fix = 'add "num_speculative_tokens" to --speculative-config'
         raise InputError("the number of draft tokens is missing", fix, command.place(_SPECULATIVE))

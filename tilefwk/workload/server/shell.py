@@ -24,8 +24,11 @@ Span = tuple[int, int]  # of bytes, in the script as UTF-8
 _UNKNOWN = re.compile("\ue000([0-9a-f]*)\ue001")
 _UNSET = "the variable {} is unset"
 _BLANK = "\ue002"  # where an unquoted expansion splits into words
-# The fence around pasted code, and a comment within a command, which the grammar misreads.
-_INLINE_COMMENT = re.compile(rb"(?m)^```.*|`#[^`\n]*`")
+# What the grammar misreads: the fence around pasted code, a comment within a command, and a
+# backslash that continues the last line.
+_INLINE_COMMENT = re.compile(rb"(?m)^```.*|`#[^`\n]*`|(?<=\s)\\(?=\n+\Z)")
+# A manual's `--host <host_ip>`. As a redirection it would swallow the next flag.
+_PLACEHOLDER = re.compile(rb"(?<=[\s=])<([A-Za-z][\w.-]*)>(?!\S)")
 _ESCAPED_BLANK = re.compile(rb"[ \t]*\\[ \t]")  # a word to the shell, but none to the grammar
 _OWN_FOLDER = re.compile(r"dirname\b.*\$\{?(0|BASH_SOURCE)")
 _SHELLS = ("bash", "sh", "zsh")
@@ -104,6 +107,7 @@ class _Reader:
 
     def read(self, text: str, outer_line: int = 0) -> Node:
         source = _INLINE_COMMENT.sub(lambda found: b" " * len(found[0]), text.encode())
+        source = _PLACEHOLDER.sub(rb"%\1%", source)
         root = Parser(Language(tree_sitter_bash.language())).parse(source).root_node
         before = self.source_bytes, self.outer_line
         self.source_bytes, self.outer_line = source, self.outer_line or outer_line
@@ -304,10 +308,28 @@ class _Reader:
         if node.type == "command_substitution":
             if _OWN_FOLDER.search(text) and text.count("dirname") == 1 and ".." not in text:
                 return str(self.script.parent.absolute())
-            return unknown(f"{text[:40]} on line {self.line(node)} would have to be run")
+            if (printed := self.printed(node)) is not None:
+                return printed if is_quoted else re.sub(r"\s+", _BLANK, printed)
+            shown = " ".join(text.replace("\\\n", "").split())[:40]
+            return unknown(f"{shown} on line {self.line(node)} would have to be run")
+        if re.search(r"(^|=)%[\w.-]+%$", text):
+            start, name, _ = text.rsplit("%", 2)
+            return start + unknown(f"<{name}> on line {self.line(node)} is a placeholder")
         if text.startswith("~/") and "HOME" in self.variables:
             text = self.variables["HOME"].text + text[1:]
         return re.sub(r"\\(.)", r"\1", text)
+
+    def printed(self, node: Node) -> str | None:
+        """Return the output of one `printf` that fills in words, as scripts build their JSON."""
+        command, *others = node.named_children or [node]
+        if others or _text(command.child_by_field_name("name")) != "printf":
+            return None
+        words = self.words(command.children_by_field_name("argument"))
+        form, *values = [word.text for word in words] or ["-"]
+        pieces = re.split("%[sd]", form.replace("\\n", "\n"))
+        if len(pieces) != len(values) + 1 or re.search(r"^-|[%\\]", "".join(pieces)):
+            return None
+        return "".join(map(operator.add, pieces, [*values, ""])).rstrip("\n")
 
     def string(self, node: Node) -> str:
         """Expand double quotes. The grammar leaves line ends and some blanks between its parts."""
