@@ -128,6 +128,7 @@ def test_the_search_ends_near_the_limit_in_few_compilations(per_unit, fixed, dou
     assert 0.85 * limit <= found <= limit
     if doubled in (1, 2):  # between them it has to bisect
         assert len(asked) - 1 <= 2 * doubled
+    assert len(asked) - 1 <= 4 + bool(fixed)  # the first jump cannot know the fixed part
 
 
 @triton.jit

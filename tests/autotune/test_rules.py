@@ -355,3 +355,60 @@ def test_open_blocks_are_generated_and_hints_multiply_them(grid):
     assert (made, out.equal(x + 1)) == ({(n, 64, added) for n in rows for added in (1, 2)}, True)
     with pytest.raises(tilefwk.InputError, match="ADDED is no block"):
         tilefwk.autotune(configs=[], key=[])(add_rows)[grid](x, out, 21, 50)
+
+
+@triton.jit
+def bump_at_distance(x, distance, n, BLOCK: tl.constexpr):
+    for start in range(0, n, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        tl.store(x + distance + at, tl.load(x + distance + at, mask=at < n) + 1, mask=at < n)
+
+
+@triton.jit
+def by_distance(x, y, place, n, BLOCK: tl.constexpr):
+    bump_at_distance(x, place, n, BLOCK)
+
+
+@triton.jit
+def by_loaded_distance(x, y, place, n, BLOCK: tl.constexpr):
+    bump_at_distance(x, tl.load(place), n, BLOCK)
+
+
+@triton.jit
+def by_address(x, y, place, n, BLOCK: tl.constexpr):
+    bump_at_distance(tl.load(place).to(tl.pointer_type(tl.float32)), 0, n, BLOCK)
+
+
+@triton.jit
+def by_difference(x, y, place, n, BLOCK: tl.constexpr):
+    bump_at_distance(x, (tl.load(place) - x.to(tl.int64)) // 4, n, BLOCK)
+
+
+@pytest.mark.parametrize("hook", ["restore_value", "reset_to_zero"])
+@pytest.mark.parametrize("kernel", [by_distance, by_loaded_distance, by_address, by_difference])
+def test_a_kernel_that_leaves_its_tensors_is_tuned_as_under_triton(kernel, hook):
+    x, y = torch.rand(100), torch.zeros(100)
+    distance, before = (y.data_ptr() - x.data_ptr()) // 4, x.clone()
+    places = {by_distance: distance, by_loaded_distance: torch.tensor([distance])}
+    place = places.get(kernel, torch.tensor([y.data_ptr()]))
+    tuner = tuned(kernel, 32, 64, key=["n"], **{hook: ["y"]})
+    tuner[(1,)](x, y, place, 100)
+    assert (y.unique().tolist(), x.equal(before), best(tuner), stored_count()) == ([1], True, 64, 0)
+    # This is a new key to us but not to Triton, which would launch it once and reset nothing.
+    tuner[(1,)](x, y, place, 100, num_ctas=1)
+    assert (y.unique().tolist(), x.equal(before), best(tuner)) == ([2], True, 32)
+
+
+@triton.jit
+def scatter(x, slots, out, stride, group, n, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    target = out + tl.program_id(0) * stride + tl.load(slots + at, mask=at < n) + at // group
+    tl.store(target, tl.load(x + at, mask=at < n), mask=at < n)
+
+
+def test_views_strides_and_indices_stay_on_copies():
+    buffer = torch.rand(1, 40)
+    x, out, slots = buffer[0, :20], buffer[:, 20:], torch.arange(20).flip(0)
+    tuner = tuned(scatter, 32, 64, key=[])
+    tuner[(1,)](x, slots, out, out.stride(0), 4096, 20)
+    assert (out[0].equal(x.flip(0)), stored_count()) == (True, 1)

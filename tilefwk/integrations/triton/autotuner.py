@@ -134,7 +134,7 @@ class Autotuner(tritons.Autotuner):  # type: ignore[misc]
             return self._follow_cache(row, args, kwargs)
         # With `warmup`, a launch only compiles.
         if not (choice.is_settled or kwargs.get("warmup")) and (
-            tuned := choice.update(args, kwargs)
+            tuned := choice.update(args, kwargs, shown is None)
         ):
             self._after_tuning(tuned, choice, Launch(self.fn, args, kwargs))
         config = self.best_config = choice.config

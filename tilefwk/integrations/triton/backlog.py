@@ -67,6 +67,7 @@ def _attempt(request: dict[str, Any], scopes: list[dict[str, Any]]) -> tuple[str
 
 def _tune(op: TritonOp, target: Target, scopes: list[dict[str, Any]]) -> tuple[str, str]:
     from tilefwk.integrations.triton.autotuner import autotuners
+    from tilefwk.integrations.triton.judging import leaves_its_tensors
     from tilefwk.integrations.triton.recorded import rebuilt_launch
     from tilefwk.integrations.triton.tuning import tune
 
@@ -91,7 +92,9 @@ def _tune(op: TritonOp, target: Target, scopes: list[dict[str, Any]]) -> tuple[s
         launch, problem = replace(launch, grids=grids), replace(problem, target=target)
         if indices := [name for name in made_up if name in dataflow_of(tuner.fn).read]:
             return NEEDS_INPUTS, f"made-up integers in {', '.join(indices)} would prove nothing"
-        tuned = tune(problem, launch)
+        if leaves_its_tensors(launch) and not tuner.inputs:
+            return NEEDS_INPUTS, "the server's addresses mean nothing in this process"
+        tuned = tune(problem, launch, may_repeat=True)
         if tuned.doubt:
             return NEEDS_INPUTS, tuned.doubt
         return (FAILED, tuned.why_unstored) if tuned.why_unstored else (TUNED, "")

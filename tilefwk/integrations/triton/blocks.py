@@ -23,7 +23,8 @@ from tilefwk.kinds.triton import INTERPRETER
 # Head counts and widths set shapes too, so only the name tells a block of a plain launch.
 _BLOCK_NAME = re.compile(r"(?i:block|tile|blk|chunk)|^B[A-Z]$")
 _MOST_COMPILATIONS = 7
-_CLOSE_ENOUGH = 1.125  # a search ends when a size that fails is this near to one that fits
+_CLOSE_ENOUGH = 1.25  # a search ends when a size that fails is this near to one that fits
+_LEAST_GROWTH = 1.125  # that is worth a compilation or a config
 _MARGIN = 0.99  # another release of the compiler may need a few more bytes
 _OVERFLOWING_ELEMENTS = 2**18  # more than any chip's buffer has bytes
 _LIKELY_ELEMENTS = 2**13  # the largest tile that is tried where no compiler can be asked
@@ -69,17 +70,19 @@ def largest_fit(verdict_at: Callable[[int], Verdict], size: int, verdict: Verdic
     """Returns the largest size that passes, given the verdict on one that does not; or 0.
 
     An overflow's figure scales with the size, but is that of single buffers. A fit that has lost
-    its double buffers gives no figure, and needs at most twice as much.
+    its double buffers gives no figure, and needs at most twice as much. Plain kernels need all
+    of that, so the search starts just above half the size.
     """
-    fits, fails, overflows, is_jump = 0, size, [(0, 0)], False
+    fits, floor, fails, overflows, is_jump = 0, math.inf, size, [(0, 0)], False
     for _ in range(_MOST_COMPILATIONS):
         if verdict.passes:
-            guess = (size + fails) / 2 if fits else size * _CLOSE_ENOUGH
-            fits = size
+            fits, guess = size, math.sqrt(size * fails)
             if is_jump:
                 break
         elif fits or not (verdict.required_bytes and verdict.available_bytes):
-            fails, guess = size, (fits + size) / 2
+            fails, floor = size, size / 2 if size <= floor else floor
+            guess = floor * _LEAST_GROWTH if fails > floor * _CLOSE_ENOUGH else floor
+            guess = math.sqrt(fits * fails) or guess
         else:
             (last, last_bytes), fails = overflows[-1], size
             overflows.append((size, verdict.required_bytes))
@@ -157,7 +160,7 @@ class _OpenBlocks:
         yield from map(self._values, sizes)
         if is_free and limit < self._bounds(tiles[0])[1] and "multibuffer" not in self._hinted:
             single = {"multibuffer": False}
-            if (size := self._limit(tiles, single)) > _CLOSE_ENOUGH * limit:
+            if (size := self._limit(tiles, single)) > _LEAST_GROWTH * limit:
                 yield self._values(size) | single
 
     def _limit(self, tiles: Sequence[str], options: Mapping[str, Any]) -> int:

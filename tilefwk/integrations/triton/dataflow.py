@@ -29,9 +29,14 @@ _DEEPEST_CALL = 8
 
 
 class _Origin(NamedTuple):
-    """An `argument` as it is, or `derived` from it; `lanes` are its bare `arange`."""
+    """An `argument` as it is, or `derived` from it; `lanes` are its bare `arange`.
 
-    kind: Literal["argument", "derived", "lanes", "shifted lanes", "loop", "program", "memory"]
+    What is `loaded` names the tensor that it is from.
+    """
+
+    kind: Literal[
+        "argument", "derived", "lanes", "shifted lanes", "loop", "program", "memory", "loaded"
+    ]
     name: str = ""
 
 
@@ -47,6 +52,10 @@ class Dataflow:
     read: set[str] = field(default_factory=set)
     written: set[str] = field(default_factory=set)
     stores: set[frozenset[str]] = field(default_factory=set)  # what each store's pointer is made of
+    addresses: set[tuple[frozenset[str], frozenset[str]]] = field(default_factory=set)
+    """For each load or store: what its pointer is made of, and the tensors whose values move it."""
+    widened: set[str] = field(default_factory=set)  # they are cast to 64-bit integers
+    divisors: set[str] = field(default_factory=set)
     shapes: set[str] = field(default_factory=set)  # they set the shape of a tile
     in_arithmetic: set[str] = field(default_factory=set)
     loop_steps: set[str] = field(default_factory=set)
@@ -153,7 +162,13 @@ class _Tracer:
             return self.call(callee, {names.get(at, str(at)): each for at, each in traced.items()})
         owner = self._trace(node.func, scope)  # of a method, such as a descriptor's `store`
         every = owner.union(*traced.values())
-        pointer = _arguments(owner or traced.get(0) or traced.get("pointer") or every)
+        address = owner or traced.get(0) or traced.get("pointer") or every
+        pointer = _arguments(address)
+        if "load" in name or name == "store" or name.startswith("atomic_"):
+            indices = frozenset(each.name for each in address if each.kind == "loaded")
+            flow.addresses.add((frozenset(pointer), indices))
+        if name in ("to", "cast") and any(ast.unparse(e).endswith("int64") for e in given.values()):
+            flow.widened |= pointer
         if name in ("program_id", "num_programs"):
             return frozenset({_PROGRAM})
         if name in _RANGES:
@@ -172,7 +187,7 @@ class _Tracer:
             flow.in_arithmetic |= _arguments(every)
         elif "load" in name or (name == "gather" and owner):  # a descriptor's
             flow.read |= pointer
-            return frozenset({_MEMORY})
+            return frozenset({_MEMORY, *(_Origin("loaded", each) for each in pointer)})
         elif name == "store" or name.startswith("atomic_"):
             flow.stores.add(frozenset(pointer))
             flow.written |= pointer
@@ -185,6 +200,8 @@ class _Tracer:
 
     def _arithmetic(self, operator: ast.operator, left: _Origins, right: _Origins) -> _Origins:
         self.flow.in_arithmetic |= _arguments(left | right)
+        if isinstance(operator, ast.FloorDiv | ast.Mod):
+            self.flow.divisors |= _arguments(right)
         for factor, other in ((left, right), (right, left)) * isinstance(operator, ast.Mult):
             if _LOOP in other:
                 self.flow.loop_steps |= _arguments(factor)
@@ -194,7 +211,7 @@ class _Tracer:
 
     def _note_mask(self, index: _Origins, limit: _Origins) -> None:
         if [each.kind for each in limit] == ["argument"]:
-            for block in (each.name for each in index if each.name):
+            for block in (each.name for each in index if each.name and each.kind != "loaded"):
                 self.flow.axes[block] |= _arguments(limit)
                 if index == {_Origin("lanes", block)}:
                     self.flow.widths[block] |= _arguments(limit)

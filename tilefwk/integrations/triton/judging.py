@@ -18,13 +18,14 @@ from tilefwk.integrations.triton.dataflow import dataflow_of
 from tilefwk.integrations.triton.failures import is_compile_failure, reason_of
 from tilefwk.integrations.triton.launch import Launch
 from tilefwk.integrations.triton.problem import KeyedLaunch
-from tilefwk.integrations.triton.source import default_values
+from tilefwk.integrations.triton.source import constexpr_names, default_values
 from tilefwk.kinds.triton import RULES
 from tilefwk.storage.measurements import WRONG_RESULT
 from tilefwk.tuning.device.replies import is_affirmed
 
 COMPILER = "compiler"  # as a judge: such a failure stands whatever the outputs are compared with
 OUT_OF_MEMORY = (MemoryError, torch.cuda.OutOfMemoryError)
+_LEAST_DISTANCE = 8  # in elements, between two allocations; a -1 that marks padding is less
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,9 @@ class _Camp:
 
 
 def private_copies(tuner: Any, launch: Launch, randomised: tuple[str, ...] = ()) -> Copies:
+    """Copies nothing for a kernel that would miss the copies. Its hooks guard the originals."""
+    if leaves_its_tensors(launch):
+        return Copies(launch.arguments, ())
     written = {*dataflow_of(launch.kernel).written, *tuner.reset_to_zero, *tuner.restore_value}
     return Copies(launch.arguments, written, randomised)
 
@@ -79,12 +83,31 @@ def run_with_hooks(
     tuner.post_hook(arguments, exception=None)
 
 
-def has_unseen_output(launch: Launch) -> bool:
-    """Tells whether the kernel stores through an address that is none of its tensors."""
-    arguments = default_values(launch.kernel) | launch.arguments
+def leaves_its_tensors(launch: Launch) -> bool:
+    """Tells whether the kernel goes by addresses, or by a distance from a tensor that it writes."""
+    flow, arguments = dataflow_of(launch.kernel), default_values(launch.kernel) | launch.arguments
+    tensors = {name: found for name, each in arguments.items() if (found := [*tensors_in(each)])}
     # A store through None stands in a branch that is not taken.
-    seen = {name for name, each in arguments.items() if each is None or [*tensors_in(each)]}
-    return any(seen.isdisjoint(pointer) for pointer in dataflow_of(launch.kernel).stores)
+    seen = {name for name, each in arguments.items() if each is None or name in tensors}
+    if any(map(seen.isdisjoint, flow.stores)) or flow.widened & flow.written & tensors.keys():
+        return True
+    every = [each for found in tensors.values() for each in found]
+    sizes = {size for each in every for size in (*each.shape, *each.stride(), each.numel())}
+    for pointer, indices in flow.addresses:
+        bases = [each for name in pointer & flow.written for each in tensors.get(name, ())]
+        terms = pointer - flow.divisors - set(constexpr_names(launch.kernel))
+        moves = {each for name in terms if type(each := arguments.get(name)) is int}
+        for table in (each for name in indices if bases for each in tensors.get(name, ())):
+            if table.dtype == torch.int64 and table.numel() and not table.is_meta:
+                moves |= {int(table.amin()), int(table.amax())}
+        if any(bases and all(_is_outside(each, move) for each in bases) for move in moves - sizes):
+            return True
+    return False
+
+
+def _is_outside(tensor: Any, elements: int) -> bool:
+    end = tensor.untyped_storage().nbytes() // tensor.element_size()
+    return bool(end) and not -_LEAST_DISTANCE < tensor.storage_offset() + elements < end
 
 
 def doubt_about_inputs(problem: KeyedLaunch, launch: Launch) -> str:
@@ -139,7 +162,7 @@ class Judge:
         camps = self._camps([each for each in order if each not in findings.judgements])
         if self._has_values is None:
             return findings
-        if not self._flow.stores or has_unseen_output(self._given):
+        if not self._flow.stores or leaves_its_tensors(self._given):
             self._has_values = True  # nothing could ever show more
         findings.doubt = doubt_about_inputs(problem, self._given)
         if not (findings.doubt or self._has_values):

@@ -47,13 +47,16 @@ class Choice:
         self.is_settled = False  # then `update` is not needed any more
         self._take(0)
 
-    def update(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Tuned | None":
-        """Runs before a launch. In a server it counts that, queues a miss and finds new winners."""
+    def update(self, args: tuple[Any, ...], kwargs: dict[str, Any], is_new: bool) -> "Tuned | None":
+        """Runs before a launch. In a server it counts that, queues a miss and finds new winners.
+
+        `is_new` says that this is the first launch under Triton's own key.
+        """
         mode = LOOKUP if self._winner is not None else read_mode()
         if mode == TUNE or len(self._keywords) == 1:
             with self._problem.tuner.lock:
                 launch = Launch(self._problem.tuner.fn, args, kwargs)
-                return None if self.is_settled else self._settle(launch, mode)
+                return None if self.is_settled else self._settle(launch, mode, is_new)
         if self._look_up is None and self._problem.cache:
             self._look_up = partial(self._problem.cache.lookup, self._op, self._chip)
         if self._look_up and (plan := self._look_up()) is not self._plan:
@@ -88,7 +91,7 @@ class Choice:
         self._position, self.config = position, self._problem.configs[position]
         self.keywords = self._keywords[position]
 
-    def _settle(self, launch: Launch, mode: str) -> "Tuned | None":
+    def _settle(self, launch: Launch, mode: str, is_new: bool) -> "Tuned | None":
         """Takes the stored winner, or tunes. A capture or a doubt leaves the key open."""
         problem, has_check = self._problem, mode == TUNE and self._problem.tuner.check
         if len(problem.configs) == 1 and not has_check:  # there is nothing to choose or to store
@@ -107,7 +110,7 @@ class Choice:
         from tilefwk.integrations.triton.tuning import tune
 
         started = time.monotonic()
-        tuned = tune(problem, launch)
+        tuned = tune(problem, launch, is_new and len(problem.tuner.configs) > 1)
         self._launches_in_doubt = self._launches_in_doubt or 1
         if tuned.position is None:
             self._take_stand_in(launch)

@@ -19,7 +19,7 @@ from tilefwk.integrations.triton.judging import (
     Judge,
     Judgement,
     doubt_about_inputs,
-    has_unseen_output,
+    leaves_its_tensors,
     private_copies,
     run_with_hooks,
 )
@@ -47,7 +47,8 @@ from tilefwk.upkeep.recording import record_time_sources
 _WAIT_SECONDS = 900  # for another rank that tunes this key; hundreds of configs compile in that
 _REPEATS = 3
 _LEAST_US = 1e-3  # a timer may round down to 0
-_UNSEEN = "it writes through addresses, so its outputs cannot be compared; give it `check`"
+_UNSEEN = "it goes by addresses, so its outputs cannot be compared; give it `check`"
+_UNTRIED = "it goes by addresses, so only a launch that Triton would tune can try the configs"
 
 log = logging.getLogger(__name__)
 
@@ -62,12 +63,19 @@ class Tuned:
     seconds: float = 0.0
 
 
-def tune(problem: KeyedLaunch, launch: Launch) -> Tuned:
-    """Returns the winner, stored if that can be. The launch's own tensors are never written."""
+def tune(problem: KeyedLaunch, launch: Launch, may_repeat: bool) -> Tuned:
+    """Returns the winner, stored if that can be. Trials run on copies wherever the kernel can.
+
+    `may_repeat` says that Triton's tuner would repeat this very launch on the caller's tensors.
+    """
     try:
-        if len(problem.configs) == 1:
-            return _checked(problem, launch, 0)
         with ExitStack() as stack:
+            if leaves_its_tensors(launch):
+                if not may_repeat:
+                    return Tuned(None, why_unstored=_UNTRIED)
+                stack.callback(_reset, problem.tuner, launch, problem.configs[0])
+            if len(problem.configs) == 1:
+                return _checked(problem, launch, 0)
             database, key = None, function_key(problem.op, problem.target)
             with suppress(StoreError):
                 database = stack.enter_context(Database())
@@ -92,6 +100,12 @@ def save_profile(tuner: Any, launch: Launch, config: Any) -> None:
     do_bench_npu(
         lambda: run_with_hooks(tuner, trial, config), prof_dir=tuner.auto_profile_dir, keep_res=True
     )
+    _reset(tuner, trial, config)
+
+
+def _reset(tuner: Any, launch: Launch, config: Any) -> None:
+    """Calls the hook with which Triton ends its trials."""
+    tuner.pre_hook(launch.hook_arguments(config), reset_only=True)
 
 
 def _checked(problem: KeyedLaunch, launch: Launch, position: int) -> Tuned:
@@ -142,7 +156,7 @@ class _Tuning:
         # Unrelated programs in the interpreter need not wait for each other.
         name = "cpu" if problem.op.device == INTERPRETER else device_name()
         self._device = Device(name, cards=() if problem.op.device == INTERPRETER else [name])
-        self._earlier = self._earlier_runs()
+        self._earlier, self._is_in_place = self._earlier_runs(), leaves_its_tensors(launch)
 
     def winner(self) -> Tuned:
         problem, findings = self._problem, self._judge()
@@ -150,15 +164,14 @@ class _Tuning:
             safest = (e for e in self._launch.safest_first(problem.configs) if e in findings.right)
             return Tuned(next(safest, None), findings.doubt)
         runner = _ConfigRunner(problem, self._launch)
-        why_unstored = _UNSEEN * (has_unseen_output(self._launch) and not problem.tuner.check)
+        why_unstored = _UNSEEN * (self._is_in_place and not problem.tuner.check)
         try:
             stored = None if why_unstored else self._time_and_store(runner, findings)
         except StoreError as error:
             stored, why_unstored = None, str(error)
         runs, outcome = stored or self._time(runner, findings, None)
         position = self._tilings.index(outcome.winner.tiling)
-        arguments = runner.launch.hook_arguments(problem.configs[position])
-        problem.tuner.pre_hook(arguments, reset_only=True)
+        _reset(problem.tuner, runner.launch, problem.configs[position])
         times_us = [
             (config, (at in findings.right and runs.first_run_us(self._tilings[at])) or math.inf)
             for at, config in enumerate(problem.configs)
@@ -188,7 +201,7 @@ class _Tuning:
             if not self._is_rejected
         }
         findings = Judge(problem, launch).judge_all(known)
-        if findings.doubt and problem.tuner.inputs and not launch.grids:
+        if findings.doubt and problem.tuner.inputs and not (launch.grids or self._is_in_place):
             functions = jitted_by_value(launch.arguments.values())
             made, made_up = rebuilt_launch(problem.tuner, record_of(launch, ()), functions)
             if dataflow_of(launch.kernel).read.isdisjoint(made_up):
