@@ -96,6 +96,8 @@ def test_most_steps_need_no_search(serve, monkeypatch):
         ({"model_config": {"runner_type": "pooling"}}, {}, "pooling"),
         ({"cache_config": {"cache_dtype": "int8"}}, {}, "quantised KV"),
         ({"parallel_config": {"decode_context_parallel_size": 2}}, {}, "context parallelism"),
+        ({"parallel_config": {"tensor_parallel_size": 2}}, {}, "an engine of its own"),
+        ({"parallel_config": {"pipeline_parallel_size": 2}}, {}, "an engine of its own"),
         ({"additional_config": {"xlite_graph_config": {"enabled": True}}}, {}, "xlite"),
         ({"additional_config": {"hamming_sparse": {"enabled": True}}}, {}, "another attention"),
         (

@@ -29,8 +29,10 @@ def installed_versions() -> dict[str, str]:
 
 def served_attention(config: Any, ranks: Sequence[Rank]) -> ServedAttention:
     """Describes the calls that an order is for. Raises LookupError if none may be sent."""
-    _require_agreement(ranks)
     model, parallel, rank = config.model_config, config.parallel_config, ranks[0]
+    if len(ranks) < parallel.tensor_parallel_size * parallel.pipeline_parallel_size:
+        raise LookupError("each rank has an engine of its own, as under `external_launcher`")
+    _require_agreement(ranks)
     layers = [layer for each in ranks for layer in each["layers"]]
     served = ServedAttention(
         rank["chip"],
