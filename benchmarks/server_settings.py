@@ -183,6 +183,7 @@ class _Peer:
     def __init__(self, space: Space, server: MadeUpServer) -> None:
         self._server, self.seen = server, dict[Tiling, float]()
         self.sizes = [len(each.values) for each in space.template.parameters]
+        self.failed = -math.inf  # until the script's own speed is known
         self.failed = self.speed(space.template.default_tiling()) - 1
 
     @property

@@ -40,14 +40,14 @@ def script(tmp_path):
 def test_a_script_with_one_sequence_is_tuned_once_and_then_serves(script, tmp_path):
     (path, port), tuned = script, tmp_path / "tuned.sh"
     words = [cli.TILEFWK, "tune-server", path, "--traffic", write_traffic(tmp_path, REQUESTS)]
-    words += ["--clients", "8", "--direct", "--json", "-o", tuned]
+    words += ["--clients", "8", "--starts", "12", "--direct", "--json", "-o", tuned]
     first, second = (json.loads(subprocess.check_output(words)) for _ in range(2))
     print(*first["notes"], sep="\n")
 
     assert first["is_confirmed"] and first["gain"] > 1.5 and first["settings"]["max-num-seqs"] > 1
     assert (first["timing"], first["measured_on"]) == ("measured", "cpu")
     assert first["agreement"] == 1  # in float32
-    assert 6 <= first["starts"] <= 16
+    assert 6 <= first["starts"] <= 12
     assert second == first | {"starts": 0}
 
     with (tmp_path / "log").open("w") as log:

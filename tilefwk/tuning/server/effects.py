@@ -26,7 +26,7 @@ _MENDED = 0.3  # the chance that another release or other traffic lifts a failur
 _SAFE_FAILURE = 0.1
 _DRAWS = 512
 _LEAST_PROMISE = 0.002
-_TOLD_APART = 0.06  # the largest standard error of a worth that is reported
+_TOLD_APART = 0.06  # the largest standard error of a small worth that is reported
 
 
 @dataclass(frozen=True)
@@ -89,13 +89,19 @@ class Effects:
         worked = [tiling for tiling, speed in results.items() if speed is not None]
         return [worked[at] for at in np.argsort(-merits, kind="stable")]
 
-    def worths(self, results: Results, tiling: Tiling) -> list[tuple[float, float] | None]:
-        """Returns each setting's gain and its standard error, where the runs alone tell them."""
-        unknown = np.diag(100.0 * (self._tolls > 0))
-        mean, covariance = self._learnt(0 * self._tolls, unknown, results)
+    def worths(
+        self, results: Results, tiling: Tiling, noise: float
+    ) -> list[tuple[float, float] | None]:
+        """Returns each setting's gain and its standard error, where the runs alone tell them.
+
+        `noise` is the spread that repeated starts have shown.
+        """
+        unknown, doubt = np.diag(100.0 * (self._tolls > 0)), max(noise**2 - _NOISE**2, 0) ** 0.5
+        mean, covariance = self._learnt(0 * self._tolls, unknown, results, doubt)
         errors = np.sqrt(np.abs(covariance.diagonal()))
+        is_told = (errors < _TOLD_APART) | (np.abs(mean) > 3 * errors)
         return [
-            (float(np.exp(mean[at])), float(errors[at])) if errors[at] < _TOLD_APART else None
+            (float(np.exp(mean[at])), float(errors[at])) if is_told[at] else None
             for at in self._starts + tiling
         ]
 

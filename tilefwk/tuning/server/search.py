@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from statistics import fmean, median
+from statistics import fmean, median, variance
 from typing import Protocol
 
 from tilefwk.kinds.pinning import tiling_of
@@ -86,8 +86,10 @@ class Search:
         return bool(known.samples_us) and not (known.failure or excess(known, self._limits_ms))
 
     def worths(self, tiling: Tiling) -> list[tuple[float, float] | None]:
-        whole = (m for m in self._runs.measurements if not any(m.figures.get("cut_short", ())))
-        return self._effects.worths(self._results_of(whole, penalty=0), tiling)
+        whole = [m for m in self._runs.measurements if not any(m.figures.get("cut_short", ()))]
+        repeats = [variance(map(math.log, m.all_samples_us)) for m in whole if m.all_samples_us[1:]]
+        noise = math.sqrt(fmean(repeats or [0]))
+        return self._effects.worths(self._results_of(whole, penalty=0), tiling, noise)
 
     def _finalists(self, baseline: Tiling) -> Finalists:
         with suppress(OutOfRunsError):
