@@ -46,7 +46,10 @@ class Encoding:
         choices: Sequence[Sequence[Any]],
     ) -> None:
         self.legality, self.grid, self.distributions = legality, grid, distributions
-        self._choices = choices
+        self._choices = [
+            dict(zip(axis.tolist(), each, strict=True))
+            for each, axis in zip(choices, grid.axes, strict=True)
+        ]
         self._values = {
             name: dict(zip(each, axis.tolist(), strict=True))
             for name, each, axis in zip(distributions, choices, grid.axes, strict=True)
@@ -65,9 +68,9 @@ class Encoding:
         return cls(Legality(space), grid, distributions, grid.labels)
 
     def params(self, point: Integers) -> dict[str, Any]:
-        indices = self.grid.indices(point[None])[0].tolist()
-        columns = zip(self.distributions, self._choices, indices, strict=True)
-        return {name: choices[index] for name, choices, index in columns}
+        """Return a point of the grid as a trial's params."""
+        columns = zip(self.distributions, self._choices, point.tolist(), strict=True)
+        return {name: choices[value] for name, choices, value in columns}
 
     def point(self, params: Mapping[str, Any]) -> Tiling | None:
         """None if a parameter is missing. A number between two values counts as the nearer."""

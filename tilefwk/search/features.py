@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilefwk.base.arithmetic import Floats, Integers
+from tilefwk.base.arithmetic import Floats, Integers, clamp
 from tilefwk.search.values import are_numbers
 
 # Weights before any learning, against 1 for merely changing a parameter's value.
@@ -48,7 +48,8 @@ class Features:
             self._scales.append((column, numbers.argsort().argsort() / (len(values) - 1)))
             steps.append(min(len(values) - 1, ORDER_STEPS))
             scale_weights.append(ORDER_WEIGHT)
-            is_power = np.isin(np.frexp(numbers)[0], (0, 0.5))
+            mantissas = np.frexp(numbers)[0]
+            is_power = (mantissas == 0) | (mantissas == 0.5)
             if is_power.any() and not is_power.all() and (numbers == numbers.round()).all():
                 self._scales.append((column, is_power.astype(np.float64)))
                 steps.append(1)
@@ -74,9 +75,9 @@ class Features:
     def of(self, points: Integers) -> Floats:
         scaled = _columns(self._scales, points)
         paired = _columns(self._sizes, points) @ self._pairing + self._pair_offsets
-        ramps = np.hstack([scaled, paired])[:, self._sources] * self._steps - self._starts
+        ramps = np.concatenate([scaled, paired], 1)[:, self._sources] * self._steps - self._starts
         matches = (points % MOST_CATEGORIES)[:, self._parameters] == self._values
-        return np.asarray(np.hstack([matches, ramps.clip(0, 1)]) * self._norms)
+        return np.asarray(np.concatenate([matches, clamp(ramps, 0, 1)], 1) * self._norms)
 
 
 def _columns(tables: Sequence[tuple[int, Floats]], points: Integers) -> Floats:

@@ -20,13 +20,14 @@ _KEPT_PLANS = 1024
 
 
 class _Weighed(NamedTuple):
-    """What `loads.weigh_rows` gives."""
+    """What `loads.weigh_rows` gives, and the times that follow from it and a count of cores."""
 
     rows: Integers
     fills: Integers
     merge: Integers
     loaded_keys: int
     own_keys: int
+    launch_and_memory_us: dict[int, tuple[float, float]]
 
 
 class Planner:
@@ -68,11 +69,14 @@ class Planner:
             shape.row_count(m), shape.problem.words, *weighed[:3], words, *sizes
         )
         used, ticks_per_us = int(words[loops.USED_CORES]), loads.TICKS * shape.chip.clock_mhz
-        memory_us = timing.memory_us(shape, weighed.loaded_keys, weighed.own_keys, used, constants)
+        if used not in weighed.launch_and_memory_us:
+            weighed.launch_and_memory_us[used] = (
+                timing.launch_us(shape, used, constants),
+                timing.memory_us(shape, weighed.loaded_keys, weighed.own_keys, used, constants),
+            )
+        launch_us, memory_us = weighed.launch_and_memory_us[used]
         blocks_us = contended_us(core_ticks / ticks_per_us, memory_us, constants["overlap"])
-        return float(
-            timing.launch_us(shape, used, constants) + blocks_us + merge_ticks / ticks_per_us
-        )
+        return float(launch_us + blocks_us + merge_ticks / ticks_per_us)
 
     def _rows(self, m: int, s: int, rates: Rates) -> _Weighed:
         problem = self.shape.problem
@@ -80,11 +84,11 @@ class Planner:
             self.shape.row_count(m), problem.words, m, s, problem.prefix, rates
         )
         arrays = np.asarray(rows), np.asarray(fills, np.int64), np.asarray(merge, np.int64)
-        return _Weighed(*arrays, loaded_keys, own_keys)
+        return _Weighed(*arrays, loaded_keys, own_keys, {})
 
     def _own_rows(self, m: int, s: int) -> _Weighed:
-        shape = self.shape  # tiles beyond the op's sizes all give the same grid
-        key = min(m, shape.s1 * shape.op.group), min(s, shape.problem.longest_keys)
+        problem = self.shape.problem  # tiles beyond the op's sizes all give the same grid
+        key = min(m, self.shape.s1 * problem.group_size), min(s, problem.longest_keys)
         if (weighed := self._grids.get(key)) is None:
             if self._grid_rows > _KEPT_ROWS:
                 self._grids, self._grid_rows = {}, 0

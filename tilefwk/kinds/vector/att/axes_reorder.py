@@ -1,7 +1,6 @@
 """AxesReorder, the default algorithm: fill the UB axis by axis, then trade tile size for cores."""
 
 from collections.abc import Iterator, Sequence
-from itertools import product
 from math import ceil, floor
 from typing import NamedTuple
 
@@ -65,19 +64,22 @@ def choose_tiles(
     model: CaseModel, core_limits: Sequence[int], trade_offs: Sequence[TradeOff]
 ) -> Iterator[tuple[Tile, int]]:
     """`choose_tile` for each trade-off and limit, with that limit. Most need no trade at all."""
-    tile, counts = model.smallest, []
+    tile, counts, untraded = model.smallest, [], []
     for variable in model.variables:
         size = model.largest_within(tile, variable, model.ub_limit)
         if variable.affects_cores:
+            untraded.append((tile, variable, size))
             counts.append(model.tile_count(model.resized(tile, variable, size)))
         tile = _resized(model, tile, variable, size)
     busy = {
         cores: min([ceil_div(count, ceil_div(count, cores)) for count in counts], default=cores)
         for cores in core_limits
     }
-    for trade_off, cores in product(trade_offs, core_limits):
-        is_busy = busy[cores] >= floor(trade_off.core_share * cores)
-        yield tile if is_busy else choose_tile(model, cores, trade_off), cores
+    for trade_off in trade_offs:
+        may_shrink = any(_lowest(model, at, axis, trade_off) < size for at, axis, size in untraded)
+        for cores in core_limits:
+            trades = may_shrink and busy[cores] < floor(trade_off.core_share * cores)
+            yield choose_tile(model, cores, trade_off) if trades else tile, cores
 
 
 def _resized(model: CaseModel, tile: Tile, variable: Variable, size: int) -> Tile:
@@ -100,9 +102,7 @@ def _traded(
     tiles_per_core = ceil_div(count, cores)
     if ceil_div(count, tiles_per_core) >= target:
         return largest
-    lowest = model.largest_within(tile, variable, ceil(trade_off.ub_share * model.ub_limit)) + 1
-    if trade_off.keeps_transfers_long:
-        lowest = max(lowest, _shortest_long_transfer(model, tile, variable))
+    lowest = _lowest(model, tile, variable, trade_off)
     if lowest >= largest:
         return largest
     size = max(model.largest_giving(tile, variable, (target - 1) * tiles_per_core + 1), lowest - 1)
@@ -111,6 +111,14 @@ def _traded(
     busy = model.block_dim(model.resized(tile, variable, size), cores)
     busy_above = model.block_dim(model.resized(tile, variable, size + 1), cores)
     return size if busy > busy_above else size + 1
+
+
+def _lowest(model: CaseModel, tile: Tile, variable: Variable, trade_off: TradeOff) -> int:
+    """Return the smallest size that the trade-off lets a variable shrink to."""
+    lowest = model.largest_within(tile, variable, ceil(trade_off.ub_share * model.ub_limit)) + 1
+    if trade_off.keeps_transfers_long:
+        return max(lowest, _shortest_long_transfer(model, tile, variable))
+    return lowest
 
 
 def _shortest_long_transfer(model: CaseModel, tile: Tile, variable: Variable) -> int:

@@ -57,7 +57,7 @@ def core_select(
         for model in _feasible_models(problem, chip, cases):
             long_transfers = model.v2 and not config.att_enable_multicore_ub_tradeoff
             trade_offs = [TradeOff(*shares, long_transfers) for shares in CORE_SELECT_SHARES]
-            chosen = choose_tiles(model, limits, trade_offs)
+            chosen = dict.fromkeys(choose_tiles(model, limits, trade_offs))
             # Limits that give a core as many tiles finish alike.
             alike = {(tile, ceil_div(model.tile_count(tile), n)): (tile, n) for tile, n in chosen}
             for tile, cores in alike.values():
