@@ -1,7 +1,7 @@
 """The tuning flow: a task for each batch of kernels, and the result table as an artifact."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from prefect import flow
 from prefect.artifacts import create_table_artifact
@@ -42,7 +42,7 @@ def tune_flow(
     The options are those of `load` and `tune`. The store is `url`, else the run's TILEFWK_DB.
     """
     workload = load(input, soc, **picked(given, InputOptions))
-    options = picked(given, TuneOptions)
+    options = cast("TuneOptions", picked(given, TuneOptions))
     with Database(url.get_secret_value() if url else None, upgrades=True) as database:
         pending = pending_work(workload, database, options, settings, calibration, toolchain)
         workers, dask = options.get("workers") or 1, options.get("dask")

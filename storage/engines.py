@@ -93,9 +93,9 @@ def _new_engine(url: URL, writes: bool, wait_seconds: float) -> Engine:
     if path := sqlite_file(url):
         if is_write_protected(url):
             # Its owner may change it unseen, so no connection outlives one read.
-            frozen = partial(_sqlite_reader, path, wait_seconds, frozen=True)
+            frozen: Any = partial(_sqlite_reader, path, wait_seconds, frozen=True)
             return _sqlite_engine(NullPool(frozen))
-        connect = (
+        connect: Any = (
             partial(_sqlite_writer, path) if writes else partial(_sqlite_reader, path, wait_seconds)
         )
         return _sqlite_engine(QueuePool(connect, max_overflow=-1))
@@ -120,7 +120,7 @@ def _sqlite_engine(pool: Pool) -> Engine:
 
 @cache
 def _first_sqlite_engine() -> Engine:
-    options = {"compiled_cache": LRUCache(_COMPILED_STATEMENTS)}
+    options: dict[str, Any] = {"compiled_cache": LRUCache(_COMPILED_STATEMENTS)}
     engine = create_engine("sqlite://", poolclass=NullPool, execution_options=options, **_JSON)
     engine.connect().close()  # a dialect learns of its database at the first connection
     return engine

@@ -119,9 +119,9 @@ def test_the_search_ends_near_the_limit_in_few_compilations(per_unit, fixed, dou
     def verdict_at(size):
         asked.append(size)
         if (single := fixed + per_unit * size) > 196_608:
-            return compiler.Verdict("overflow", "", "ub", single, 196_608)
+            return compiler.CompilerVerdict("overflow", "", "ub", single, 196_608)
         dropped = ["enable-auto-multi-buffer"] * (size > limit)
-        return compiler.Verdict("fits", "", dropped=dropped)
+        return compiler.CompilerVerdict("fits", "", dropped=dropped)
 
     limit, asked = int((196_608 - fixed) / per_unit / doubled), []
     found = largest_fit(verdict_at, excess * limit, verdict_at(excess * limit))

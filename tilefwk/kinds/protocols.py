@@ -226,7 +226,7 @@ class BankForm(Template[OpT]):
 
     @abstractmethod
     def bank_record(self, tiling: Tiling) -> BankRecord:
-        """Those fields under this op's key. Ask `record_faults` before a device sees it."""
+        """Put those fields under this op's key. Ask `record_faults` before a device sees it."""
 
     @abstractmethod
     def record_faults(self, record: BankRecord) -> list[str]:
@@ -250,7 +250,7 @@ class Composition(Protocol):
 
     @property
     def dependencies(self) -> tuple[tuple[int, ...], ...]:
-        """For each task, the earlier ones that it waits for."""
+        """List the earlier tasks that each task waits for."""
 
     @property
     def fusion_passes(self) -> frozenset[str]:
@@ -263,7 +263,7 @@ class Composition(Protocol):
         """The function that calls a child for each task."""
 
     def schedule(self, blobs: CacheValue, simulations: Mapping[str, Simulation]) -> Schedule:
-        """When each task runs, given the children's simulations by hash."""
+        """Work out when each task runs, given the children's simulations by hash."""
 
     def execute(self, blobs: CacheValue, launches: Mapping[str, LaunchRecord]) -> None:
         """Raises DamagedEntryError if NumPy gives wrong numbers, and InputError if too large."""

@@ -18,7 +18,7 @@ from tilefwk.tuning.device.device import open_devices
 from tilefwk.tuning.device.dispatch import Dispatcher
 from tilefwk.tuning.device.settings import MeasureSettings
 from tilefwk.tuning.kernel import KernelJob
-from tilefwk.upkeep.recording import record_time_sources
+from tilefwk.upkeep.states import record_time_sources
 
 
 @dataclass(frozen=True)

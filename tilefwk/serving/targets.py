@@ -38,7 +38,10 @@ class Setup:
         return Target(chip, self.config, calibration, self.toolchain)
 
     def target_for(self, workload: Workload) -> Target:
-        """It also warns of each setting that none of these ops has a use for."""
+        """Return a workload's target.
+
+        It also warns of each setting that none of these ops has a use for.
+        """
         target = self.target(require_workload(workload).chip)
         for key in target.changed_settings():
             if reason := _why_idle(key, workload.ops, self.config):

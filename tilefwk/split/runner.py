@@ -57,7 +57,7 @@ def followed_by(repeats: int) -> Iterator[None]:
 
 
 def without_stalls(work: Callable[..., Result], *arguments: Any) -> Result:
-    """For a server's calls: loops go on in Python while another thread compiles them."""
+    """Run a server's call. Loops go on in Python while another thread compiles them."""
     token = _may_stall.set(False)
     try:
         return work(*arguments)

@@ -21,7 +21,7 @@ from tilefwk.tuning.pending import PendingWork
 from tilefwk.tuning.thresholds import study_thresholds
 from tilefwk.tuning.workers import Runner, Work, run_here
 from tilefwk.upkeep.composites import store_graphs
-from tilefwk.upkeep.recording import record_time_sources
+from tilefwk.upkeep.states import record_time_sources
 from tilefwk.upkeep.wrong_entries import retire_wrong_winners
 
 # A Prefect task costs about as much as a small search, and Ctrl-C loses the batches under way.
@@ -122,7 +122,7 @@ def _batches(jobs: Sequence[KernelJob]) -> Iterator[Sequence[KernelJob]]:
 
 
 def _plans(pending: PendingWork, database: Database) -> list[tuple[Op, Plan]]:
-    """From the stored blobs, by the path that a replay takes, so that both give one answer."""
+    """Read the plans by the path that a replay takes, so that both give one answer."""
     entries = pending.entries if pending.is_cached and not pending.measuring else None
     return list(served_plans(pending.workload, pending.target, database, entries))
 

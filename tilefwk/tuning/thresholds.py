@@ -61,7 +61,10 @@ class ThresholdJob:
 def threshold_job(
     kernels: Sequence[tuple[Op, int]], target: Target, search: SearchSettings
 ) -> ThresholdJob | None:
-    """Over the kernels that AutoFuse compiles; if there are none, over those that ATT can tile."""
+    """Plan a study of the kernels that AutoFuse compiles.
+
+    If there are none, over those that ATT can tile.
+    """
     if search.trials == 0:
         return None
     steered = [(op, count) for op, count in kernels if op.baseline_settings(target.config)]

@@ -1,4 +1,7 @@
-"""Whether an entry is current, stale, or of a kind that this version does not know."""
+"""Whether an entry is current, stale, or of a kind that this version does not know.
+
+A tune first tells the store what its times come from, so that its entries can be judged later.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,14 +9,19 @@ from typing import Any
 from tilefwk.base.hardware.chip import known_chips
 from tilefwk.base.home import home_identity
 from tilefwk.cache.entry import Entry
-from tilefwk.cache.key import SIMULATED, digest, timing_of
+from tilefwk.cache.key import SIMULATED, canonical_json, digest, timing_of
 from tilefwk.kinds.registry import kind_named, kind_names
 from tilefwk.kinds.target import Target
-from tilefwk.serving.plans.keys import chip_corrections, model_fingerprint
+from tilefwk.serving.plans.keys import chip_corrections, measured_source, model_fingerprint
 from tilefwk.sim.calibrations import saved_calibrations
 from tilefwk.sim.constants import Calibration
 from tilefwk.storage.database import Database
-from tilefwk.storage.time_sources import read_other_calibrations, read_time_sources
+from tilefwk.storage.time_sources import (
+    read_other_calibrations,
+    read_time_sources,
+    save_calibration_use,
+    save_time_sources,
+)
 
 CURRENT, STALE, UNKNOWN = "current", "stale", "unknown"
 
@@ -78,3 +86,21 @@ def _parts(time_source: str) -> tuple[str, str]:
     """The model's fingerprint, and the chip's corrections that follow it."""
     fingerprint = ":".join(time_source.split(":")[:2])
     return fingerprint, time_source.removeprefix(fingerprint)
+
+
+def record_time_sources(database: Database, target: Target, *, measures: bool) -> None:
+    if not (measures or target.calibration):
+        return
+    with database.writing() as connection:
+        save_time_sources(connection, [measured_source(target)] * measures)
+        if calibration := target.calibration:
+            # A queued miss may bring a colleague's, which no file of this home may then replace.
+            is_own = calibration in saved_calibrations()
+            owner = home_identity() if is_own else canonical_json(calibration.values)
+            save_calibration_use(
+                connection,
+                digest(owner),
+                calibration.name,
+                calibration.npu_arch,
+                calibration.values,
+            )

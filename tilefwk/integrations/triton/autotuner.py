@@ -20,14 +20,14 @@ from tilefwk.cache.key import canonical_json, digest
 from tilefwk.integrations.triton.backend import QUANTILES, default_timer, is_interpreted
 from tilefwk.integrations.triton.blocks import configs_under_hints
 from tilefwk.integrations.triton.dataflow import dataflow_of
-from tilefwk.integrations.triton.launch import OF_THE_CALL, Launch
+from tilefwk.integrations.triton.launch import OF_THE_CALL, TritonLaunch
 from tilefwk.integrations.triton.problem import (
     KeyedLaunch,
     checked_buckets,
     problem_of,
     source_digest,
 )
-from tilefwk.integrations.triton.serving import Choice
+from tilefwk.integrations.triton.serving import ConfigChoice
 from tilefwk.integrations.triton.source import (
     constexpr_names,
     heuristics_of,
@@ -57,7 +57,7 @@ _UNSTORED = "%s is tuned for this process alone: %s"
 
 Row: TypeAlias = tuple[Any, ...]
 """Triton's own key, under which callers read and write the tuner's `cache`."""
-CallForm: TypeAlias = tuple[Callable[[Row], Hashable], dict[Hashable, tuple[Choice, Row]]]
+CallForm: TypeAlias = tuple[Callable[[Row], Hashable], dict[Hashable, tuple[ConfigChoice, Row]]]
 """For one way to pass the arguments: what reads the key from them, and each key's choice."""
 
 autotuners: "WeakSet[Autotuner]" = WeakSet()
@@ -76,7 +76,7 @@ def decorator(args: tuple[Any, ...], options: dict[str, Any]) -> Callable[[Any],
     return partial(Autotuner, **given, **options)
 
 
-def pruned_configs(tuner: Any, launch: Launch) -> list[Any]:
+def pruned_configs(tuner: Any, launch: TritonLaunch) -> list[Any]:
     """Returns what the user's pruning leaves of any tuner's configs."""
     tuner.nargs = dict(zip(tuner.arg_names, launch.args, strict=False))  # Triton reads it there
     try:
@@ -111,7 +111,7 @@ class Autotuner(tritons.Autotuner):  # type: ignore[misc]
         self.auto_profile_dir = options.get("auto_profile_dir") or options.get("auto_prof_dir")
         self.lock = threading.RLock()
         self._forms: dict[Hashable, CallForm] = {}
-        self._choices: dict[str, Choice] = {}
+        self._choices: dict[str, ConfigChoice] = {}
         self._shown: dict[Row, Any] = {}  # what we wrote to `cache`; all else there is a pin
         self._warned: set[str] = set()
         autotuners.add(self)
@@ -129,24 +129,24 @@ class Autotuner(tritons.Autotuner):  # type: ignore[misc]
             read_key, choices = self._forms[form]
             choice, row = choices[(read_key(values), *map(getattr, values, _DTYPE, _NONE))]
         except (KeyError, TypeError):  # a new key, or a value that has no hash
-            choice, row = self._new_choice(Launch(self.fn, args, kwargs), form, values)
+            choice, row = self._new_choice(TritonLaunch(self.fn, args, kwargs), form, values)
         if (shown := self.cache.get(row)) is not self._shown.get(row):
             return self._follow_cache(row, args, kwargs)
         # With `warmup`, a launch only compiles.
         if not (choice.is_settled or kwargs.get("warmup")) and (
             tuned := choice.update(args, kwargs, shown is None)
         ):
-            self._after_tuning(tuned, choice, Launch(self.fn, args, kwargs))
+            self._after_tuning(tuned, choice, TritonLaunch(self.fn, args, kwargs))
         config = self.best_config = choice.config
         if config is not shown:  # libraries read the choices from Triton's own table
             with self.lock:
                 self.cache[row] = self._shown[row] = config
         try:
             if config.pre_hook:
-                config.pre_hook(Launch(self.fn, args, kwargs).hook_arguments(config))
+                config.pre_hook(TritonLaunch(self.fn, args, kwargs).hook_arguments(config))
             return self.fn.run(*args, **kwargs, **choice.keywords)
         except Exception as error:  # noqa: BLE001 (it raises all but a failure to compile)
-            result = choice.launch_another(error, Launch(self.fn, args, kwargs))
+            result = choice.launch_another(error, TritonLaunch(self.fn, args, kwargs))
             self.best_config = choice.config
             return result
 
@@ -159,7 +159,7 @@ class Autotuner(tritons.Autotuner):  # type: ignore[misc]
     def check_digest(self) -> str:
         return digest(code_text(self.check)) if self.check else ""
 
-    def problem(self, launch: Launch) -> KeyedLaunch:
+    def problem(self, launch: TritonLaunch) -> KeyedLaunch:
         with self.lock:
             if self.hints or not self.users_configs:
                 self.configs = configs_under_hints(self, launch)
@@ -173,7 +173,7 @@ class Autotuner(tritons.Autotuner):  # type: ignore[misc]
             raise InputError(problem, "the configs set them, so leave them out of the launch")
         return problem_of(self, launch, listed, kept)
 
-    def _new_choice(self, launch: Launch, form: Row, values: Row) -> tuple[Choice, Row]:
+    def _new_choice(self, launch: TritonLaunch, form: Row, values: Row) -> tuple[ConfigChoice, Row]:
         """Finds a key's choice. A bucket's sizes share one, as do the ways to pass arguments."""
         if len(self._shown) >= _MOST_KEYS or len(self._choices) >= _MOST_KEYS:
             self._forget()
@@ -190,7 +190,9 @@ class Autotuner(tritons.Autotuner):  # type: ignore[misc]
             self.problem(launch),
         )
         name = digest(canonical_json(problem.op.identity()))
-        choice = self._choices.get(name) or self._choices.setdefault(name, Choice(problem, launch))
+        choice = self._choices.get(name) or self._choices.setdefault(
+            name, ConfigChoice(problem, launch)
+        )
         choices[(read_key(values), *map(getattr, values, _DTYPE, _NONE))] = choice, row
         return choice, row
 
@@ -213,9 +215,11 @@ class Autotuner(tritons.Autotuner):  # type: ignore[misc]
         if not self._has_derived_widths:
             return key
         kwargs = dict(zip(form[1:], values[form[0] :], strict=True))
-        return *key, *Launch(self.fn, values[: form[0]], kwargs).covers(self.configs[0]).items()
+        return *key, *TritonLaunch(self.fn, values[: form[0]], kwargs).covers(
+            self.configs[0]
+        ).items()
 
-    def _row(self, launch: Launch) -> Row:
+    def _row(self, launch: TritonLaunch) -> Row:
         given = {name: each for name, each in launch.arguments.items() if name in self.arg_names}
         key = (given[name] for name in self.keys if name in given)
         dtypes = (str(each.dtype) for each in given.values() if hasattr(each, "dtype"))
@@ -231,7 +235,7 @@ class Autotuner(tritons.Autotuner):  # type: ignore[misc]
         if pinned is None or pinned is ours:  # another thread was between its two writes
             return self.run(*args, **kwargs)
         self.best_config = pinned
-        return Launch(self.fn, args, kwargs).serve(pinned)
+        return TritonLaunch(self.fn, args, kwargs).serve(pinned)
 
     def _forget(self) -> None:
         for row, config in list(self._shown.items()):
@@ -239,7 +243,7 @@ class Autotuner(tritons.Autotuner):  # type: ignore[misc]
                 del self.cache[row]
         self._forms, self._choices, self._shown = {}, {}, {}
 
-    def _after_tuning(self, tuned: "Tuned", choice: Choice, launch: Launch) -> None:
+    def _after_tuning(self, tuned: "Tuned", choice: ConfigChoice, launch: TritonLaunch) -> None:
         """Warns once of each matter, and then does what Triton's autotuner does."""
         matters = {
             _IN_DOUBT: tuned.doubt,

@@ -14,9 +14,9 @@ import triton
 from tilefwk.base.errors import InputError
 from tilefwk.base.hardware import Chip
 from tilefwk.integrations.triton.backend import backend_of
-from tilefwk.integrations.triton.compiler import Verdict, check_triton, compiler_version
+from tilefwk.integrations.triton.compiler import CompilerVerdict, check_triton, compiler_version
 from tilefwk.integrations.triton.dataflow import dataflow_of
-from tilefwk.integrations.triton.launch import Launch
+from tilefwk.integrations.triton.launch import TritonLaunch
 from tilefwk.integrations.triton.source import constexpr_names, default_values, heuristics_of
 from tilefwk.kinds.triton import INTERPRETER
 
@@ -34,7 +34,7 @@ _OTHER_HINTS = ("low_dim_axes", "reduction_axes", "tunable_parameter")  # lists,
 
 
 @dataclass(frozen=True)
-class Advice:
+class BlockAdvice:
     block: str
     size: int
     compilations: int
@@ -42,12 +42,12 @@ class Advice:
 
 
 def advise(
-    request: Mapping[str, Any], verdict: Verdict, chip: Chip, timeout: float
-) -> Advice | None:
+    request: Mapping[str, Any], verdict: CompilerVerdict, chip: Chip, timeout: float
+) -> BlockAdvice | None:
     """Finds the largest size that fits for one block of a launch that does not."""
     flow, constants, asked = dataflow_of(request["kernel"]), request["constants"], []
 
-    def verdict_at(block: str, size: int) -> Verdict:
+    def verdict_at(block: str, size: int) -> CompilerVerdict:
         asked.append(size)
         changed = {**request, "constants": constants | {block: size}}
         return check_triton(soc=chip, timeout=timeout, **changed)
@@ -62,11 +62,13 @@ def advise(
                 caution = "it must span a row, so a wider row needs a loop"
             elif block in flow.loop_steps:
                 caution = "change what the host derives from it to match"
-            return Advice(block, size, len(asked), caution)
+            return BlockAdvice(block, size, len(asked), caution)
     return None
 
 
-def largest_fit(verdict_at: Callable[[int], Verdict], size: int, verdict: Verdict) -> int:
+def largest_fit(
+    verdict_at: Callable[[int], CompilerVerdict], size: int, verdict: CompilerVerdict
+) -> int:
     """Returns the largest size that passes, given the verdict on one that does not; or 0.
 
     An overflow's figure scales with the size, but is that of single buffers. A fit that has lost
@@ -99,7 +101,7 @@ def largest_fit(verdict_at: Callable[[int], Verdict], size: int, verdict: Verdic
     return fits
 
 
-def configs_under_hints(tuner: Any, launch: Launch) -> list[Any]:
+def configs_under_hints(tuner: Any, launch: TritonLaunch) -> list[Any]:
     """Returns the user's configs and generated ones, each with every value that a hint lists."""
     hints = tuner.hints
     listed = {name: each for name, each in hints.items() if isinstance(each, list | tuple)}
@@ -121,7 +123,7 @@ def _with_values(config: Any, values: Mapping[str, Any]) -> Any:
 class _OpenBlocks:
     """The constexprs that a launch leaves out. All follow one size, as far as their axes allow."""
 
-    def __init__(self, tuner: Any, launch: Launch, hinted: Mapping[str, Any]) -> None:
+    def __init__(self, tuner: Any, launch: TritonLaunch, hinted: Mapping[str, Any]) -> None:
         kernel, self._launch, self._hinted = launch.kernel, launch, hinted
         self._flow, backend = dataflow_of(kernel), backend_of(kernel, tuner.chip)
         given = {*launch.arguments, *default_values(kernel), *dict(heuristics_of(kernel)), *hinted}
@@ -164,7 +166,7 @@ class _OpenBlocks:
                 yield self._values(size) | single
 
     def _limit(self, tiles: Sequence[str], options: Mapping[str, Any]) -> int:
-        def verdict_at(size: int) -> Verdict:
+        def verdict_at(size: int) -> CompilerVerdict:
             config = triton.Config(self._values(size) | dict(options))
             request = self._launch.specialised(_with_values(config, self._hinted))
             return check_triton(soc=self._chip, **request)  # type: ignore[arg-type]

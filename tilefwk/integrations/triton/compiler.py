@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Verdict:
+class CompilerVerdict:
     verdict: Literal["fits", "overflow", "error"]
     compiler: str  # the packages and their versions
     buffer: str | None = None  # that overflows: `ub`, `cbuf` (L1) or `cc` (L0C)
@@ -61,7 +61,7 @@ def check_triton(
     *,
     timeout: float = TIMEOUT_SECONDS,
     **options: Any,
-) -> Verdict:
+) -> CompilerVerdict:
     """Returns the compiler's verdict on one config: `fits`, `overflow` or `error`.
 
     `signature` has the type of each run-time argument, such as `*fp16` or `i32`, and `constants`
@@ -76,7 +76,7 @@ def check_triton(
     with Database() as database:
         with suppress(StoreError, TypeError):  # a damaged row is worked out again
             if stored := read_verdict(database, name, compiler):
-                return Verdict(**stored)
+                return CompilerVerdict(**stored)
         verdict = _compile(request, compiler, timeout)
         # The compiler's internal errors come and go from run to run.
         if verdict.verdict != "error" and not database.read_only:
@@ -173,7 +173,7 @@ def _request(
     }
 
 
-def _compile(request: dict[str, Any], compiler: str, timeout: float) -> Verdict:
+def _compile(request: dict[str, Any], compiler: str, timeout: float) -> CompilerVerdict:
     _, program = _installed_compiler() or ("", Path())
     variables = {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(map(_absolute, sys.path))}
     # Its search for the next stage stays fruitless, so verdicts are the same beside CANN.
@@ -183,11 +183,11 @@ def _compile(request: dict[str, Any], compiler: str, timeout: float) -> Verdict:
         words = [sys.executable, "-m", f"{__package__}.lowering", str(program)]
         ended = run_process(words, timeout, variables=variables | {"TMPDIR": folder}, folder=folder)
         if ended.code is None:
-            return Verdict("error", compiler, message=ended.failure)
+            return CompilerVerdict("error", compiler, message=ended.failure)
         if not ended.code or any(sign in ended.errors for sign in _PLANNED):
             dropped = re.findall(r"automatically set (\S+) to false", ended.errors)
             has_loop = "--enable-auto-blockify-loop" in Path(folder, FLAGS_FILE).read_text()
-            return Verdict(
+            return CompilerVerdict(
                 "fits",
                 compiler,
                 used_bytes=_used_bytes(Path(folder)),
@@ -195,8 +195,8 @@ def _compile(request: dict[str, Any], compiler: str, timeout: float) -> Verdict:
                 most_programs=None if has_loop else MOST_PROGRAMS,
             )
     if ended.code > 0 and (overflow := last_overflow(ended.errors)):
-        return Verdict("overflow", compiler, *overflow, message=str(overflow))
-    return Verdict("error", compiler, message=first_error(ended.errors) or ended.failure)
+        return CompilerVerdict("overflow", compiler, *overflow, message=str(overflow))
+    return CompilerVerdict("error", compiler, message=first_error(ended.errors) or ended.failure)
 
 
 def _absolute(path: str) -> str:

@@ -16,7 +16,7 @@ from tilefwk.integrations.triton.backend import exact_launches
 from tilefwk.integrations.triton.buffers import Copies, Result, only_bits, tensors_in
 from tilefwk.integrations.triton.dataflow import dataflow_of
 from tilefwk.integrations.triton.failures import is_compile_failure, reason_of
-from tilefwk.integrations.triton.launch import Launch
+from tilefwk.integrations.triton.launch import TritonLaunch
 from tilefwk.integrations.triton.problem import KeyedLaunch
 from tilefwk.integrations.triton.source import constexpr_names, default_values
 from tilefwk.kinds.triton import RULES
@@ -57,7 +57,7 @@ class _Camp:
     members: list[int]
 
 
-def private_copies(tuner: Any, launch: Launch, randomised: tuple[str, ...] = ()) -> Copies:
+def private_copies(tuner: Any, launch: TritonLaunch, randomised: tuple[str, ...] = ()) -> Copies:
     """Copies nothing for a kernel that would miss the copies. Its hooks guard the originals."""
     if leaves_its_tensors(launch):
         return Copies(launch.arguments, ())
@@ -66,7 +66,7 @@ def private_copies(tuner: Any, launch: Launch, randomised: tuple[str, ...] = ())
 
 
 def run_with_hooks(
-    tuner: Any, launch: Launch, config: Any, on_result: Callable[[Any], None] = lambda _: None
+    tuner: Any, launch: TritonLaunch, config: Any, on_result: Callable[[Any], None] = lambda _: None
 ) -> None:
     """Launches as Triton's tuner does. `on_result` sees the outputs before a hook restores them."""
     arguments = launch.hook_arguments(config)
@@ -83,7 +83,7 @@ def run_with_hooks(
     tuner.post_hook(arguments, exception=None)
 
 
-def leaves_its_tensors(launch: Launch) -> bool:
+def leaves_its_tensors(launch: TritonLaunch) -> bool:
     """Tells whether the kernel goes by addresses, or by a distance from a tensor that it writes."""
     flow, arguments = dataflow_of(launch.kernel), default_values(launch.kernel) | launch.arguments
     tensors = {name: found for name, each in arguments.items() if (found := [*tensors_in(each)])}
@@ -110,7 +110,7 @@ def _is_outside(tensor: Any, elements: int) -> bool:
     return bool(end) and not -_LEAST_DISTANCE < tensor.storage_offset() + elements < end
 
 
-def doubt_about_inputs(problem: KeyedLaunch, launch: Launch) -> str:
+def doubt_about_inputs(problem: KeyedLaunch, launch: TritonLaunch) -> str:
     """Says why the inputs cannot tell configs apart, as in a warm-up. It launches nothing."""
     if not (inputs := _inputs(launch)):
         return ""
@@ -133,7 +133,7 @@ def doubt_about_inputs(problem: KeyedLaunch, launch: Launch) -> str:
     return ""
 
 
-def _inputs(launch: Launch) -> list[tuple[str, Any]]:
+def _inputs(launch: TritonLaunch) -> list[tuple[str, Any]]:
     read = dataflow_of(launch.kernel).read
     named = ((name, value) for name, value in launch.arguments.items() if name in read)
     return [(name, each) for name, value in named for each in tensors_in(value) if not each.is_meta]
@@ -142,7 +142,7 @@ def _inputs(launch: Launch) -> list[tuple[str, Any]]:
 class Judge:
     """Launches each config once, on private copies that always start from the same values."""
 
-    def __init__(self, problem: KeyedLaunch, launch: Launch) -> None:
+    def __init__(self, problem: KeyedLaunch, launch: TritonLaunch) -> None:
         self._problem, self._given, self._check = problem, launch, problem.tuner.check
         self._flow, self._inputs = dataflow_of(launch.kernel), _inputs(launch)
         self._programs: dict[str, int] = {}  # the first config that gave each

@@ -50,7 +50,7 @@ def npu_options() -> frozenset[str]:
 
 
 @dataclass(frozen=True)
-class Launch:
+class TritonLaunch:
     kernel: Any  # what the tuner wraps: the jitted function, or heuristics around it
     args: tuple[Any, ...]
     kwargs: dict[str, Any]  # with `grid` and `warmup`
@@ -61,7 +61,7 @@ class Launch:
         """Returns all that the caller passed, by name."""
         return dict(zip(self.kernel.arg_names, self.args, strict=False)) | self.kwargs
 
-    def with_arguments(self, arguments: Mapping[str, Any]) -> "Launch":
+    def with_arguments(self, arguments: Mapping[str, Any]) -> "TritonLaunch":
         args = tuple(arguments[name] for name in self.kernel.arg_names[: len(self.args)])
         return replace(self, args=args, kwargs={name: arguments[name] for name in self.kwargs})
 

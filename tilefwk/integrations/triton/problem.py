@@ -17,7 +17,7 @@ from tilefwk.cache.key import canonical_json, digest
 from tilefwk.integrations.triton.backend import backend_of, is_first_fork
 from tilefwk.integrations.triton.compiler import check_triton, compiler_version, fork_version
 from tilefwk.integrations.triton.dataflow import dataflow_of
-from tilefwk.integrations.triton.launch import OF_THE_CALL, Launch, config_fields
+from tilefwk.integrations.triton.launch import OF_THE_CALL, TritonLaunch, config_fields
 from tilefwk.integrations.triton.source import (
     constexpr_names,
     heuristics_of,
@@ -76,14 +76,14 @@ class KeyedLaunch:
     def name_of(self, position: int) -> str:
         return f"config {position + 1} ({tiling_text(self.op.configs[position])})"
 
-    def overflow_of(self, position: int, launch: Launch) -> str | None:
+    def overflow_of(self, position: int, launch: TritonLaunch) -> str | None:
         """Asks the compiler what overflows a named chip, since the interpreter has no buffers."""
         if not (self.op.device == INTERPRETER and self._is_ascend and compiler_version()):
             return None
         verdict = check_triton(soc=self.target.chip, **launch.specialised(self.configs[position]))
         return verdict.message if verdict.verdict == "overflow" else None
 
-    def program_of(self, position: int, launch: Launch) -> str:
+    def program_of(self, position: int, launch: TritonLaunch) -> str:
         """Returns a name that configs share if they give one program, on one grid."""
         config, fields = self.configs[position], dict(self.op.configs[position])
         if self._is_ascend and self.target.chip.npu_arch != ARCH_950:
@@ -104,7 +104,7 @@ class KeyedLaunch:
 
 
 def problem_of(
-    tuner: Any, launch: Launch, listed: Sequence[Any], kept: Sequence[Any]
+    tuner: Any, launch: TritonLaunch, listed: Sequence[Any], kept: Sequence[Any]
 ) -> KeyedLaunch:
     """Returns a launch's key. `kept` are the `listed` configs that the user's pruning has left."""
     backend, arguments = backend_of(tuner.fn, tuner.chip), launch.arguments
@@ -140,7 +140,7 @@ def problem_of(
 
 
 def _constants(
-    launch: Launch, configs: Sequence[Any], keys: Set[str], buckets: Set[str]
+    launch: TritonLaunch, configs: Sequence[Any], keys: Set[str], buckets: Set[str]
 ) -> dict[str, Any]:
     """Returns what Triton's key leaves out, though another value makes it another program."""
     kernel, bound = launch.kernel, [launch.bound(each) for each in configs]

@@ -11,7 +11,7 @@ import triton.language as tl
 from tilefwk.base.errors import InputError
 from tilefwk.cache.key import canonical_json, digest
 from tilefwk.integrations.triton.buffers import span_elements, tensors_in
-from tilefwk.integrations.triton.launch import OF_THE_CALL, Launch
+from tilefwk.integrations.triton.launch import OF_THE_CALL, TritonLaunch
 from tilefwk.integrations.triton.source import is_triton, plain_value, python_function
 
 _ALIGNMENT_BYTES = 512  # kept, since Triton specialises a kernel on its pointers' alignment
@@ -24,13 +24,13 @@ class _Unrecorded:
     type_name: str
 
 
-def record_of(launch: Launch, configs: Sequence[Any]) -> dict[str, Any]:
+def record_of(launch: TritonLaunch, configs: Sequence[Any]) -> dict[str, Any]:
     """Returns a launch without its tensors' values. A grid is code, so each config's is listed."""
     grids = [launch.grid(config) for config in configs]
     return {"values": _recorded_values(launch), "positional": len(launch.args), "grids": grids}
 
 
-def sizes_digest(launch: Launch) -> str:
+def sizes_digest(launch: TritonLaunch) -> str:
     """Tells apart launches of one key whose times cannot be compared."""
     tensors = tensors_in(list(launch.arguments.values()))
     numbers = {name: each for name, each in launch.arguments.items() if type(each) is int}
@@ -40,7 +40,7 @@ def sizes_digest(launch: Launch) -> str:
 @torch.inference_mode(False)  # type: ignore[untyped-decorator]
 def rebuilt_launch(
     tuner: Any, record: Mapping[str, Any], functions: Mapping[str, Any]
-) -> tuple[Launch, list[str]]:
+) -> tuple[TritonLaunch, list[str]]:
     """Returns a launch on random floats, and the arguments whose integers are still made up.
 
     `functions` are the jitted ones at hand, by their plain value.
@@ -62,10 +62,10 @@ def rebuilt_launch(
         if any(id(each) in untouched and not each.is_floating_point() for each in tensors_in(value))
     ]
     args = tuple(values.pop(name) for name in tuner.arg_names[: record["positional"]])
-    return Launch(tuner.fn, args, values | {"grid": None, "warmup": False}), made_up
+    return TritonLaunch(tuner.fn, args, values | {"grid": None, "warmup": False}), made_up
 
 
-def _recorded_values(launch: Launch) -> dict[str, Any]:
+def _recorded_values(launch: TritonLaunch) -> dict[str, Any]:
     values = {name: each for name, each in launch.arguments.items() if name not in OF_THE_CALL}
     extents: dict[int, tuple[int, int]] = {}  # by storage: the bytes that its tensors cover
     for tensor in tensors_in(list(values.values())):

@@ -18,14 +18,14 @@ from typing import TYPE_CHECKING, Any
 from tilefwk.base.errors import InputError, TilefwkError
 from tilefwk.base.hardware import Chip
 from tilefwk.integrations.triton import patch_triton, watch_tuners
-from tilefwk.integrations.triton.compiler import Verdict, check_triton, require_compiler
+from tilefwk.integrations.triton.compiler import CompilerVerdict, check_triton, require_compiler
 from tilefwk.integrations.triton.failures import first_error, reason_of
 from tilefwk.integrations.triton.source import is_triton, plain_value, python_function
 from tilefwk.integrations.triton.stand_ins import required_chip, stand_in_for_npu
 
 if TYPE_CHECKING:
-    from tilefwk.integrations.triton.blocks import Advice
-    from tilefwk.integrations.triton.launch import Launch
+    from tilefwk.integrations.triton.blocks import BlockAdvice
+    from tilefwk.integrations.triton.launch import TritonLaunch
 
 _TEST_FILE = re.compile(r"test_.*\.py|.*_test\.py")
 _TEST_IN_SOURCE = re.compile(rb"^(def test|class Test|class .*TestCase)", re.MULTILINE)
@@ -38,8 +38,8 @@ class CheckedLaunch:
     fields: dict[str, Any]  # the config; of a plain launch, its constexprs
     request: dict[str, Any]
     programs: int  # of its largest grid
-    verdict: Verdict = field(init=False)
-    advice: "Advice | None" = None
+    verdict: CompilerVerdict = field(init=False)
+    advice: "BlockAdvice | None" = None
 
     @property
     def exceeds_grid(self) -> bool:
@@ -105,7 +105,7 @@ def _judge(launch: CheckedLaunch, chip: Chip, timeout: float) -> None:
     except InputError as error:  # such as an argument that the launch leaves out
         if error.place == "timeout":
             raise
-        launch.verdict = Verdict("error", require_compiler(), message=error.problem)
+        launch.verdict = CompilerVerdict("error", require_compiler(), message=error.problem)
 
 
 def _advise(kernel: CheckedKernel, timeout: float) -> None:
@@ -143,11 +143,11 @@ class _Recorder:
         import triton
         from triton.runtime.interpreter import GridExecutor
 
-        from tilefwk.integrations.triton.launch import Launch
+        from tilefwk.integrations.triton.launch import TritonLaunch
 
         if not self._is_serving:
             bare = triton.Config({}, num_warps=None, num_stages=None, num_ctas=None)
-            noted = self._noted(Launch(jitted, args, kwargs), bare)
+            noted = self._noted(TritonLaunch(jitted, args, kwargs), bare)
             kernel = CheckedKernel(jitted.fn.__name__, required_chip(self._chip), is_tuned=False)
             self._keep(jitted.fn, kernel, noted)
         if self.runs_kernels and not kwargs["warmup"]:
@@ -156,9 +156,9 @@ class _Recorder:
 
     def _note_tuned(self, tuner: Any, /, *args: Any, **kwargs: Any) -> None:
         from tilefwk.integrations.triton.autotuner import Autotuner, pruned_configs
-        from tilefwk.integrations.triton.launch import Launch, config_fields
+        from tilefwk.integrations.triton.launch import TritonLaunch, config_fields
 
-        launch, name = Launch(tuner.fn, args, kwargs), tuner.base_fn.__name__
+        launch, name = TritonLaunch(tuner.fn, args, kwargs), tuner.base_fn.__name__
         chip = required_chip(self._chip or getattr(tuner, "chip", None))
         if isinstance(tuner, Autotuner):
             problem = tuner.problem(launch)
@@ -174,7 +174,7 @@ class _Recorder:
         finally:
             self._is_serving = False
 
-    def _noted(self, launch: "Launch", config: Any, fields: Any = None) -> CheckedLaunch:
+    def _noted(self, launch: "TritonLaunch", config: Any, fields: Any = None) -> CheckedLaunch:
         self.launched.add(python_function(launch.kernel))
         request = launch.specialised(config)
         if fields is None:

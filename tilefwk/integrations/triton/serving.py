@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tilefwk.base.errors import InputError, MissError, suggest
 from tilefwk.integrations.triton.backend import is_capturing
 from tilefwk.integrations.triton.failures import is_compile_failure, reason_of
-from tilefwk.integrations.triton.launch import Launch
+from tilefwk.integrations.triton.launch import TritonLaunch
 from tilefwk.integrations.triton.problem import KeyedLaunch
 from tilefwk.serving.plans.composite import Plan
 from tilefwk.serving.plans.kernel import KernelPlan
@@ -31,10 +31,10 @@ def read_mode() -> str:
     return mode
 
 
-class Choice:
+class ConfigChoice:
     """The config of one key, and what a launch gets from it."""
 
-    def __init__(self, problem: KeyedLaunch, launch: Launch) -> None:
+    def __init__(self, problem: KeyedLaunch, launch: TritonLaunch) -> None:
         self._problem, self._op, self._chip = problem, problem.op, problem.target.chip
         self.label = problem.op.label
         self._keywords = [launch.keywords(config) for config in problem.configs]
@@ -55,17 +55,17 @@ class Choice:
         mode = LOOKUP if self._winner is not None else read_mode()
         if mode == TUNE or len(self._keywords) == 1:
             with self._problem.tuner.lock:
-                launch = Launch(self._problem.tuner.fn, args, kwargs)
+                launch = TritonLaunch(self._problem.tuner.fn, args, kwargs)
                 return None if self.is_settled else self._settle(launch, mode, is_new)
         if self._look_up is None and self._problem.cache:
             self._look_up = partial(self._problem.cache.lookup, self._op, self._chip)
         if self._look_up and (plan := self._look_up()) is not self._plan:
             self._follow(plan)
         if self._winner is None:
-            self._miss(Launch(self._problem.tuner.fn, args, kwargs), mode)
+            self._miss(TritonLaunch(self._problem.tuner.fn, args, kwargs), mode)
         return None
 
-    def launch_another(self, error: Exception, launch: Launch) -> Any:
+    def launch_another(self, error: Exception, launch: TritonLaunch) -> Any:
         """Follows a failed launch with the safest other config that compiles, which then stays."""
         if not is_compile_failure(error) or len(self._problem.configs) == 1:
             raise error
@@ -91,7 +91,7 @@ class Choice:
         self._position, self.config = position, self._problem.configs[position]
         self.keywords = self._keywords[position]
 
-    def _settle(self, launch: Launch, mode: str, is_new: bool) -> "Tuned | None":
+    def _settle(self, launch: TritonLaunch, mode: str, is_new: bool) -> "Tuned | None":
         """Takes the stored winner, or tunes. A capture or a doubt leaves the key open."""
         problem, has_check = self._problem, mode == TUNE and self._problem.tuner.check
         if len(problem.configs) == 1 and not has_check:  # there is nothing to choose or to store
@@ -125,7 +125,7 @@ class Choice:
         plan = self._problem.stored_plan()
         return self._problem.position_of(plan.tiling) if plan else None
 
-    def _is_worth_trying(self, launch: Launch) -> bool:
+    def _is_worth_trying(self, launch: TritonLaunch) -> bool:
         from tilefwk.integrations.triton.judging import doubt_about_inputs
 
         count = self._launches_in_doubt = self._launches_in_doubt + 1
@@ -140,7 +140,7 @@ class Choice:
                 self._take(winner)
         self._winner = winner
 
-    def _miss(self, launch: Launch, mode: str) -> None:
+    def _miss(self, launch: TritonLaunch, mode: str) -> None:
         if not self._op.arguments:  # the queue reads them later, from its own thread
             from tilefwk.integrations.triton.recorded import record_of
 
@@ -152,7 +152,7 @@ class Choice:
             )
         self._take_stand_in(launch)
 
-    def _take_stand_in(self, launch: Launch) -> None:
+    def _take_stand_in(self, launch: TritonLaunch) -> None:
         if not self._has_stand_in:
             wrong = self._wrong_configs()
             position = self._safest_not_out(reasons := wrong | self._uncompiled, launch)
@@ -167,7 +167,7 @@ class Choice:
         runs = opened.wrong_runs(self._op, self._chip) if opened else []
         return {configs.index(e.tiling): str(e.failure) for e in runs if e.tiling in configs}
 
-    def _safest_not_out(self, reasons: dict[int, str], launch: Launch) -> int | None:
+    def _safest_not_out(self, reasons: dict[int, str], launch: TritonLaunch) -> int | None:
         for position in launch.safest_first(self._problem.configs):
             if position not in reasons:
                 if not (overflow := self._problem.overflow_of(position, launch)):

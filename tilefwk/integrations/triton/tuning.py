@@ -23,7 +23,7 @@ from tilefwk.integrations.triton.judging import (
     private_copies,
     run_with_hooks,
 )
-from tilefwk.integrations.triton.launch import Launch
+from tilefwk.integrations.triton.launch import TritonLaunch
 from tilefwk.integrations.triton.problem import KeyedLaunch
 from tilefwk.integrations.triton.recorded import rebuilt_launch, record_of, sizes_digest
 from tilefwk.integrations.triton.source import jitted_by_value
@@ -38,11 +38,11 @@ from tilefwk.storage.measurements import Measurement, read_measurements
 from tilefwk.storage.runs import add_progress, recorded_run, save_results
 from tilefwk.storage.searches import SearchRecord
 from tilefwk.tuning.device.device import Device
-from tilefwk.tuning.device.loop import Outcome, best_of, find_winner, store_winner
+from tilefwk.tuning.device.loop import DeviceOutcome, best_of, find_winner, store_winner
 from tilefwk.tuning.device.replies import microseconds
 from tilefwk.tuning.device.runner import Reading, Run, RunFailedError, Runner
 from tilefwk.tuning.device.runs import NoBaselineError, Runs
-from tilefwk.upkeep.recording import record_time_sources
+from tilefwk.upkeep.states import record_time_sources
 
 _WAIT_SECONDS = 900  # for another rank that tunes this key; hundreds of configs compile in that
 _REPEATS = 3
@@ -63,7 +63,7 @@ class Tuned:
     seconds: float = 0.0
 
 
-def tune(problem: KeyedLaunch, launch: Launch, may_repeat: bool) -> Tuned:
+def tune(problem: KeyedLaunch, launch: TritonLaunch, may_repeat: bool) -> Tuned:
     """Returns the winner, stored if that can be. Trials run on copies wherever the kernel can.
 
     `may_repeat` says that Triton's tuner would repeat this very launch on the caller's tensors.
@@ -89,7 +89,7 @@ def tune(problem: KeyedLaunch, launch: Launch, may_repeat: bool) -> Tuned:
         return Tuned(None, doubt=f"its tensors cannot be copied or compared: {reason_of(error)}")
 
 
-def save_profile(tuner: Any, launch: Launch, config: Any) -> None:
+def save_profile(tuner: Any, launch: TritonLaunch, config: Any) -> None:
     """Writes the winner's profile to the fork's `auto_profile_dir`."""
     try:
         from triton.backends.ascend.testing import do_bench_npu
@@ -103,12 +103,12 @@ def save_profile(tuner: Any, launch: Launch, config: Any) -> None:
     _reset(tuner, trial, config)
 
 
-def _reset(tuner: Any, launch: Launch, config: Any) -> None:
+def _reset(tuner: Any, launch: TritonLaunch, config: Any) -> None:
     """Calls the hook with which Triton ends its trials."""
     tuner.pre_hook(launch.hook_arguments(config), reset_only=True)
 
 
-def _checked(problem: KeyedLaunch, launch: Launch, position: int) -> Tuned:
+def _checked(problem: KeyedLaunch, launch: TritonLaunch, position: int) -> Tuned:
     """Returns this config if it passes the user's check, and no config if it does not."""
     if not problem.tuner.check:
         return Tuned(position)
@@ -124,7 +124,7 @@ class _ConfigRunner(Runner):
     # The name under which earlier runs are stored.
     program_digest, is_in_process = digest("_ConfigBenchmark"), True
 
-    def __init__(self, problem: KeyedLaunch, launch: Launch) -> None:
+    def __init__(self, problem: KeyedLaunch, launch: TritonLaunch) -> None:
         super().__init__(problem.template)
         self._problem, self._copies = problem, private_copies(problem.tuner, launch)
         self.launch = launch.with_arguments(self._copies.arguments)
@@ -144,7 +144,11 @@ class _ConfigRunner(Runner):
 
 class _Tuning:
     def __init__(
-        self, problem: KeyedLaunch, launch: Launch, database: Database | None, is_rejected: bool
+        self,
+        problem: KeyedLaunch,
+        launch: TritonLaunch,
+        database: Database | None,
+        is_rejected: bool,
     ) -> None:
         """`is_rejected` says that the check has refused the stored winner."""
         self._problem, self._launch, self._database = problem, launch, database
@@ -209,7 +213,7 @@ class _Tuning:
                 findings = Judge(problem, self._launch).judge_all(known)
         return findings
 
-    def _time_and_store(self, runner: Runner, findings: Findings) -> tuple[Runs, Outcome]:
+    def _time_and_store(self, runner: Runner, findings: Findings) -> tuple[Runs, DeviceOutcome]:
         problem, database = self._problem, self._database or Database()
         if database.read_only:
             raise StoreError(f"the store {database.name} is read-only")
@@ -234,7 +238,7 @@ class _Tuning:
 
     def _time(
         self, runner: Runner, findings: Findings, database: Database | None
-    ) -> tuple[Runs, Outcome]:
+    ) -> tuple[Runs, DeviceOutcome]:
         problem, tilings, right = self._problem, self._tilings, findings.right
         stored_under = measurements_hash(problem.op, problem.target)
         runs = Runs(runner, self._device, database, stored_under=stored_under, asked_by=self._sizes)

@@ -9,7 +9,7 @@ from tilefwk.base.arithmetic import Integers
 from tilefwk.kinds.attention import loads, timing
 from tilefwk.kinds.attention.space import TIMED, Settings, Shape
 from tilefwk.kinds.attention.stages import Rates, rates_for
-from tilefwk.kinds.attention.tiling_data import NO_TASKS, Plan
+from tilefwk.kinds.attention.tiling_data import NO_TASKS, AttentionPlan
 from tilefwk.sim.constants import Constants
 from tilefwk.sim.memory import contended_us
 from tilefwk.space import Tiling
@@ -36,7 +36,7 @@ class Planner:
     def __init__(self, shape: Shape, constants: Constants) -> None:
         self.shape, self.constants = shape, constants
         self._words: dict[Settings, Integers] = {}
-        self._last: tuple[Tiling, Plan] | None = None
+        self._last: tuple[Tiling, AttentionPlan] | None = None
         self._grids: dict[tuple[int, int], _Weighed] = {}
         self._grid_rows = 0
 
@@ -44,14 +44,17 @@ class Planner:
     def rates(self) -> Rates:
         return rates_for(self.shape.op, self.shape.chip, self.constants)
 
-    def plan(self, tiling: Tiling) -> Plan:
+    def plan(self, tiling: Tiling) -> AttentionPlan:
         last = self._last
         if last is None or last[0] != tiling:
             settings = Settings(*tiling)
             words = tuple(self._split(settings).tolist())
             result = unpack(words, settings.cores, self.shape.vectors)
             tasks = result.fd_res if self.shape.kernel.merges else NO_TASKS
-            last = self._last = tiling, Plan(*settings[:2], settings.fd_slice, result.ends, tasks)
+            last = self._last = (
+                tiling,
+                AttentionPlan(*settings[:2], settings.fd_slice, result.ends, tasks),
+            )
         return last[1]
 
     def time_us(self, settings: Settings, constants: Constants) -> float:

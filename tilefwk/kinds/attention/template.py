@@ -21,7 +21,7 @@ from tilefwk.kinds.attention.space import (
     Shape,
 )
 from tilefwk.kinds.attention.stages import rates_for
-from tilefwk.kinds.attention.tiling_data import NO_TASKS, Plan
+from tilefwk.kinds.attention.tiling_data import NO_TASKS, AttentionPlan
 from tilefwk.kinds.batches import SparseMode
 from tilefwk.kinds.protocols import Executable, Modelled
 from tilefwk.kinds.record import Tensor
@@ -149,7 +149,7 @@ class AttentionTemplate(Modelled[AttentionOp], Executable[AttentionOp], TilingSp
         return min(max(_ROWS_PER_SEARCH // (4 * rows), _LEAST_EVALUATIONS), _MOST_EVALUATIONS)
 
     def describe(self, tiling: Tiling) -> TilingFields:
-        """Without `parameters`, whose grid a lookup has no use for."""
+        """Name a tiling's values without `parameters`, whose grid a lookup has no use for."""
         fields: dict[str, Any] = dict(zip(self.names, map(int, tiling), strict=True))
         fields["policy"] = POLICIES[fields["policy"]]
         return fields
@@ -216,7 +216,7 @@ class AttentionTemplate(Modelled[AttentionOp], Executable[AttentionOp], TilingSp
             return (Tensor((shape.s1, shape.problem.longest_keys), "int8"),)
         return (Tensor((shape.s1, shape.s1), "int8"),) * (self.op.sparse_mode == SparseMode.TREE)
 
-    def _plan(self, tiling: Tiling) -> Plan:
+    def _plan(self, tiling: Tiling) -> AttentionPlan:
         return self.planner.plan(tuple(tiling))
 
     def tiling_data(self, tiling: Tiling) -> bytes:
@@ -259,7 +259,7 @@ class AttentionTemplate(Modelled[AttentionOp], Executable[AttentionOp], TilingSp
         }
         return [fault for fault, holds in tests.items() if not holds]
 
-    def _reaches_the_end(self, plan: Plan) -> bool:
+    def _reaches_the_end(self, plan: AttentionPlan) -> bool:
         """The vendor's last core may stop early, where only empty rows are left."""
         problem, end = self.shape.problem, (self.shape.problem.head_count, 0, 0)
         if plan.ends[-1] == end:
@@ -275,7 +275,9 @@ class AttentionTemplate(Modelled[AttentionOp], Executable[AttentionOp], TilingSp
         planner = self.planner
         return np.array([planner.time_us(Settings(*row), constants) for row in candidates.tolist()])
 
-    def _block_phase(self, plan: Plan, stages: tuple[Stage, ...], constants: Constants) -> Phase:
+    def _block_phase(
+        self, plan: AttentionPlan, stages: tuple[Stage, ...], constants: Constants
+    ) -> Phase:
         shape, tiles, rates = self.shape, plan.tiles, rates_for(self.op, self.chip, constants)
         last, given = self._last_blocks, (*plan[:2], plan.ends, rates)
         if last is None or last[0] != given:  # a search's finalists often differ only in the merge

@@ -14,7 +14,7 @@ _FD_PLACES = (0, 1, 2, 4, 5, 6, 8, 3)  # where each array of a FlashDecodeResult
 NO_TASKS = FlashDecodeResult(*[()] * len(_FD_PLACES))
 
 
-class Plan(NamedTuple):
+class AttentionPlan(NamedTuple):
     """All that the tiling data says beyond the op itself."""
 
     m_base_size: int
@@ -47,7 +47,7 @@ def _workspace_rows(shape: Shape, height: int) -> int:
     return round_up(rows, 16) if shape.kernel is MLA else rows
 
 
-def encode(shape: Shape, plan: Plan) -> bytes:
+def encode(shape: Shape, plan: AttentionPlan) -> bytes:
     op, m, s, slots = shape.op, plan.m_base_size, plan.s2_base_size, shape.slots
     words = [0] * (size_bytes(shape) // 4)
     rope = ROPE_DIM * (op.head_dim > LATENT_DIM)
@@ -69,7 +69,7 @@ def encode(shape: Shape, plan: Plan) -> bytes:
     return _layout(slots, shape.kernel.merges).pack(*words)
 
 
-def decode(shape: Shape, data: bytes) -> Plan:
+def decode(shape: Shape, data: bytes) -> AttentionPlan:
     """Decode a plan from data of the right size."""
     slots, merges = shape.slots, shape.kernel.merges
     words = _layout(slots, merges).unpack(data)
@@ -79,10 +79,10 @@ def decode(shape: Shape, data: bytes) -> Plan:
     tasks, _, fd_slice, vectors = words[at - 4 : at] if merges else (0, 0, MAX_FD_SLICE, 0)
     counts = (min(tasks, slots),) * 5 + (min(vectors, 2 * slots),) * 2 + (used,)
     arrays = (words[at + place * slots :][:n] for place, n in zip(_FD_PLACES, counts, strict=True))
-    return Plan(words[_HEIGHT], words[_WIDTH], fd_slice, ends, FlashDecodeResult(*arrays))
+    return AttentionPlan(words[_HEIGHT], words[_WIDTH], fd_slice, ends, FlashDecodeResult(*arrays))
 
 
-def workspace_bytes(shape: Shape, plan: Plan) -> int:
+def workspace_bytes(shape: Shape, plan: AttentionPlan) -> int:
     """Return the workspace's size, without the library's own share, which is not published."""
     cores, m, dim = shape.chip.cube_cores, plan.m_base_size, shape.padded_dim
     rows = cores * _workspace_rows(shape, m)
@@ -100,7 +100,7 @@ def gradient_elements(shape: Shape) -> int:
     return op.kv_heads * (problem.merged_queries * op.head_dim + keys)
 
 
-def tiling_key(shape: Shape, plan: Plan) -> int:
+def tiling_key(shape: Shape, plan: AttentionPlan) -> int:
     """Decimal digits of our own: the kernel, its variant for low rows, and the merge."""
     is_short = shape.kernel.has_wide_variant and plan.m_base_size <= SHORT_HEIGHT
     return 100 * shape.kernel.key + 10 * is_short + plan.cuts_rows

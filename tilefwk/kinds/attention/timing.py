@@ -77,7 +77,7 @@ def block_work(
 
 
 def loaded_keys(shape: Shape, tiles: TileParams, grid: Grid) -> tuple[int, int]:
-    """For one head of each request: the keys that are loaded, and the own ones among them."""
+    """Count the keys loaded for one head of each request, and the own ones among them."""
     keys = np.maximum(grid.hi - grid.lo - 1, 0) * tiles.s2_base_size + grid.tail_width
     per_request = np.bincount(grid.request, keys, shape.op.batch)
     return int(keys.sum()), int(np.minimum(per_request, shape.problem.kv_lens).sum())
@@ -119,7 +119,7 @@ def launch_us(shape: Shape, cores: int, constants: Constants) -> float:
 
 
 def _merge_runs(tasks: FlashDecodeResult, fd_slice: int) -> list[tuple[int, float]]:
-    """For each vector core of the merge: the parts that it adds, and their mean height."""
+    """List the parts that each vector core of the merge adds, and their mean height."""
     runs, task, piece = [], 0, 0
     for last_task, last_piece in zip(
         tasks.gs1_idx_end_of_fd_head, tasks.gs1_idx_end_of_fd_head_split, strict=True
@@ -154,7 +154,7 @@ def gradient_pass_bytes(shape: Shape) -> tuple[int, int]:
 
 
 def bound_us(shape: Shape) -> float:
-    """Only the scores that the mask leaves, and only the keys that some query sees."""
+    """Return the roofline of the scores that the mask leaves, and the keys that a query sees."""
     op, chip, problem = shape.op, shape.chip, shape.problem
     header, pairs, keys = problem.words[:LENGTHS].tolist(), 0, 0
     for (q, own), count in Counter(zip(problem.q_lens, problem.kv_lens, strict=True)).items():

@@ -58,7 +58,7 @@ class Cost:
         return time_us
 
     def program(self) -> Program:
-        """Of the first plan."""
+        """Build the program of the first plan."""
         cores, overlap = int(self.cores[0]), self.constants["overlap"]
         phases = tuple(
             Phase(

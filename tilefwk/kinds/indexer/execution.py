@@ -13,7 +13,7 @@ from tilefwk.base.arithmetic import Integers, ceil_div
 from tilefwk.kinds.indexer.record import IndexerGradOp
 from tilefwk.kinds.indexer.rows import KEY_TILE, visible_keys
 from tilefwk.kinds.indexer.stages import VECTORS_PER_CORE
-from tilefwk.kinds.indexer.tiling_data import Plan
+from tilefwk.kinds.indexer.tiling_data import IndexerPlan
 from tilefwk.kinds.protocols import Array
 
 OUTPUT_LIKE = (0, 1, 2, 4)  # dq, dk, dw and softmax_out have the shapes of these inputs
@@ -58,7 +58,7 @@ def run_untiled(op: IndexerGradOp, inputs: Sequence[Array]) -> list[Array]:
     return _as_outputs(inputs, dq, dk, dw, softmax)
 
 
-def run_tiled(op: IndexerGradOp, plan: Plan, inputs: Sequence[Array]) -> list[Array]:
+def run_tiled(op: IndexerGradOp, plan: IndexerPlan, inputs: Sequence[Array]) -> list[Array]:
     q, k, w, indices, target = _by_row(op, inputs)
     dq, dk, dw, softmax = (np.full(each.shape, np.nan) for each in (q, k, w, target))
     counts, first_keys = np.minimum(visible_keys(op), op.topk), _first_keys(op)

@@ -18,7 +18,7 @@ Starts = tuple[int, ...]
 
 
 def visible_keys(op: IndexerGradOp) -> Integers:
-    """For each row, how many of its request's keys the mask leaves."""
+    """Count the keys that the mask leaves to each row."""
     q_lens, kv_lens = np.array(op.each(op.q_lens)), np.array(op.each(op.kv_lens))
     if op.sparse_mode != CAUSAL:
         return kv_lens.repeat(q_lens)

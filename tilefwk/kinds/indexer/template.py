@@ -12,7 +12,7 @@ from tilefwk.cache.launch import LaunchRecord
 from tilefwk.kinds.indexer import execution, rows, stages, tiling_data
 from tilefwk.kinds.indexer.cost import Cost
 from tilefwk.kinds.indexer.record import IndexerGradOp
-from tilefwk.kinds.indexer.tiling_data import Plan
+from tilefwk.kinds.indexer.tiling_data import IndexerPlan
 from tilefwk.kinds.protocols import Array, Executable, Modelled
 from tilefwk.kinds.record import Tensor
 from tilefwk.kinds.target import Target
@@ -34,7 +34,7 @@ class IndexerTemplate(Modelled[IndexerGradOp], Executable[IndexerGradOp], Tiling
     def __init__(self, op: IndexerGradOp, target: Target, constants: Constants) -> None:
         super().__init__(op, target, constants)
         tiling_data.init_split(op, self.chip.vector_cores)  # raises for too many keys
-        self._plans: dict[Tiling, Plan] = {}
+        self._plans: dict[Tiling, IndexerPlan] = {}
 
     def declines(self) -> str | None:
         if self.chip.npu_arch != ARCH_A2:
@@ -84,7 +84,7 @@ class IndexerTemplate(Modelled[IndexerGradOp], Executable[IndexerGradOp], Tiling
         yield Check("ub", self._ub_bytes, self.chip.ub_bytes, message, is_buffer=True)
 
     def tilings_for_cores(self, core_limits: Integers) -> Candidates:
-        """Both of the vendor's splits."""
+        """List both of the vendor's splits for each count of cores."""
         counts = np.minimum(core_limits, self.core_count).tolist()
         splits = self.reference_tilings().values()
         return as_candidates((cores, *split[1:]) for cores in counts for split in splits)
@@ -138,7 +138,7 @@ class IndexerTemplate(Modelled[IndexerGradOp], Executable[IndexerGradOp], Tiling
     def outputs(self) -> tuple[Tensor, ...]:
         return tuple(self.inputs[at] for at in execution.OUTPUT_LIKE)
 
-    def _plans_for(self, tilings: Sequence[Tiling]) -> list[Plan]:
+    def _plans_for(self, tilings: Sequence[Tiling]) -> list[IndexerPlan]:
         """Tilings with the same row cost share one pass over the rows."""
         missing = sorted(set(tilings) - self._plans.keys(), key=lambda tiling: tiling[1:])
         for (policy, row_cost), alike in groupby(missing, key=lambda tiling: tiling[1:]):
@@ -146,9 +146,11 @@ class IndexerTemplate(Modelled[IndexerGradOp], Executable[IndexerGradOp], Tiling
             for tiling in alike:
                 cores = tiling[0]
                 if loads is None:
-                    self._plans[tiling] = Plan(cores, rows.even_starts(self._sums.count, cores))
+                    self._plans[tiling] = IndexerPlan(
+                        cores, rows.even_starts(self._sums.count, cores)
+                    )
                 else:
-                    self._plans[tiling] = Plan(cores, rows.balanced_starts(loads, cores))
+                    self._plans[tiling] = IndexerPlan(cores, rows.balanced_starts(loads, cores))
         return [self._plans[tiling] for tiling in tilings]
 
     def tiling_data(self, tiling: Tiling) -> bytes:
@@ -186,7 +188,7 @@ class IndexerTemplate(Modelled[IndexerGradOp], Executable[IndexerGradOp], Tiling
 
     # Time
 
-    def _cost(self, plans: Sequence[Plan], constants: Constants) -> Cost:
+    def _cost(self, plans: Sequence[IndexerPlan], constants: Constants) -> Cost:
         cores = np.array([plan.cores for plan in plans], np.int64)
         starts = np.array([plan.starts for plan in plans], np.int64).reshape(-1, rows.MAX_CORES)
         return Cost(self.op, self.chip, constants, self._sums, cores, starts)

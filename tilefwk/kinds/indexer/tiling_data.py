@@ -17,7 +17,7 @@ LIBRARY_WORKSPACE_BYTES = 16 * 2**20
 
 
 @dataclass(frozen=True)
-class Plan:
+class IndexerPlan:
     """The part of the tiling data that a tiling decides."""
 
     cores: int
@@ -34,7 +34,7 @@ def init_split(op: IndexerGradOp, vector_cores: int) -> tuple[int, int]:
     return per_core, total
 
 
-def encode(op: IndexerGradOp, vector_cores: int, plan: Plan) -> bytes:
+def encode(op: IndexerGradOp, vector_cores: int, plan: IndexerPlan) -> bytes:
     tensors, heads, dim, topk = op.call().tensors, op.q_heads, op.head_dim, op.topk
     s1, s2 = tensors["q"].shape[-3], tensors["k"].shape[-3]
     sizes = (op.batch, 1, heads, heads, s1, s2, dim, dim, topk, op.sparse_mode, 0)
@@ -47,9 +47,9 @@ def encode(op: IndexerGradOp, vector_cores: int, plan: Plan) -> bytes:
     )
 
 
-def decode(data: bytes) -> Plan:
+def decode(data: bytes) -> IndexerPlan:
     cores, _, _, *starts = _SPLIT.unpack_from(data, _SHAPE.size)
-    return Plan(cores, tuple(starts))
+    return IndexerPlan(cores, tuple(starts))
 
 
 def tiling_key(op: IndexerGradOp) -> int:

@@ -129,7 +129,7 @@ class VectorTemplate(
         return grid.parameters(self.layout, self.chip)
 
     def describe(self, tiling: Tiling) -> TilingFields:
-        """Without `parameters`, whose grid only a search needs."""
+        """Name a tiling's values without `parameters`, whose grid only a search needs."""
         return dict(zip(grid.NAMES, map(int, tiling), strict=True))
 
     @cached_property
@@ -189,7 +189,7 @@ class VectorTemplate(
         return np.asarray(self.ub_use(rows, cols, self._default[3]) <= ub_limit(self.chip))
 
     def tilings_for_tiles(self, tiles: Integers) -> Candidates:
-        """Of the vendor's five choices for a block dim, the most even: the others end later."""
+        """Take the most even of the vendor's five choices for a block dim: the others end later."""
         layout, found = self.layout, []
         count, length = strips(layout, deal(layout, 1, tiles[:, 0], tiles[:, 1], 1, 0))
         for spread in range(1 + layout.may_spread):

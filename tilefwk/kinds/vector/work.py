@@ -104,7 +104,7 @@ def count_work(
 
 
 def _mean_tile(layout: PlaneLayout, plan: Plan, per_block: Numbers, length: Numbers) -> _Tile:
-    """Over the first block, which has no more short tiles than any other."""
+    """Average the tiles of the first block, which has no more short tiles than any other."""
     sides = [(plan.rows, plan.tile_rows), (plan.cols, plan.tile_cols)]
     (outer_size, outer), (inner_size, inner) = sides[:: -1 if layout.reduced == "rows" else 1]
     whole_strips, rest = divmod(per_block, length)

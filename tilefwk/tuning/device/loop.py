@@ -36,7 +36,7 @@ class Finalists:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class DeviceOutcome:
     winner: DeviceComparison  # of the baseline with itself, if nothing has beaten it
     finalists: Finalists
     comparisons: list[DeviceComparison]  # of the holder and of the leader, as far as they ran
@@ -50,7 +50,7 @@ def find_winner(
     holder: Tiling | None = None,
     repeats: int = 3,
     is_dear: bool = False,
-) -> Outcome:
+) -> DeviceOutcome:
     """Screens the candidates, compares the leader with the baseline, and checks the winner.
 
     The baseline is the first of `baselines` that runs. `candidates` is given it, and may make runs
@@ -84,7 +84,7 @@ def _contest(
     holder: Tiling | None,
     repeats: int,
     is_dear: bool,
-) -> Outcome:
+) -> DeviceOutcome:
     with suppress(OutOfRunsError):
         rounds = [1] * (finalists.screenings or repeats)
         runs.take_turns([baseline, *finalists.tilings], SCREENING, rounds)
@@ -105,7 +105,7 @@ def _contest(
             comparisons += islice(filter(None, made), 1)
     unbeaten = DeviceComparison(baseline, baseline, baseline_us, baseline_us, noise)
     faster = (each for each in comparisons if each.is_faster)
-    return Outcome(
+    return DeviceOutcome(
         max(faster, key=lambda each: each.gain, default=unbeaten), finalists, comparisons
     )
 
@@ -115,7 +115,7 @@ def store_winner(
     key: FunctionKey,
     target: Target,
     runs: Runs,
-    outcome: Outcome,
+    outcome: DeviceOutcome,
     search: SearchRecord,
     note: str = "",
 ) -> None:
@@ -139,7 +139,7 @@ def store_winner(
             announce_findings(connection)
 
 
-def _summary(runs: Runs, outcome: Outcome) -> dict[str, Any]:
+def _summary(runs: Runs, outcome: DeviceOutcome) -> dict[str, Any]:
     screened = [
         {"tiling": runs.measurement(tiling).tiling, "time_us": median(samples_us)}
         for tiling in outcome.finalists.tilings

@@ -9,7 +9,7 @@ from tilefwk.kinds.pinning import tiling_of
 from tilefwk.kinds.settings import CPU
 from tilefwk.serving.plans.results import Report
 from tilefwk.space import Tiling
-from tilefwk.tuning.device.loop import Outcome
+from tilefwk.tuning.device.loop import DeviceOutcome
 from tilefwk.tuning.device.runs import Runs
 from tilefwk.tuning.server.runner import agreement
 from tilefwk.tuning.server.search import Search
@@ -53,7 +53,7 @@ class ServerResult:
 
 
 def result_fields(
-    space: ServerSpace, runs: Runs, search: Search, outcome: Outcome
+    space: ServerSpace, runs: Runs, search: Search, outcome: DeviceOutcome
 ) -> dict[str, Any]:
     """Returns the fields of a `ServerResult` that a search decides."""
     winner, template = outcome.winner, space.template
@@ -79,7 +79,7 @@ def _agreement(runs: Runs, tiling: Tiling, baseline: Tiling) -> float | None:
 
 
 def _row(
-    space: ServerSpace, runs: Runs, search: Search, outcome: Outcome, tiling: Tiling
+    space: ServerSpace, runs: Runs, search: Search, outcome: DeviceOutcome, tiling: Tiling
 ) -> dict[str, Any]:
     known = runs.measurement(tiling)
     figures = {} if known.failure else known.figures
@@ -103,7 +103,7 @@ def _row(
 def _notes(
     space: ServerSpace,
     runs: Runs,
-    outcome: Outcome,
+    outcome: DeviceOutcome,
     fields: dict[str, Any],
     worths: dict[str, tuple[float, float] | None],
 ) -> Iterator[str]:

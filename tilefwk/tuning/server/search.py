@@ -12,7 +12,7 @@ from tilefwk.kinds.settings import SettingsTemplate
 from tilefwk.search.discrete import search_space
 from tilefwk.space import Tiling
 from tilefwk.storage.measurements import Measurement
-from tilefwk.tuning.device.loop import Finalists, Outcome, find_winner
+from tilefwk.tuning.device.loop import DeviceOutcome, Finalists, find_winner
 from tilefwk.tuning.device.runs import OutOfRunsError, Runs
 from tilefwk.tuning.device.verdict import compare
 from tilefwk.tuning.server.effects import Effects, Guess
@@ -67,7 +67,7 @@ class Search:
         self._effects, self._is_warm = Effects(space.guesses, known), any(known)
         self.leader: Tiling | None = None  # the best within the limits, confirmed or not
 
-    def outcome(self, holder: Tiling | None = None) -> Outcome:
+    def outcome(self, holder: Tiling | None = None) -> DeviceOutcome:
         """Searches and confirms. The winner keeps the limits, unless nothing that ran does."""
         runs, baseline = self._runs, self._baseline
         while True:
@@ -77,7 +77,7 @@ class Search:
                 with suppress(OutOfRunsError):  # keeping the limits is worth a loss
                     if not (slower := compare(runs, baseline, self.leader, 0, is_dear=True)):
                         continue
-                    outcome = Outcome(slower, outcome.finalists, [slower])
+                    outcome = DeviceOutcome(slower, outcome.finalists, [slower])
             if outcome.winner.tiling == baseline or self.is_within_limits(outcome.winner.tiling):
                 return outcome
 

@@ -21,7 +21,7 @@ from tilefwk.workload.model.config import language_model
 from tilefwk.workload.model.served import read_config
 from tilefwk.workload.server.command import JSON_FLAGS, SIZES_FLAG
 from tilefwk.workload.server.findings import with_graphs
-from tilefwk.workload.server.record import Changes, Finding
+from tilefwk.workload.server.record import Changes, ServerFinding
 from tilefwk.workload.server.rewriting import script_with
 from tilefwk.workload.server.script import ServeScript
 from tilefwk.workload.server.settings import ADDITIONAL, COMPILATION, LARGEST_FLAG, Resolved
@@ -60,7 +60,7 @@ class Choice:
 
 def default_choices(
     script: ServeScript,
-    findings: Sequence[Finding],
+    findings: Sequence[ServerFinding],
     clients: int,
     has_limits: bool,
     versions: Mapping[str, str],
@@ -206,7 +206,7 @@ def _plain(setting: str, value: Label, guess: Guess) -> Choice:
     return Choice(setting, value, {setting: value}, guess)
 
 
-def _cures(script: ServeScript, findings: Sequence[Finding]) -> Iterator[Choice]:
+def _cures(script: ServeScript, findings: Sequence[ServerFinding]) -> Iterator[Choice]:
     before = script.resolve().graphs.largest_full_batch
     for finding in findings:
         changes = finding.changes

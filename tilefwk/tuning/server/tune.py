@@ -40,7 +40,7 @@ from tilefwk.tuning.server.result import ServerResult, result_fields
 from tilefwk.tuning.server.runner import ServerRunner, ServerTrial
 from tilefwk.tuning.server.search import LEAST_STARTS, Earlier, Search
 from tilefwk.tuning.server.space import ServerSpace, default_choices, labels_of, varied_choices
-from tilefwk.upkeep.recording import record_time_sources
+from tilefwk.upkeep.states import record_time_sources
 from tilefwk.workload import Workload
 from tilefwk.workload.options import InputOptions
 from tilefwk.workload.server.command import ServeCommand, read_command

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from tilefwk.workload.model.families import PLAIN, Family
+from tilefwk.workload.model.families import PLAIN, ModelFamily
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Architecture:
-    family: Family
+    family: ModelFamily
     dtype: str
     hidden: int
     heads: int

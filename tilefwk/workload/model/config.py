@@ -7,7 +7,7 @@ from typing import Any
 
 from tilefwk.base.errors import InputError
 from tilefwk.workload.document import Section
-from tilefwk.workload.model.families import FAMILIES, PLAIN, Family
+from tilefwk.workload.model.families import FAMILIES, PLAIN, ModelFamily
 from tilefwk.workload.model.known_keys import unknown_key
 
 _NESTED_KEYS = ("text_config", "llm_config", "language_config", "thinker_config")
@@ -23,7 +23,7 @@ _OTHER_PARTS = re.compile(r"(vision|visual|audio|speech|talker)(_config)?")
 class Config:
     sections: tuple[Section, ...]  # the first that has a key gives its value
     wrappers: tuple[Section, ...]  # the multimodal configs around it, the innermost first
-    family: Family
+    family: ModelFamily
     note: str = ""  # a warning, where the family is not known
 
     def get(self, key: str) -> Any:
@@ -34,7 +34,7 @@ class Config:
         return self.family.defaults.get(key, nested.get(key))
 
     def anywhere(self, *keys: str) -> Any:
-        """For what a multimodal config may state outside its language model."""
+        """Look up what a multimodal config may state outside its language model."""
         values = (each.get(key) for each in (*self.sections, *self.wrappers) for key in keys)
         return next((value for value in values if value is not None), None)
 

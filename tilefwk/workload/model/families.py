@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 
 @dataclass(frozen=True)
-class Family:
+class ModelFamily:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     nested_defaults: Mapping[str, Any] = field(default_factory=dict)
     """Sizes that transformers leaves out of a nested config, where they equal its class's."""
@@ -22,7 +22,7 @@ class Family:
     has_lightning_attention: bool = False  # in those layers that are linear
     o_bias: bool = False  # whether `attention_bias` reaches the output projection
 
-    def having(self, **defaults: Any) -> "Family":
+    def having(self, **defaults: Any) -> "ModelFamily":
         return replace(self, defaults={**self.defaults, **defaults})
 
 
@@ -33,8 +33,8 @@ def _sizes(
     return dict(zip(keys, (layers, hidden, heads, mlp), strict=True), vocab_size=words, **more)
 
 
-PLAIN = Family()
-_LLAMA = Family(o_bias=True)
+PLAIN = ModelFamily()
+_LLAMA = ModelFamily(o_bias=True)
 _WINDOWED = PLAIN.having(use_sliding_window=True)
 _QWEN2 = PLAIN.having(attention_bias=True)
 _QWEN3 = _LLAMA.having(use_qk_norm=True)
@@ -44,15 +44,15 @@ _QWEN3_NEXT = _QWEN3.having(
 _GLM = PLAIN.having(attention_bias=True, head_dim=128, partial_rotary_factor=0.5)
 _GLM_MOE = PLAIN.having(partial_rotary_factor=0.5, first_k_dense_replace=1, n_shared_experts=1)
 _SPARSE = PLAIN.having(index_topk=2048, first_k_dense_replace=3)
-_GEMMA = Family(activation="GeGlu").having(head_dim=256, tie_word_embeddings=True)
+_GEMMA = ModelFamily(activation="GeGlu").having(head_dim=256, tie_word_embeddings=True)
 _GEMMA2 = replace(_GEMMA, norms=4)
 _GEMMA3 = _GEMMA2.having(use_qk_norm=True, sliding_window_pattern=6, sliding_window=4096)
 _STEP = PLAIN.having(use_qk_norm=True, use_head_wise_attn_gate=True, first_k_dense_replace=3)
-_INTERNLM = Family(aliases={"attention_bias": "bias"}, o_bias=True).having(attention_bias=True)
+_INTERNLM = ModelFamily(aliases={"attention_bias": "bias"}, o_bias=True).having(attention_bias=True)
 
 _FAMILIES = {
     "llama": replace(_LLAMA, nested_defaults=_sizes(32, 4096, 32, 11008, 32000)),
-    "llama4": Family(aliases={"decoder_sparse_step": "interleave_moe_layer_step"}).having(
+    "llama4": ModelFamily(aliases={"decoder_sparse_step": "interleave_moe_layer_step"}).having(
         no_rope_layer_interval=4, attention_chunk_size=8192, n_shared_experts=1, use_qk_norm=True
     ),
     "mistral": replace(
@@ -102,10 +102,10 @@ _FAMILIES = {
     "gemma4": replace(_GEMMA3, aliases={"num_experts_per_tok": "top_k_experts"}).having(
         sliding_window=512, global_head_dim=512, enable_moe_block=False
     ),
-    "minimax minimax_m1 minimax_text_01": Family(has_lightning_attention=True),
-    "minimax_m2": Family(qk_norm="token").having(use_qk_norm=True, head_dim=128),
+    "minimax minimax_m1 minimax_text_01": ModelFamily(has_lightning_attention=True),
+    "minimax_m2": ModelFamily(qk_norm="token").having(use_qk_norm=True, head_dim=128),
     "minimax_m3 minimax_m3_vl": PLAIN.having(use_qk_norm=True, head_dim=128),
-    "phi": Family(norm="layer", norms=1, activation="Gelu", o_bias=True).having(
+    "phi": ModelFamily(norm="layer", norms=1, activation="Gelu", o_bias=True).having(
         attention_bias=True, mlp_bias=True, partial_rotary_factor=0.5
     ),
     "phimoe": replace(_WINDOWED, norm="layer", o_bias=True),

@@ -16,7 +16,7 @@ from tilefwk.base.limits import MAX_SCRIPT_BYTES
 from tilefwk.workload.document import parse_document
 from tilefwk.workload.server.record import Changes
 from tilefwk.workload.server.shell import (
-    Launch,
+    ShellLaunch,
     Word,
     is_wholly_unknown,
     launches_of,
@@ -107,13 +107,13 @@ class ServeCommand:
 
     path: Path
     text: str  # the whole script
-    launch: Launch
+    launch: ShellLaunch
     program: int  # the index of the word `vllm`, or of its Python
     flags: tuple[Flag, ...]  # those of --config first; the model is the flag `model`
     environment: Mapping[str, Word]
     unread: tuple[str, ...] = ()  # why some words are unknown, which may hold further flags
     lost: tuple[Flag, ...] = ()  # written after a broken line continuation
-    others: tuple[Launch, ...] = ()  # the same command again, as on another port
+    others: tuple[ShellLaunch, ...] = ()  # the same command again, as on another port
 
     @property
     def in_container(self) -> bool:
@@ -301,7 +301,7 @@ def _settings(command: ServeCommand) -> dict[object, tuple[str, ...]]:
     return {(flag.name, flag.keys): flag.values for flag in command.flags if flag.name in _KNOWN}
 
 
-def _command(path: Path, text: str, launch: Launch) -> ServeCommand:
+def _command(path: Path, text: str, launch: ShellLaunch) -> ServeCommand:
     program, first = _start(launch.words) or (0, 0)
     strays: list[Word] = []
     flags = list(_flags(launch.words[first:], strays))
@@ -387,7 +387,7 @@ def _config_flags(path: Path, place: str) -> Iterator[Flag]:
                 yield replace(flag, place=f"{place}, {path.name} line {document.lines[key]}")
 
 
-def _environment(launch: Launch, program: int, in_container: bool) -> dict[str, Word]:
+def _environment(launch: ShellLaunch, program: int, in_container: bool) -> dict[str, Word]:
     """Add what `env` and `docker run -e` set. A container inherits nothing."""
     environment = {} if in_container else dict(launch.environment)
     before = launch.words[:program]

@@ -15,7 +15,7 @@ from tilefwk.workload.server.graphs import (
     size_grid,
 )
 from tilefwk.workload.server.pool import GIB, RESERVE_BYTES, UTILISATION_FLAG
-from tilefwk.workload.server.record import NO_GRAPHS, Changes, Finding
+from tilefwk.workload.server.record import NO_GRAPHS, Changes, ServerFinding
 from tilefwk.workload.server.settings import ADDITIONAL, COMPILATION, LARGEST_FLAG, Resolved
 
 _MODE = f"{COMPILATION}.cudagraph_mode"
@@ -43,8 +43,8 @@ class _Check:
     load: Load
     resolve: Callable[[Changes], Resolved]
 
-    def finding(self, action: str, evidence: str, changes: Changes) -> Finding:
-        return Finding(action, evidence, changes, self.now.command.spelled(changes) or None)
+    def finding(self, action: str, evidence: str, changes: Changes) -> ServerFinding:
+        return ServerFinding(action, evidence, changes, self.now.command.spelled(changes) or None)
 
     def starts(self, changes: Changes) -> Resolved | None:
         with suppress(InputError):
@@ -85,7 +85,7 @@ class _Check:
                 return cure
         return changes
 
-    def lost_flags(self) -> Iterator[Finding]:
+    def lost_flags(self) -> Iterator[ServerFinding]:
         if lost := self.now.command.lost:
             evidence = (
                 f"The command ends before {lost[0].place}, at a comment, an empty line or a "
@@ -93,14 +93,14 @@ class _Check:
             )
             changes = {".".join([flag.name, *flag.keys]): flag.values or True for flag in lost}
             typed = " ".join(map(flag_text, lost))
-            yield Finding("Join the cut-off flags to the command", evidence, changes, typed)
+            yield ServerFinding("Join the cut-off flags to the command", evidence, changes, typed)
 
         if self.now.command.has_unread_config:
             evidence = "It reads the file only where a blank follows the word --config."
             respelled = {"config": self.now.command.word("config")}
             yield self.finding("vLLM ignores --config=FILE", evidence, respelled)
 
-    def missing_graphs(self) -> Iterator[Finding]:
+    def missing_graphs(self) -> Iterator[ServerFinding]:
         now, server = self.now, self.now.server
         if server.graph_mode == NO_GRAPHS or _is_covered(now):
             return
@@ -127,7 +127,7 @@ class _Check:
         action = f"Decode batches of {batches} requests have no {'full ' * (not is_eager)}graph"
         yield self.finding(f"{action}: list the sizes", evidence + share, self.covering({}))
 
-    def slow_modes(self) -> Iterator[Finding]:
+    def slow_modes(self) -> Iterator[ServerFinding]:
         command, mode = self.now.command, self.now.server.graph_mode
         if mode not in (NO_GRAPHS, "PIECEWISE"):
             return
@@ -154,7 +154,7 @@ class _Check:
         if self.starts(changes):
             yield self.finding(action, evidence, self.covering(changes))
 
-    def pool(self) -> Iterator[Finding]:
+    def pool(self) -> Iterator[ServerFinding]:
         server, pool, load = self.now.server, self.now.pool, self.load
         basis = pool_text(self.now, load)
         if pool.longest < server.max_model_len:
@@ -184,7 +184,7 @@ class _Check:
                 longer, evidence = {}, f"{evidence} The model or the KV pool cannot hold that."
             yield self.finding(action, evidence, longer)
 
-    def cancelled(self) -> Iterator[Finding]:
+    def cancelled(self) -> Iterator[ServerFinding]:
         command, server, rules = self.now.command, self.now.server, self.now.release.rules
         for name in JSON_FLAGS:
             given = command.all_of(name)
@@ -215,7 +215,7 @@ class _Check:
             budget = {"max-num-batched-tokens": server.max_num_seqs * self.now.asked.query}
             yield self.finding(action, evidence, self.covering(budget))
 
-    def ignored(self) -> Iterator[Finding]:
+    def ignored(self) -> Iterator[ServerFinding]:
         command, release = self.now.command, self.now.release
         keys = release.rules.additional_keys
         for key in command.mapping(ADDITIONAL) if release.was_run else ():
@@ -240,7 +240,7 @@ class _Check:
             evidence = "With prefix caching or chunked prefill, blocks always have 128 tokens."
             yield self.finding("--block-size is ignored", evidence, {"block-size": 128})
 
-    def padding(self) -> Iterator[Finding]:
+    def padding(self) -> Iterator[ServerFinding]:
         now, server, steps = self.now, self.now.server, dict(self.load.decode_steps)
         if not (self.load.is_given and steps and server.capture_sizes):
             return
@@ -260,7 +260,7 @@ class _Check:
             )
             yield self.finding("Capture the sizes that waste least on padding", evidence, changes)
 
-    def collectives(self) -> Iterator[Finding]:
+    def collectives(self) -> Iterator[ServerFinding]:
         server, name = self.now.server, "HCCL_OP_EXPANSION_MODE"
         has_ranks = server.tensor_parallel > 1 or (
             server.expert_parallel and server.data_parallel > 1
@@ -280,7 +280,7 @@ _GRAPH_MODES = ("PIECEWISE", "FULL", "FULL_DECODE_ONLY", "FULL_AND_PIECEWISE")
 
 def findings_of(
     now: Resolved, load: Load, resolve: Callable[[Changes], Resolved]
-) -> tuple[Finding, ...]:
+) -> tuple[ServerFinding, ...]:
     """Return the findings, the weightiest first. `resolve` resolves the command with changes."""
     check = _Check(now, load, resolve)
     has_decodes = now.graphs_are_checked and now.server.kv_role != "producer"

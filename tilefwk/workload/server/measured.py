@@ -19,7 +19,7 @@ from tilefwk.storage.recordings import (
 )
 from tilefwk.workload.options import RECORDING_PREFIX
 from tilefwk.workload.server.graphs import least_padding_sizes, padding_tokens, size_grid
-from tilefwk.workload.server.record import NO_GRAPHS, Finding, Server
+from tilefwk.workload.server.record import NO_GRAPHS, Server, ServerFinding
 from tilefwk.workload.server.recording import MeasuredSteps, Recording
 from tilefwk.workload.server.slowdown import slowdown_of
 from tilefwk.workload.server.verdict import verdicts_of
@@ -82,7 +82,7 @@ class MeasuredServer:
         return cls(stored, periods, _settings(stored), recording)
 
     @cached_property
-    def findings(self) -> tuple[Finding, ...]:
+    def findings(self) -> tuple[ServerFinding, ...]:
         return *self._without_graphs(), *self._padding()
 
     @cached_property
@@ -98,7 +98,7 @@ class MeasuredServer:
         server, q_len = self.settings, 1 + self.settings.draft_tokens
         return min(server.max_num_seqs, server.max_num_batched_tokens // q_len) * q_len
 
-    def _without_graphs(self) -> Iterator[Finding]:
+    def _without_graphs(self) -> Iterator[ServerFinding]:
         server, top = self.settings, self._largest_decode_tokens
         if not (eager := [each for each in self._decodes if each.graph_mode == NO_GRAPHS]):
             return
@@ -108,7 +108,7 @@ class MeasuredServer:
         if server.graph_mode == NO_GRAPHS:
             evidence += " The host launches every kernel. Others measured 1.1 to 3x from graphs."
             action = "The server runs in eager mode: turn graphs on"
-            yield Finding(action, evidence, {"enforce-eager": False}, "--no-enforce-eager")
+            yield ServerFinding(action, evidence, {"enforce-eager": False}, "--no-enforce-eager")
             return
         if captured := [each for each in self._decodes if each.graph_mode != NO_GRAPHS]:
             evidence += (
@@ -121,7 +121,7 @@ class MeasuredServer:
         action = f"Decode batches of over {server.largest_captured_batch} requests have no graph"
         yield _listing(f"{action}: list the sizes", evidence, sorted(sizes))
 
-    def _padding(self) -> Iterator[Finding]:
+    def _padding(self) -> Iterator[ServerFinding]:
         server, steps, top = self.settings, self._decode_tokens, self._largest_decode_tokens
         if not server.capture_sizes or not steps:
             return
@@ -141,10 +141,10 @@ class MeasuredServer:
             yield _listing("Capture the sizes that waste least on padding", evidence, sizes)
 
 
-def _listing(action: str, evidence: str, sizes: list[int]) -> Finding:
+def _listing(action: str, evidence: str, sizes: list[int]) -> ServerFinding:
     evidence += " The list takes the place of any sizes or maximum that the command gives."
     flags = f"--{_SIZES_FLAG} {' '.join(map(str, sizes))}"
-    return Finding(action, evidence, {_SIZES_FLAG: sizes}, flags)
+    return ServerFinding(action, evidence, {_SIZES_FLAG: sizes}, flags)
 
 
 def _by_size(whole: Period) -> Iterator[MeasuredSteps]:

@@ -18,7 +18,7 @@ Changes = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Finding:
+class ServerFinding:
     """Something to change in a serve command."""
 
     action: str
@@ -28,7 +28,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Run:
+class WholeRun:
     """What the workload's counts add up to, over all data-parallel ranks."""
 
     traffic: str  # where the requests came from, in words
@@ -79,10 +79,10 @@ class Server:
 
     why_no_bank: str = field(default="", compare=False)  # a clause, as for the order
     release_origin: str = field(default="", compare=False)
-    findings: tuple[Finding, ...] = field(default=(), compare=False)
+    findings: tuple[ServerFinding, ...] = field(default=(), compare=False)
     notes: tuple[str, ...] = field(default=(), compare=False)  # what was assumed, in sentences
     warnings: tuple[str, ...] = field(default=(), compare=False)  # guesses that may change all
-    run: Run | None = field(default=None, compare=False)
+    run: WholeRun | None = field(default=None, compare=False)
     times: RunTimes | None = field(default=None, compare=False)  # only in a report
 
     def padded(self, tokens: int, is_decode: bool) -> int | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from tilefwk.workload.server.record import Finding
+from tilefwk.workload.server.record import ServerFinding
 from tilefwk.workload.server.verdict import Verdict
 
 HOST_RATIO = 1.5  # of a measured step to the device's time: past twice the model's median error
@@ -116,7 +116,7 @@ class Recording:
         return sum(each.time_us for each in self.by_size)
 
     @property
-    def host_finding(self) -> Finding | None:
+    def host_finding(self) -> ServerFinding | None:
         """Names the steps that take far longer than their kernels. It needs the device's times."""
         waiting = [each for each in self.by_size if each.waits_for_host]
         if sum(each.time_us for each in waiting) < _LEAST_SHARE * self.time_us or not waiting:
@@ -131,7 +131,7 @@ class Recording:
             f"Steps with {share:.0%} of the time take over {HOST_RATIO} times what the device "
             f"needs. Most is in these: {worst.text} {cure}"
         )
-        return Finding("Steps wait for the host", evidence)
+        return ServerFinding("Steps wait for the host", evidence)
 
     @property
     def trial_text(self) -> str:

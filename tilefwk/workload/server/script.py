@@ -18,7 +18,7 @@ from tilefwk.workload.record import Workload
 from tilefwk.workload.server.command import ServeCommand, read_command
 from tilefwk.workload.server.findings import Load, findings_of, pool_text
 from tilefwk.workload.server.model_files import config_path
-from tilefwk.workload.server.record import CAPTURE_STEP, Changes, Run, Server
+from tilefwk.workload.server.record import CAPTURE_STEP, Changes, Server, WholeRun
 from tilefwk.workload.server.releases import Release, choose_release
 from tilefwk.workload.server.scheduling import ACCEPTED_SHARE, Capacity, schedule
 from tilefwk.workload.server.settings import Resolved, resolve
@@ -117,7 +117,7 @@ def read_script(path: Path, soc: str | None, options: InputOptions) -> Workload:
     notes.append("No model predicts the best settings; `tilefwk tune-server` measures them.")
     decode_steps = steps.decode_steps.total()
     decode_tokens = sum(tokens * count for tokens, count in steps.decode_steps.items())
-    run = Run(
+    run = WholeRun(
         traffic=CHAT_TRAFFIC if traffic is None else Path(traffic).name,
         requests=len(requests),
         clients=clients,

@@ -82,7 +82,7 @@ class Variable:
 
 
 @dataclass(frozen=True)
-class Launch:
+class ShellLaunch:
     """One simple command, expanded."""
 
     words: tuple[Word, ...]
@@ -97,7 +97,7 @@ class _Reader:
     folder: Path
     variables: dict[str, Variable]
     is_wanted: Callable[[Sequence[Word]], bool]
-    launches: list[Launch] = field(default_factory=list)
+    launches: list[ShellLaunch] = field(default_factory=list)
     functions: dict[str, Node] = field(default_factory=dict)
     arguments: tuple[Word, ...] = ()
     source_bytes: bytes = b""
@@ -256,7 +256,7 @@ class _Reader:
             }
             self.variables = before_own
             place = None if self.outer_line else end
-            self.launches.append(Launch(words, environment, self.folder, place))
+            self.launches.append(ShellLaunch(words, environment, self.folder, place))
         self.depth -= 1
 
     def source(self, word: Word) -> None:
@@ -394,7 +394,7 @@ def launches_of(
     script: Path,
     environment: Mapping[str, str],
     is_wanted: Callable[[Sequence[Word]], bool],
-) -> list[Launch]:
+) -> list[ShellLaunch]:
     """Return the wanted commands of a script that is started with no arguments."""
     variables = {name: Variable((Word(value),), True) for name, value in environment.items()}
     reader = _Reader(script, script.parent, variables, is_wanted)
@@ -407,7 +407,7 @@ def launches_of(
     return reader.launches
 
 
-def _refuse_faults(root: Node, launches: Sequence[Launch]) -> None:
+def _refuse_faults(root: Node, launches: Sequence[ShellLaunch]) -> None:
     """Refuse a fault of syntax that may have cut a command short. Others do not concern us."""
     lines = {word.line + after for each in launches for word in each.words for after in (0, 1)}
     nodes = [root]

@@ -127,7 +127,10 @@ class DealtBatch:
         return np.asarray(self.figures(constants) @ _TOTALS)
 
     def closed_form_us(self, totals: Floats, constants: Constants) -> Floats:
-        """From the sums of `totals` over each core; the axes ahead of those are kept."""
+        """Time a call from the sums of `totals` over each core.
+
+        The axes ahead of those are kept.
+        """
         memory_us, busy, hidden, blocks = np.moveaxis(totals, -1, 0)
         core_us = (busy + hidden / np.maximum(blocks, 1)) / self.shape.chip.clock_mhz
         rest = Program(*self._start(constants), self._merge(constants))
