@@ -12,7 +12,7 @@ import pytest
 
 from support import cli
 from support.vllm_engine import install_metadata
-from support.vllm_server import Server, environment, requests, tiny_model
+from support.vllm_server import INTERPRETED, Server, environment, requests, tiny_model
 from tilefwk.integrations.vllm.trial import share_saved
 from tilefwk.storage.database import Database
 from tilefwk.storage.recordings import Period, read_periods, read_servers
@@ -52,7 +52,7 @@ def probed(folder, mode, *flags, model="llama", release="0.23.0", **variables):
     install_metadata(folder, "vllm-ascend", release)
     (folder / "mode").write_text(mode)
     own = {"STAND_IN_PROBES": str(folder), "TILEFWK_ORDER": "1", "TILEFWK_RECORD": "1"}
-    own["PYTHONPATH"] = f"{environment(release)['PYTHONPATH']}:{folder}"
+    own["PYTHONPATH"] = f"{environment(release, **variables)['PYTHONPATH']}:{folder}"
     model, log = tiny_model(model), folder / "log"
     with Server(model, log, *FLAGS, *flags, release=release, **own | variables) as server:
         yield server
@@ -128,7 +128,7 @@ def test_forced_swaps_change_no_answer_with_drafts(tmp_path, plain_answers):
     drafts = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1}
     answers, _ = plain_answers()
     flags = "--speculative-config", json.dumps(drafts | {"prompt_lookup_max": 2})
-    with probed(tmp_path, "shuffle", *flags) as server:
+    with probed(tmp_path, "shuffle", *flags, **INTERPRETED) as server:
         assert server.replay(LOAD) == answers
     assert_swaps_were_forced(tmp_path)
     recording = explained()["recording"]

@@ -33,12 +33,8 @@ _QUIET = {
     "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # half the start of "spawn"
     "PYTHONDONTWRITEBYTECODE": "",
 }
-# For the newer runner. With the empty variable, vLLM accepts a Triton that finds no device.
-_INTERPRETED = {
-    "TRITON_INTERPRET": "1",
-    "CUDA_VISIBLE_DEVICES": "",
-    "VLLM_USE_V2_MODEL_RUNNER": "1",
-}
+# For the newer runner, and for drafts. With the empty one, vLLM accepts a Triton without a device.
+INTERPRETED = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 _LONGEST_START_SECONDS = 600
 _open = build_opener(ProxyHandler({})).open
 
@@ -47,13 +43,15 @@ def environment(release="0.23.0", **variables):
     """The variables under which the command `vllm` is that release, on the stand-in platform."""
     if not (INSTALLED / release).is_dir():
         pytest.skip(f"vLLM {release} is not installed: run `make vllm-{release}`")
-    path, is_newer = [STAND_IN, INSTALLED / release], release == "0.35.0"
-    path += [INSTALLED.parent / "upstream-triton"] * is_newer
+    is_newer = release == "0.35.0"
+    path = [STAND_IN, INSTALLED / release]
+    path += [INSTALLED.parent / "upstream-triton"] * (is_newer or "TRITON_INTERPRET" in variables)
     paths = {
         "PYTHONPATH": os.pathsep.join(map(str, path)),
         "PATH": os.pathsep.join([str(INSTALLED / release / "bin"), os.environ["PATH"]]),
     }
-    return os.environ | _QUIET | paths | (_INTERPRETED if is_newer else {}) | variables
+    runner = {"VLLM_USE_V2_MODEL_RUNNER": str(int(is_newer))} | (INTERPRETED if is_newer else {})
+    return os.environ | _QUIET | paths | runner | variables
 
 
 def tiny_model(architecture="llama"):
