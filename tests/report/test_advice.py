@@ -121,6 +121,17 @@ def test_our_own_gains_come_with_commands_that_run(tmp_path):
     assert all("at most" in line for line in shown.splitlines() if "a bound" in line)
 
 
+def test_a_borrowed_tiling_is_to_be_tuned_before_it_is_exported(tmp_path):
+    tilefwk.tune(tilefwk.load(write_ops(tmp_path, [SKINNY], "910B3")), direct=True, trials=0)
+    path = write_ops(tmp_path, [SKINNY | {"m": 3056}], "910B3")
+    for wanted in ("tune", "export"):
+        (advice,) = (each for each in advice_of(path, "910B3") if each.topic == "bank")
+        words = shlex.split(advice.command)[1:]
+        assert words[0] == wanted
+        run(*words, *["--direct"] * (wanted == "tune"), cwd=tmp_path)
+    assert list((tmp_path / "bank").rglob("*.json"))
+
+
 def test_a_measured_gain_is_kept_apart_from_simulated_ones(tmp_path):
     workload = tilefwk.load(write_ops(tmp_path, [MATMUL | {"count": 3}, ATTENTION]))
     reply = lambda run: 1000 if run["is_default"] else 500  # noqa: E731

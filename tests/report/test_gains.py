@@ -145,8 +145,8 @@ def test_a_total_counts_only_what_is_worth_applying_and_leads_with_stock_routes(
     assert (report.stock_gain, report.gain) == pytest.approx((10_000 / 9950, 10_000 / 9850))
     assert report.totals["simulated"]["stock_gain"] == report.stock_gain
     text = printed(*report.kernels, top=1)
-    assert "Total, simulated: 1.01x stock, 1.02x in all" in text
-    assert text.splitlines()[-1] == "Verdict: a stock server gains 1.01x, simulated, by bank."
+    assert "Total, simulated: 1.005x stock, 1.015x in all" in text
+    assert text.splitlines()[-1] == "Verdict: a stock server gains 1.005x, simulated, by bank."
     assert max(map(len, printed(*report.kernels).splitlines())) <= 100
     assert "…" not in text
 

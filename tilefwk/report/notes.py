@@ -222,8 +222,8 @@ def _flags(report: Report) -> Iterator[Note]:
 
 
 def total_gain_text(gain: float) -> str:
-    """Print a total's gain, with a third digit where two would hide it."""
-    return f"{gain:.{3 if 0.0005 <= abs(gain - 1) < 0.005 else 2}f}x"
+    """Print a total's gain, with a third digit where two would hide or distort it."""
+    return f"{gain:.{3 if 0.0005 <= abs(gain - 1) < 0.02 else 2}f}x"
 
 
 def lacks_text(report: Report, total: Total) -> str:

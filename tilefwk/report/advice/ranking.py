@@ -118,6 +118,9 @@ def route_findings(costs: Sequence[KernelCost], commands: Commands) -> Iterator[
         evidence = f"The {timing} gain is {' to '.join(dict.fromkeys(gains))}"
         evidence += " of the attention call, not of the step" * (name == "order")
         action, command = route.action, commands.applying(name)
+        if route.export and any(each.is_miss for each in results):
+            evidence += ", with tilings of similar shapes, which are exported only once tuned"
+            command = commands.line("tune")
         if is_uncertain:
             most = max(each.gain_range[1] for each in results if each.gain_range)
             evidence += f", but other plausible constants give anything from none to {most:.2f}x"
