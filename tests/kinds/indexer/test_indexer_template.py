@@ -89,7 +89,7 @@ def test_the_untiled_result_is_the_gradient_of_the_kl_loss():
 )
 def test_a_damaged_plan_fails_the_check_and_the_execution(starts):
     template = make_template(SMALL)
-    plan = tiling_data.AttentionPlan(3, (*starts, *[30] * (25 - len(starts))))
+    plan = tiling_data.IndexerPlan(3, (*starts, *[30] * (25 - len(starts))))
     data = tiling_data.encode(template.op, template.chip.vector_cores, plan)
     launch = replace(template.launch((3, 0, 0)), tiling_data=data)
     assert template.faults(launch)
