@@ -324,3 +324,19 @@ def test_a_schedule_tunes_a_script_with_its_options_from_any_folder(tmp_path):
     (row,) = run_json("schedule", "run", "night", "--direct")["rows"]
     assert (row["file"], row["change"]) == ("serve.sh", "new")
     assert row["searched"] > 0
+
+
+def test_a_size_that_only_the_sample_has_gains_nothing_and_gets_no_record(tmp_path):
+    def prompt_products(lengths):
+        traffic = write_traffic(tmp_path, [(length, 50) for length in lengths])
+        workload = tilefwk.load(script, "910B3", traffic=traffic, clients=1)
+        return [op for op in workload.ops if op.step == "prefill" and "qkv_proj" in op.name]
+
+    script = write_script(tmp_path, "-tp 4 --max-num-seqs 1", QWEN | {"num_hidden_layers": 2})
+    assert [(op.m, op.tiling) for op in prompt_products([1328] * 200)] == [(1328, None)]
+    varied = prompt_products([*range(600, 2000, 7), *[2048] * 50])
+    assert ([op.m for op in varied if not op.tiling], len(varied) > 5) == ([2048], True)
+    given = script, "--soc", "910B3", "--traffic", tmp_path / "traffic.csv", "--clients", "1"
+    kernels = run_json("estimate", *given)["kernels"]
+    kept = [each for each in kernels if each["source"] == "pinned" and each["kind"] != "attention"]
+    assert {each["gain"] for each in kept} == {1}

@@ -12,10 +12,13 @@ from tilefwk.kinds.template import Template
 from tilefwk.space import Space, Tiling, TilingFields, as_candidates, as_tiling
 
 _LARGEST_VALUE = 2**31 - 1  # tiling structs hold 32-bit words
+DEFAULT_PIN: dict[str, int | str] = {"keep": "default"}
 
 
 def parameter_values(space: Space, fields: Mapping[str, int | str]) -> dict[str, int]:
     """Check the names, and turn each label into its value."""
+    if fields == DEFAULT_PIN:
+        return {}
     parameters = {parameter.name: parameter for parameter in space.parameters}
     values = {}
     for spelling, value in space.spelled_out(fields).items():
@@ -62,6 +65,8 @@ def _meant(spelling: str, names: Collection[str], place: str) -> str:
 
 def pinned_tiling(template: Template[Any], fields: Mapping[str, int | str]) -> Tiling:
     """The pinned fields with the rest filled in. An illegal pin names its constraints."""
+    if fields == DEFAULT_PIN:
+        return template.default_tiling()
     tiling = template.complete(parameter_values(template, fields))
     if violations := template.violations(tiling):
         nearest = template.describe(nearest_legal(template, tiling))

@@ -10,6 +10,7 @@ from tilefwk.kinds.attention.order.reach import ServedAttention
 from tilefwk.kinds.attention.record import AttentionOp
 from tilefwk.kinds.fixed.record import FixedOp
 from tilefwk.kinds.matmul.record import MatmulOp
+from tilefwk.kinds.pinning import DEFAULT_PIN
 from tilefwk.kinds.protocols import RequestOrder
 from tilefwk.kinds.record import Op, Skipped
 from tilefwk.kinds.registry import template_for
@@ -18,11 +19,12 @@ from tilefwk.workload.fields import identity_text
 from tilefwk.workload.model.architecture import GroupedQuery
 from tilefwk.workload.model.served import ServedModel
 from tilefwk.workload.model.serving_shape import Batch, Deployment
-from tilefwk.workload.server.record import Server
+from tilefwk.workload.server.record import PROMPT_STEP, Server
 from tilefwk.workload.server.releases import cann_of
 
 _DRAFTED_BY_HOST = ("ngram", "ngram_gpu", "suffix")
 _MOST_DISPATCH_TOKENS = 512  # for each tensor-parallel rank
+_CHANCE_REPEATS = 2  # of one size in a sample; more show that the traffic has such prompts
 
 
 class WeighedBatch(NamedTuple):
@@ -94,14 +96,23 @@ def weighed_ops(
     ops: dict[tuple[str, str], Op] = {}
     counts: Counter[tuple[str, str]] = Counter()
     skipped: dict[tuple[str, str], Counter[str]] = {}
-    is_reached = not served.why_unordered()
+    is_reached, batches = not served.why_unordered(), list(batches)
+    sizes = Counter(each.batch.tokens for each in batches)
     for name, batch, weight, order, rest_weight in batches:
+        # Such a step stands for others of many sizes, which no tiling of its own would reach.
+        is_stand_in = name == PROMPT_STEP and not (
+            batch.padded_tokens
+            or batch.tokens == server.max_num_batched_tokens
+            or sizes[batch.tokens] > _CHANCE_REPEATS
+        )
         step = model.step(name, batch, prefix=f"{name} t{batch.tokens}")
         for own in _with_products(step.ops, server):
             is_rest = rest_weight is not None and part_of(own) != "attention"
             if not (steps := rest_weight if is_rest else weight):
                 continue
             op = _as_served(own, model, served if is_reached else None, len(batch.q_lens), order)
+            if is_stand_in and op.has_tiling and not isinstance(op, AttentionOp):
+                op = op.model_copy(update={"tiling": DEFAULT_PIN})
             if steps * op.count > counts[key := (name, identity_text(op))]:
                 ops[key] = op  # equal ops take the name of the commonest
             counts[key] += steps * op.count
