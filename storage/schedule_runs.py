@@ -43,6 +43,13 @@ def tunes_within(database: Database, run: RunRecord) -> Sequence[RunRecord]:
     return read_runs(database, runs.c.command == "tune", *within, most=_MOST_TUNES)
 
 
+def is_of_a_schedule(database: Database, tune: RunRecord) -> bool:
+    """Tell whether a schedule's run started this tune."""
+    before = runs.c.id < tune.id, runs.c.host == tune.host, runs.c.process_id == tune.process_id
+    last = read_runs(database, runs.c.command.startswith(command_of("")), *before, most=1)
+    return any(each.id == tune.id for run in last for each in tunes_within(database, run))
+
+
 def tunes_before(database: Database, run_id: int, inputs: Sequence[str]) -> Sequence[RunRecord]:
     """The last of each input that completed."""
     newest = select(func.max(runs.c.id)).group_by(runs.c.input)

@@ -11,6 +11,7 @@ from support.browser import visit
 from support.cli import ADD, MATMUL, run, write_ops
 from support.dashboard import client_of, served, tune
 from support.stores import sql
+from tilefwk.dashboard.kernel import read_kernel
 from tilefwk.schedules.definitions import MissesJob, Schedule, TuneJob, save_schedule
 from tilefwk.schedules.jobs import run_schedule
 from tilefwk.schedules.triggers import Interval
@@ -133,6 +134,16 @@ def test_a_schedule_whose_baseline_fails_is_completed_with_failures_everywhere(t
     rows = client_of().get("/api/runs/1/kernels?q=good").json()["rows"]
     assert [each["input"] for each in rows] == [f"{folder}/monday.json", f"{folder}/tuesday.json"]
     assert '<td class="input muted">tuesday.json' in client_of().get("/runs/1").text
+    (folder / "monday.json").unlink()
+    run_schedule(scheduled("nightly", job))
+    assert failures() == []
+
+
+def test_a_kernel_that_is_listed_twice_shows_each_name_once(tmp_path):
+    first, _ = tune(tmp_path, [ADD | {"name": "a"}, ADD | {"name": "b", "count": 60}]).kernels
+    with Database() as database:
+        result = read_kernel(database, first.hash, 1).result
+    assert sorted([result.name, *result.other_names]) == ["a", "b"]
 
 
 def test_metrics_keep_measured_and_simulated_savings_apart_and_count_no_tie(tmp_path):

@@ -88,7 +88,8 @@ def read_kernel(database: Database, function_hash: str, run_id: int | None) -> K
         row = ResultRow(reported.result, reported.origin | {"state": ABSENT})
     elif reported and run_id is not None:
         (result,) = held_to_devices(database, [reported.result])
-        result = replace(result, other_names=entry_row.result.other_names)
+        names = {entry_row.result.name, *entry_row.result.other_names} - {result.name}
+        result = replace(result, other_names=tuple(sorted(names)))
         row = ResultRow(result, entry_row.origin | reported.origin)
     else:
         row = entry_row

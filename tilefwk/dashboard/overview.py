@@ -15,6 +15,7 @@ from tilefwk.storage import browsing
 from tilefwk.storage.browsing import Fields, Listing
 from tilefwk.storage.database import Database
 from tilefwk.storage.inventory import count_queued_misses
+from tilefwk.storage.schedule_runs import is_of_a_schedule
 from tilefwk.storage.usage import read_counters
 from tilefwk.upkeep.states import STALE, UNKNOWN, EntryStates
 
@@ -66,15 +67,18 @@ def _first_action(database: Database) -> Fields | None:
 
 def _failures(database: Database, schedules: Collection[str]) -> list[Fields]:
     """List what is still wrong, the newest first, with one run for each cause."""
-    # A schedule's failures go with it, also where another has taken its name.
+    # A schedule's failures go with it, also where another has taken its name. Its run repeats
+    # the problems of its tunes, so it speaks for them.
     runs = [
         run
         for run in browsing.unmended_runs(database)
-        if not (name := schedule_name(run))
-        or (name in schedules and run.started_at >= added_at(name))
+        if (
+            name in schedules and run.started_at >= added_at(name)
+            if (name := schedule_name(run))
+            else not is_of_a_schedule(database, run)
+        )
     ]
     shown, told = [], ""
-    # A schedule's run repeats the problems of its tunes, so it speaks for them.
     for run in map(run_fields, sorted(runs, key=lambda each: not schedule_name(each))):
         causes = run["problems"] or [run["error"]]
         if not all(cause and cause in told for cause in causes):
