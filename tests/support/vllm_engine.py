@@ -173,13 +173,13 @@ class Core:
     def add_request(self, request):
         self.scheduler.requests[request.request_id] = request
 
-    def run(self, steps, clients=32, median_prompt=3000):
+    def run(self, steps, clients=32, median_prompt=3000, answer_tokens=(200, 1000)):
         """Serves so many steps, and gives the key lengths of each in the order that ran."""
         draw, scheduler, ran = self.random, self.scheduler, []
         for _ in range(steps):
             while len(scheduler.requests) < clients:
                 prompt = min(int(median_prompt * draw.lognormvariate(0, 0.9)) + 2, 30_000)
-                sizes = {"num_prompt_tokens": prompt, "most_tokens": draw.randint(200, 1000)}
+                sizes = {"num_prompt_tokens": prompt, "most_tokens": draw.randint(*answer_tokens)}
                 self.lengths.append(tuple(sizes.values()))
                 start = {"num_computed_tokens": 0, "num_output_tokens": 0, "arrival_time": 2e9}
                 self.add_request(Fields(request_id=f"id {next(self._numbers)}", **sizes, **start))

@@ -2,6 +2,7 @@
 
 import json
 import time
+from random import Random
 from types import SimpleNamespace as Fields
 
 import pytest
@@ -9,7 +10,7 @@ from fastapi.testclient import TestClient
 
 import tilefwk
 from support import cli
-from support.vllm_engine import MODEL, config, record
+from support.vllm_engine import MODEL, config, record, start
 from tilefwk.dashboard.app import create_app
 from tilefwk.integrations.vllm import recorder, settings, trial
 from tilefwk.schedules.definitions import read_schedule
@@ -54,6 +55,21 @@ def test_its_ops_are_weighed_by_how_often_their_steps_ran(monkeypatch):
         "TILEFWK_ORDER=auto" in (each.command or "")
         for each in tilefwk.tune(workload, direct=True).advice
     )
+
+
+def test_a_recording_promises_no_more_than_the_plugin_saves_on_short_answers(monkeypatch):
+    monkeypatch.setitem(recordings.SAMPLE_SIZES, recordings.DECODES, 48)
+
+    def decode_saving(order):
+        monkeypatch.setattr(recorder, "random", Fields(Random=lambda: Random(0)))
+        core = start(monkeypatch, graphs(name=f"m{order}"), TILEFWK_RECORD="1", TILEFWK_ORDER=order)
+        core.run(1000, answer_tokens=(30, 70))
+        core.wait_for_the_store()
+        steps = tilefwk.estimate(tilefwk.load(f"server:m{order}")).steps
+        return next(step.stock_gain for step in steps if "decode" in step.name) - 1
+
+    promised, served = decode_saving(""), decode_saving("1")
+    assert 0.5 * served < promised < 1.25 * served
 
 
 def test_explain_names_the_missing_graph_and_the_wait_for_the_host(monkeypatch):

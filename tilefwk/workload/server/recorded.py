@@ -2,17 +2,18 @@
 
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import pairwise
+from functools import cache, partial
+from itertools import cycle, islice, pairwise, starmap
 from pathlib import Path
 from typing import Any
 
 from tilefwk.base.errors import InputError, located
 from tilefwk.base.hardware import Chip
 from tilefwk.kinds.attention.order.reach import ServedAttention
-from tilefwk.kinds.attention.order.stream import Scheduled, served_orders
+from tilefwk.kinds.attention.order.stream import OrderStream, Scheduled, served_orders
 from tilefwk.kinds.record import Op, Skipped
 from tilefwk.storage.database import Database
 from tilefwk.storage.recordings import (
@@ -31,9 +32,13 @@ from tilefwk.workload.record import Workload
 from tilefwk.workload.server.measured import MeasuredServer, find_server
 from tilefwk.workload.server.record import DECODE_STEP, NO_GRAPHS, PROMPT_STEP, Server
 from tilefwk.workload.server.recording import MeasuredSteps
+from tilefwk.workload.server.scheduling import Capacity, schedule
 from tilefwk.workload.server.steps import WeighedBatch, attention_of, deployment_of, weighed_ops
+from tilefwk.workload.server.traffic import Request
 
 Sampled = tuple[Batch, tuple[int, ...]]  # with the order that it was served in, if that is known
+
+_REQUESTS_PER_CLIENT = 16  # so that the run's start and end, with their small batches, count little
 
 logger = logging.getLogger(__name__)
 
@@ -41,11 +46,15 @@ logger = logging.getLogger(__name__)
 def recorded_requests(text: str) -> list[tuple[int, int]]:
     """Gives the prompt and output tokens of a fair sample of the requests of `server:NAME`."""
     with Database(read_only=True) as database:
-        sample = read_samples(database, find_server(database, text).key, REQUESTS)
-    requests = [(each[0], each[1]) for each in sample if list(map(type, each)) == [int, int]]
+        requests = _requests(database, find_server(database, text).key)
     if not requests:
         raise InputError("this server has finished no request", "send it some", file=text)
     return requests
+
+
+def _requests(database: Database, key: str) -> list[tuple[int, int]]:
+    sample = read_samples(database, key, REQUESTS)
+    return [(each[0], each[1]) for each in sample if list(map(type, each)) == [int, int]]
 
 
 def read_recording(text: str, soc: str | None) -> Workload:
@@ -56,6 +65,7 @@ def read_recording(text: str, soc: str | None) -> Workload:
             kind: list(_batches(read_samples(database, stored.key, kind), measured.settings, kind))
             for kind in (DECODES, PREFILLS)
         }
+        requests = _requests(database, stored.key)
     recording, server = measured.recording, measured.settings
     with located(file=text):
         if not recording.steps:
@@ -76,12 +86,14 @@ def read_recording(text: str, soc: str | None) -> Workload:
             asks_for_newer_runner=not stored.settings.get("has_older_runner"),
             additional_config=stored.settings["additional_config"],
         )
+        kept_share = cache(partial(_kept_share, server, served, requests, recording.by_size))
         ops: list[Op] = []
         op_rows: list[int] = []
         skipped: list[Skipped] = []
         for number, row in enumerate(recording.by_size):
             own = samples[PREFILLS if row.has_prefill else DECODES]
-            batches = _weighed(row, _sample_of(row, recording.by_size, own, server), served)
+            sample = _sample_of(row, recording.by_size, own, server)
+            batches = _weighed(row, sample, served, kept_share)
             row_ops, row_skipped = weighed_ops(server, model, served, batches)
             ops += row_ops
             op_rows += [number] * len(row_ops)
@@ -155,14 +167,51 @@ def _sample_of(
 
 
 def _weighed(
-    row: MeasuredSteps, sample: list[Sampled], served: ServedAttention
+    row: MeasuredSteps,
+    sample: list[Sampled],
+    served: ServedAttention,
+    kept_share: Callable[[], float],
 ) -> Iterator[WeighedBatch]:
+    """Shares a row's steps out among its batches, each in the order that the plugin gives it."""
     name, is_reached = PROMPT_STEP if row.has_prefill else DECODE_STEP, not served.why_unordered()
     edges = [row.steps * part // len(sample) for part in range(len(sample) + 1)]
     for (batch, order), (start, end) in zip(sample, pairwise(edges), strict=True):
-        if is_reached and sorted(order) != list(range(len(batch.q_lens))):
-            order = _likely_order(batch, served)
-        yield WeighedBatch(name, batch, end - start, order or None)
+        given = tuple(range(len(batch.q_lens)))
+        if not is_reached or tuple(sorted(order)) == given:
+            yield WeighedBatch(name, batch, end - start, order or None)
+            continue
+        ordered_steps = int(end * kept_share()) - int(start * kept_share())
+        yield WeighedBatch(name, batch, ordered_steps, _likely_order(batch, served))
+        yield WeighedBatch(name, batch, end - start - ordered_steps, given)
+
+
+def _kept_share(
+    server: Server,
+    served: ServedAttention,
+    requests: Sequence[tuple[int, int]],
+    rows: Sequence[MeasuredSteps],
+) -> float:
+    """Gives the share of a search's saving that the plugin keeps on these requests.
+
+    It searches once in ten steps, so the sooner requests end, the less it keeps. A sample of
+    batches cannot show that, so the requests are served again in a simulated run.
+    """
+    if not requests:  # none has ended yet, so an order lasts
+        return 1.0
+    steps = sum(each.steps for each in rows)
+    clients = max(round(sum(each.steps * each.mean_requests for each in rows) / steps), 1)
+    sent = list(islice(cycle(starmap(Request, requests)), clients * _REQUESTS_PER_CLIENT))
+    stream, kept_us, found_us = OrderStream(served), 0.0, 0.0
+    for each in schedule(server, served, Capacity(sum(map(sum, sent)), 0), sent, clients).sample:
+        if each.step == DECODE_STEP and each.order:
+            keys = each.batch.kv_lens
+            given_us, served_us, searched_us = (
+                stream.time_us([keys[at] for at in order])
+                for order in (range(len(keys)), each.order, _likely_order(each.batch, served))
+            )
+            kept_us += each.weight * (given_us - served_us)
+            found_us += each.weight * (given_us - searched_us)
+    return min(max(kept_us / found_us, 0.0), 1.0) if found_us > 0 else 0.0
 
 
 def _likely_order(batch: Batch, served: ServedAttention) -> tuple[int, ...]:
