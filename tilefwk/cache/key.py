@@ -1,6 +1,7 @@
 """The function hash: a digest of a canonical text that holds all that changes the answer."""
 
 import json
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Any
@@ -14,7 +15,20 @@ canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_n
 
 def digest(text: str) -> str:
     """64 bits, like the vendor's hash, as 16 hex digits: half the values overflow a SQL integer."""
-    return blake2b(text.encode(errors="surrogatepass"), digest_size=8).hexdigest()
+    return _begun(text).hexdigest()
+
+
+def digests(head: str, middles: Iterable[bytes], tail: str) -> Iterator[str]:
+    """Yield the digest of each text that these make up. Their common head is hashed once."""
+    begun, ending = _begun(head), tail.encode(errors="surrogatepass")
+    for middle in middles:
+        whole = begun.copy()
+        whole.update(middle + ending)
+        yield whole.hexdigest()
+
+
+def _begun(text: str) -> blake2b:
+    return blake2b(text.encode(errors="surrogatepass"), digest_size=8)
 
 
 def timing_of(time_source: str) -> str:

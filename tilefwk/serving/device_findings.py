@@ -124,6 +124,8 @@ class DeviceFindings:
         tags = sorted({target.toolchain, *self._toolchains})
         for op in ops:
             by_tag = [measurements_hashes(op, replace(target, toolchain=t), sizes) for t in tags]
+            if all(map(self._last_runs.keys().isdisjoint, by_tag)):
+                continue
             for size, *hashes in zip(sizes, *by_tag, strict=True):
                 if known := self._last_runs.keys() & hashes:
                     newest = sorted(known, key=self._last_runs.__getitem__, reverse=True)

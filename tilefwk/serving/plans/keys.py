@@ -5,6 +5,7 @@ simulated key, so a correction makes simulated entries stale and leaves measured
 """
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
 from operator import itemgetter
@@ -19,7 +20,7 @@ from tilefwk.base.hardware import Chip
 from tilefwk.base.hardware.chip import listed_chip, stored_chip
 from tilefwk.cache import format_1
 from tilefwk.cache.entry import Entry
-from tilefwk.cache.key import MEASURED, SIMULATED, FunctionKey, canonical_json, digest
+from tilefwk.cache.key import MEASURED, SIMULATED, FunctionKey, canonical_json, digest, digests
 from tilefwk.kinds.record import BOOKKEEPING, Op
 from tilefwk.kinds.registry import kind_named, operator_changes_template, operator_of, parse_op
 from tilefwk.kinds.target import Target
@@ -105,10 +106,13 @@ def measurements_hashes(op: Op, target: Target, sizes: Sequence[Mapping[str, int
         "op": op.measured_identity() | {name: _GAP + name for name in sizes[0]},
         "settings": op.hashed_settings(target.config),
     }
-    form = format_1.runs_text(problem, measured_source(target)).replace("%", "%%")
-    for name in sizes[0]:
-        form = form.replace(canonical_json(_GAP + name), f"%({name})d")
-    return [digest(form % each) for each in sizes]
+    text, names = format_1.runs_text(problem, measured_source(target)), sorted(sizes[0])
+    if not names:
+        return [digest(text)]
+    gaps = "|".join(re.escape(canonical_json(_GAP + name)) for name in names)
+    head, *between, tail = re.split(gaps, text)  # the text has its fields in sorted order too
+    form = "%d".join(["", *(each.replace("%", "%%") for each in between), ""]).encode()
+    return list(digests(head, map(form.__mod__, map(itemgetter(*names), sizes)), tail))
 
 
 def entry_runs_hash(entry: Entry) -> str:
