@@ -8,10 +8,12 @@ Usage: python tools/dump_format.py
 
 import json
 import os
+import runpy
 import tempfile
 from pathlib import Path
 from typing import Any
 
+import pytest
 from sqlalchemy import NullPool, create_engine, create_mock_engine, insert
 
 import tilefwk
@@ -58,7 +60,7 @@ def made_up_device(request: dict[str, Any]) -> float:
 
 
 def fill_store() -> None:
-    """Simulated, calibrated and measured entries, with the history that use leaves."""
+    """Store simulated, calibrated and measured entries, a recording, and the history of use."""
     simulated = workload(Path("simulated.json"), MODELLED)
     measured = workload(Path("measured.json"), [*MODELLED[:-1], CUSTOM])
     shipped = kind_named("attention").constants(Target(simulated.chip))
@@ -72,6 +74,9 @@ def fill_store() -> None:
     with tilefwk.open_cache() as cache:
         cache.lookup(tilefwk.make_op(**MATMUL | {"m": 8}), simulated.soc)
         cache.count("example", 1)
+    with pytest.MonkeyPatch.context() as patch:
+        engine = runpy.run_path(str(FOLDER.parents[1] / "support" / "vllm_engine.py"))
+        engine["record"](patch, 700, clients=4)
     with Database() as database, database.writing() as connection:
         verdict = {"hash": "0" * 16, "compiler": "example", "verdict": {"verdict": "fits"}}
         connection.execute(insert(verdicts), verdict | {"created_at": 0.0})  # needs no compiler
@@ -101,12 +106,12 @@ def dump_schema(dialect: str) -> str:
 
 def main() -> None:
     FOLDER.mkdir(parents=True, exist_ok=True)
-    os.chdir(FOLDER)  # so that the runs record no path of this machine
+    os.chdir(FOLDER)  # so that the runs record no path but this folder
     with tempfile.TemporaryDirectory() as home:
         url = f"sqlite:///{home}/tilefwk.db"
         os.environ.update(TILEFWK_HOME=home, TILEFWK_DB=url)
         fill_store()
-        Path("rows.jsonl").write_text(dump_rows(url))
+        Path("rows.jsonl").write_text(dump_rows(url).replace(f"{FOLDER}/", ""))
         with Database() as database:
             export_bundle(database, Selection(), bundle := Path(home, "bundle"))
         Path("bundle.hex").write_text(bundle.read_bytes().hex("\n", -2000) + "\n")

@@ -73,7 +73,7 @@ def assert_sound_and_served(fixture, database):
 
 def test_each_released_format_has_a_fixture_with_every_table_and_kind(tmp_path):
     names = {folder.name.removeprefix("format-") for folder in FIXTURES.glob("format-????")}
-    assert names >= set(tables.OLDER_VERSIONS)
+    assert names == {*tables.OLDER_VERSIONS, tables.SCHEMA_VERSION}
     newest = FIXTURES / f"format-{max(names)}"
     with raw_connection(f"sqlite:///{tmp_path}/built.db") as connection:
         upgrade(connection, max(names))
@@ -134,6 +134,11 @@ def test_every_old_tiling_is_still_found_for_its_problem_and_legal(fixture, data
             template = untuned_plan(op, target).template
             today = template.describe(pinned_tiling(template, entry.tiling))
             assert {name: today[name] for name in entry.tiling} == entry.tiling  # it may have more
+
+
+@pytest.mark.parametrize("fixture", sorted(FIXTURES.glob("format-????"))[2:], indirect=True)
+def test_a_stored_recording_is_an_input(database):
+    assert tilefwk.load("server:").recording.steps == 700
 
 
 def test_old_history_can_be_read(fixture, database):
