@@ -97,6 +97,10 @@ def test_nothing_is_run_and_unknown_values_matter_only_in_settings(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_backslash_may_end_the_file(tmp_path):
+    assert resolved(tmp_path, "vllm serve ./model -tp 4 \\").server.tensor_parallel == 4
+
+
 def test_a_manuals_placeholders_swallow_no_flag(tmp_path):
     text = "--host <host_ip> \\\n --port <port> \\\n -tp 4 --x=<y> --max-num-seqs 12"
     server = resolved(tmp_path, text).server

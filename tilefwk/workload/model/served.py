@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -50,10 +50,17 @@ class ServedModel:
         # One token's step holds every weight once, and fails where the chips cannot share a layer.
         self._smallest_step = self._filled(Batch((1,), (1,)))
 
-    def step(self, name: str, batch: Batch, prefix: str | None = None) -> ModelStep:
-        """Return the kernels that this batch launches. Their names start with the step's."""
+    def step(
+        self, name: str, batch: Batch, prefix: str | None = None, kinds: Collection[str] = ()
+    ) -> ModelStep:
+        """Return the kernels that this batch launches, or only those of some `kinds`.
+
+        Their names start with the step's.
+        """
         step, ops, start = self._filled(batch), [], name if prefix is None else prefix
         for (own_name, fields), count in step.ops.items():
+            if kinds and json.loads(fields)["kind"] not in kinds:
+                continue
             with located(place=(whole_name := f"{start} {own_name}".strip())):
                 op = _checked_op(fields, self.chip)
             if isinstance(op, str):

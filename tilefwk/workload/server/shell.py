@@ -26,7 +26,7 @@ _UNSET = "the variable {} is unset"
 _BLANK = "\ue002"  # where an unquoted expansion splits into words
 # What the grammar misreads: the fence around pasted code, a comment within a command, and a
 # backslash that continues the last line.
-_INLINE_COMMENT = re.compile(rb"(?m)^```.*|`#[^`\n]*`|(?<=\s)\\(?=\n+\Z)")
+_INLINE_COMMENT = re.compile(rb"(?m)^```.*|`#[^`\n]*`|(?<=\s)\\(?=\n*\Z)")
 # A manual's `--host <host_ip>`. As a redirection it would swallow the next flag.
 _PLACEHOLDER = re.compile(rb"(?<=[\s=])<([A-Za-z][\w.-]*)>(?!\S)")
 _ESCAPED_BLANK = re.compile(rb"[ \t]*\\[ \t]")  # a word to the shell, but none to the grammar

@@ -105,7 +105,8 @@ def weighed_ops(
             or batch.tokens == server.max_num_batched_tokens
             or sizes[batch.tokens] > _CHANCE_REPEATS
         )
-        step = model.step(name, batch, prefix=f"{name} t{batch.tokens}")
+        kinds = (AttentionOp.kind, FixedOp.kind) if rest_weight == 0 else ()
+        step = model.step(name, batch, f"{name} t{batch.tokens}", kinds)
         for own in _with_products(step.ops, server):
             is_rest = rest_weight is not None and part_of(own) != "attention"
             if not (steps := rest_weight if is_rest else weight):
@@ -120,8 +121,10 @@ def weighed_ops(
             skipped.setdefault((each.op, each.reason), Counter())[name] += weight * each.count
     launched = {identity for _, identity in ops}
     for name, batch, weight, *_ in others:
-        for op in _with_products(model.step(name, batch, f"{name} t{batch.tokens}").ops, server):
-            if isinstance(op, MatmulOp) and (identity := identity_text(op)) not in launched:
+        step = model.step(name, batch, f"{name} t{batch.tokens}", [MatmulOp.kind])
+        for op in _with_products(step.ops, server):
+            is_plain = isinstance(op, MatmulOp) and op.suits_v3
+            if is_plain and (identity := identity_text(op)) not in launched:
                 launched.add(identity)
                 ops[name, identity], counts[name, identity] = op, weight
     return (
