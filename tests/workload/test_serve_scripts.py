@@ -121,7 +121,7 @@ def test_the_settings_of_a_model_that_cannot_be_read_are_checked(tmp_path, relea
     eager, _ = workload.server.findings  # the other is about the collectives
     assert (workload.ops, workload.server.run, workload.server.kv_pool_tokens) == ((), None, None)
     assert "eager mode" in eager.action
-    assert "does not know the layers of the family 'novel'" in workload.skipped[0].reason
+    assert "d_model: tilefwk knows neither the family 'novel'" in workload.skipped[0].reason
 
 
 def test_variables_come_from_the_environment_and_from_sourced_files(tmp_path, monkeypatch):
