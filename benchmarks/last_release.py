@@ -69,7 +69,7 @@ def command_rows(homes: dict[Path, Path], tuned: Path, untuned: Path) -> Iterato
         ("cache why", [untuned], 0.15),
     ):
         measures = (partial(seconds, [*name.split(), *arguments], each) for each in homes)
-        times = in_turn(*measures, rounds=ROUNDS)
+        times = in_turn(*measures, rounds=1 if untuned in arguments else ROUNDS)  # `why` was slow
         yield ratio(f"`{name}` of {OPS:,} ops / {COMMIT}'s", *times, at_most=most)
 
 
