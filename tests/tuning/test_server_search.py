@@ -61,6 +61,11 @@ def test_findings_go_first_no_server_starts_twice_and_idle_changes_stay_out(tune
     assert result.settings["max-num-seqs"] == 32
 
 
+def test_a_large_worth_is_told_beside_small_changes_that_came_with_it(tune):
+    result, _ = tune("-tp 2 --max-num-seqs 2", usual)
+    assert result.worth["max-num-seqs"] == pytest.approx(4, rel=0.1)
+
+
 def test_the_worth_of_each_setting_is_told_apart(tune):
     def speed(server):
         return server.max_num_seqs * (1.3 if server.switches["weight_nz_mode"] == 2 else 1)

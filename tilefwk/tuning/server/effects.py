@@ -52,6 +52,8 @@ class Effects:
             [(each.gain, each.spread, each.failure) for each in columns]
         ).T
         self._tolls = (spreads > 0) * (_TOLL + _TOLL_OF_RISK * self._failures)
+        # A report takes only this from the guesses: how large an effect could possibly be.
+        self._reach = 4 * (np.abs(gains) + spreads)
         self._prior = gains, np.diag(spreads**2)
         for results in earlier:
             self._prior = self._learnt(*self._prior, results, _ELSEWHERE)
@@ -92,12 +94,12 @@ class Effects:
     def worths(
         self, results: Results, tiling: Tiling, noise: float
     ) -> list[tuple[float, float] | None]:
-        """Returns each setting's gain and its standard error, where the runs alone tell them.
+        """Returns each setting's gain and its standard error, where the runs tell them.
 
         `noise` is the spread that repeated starts have shown.
         """
-        unknown, doubt = np.diag(100.0 * (self._tolls > 0)), max(noise**2 - _NOISE**2, 0) ** 0.5
-        mean, covariance = self._learnt(0 * self._tolls, unknown, results, doubt)
+        doubt = max(noise**2 - _NOISE**2, 0) ** 0.5
+        mean, covariance = self._learnt(0 * self._reach, np.diag(self._reach**2), results, doubt)
         errors = np.sqrt(np.abs(covariance.diagonal()))
         is_told = (errors < _TOLD_APART) | (np.abs(mean) > 3 * errors)
         return [
