@@ -109,12 +109,13 @@ def measured(fields, measure):
     return tilefwk.tune(workload, direct=True, measure=measure, measure_candidates=1)
 
 
-def test_a_record_that_a_device_found_wrong_leaves_the_bank(export):
+def test_a_record_that_a_device_found_wrong_leaves_the_bank(export, tmp_path):
     tilefwk.tune(tilefwk.make_workload([tilefwk.make_op(**SKINNY)], "910B3"), direct=True)
     _, (record,) = export([SKINNY])
     measured(SKINNY, lambda run: {"time_us": 500, "correct": run["is_default"]})
     printed, records = export([SKINNY])
     assert (records, "earlier record for it is removed" in printed) == ([], True)
+    assert not (tmp_path / "bank" / FILE).exists()
     pinned = SKINNY | {"tiling": dict(record.knowledge)}
     assert "wrong result" in export([pinned])[0]
     assert export([pinned, pinned | {"dtype": "bf16"}])[1] == []
@@ -167,3 +168,9 @@ def test_a_file_in_the_place_of_the_folder_is_refused(export, tmp_path):
     (tmp_path / "bank").write_text("mine")
     with pytest.raises(InputError, match="check the folder"):
         export([PINNED])
+
+
+def test_many_products_with_one_reason_take_one_line(export):
+    own = SKINNY | {"operator": "own", "tiling": {"keep": "default"}}
+    printed, records = export([own | {"m": m} for m in range(1, 9)])
+    assert (records, printed.count("no record. "), "and 7 more: " in printed) == ([], 1, True)

@@ -117,6 +117,9 @@ def merge_into_bank(
                 for record, line in _records_and_lines(path)
                 if record.key not in new and record not in withdrawn
             ]
+            if not (kept or new):  # the loader is known to take a missing file, not an empty one
+                real.unlink(missing_ok=True)
+                return 0
             with replacing(real) as file:
                 mode = stat.S_IMODE(os.fstat(file.fileno()).st_mode)
                 os.fchmod(file.fileno(), mode | stat.S_IRUSR | stat.S_IWUSR)  # or it is not loaded

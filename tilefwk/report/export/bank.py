@@ -1,8 +1,8 @@
 """The folder for `TUNE_BANK_PATH`: a record for each product that gains from one."""
 
 import shlex
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tilefwk.base.commands import command_line
@@ -15,6 +15,7 @@ from tilefwk.report.export.kernels import UNTUNED, Exported
 from tilefwk.report.text import counted, printable
 from tilefwk.serving.device_findings import DeviceFindings
 
+_MOST_NAMED = 5
 _UNPROVEN = "No bank of tilefwk's has run on an NPU yet. Check the numbers and the gain on yours:"
 
 
@@ -47,7 +48,7 @@ def write_bank(
         shared = f"It shares its key with {chosen.result.name[:60]}, whose record serves both."
         verdicts |= {each: shared for each in group if each is not chosen}
 
-    notes = [f"{each.result.name[:60]}: {_outcome(each, verdicts[each])}" for each in products]
+    notes = list(_outcomes(verdicts))
     notes += [
         "{m}x{n}x{k}: ".format_map(record.info) + f"The earlier record for it is removed. {why}"
         for record, why in refuted
@@ -90,6 +91,18 @@ def _outranked(kernel: Exported, sharers: Iterable[Exported]) -> str:
         if each.result.timing == MEASURED:
             return f"It shares its key with {each.result.name[:60]}, which was measured."
     return ""
+
+
+def _outcomes(verdicts: Mapping[Exported, str]) -> Iterator[str]:
+    """Yield a line for each product, but one for all if many have no record for the same reason."""
+    alike = Counter(verdicts.values())
+    for kernel, refusal in verdicts.items():
+        name = kernel.result.name[:60]
+        if refusal and alike[refusal] > _MOST_NAMED:
+            name += f" and {alike.pop(refusal) - 1} more"
+        elif refusal not in alike:
+            continue
+        yield f"{name}: {_outcome(kernel, refusal)}"
 
 
 def _outcome(kernel: Exported, refusal: str) -> str:
