@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from importlib.util import find_spec
+from multiprocessing.util import get_temp_dir
 from pathlib import Path
 
 TILEFWK = str(Path(sys.executable).with_name("tilefwk"))
@@ -25,6 +26,7 @@ _FORKS.set_forkserver_preload(
         ),
     ]
 )
+get_temp_dir()  # fixes the folder of its socket now, since a test's TMPDIR is too long for one
 _MOST_SECONDS = 600
 
 ADD = {"kind": "vector", "op": "Add", "dtype": "fp16", "inputs": [[96, 700], [96, 700]]}
@@ -65,6 +67,7 @@ def _command(words, environment, folder, output, errors):
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(folder)
+    tempfile.tempdir = None  # so that it follows this command's TMPDIR
     for descriptor, path in enumerate([output, errors], start=1):
         os.dup2(os.open(path, os.O_WRONLY), descriptor)
     sys.argv = words
