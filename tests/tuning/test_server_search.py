@@ -61,6 +61,34 @@ def test_findings_go_first_no_server_starts_twice_and_idle_changes_stay_out(tune
     assert result.settings["max-num-seqs"] == 32
 
 
+@pytest.mark.parametrize("luck", [1.04, 1.08])
+def test_a_change_that_was_only_lucky_stays_out_of_the_written_script(tune, luck):
+    seen = []
+
+    def speed(server):
+        seen.append(server)
+        is_lucky = server.switches["weight_nz_mode"] == 2 and seen.count(server) == 1
+        return server.max_num_seqs * (luck if is_lucky else 1)
+
+    vary = ["max-num-seqs=16", "additional-config.weight_nz_mode=2"]
+    result, _ = tune("--max-num-seqs 8", speed, vary=vary)
+    assert result.settings == {"max-num-seqs": 16} and "weight_nz" not in result.script
+    assert result.gain == pytest.approx(2, rel=0.03)
+
+
+def test_a_small_change_that_earns_its_place_stays_in(tune):
+    def speed(server):
+        return server.max_num_seqs * (1.06 if server.switches["weight_nz_mode"] == 2 else 1)
+
+    vary = ["max-num-seqs=16", "additional-config.weight_nz_mode=2"]
+    assert len(tune("--max-num-seqs 8", speed, vary=vary)[0].settings) == 2
+
+
+def test_a_large_gain_takes_two_pairs_and_leaves_the_rest_to_the_search(tune):
+    result, started = tune("-tp 2 --enforce-eager --max-num-seqs 12", usual, starts=12)
+    assert result.is_confirmed and (len(result.trials), len(started)) == (8, 12)
+
+
 def test_a_large_worth_is_told_beside_small_changes_that_came_with_it(tune):
     result, _ = tune("-tp 2 --max-num-seqs 2", usual)
     assert result.worth["max-num-seqs"] == pytest.approx(4, rel=0.1)
@@ -146,6 +174,7 @@ def test_few_dear_runs_seldom_show_a_gain_that_is_not_there():
 
     assert sum(wins(0) for _ in range(3000)) < 45
     assert sum(wins(0.15) for _ in range(200)) > 180
+    assert beats_in_few([100, 108], [140, 155]) and not beats_in_few([100, 120], [140, 155])
 
 
 def test_the_guard_asks_every_path_for_the_key(monkeypatch):

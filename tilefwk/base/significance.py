@@ -20,6 +20,9 @@ DEAR_PAIRS = range(2, 9)  # dear runs are judged after each pair
 _DEAR_SIGNIFICANCE = {2: 0.002, 3: 0.008}  # by pairs; with the later looks, about 1% in all
 _LATER_SIGNIFICANCE = 0.002
 _LEAST_DEAR_NOISE = 0.005  # two runs may agree by luck
+# Two pairs say little of the noise, so Student's test wants a gain of 16 times it. This gap between
+# all runs of the two arises by chance in under 0.5% of comparisons, even with 10% of noise.
+_CLEAR_GAP = 1.25
 _LEAST_GAIN = 0.01
 _DEVIATIONS_PER_MAD = 1.4826  # for a normal distribution
 
@@ -44,6 +47,8 @@ def beats_in_few(times_us: Sequence[float], baseline_us: Sequence[float]) -> boo
     """Tells the same of a few pairs of dear runs, by Student's test of their logarithms."""
     from scipy.special import stdtr
 
+    if min(baseline_us) > _CLEAR_GAP * max(times_us):
+        return True
     ours, theirs, pairs = np.log(times_us), np.log(baseline_us), len(times_us)
     noise = max(np.sqrt((ours.var(ddof=1) + theirs.var(ddof=1)) / 2), _LEAST_DEAR_NOISE)
     gain = theirs.mean() - ours.mean()

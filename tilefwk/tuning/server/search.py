@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean, median, variance
 from typing import Protocol
 
@@ -19,6 +20,11 @@ from tilefwk.tuning.server.effects import Effects, Guess
 
 CONFIRMING_STARTS = 6  # three pairs confirm a gain of about four times the noise
 LEAST_STARTS = 2 + CONFIRMING_STARTS
+_CLEAR_GAIN = 1.5  # of a leader that two pairs confirm, with room for its first run's luck
+_CLEAR_STARTS = 4
+_SURE_ERRORS = 3  # standard errors of a worth, past which no start goes to doubting it
+_DOUBTING_PAIRS = 2  # of starts with and without a change whose worth is in doubt
+_LEAST_WORTH = 0.01
 _PENALTY = 4  # of a latency past its limit, against throughput; it steers, and never picks
 _SAMPLER_TRIALS = 8  # for each start, since a refused or repeated server gets none
 _MODEL_STARTS = 16  # past these, the sampler looks for what gains that multiply cannot explain
@@ -99,7 +105,7 @@ class Search:
             for tiling in (*self._winners, opening):
                 self._cost(tiling)
             while len(results := self._results()) < _MODEL_STARTS:
-                is_last = self._starts_left() < 2 + CONFIRMING_STARTS
+                is_last = self._starts_left() < 2 + self._confirming_starts()
                 offered = map(self._space.same_as, self._effects.promising(results, is_last))
                 if not (new := next((t for t in offered if t and t not in results), None)):
                     break
@@ -107,13 +113,51 @@ class Search:
             if not self._is_warm:
                 self._by_sampler()
         ranked = self._effects.ranked(self._results())
-        within = list(filter(self.is_within_limits, ranked))
-        self.leader = within[0] if within else None
-        if self.leader in (None, baseline):
+        best = next(filter(self.is_within_limits, ranked), None)
+        leader = best and self._without_idle_changes(best)
+        within = list(filter(self.is_within_limits, [leader, *ranked] if leader else []))
+        self.leader = leader = next(iter(within), None)
+        if leader is None or leader == baseline:
             return Finalists([], screenings=1)
         # The loop takes them by their first runs, so one that was only luckier must stay out.
         first_us = {each: self._runs.first_run_us(each) or 0 for each in within if each != baseline}
-        return Finalists([t for t in first_us if first_us[t] >= first_us[within[0]]], screenings=1)
+        return Finalists([t for t in first_us if first_us[t] >= first_us[leader]], screenings=1)
+
+    def _without_idle_changes(self, leader: Tiling) -> Tiling:
+        """Returns the leader less each change that gains nothing, as far as spare starts tell."""
+        for at, worth in enumerate(self.worths(leader)):
+            is_earned = worth and math.log(worth[0]) > _SURE_ERRORS * worth[1]
+            if leader[at] and not is_earned:
+                fewer = self._space.same_as((*leader[:at], 0, *leader[at + 1 :]))
+                if fewer and fewer != self._baseline and self._is_as_good(fewer, leader):
+                    leader = fewer
+        return leader
+
+    def _is_as_good(self, fewer: Tiling, leader: Tiling) -> bool:
+        """Runs both by turns, since the leader's first run was chosen for its luck."""
+        runs, pair = self._runs, (fewer, leader)
+        series = " beside ".join(map(runs.candidate_hash, pair))
+        due = sum(_DOUBTING_PAIRS - len(runs.samples_us(each, series)) for each in pair)
+        due += not runs.measurement(fewer).has_run
+        if due and self._starts_left() < due + self._confirming_starts():
+            return False
+        with suppress(OutOfRunsError):
+            if runs.run_once(fewer) and self.is_within_limits(fewer):
+                runs.take_turns(pair, series, [1] * _DOUBTING_PAIRS)
+        if runs.has_failed(leader) or not self.is_within_limits(fewer):
+            return self.is_within_limits(fewer)
+        without, whole = ([*map(math.log, runs.samples_us(each, series))] for each in pair)
+        if min(len(without), len(whole)) < _DOUBTING_PAIRS:
+            return False
+        error = math.sqrt((variance(without) + variance(whole)) / _DOUBTING_PAIRS)
+        return fmean(without) - fmean(whole) < _LEAST_WORTH + error
+
+    def _confirming_starts(self) -> int:
+        """Returns the starts to keep back. A large gain needs fewer, and the search gets those."""
+        own_us = self._runs.first_run_us(self._baseline) or 0
+        within = filter(self.is_within_limits, self._results())
+        best_us = min((self._runs.first_run_us(each) or own_us for each in within), default=own_us)
+        return _CLEAR_STARTS if own_us > _CLEAR_GAIN * best_us else CONFIRMING_STARTS
 
     def _opening(self) -> Tiling:
         """Returns the cures of all findings, with each other change that is a safe bet."""
@@ -125,16 +169,18 @@ class Search:
 
     def _by_sampler(self) -> None:
         results = self._results()
-        if (starts := self._starts_left() - CONFIRMING_STARTS) >= 1:
+        if (starts := self._starts_left() - self._confirming_starts()) >= 1:
             costs = [(tiling, each and -each) for tiling, each in results.items()]
             trials = _SAMPLER_TRIALS * int(starts)
-            search_space(self._template, self._cost, evaluations=trials, known=costs)
+            # A long search leaves a third of its starts for the leader's doubtful changes.
+            cost = partial(self._cost, spare=starts // 3 * (starts > _MODEL_STARTS / 2))
+            search_space(self._template, cost, evaluations=trials, known=costs)
 
-    def _cost(self, tiling: Tiling) -> float | None:
+    def _cost(self, tiling: Tiling, spare: float = 0) -> float | None:
         if not (same := self._space.same_as(tiling)):
             return None
         if not self._runs.measurement(same).has_run:
-            if self._starts_left() < 1 + CONFIRMING_STARTS:
+            if self._starts_left() < 1 + spare + self._confirming_starts():
                 raise OutOfRunsError
             self._runs.run_once(same)
         speed = self._speed(self._runs.measurement(same), _PENALTY)
