@@ -201,6 +201,25 @@ def test_a_script_that_fails_as_it_is_ends_the_tune_with_its_log(machine):
     assert len(machine.starts) == 1
 
 
+@pytest.mark.parametrize(
+    "serve",
+    [
+        "vllm serve ./model < /dev/null > server.log 2>&1 &",
+        "while true; do vllm serve ./model 2>&1 | tee server.log; echo > server.pid; done",
+        "start() { exec vllm serve ./model || echo > server.pid; }\nstart",
+    ],
+)
+def test_nothing_after_the_serve_command_runs_and_the_rest_is_announced(machine, serve):
+    machine.script.write_text(f"touch before\n{serve}\necho $! > server.pid\n")
+    for name in ("server.log", "server.pid"):
+        (machine.folder / name).write_text("the real one's")
+    said = cli.run(*machine.words("--vary", "FAULT=start")).stderr
+    assert "Each start first runs the script's touch (line 1)." in said
+    assert (machine.folder / "before").exists() and len(machine.starts) == 2
+    for name in ("server.log", "server.pid"):
+        assert (machine.folder / name).read_text() == "the real one's"
+
+
 def test_busy_devices_are_refused_and_free_ones_are_used(machine):
     machine.install("npu-smi", NPU_SMI)
     machine.script.write_text(SCRIPT.replace("--port", "-tp 2 --port"))
@@ -221,11 +240,15 @@ def test_busy_devices_are_refused_and_free_ones_are_used(machine):
         ("vllm serve ./model --distributed-executor-backend ray", "several nodes"),
         ("for p in 1 2; do vllm serve ./model --port $p & done", "several servers"),
         ("set -e\npkill -f no-such-name\nvllm serve ./model", "line 2: the script ends other"),
+        ("OLD=$(cat no.pid)\nkill -9 $OLD\nvllm serve ./model", "line 2: the script ends other"),
+        ("set -e\nbash stop.sh\nvllm serve ./model", "line 2: the script ends other"),
+        ("set -e\n. ./stop.sh\nvllm serve ./model", "line 2: the script ends other"),
         ("bash -c 'vllm serve ./model'", "outside `bash -c`"),
     ],
 )
 def test_a_script_that_cannot_be_confined_is_refused(machine, text, said):
     machine.script.write_text(text)
+    (machine.folder / "stop.sh").write_text("pkill -f no-such-name\n")
     assert said in machine.refusal()
 
 

@@ -14,16 +14,20 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
+from itertools import takewhile
 from pathlib import Path
 
 import psutil
 
 from tilefwk.base.errors import InputError
+from tilefwk.base.limits import MAX_SCRIPT_BYTES
 from tilefwk.tuning.device.runner import RunFailedError
 from tilefwk.workload.server.command import ServeCommand, read_command
 from tilefwk.workload.server.record import Changes
 from tilefwk.workload.server.rewriting import script_with
 from tilefwk.workload.server.settings import Resolved
+from tilefwk.workload.server.shell import Word, launches_of
+from tilefwk.workload.text import text_file
 
 LOOPBACK = "127.0.0.1"
 ADDRESS_FLAGS = ("api-key", "uds", "root-path", "ssl-keyfile", "ssl-certfile", "ssl-ca-certs")
@@ -44,11 +48,11 @@ _KILLS = re.compile(
     r"(?m)^[^#\n]*?\b(pkill|killall|fuser|xargs\b.*\bkill|kill\b.*(\$\(|`)(?!jobs)"
     r"|(systemctl|docker) +(stop|restart|kill|rm))"
 )
-# Those of the serve command, which would empty the log of the user's real server.
-_REDIRECTS = re.compile(
-    r"""\A(?:(?:[ \t]|\\\n)*(?:[\d&]?>>?&?|\|&?\s*tee(?:\s+-\w+)*)[ \t]*"""
-    r"""(?:"[^"]*"|'[^']*'|\$\([^)]*\)|[^\s;&|()<>"'])+)+"""
-)
+_QUIET = ("set", "shift", "ulimit", "exit", "true", ":", "trap", "sleep", "date", "mkdir")
+_KILLERS = ("kill", "pkill", "killall")
+# What follows the serve command belongs to the real server: its log, its pid file, a call to a load
+# balancer, a restart. So the shell ends there, and `:` takes the redirections and the `&`.
+_END = "; exit; :"
 _MEMORY = re.compile(r"(?i)out of memory|OutOfMemory|KV cache is needed|No available memory")
 _ERROR = re.compile(r"\b\w*(?:Error|Exception): .*|\berror: .*")
 _ECHOES = re.compile(r"See (root cause|stack trace)|EngineDeadError|CancelledError")
@@ -107,11 +111,43 @@ def require_launchable(now: Resolved) -> None:
         raise refuse("the script starts several servers", "tune a copy that starts one")
     if command.all_of("grpc"):
         raise refuse("the traffic is replayed over HTTP", "tune a copy without --grpc")
-    if found := _KILLS.search(command.text):
-        number = command.text.count("\n", 0, found.end()) + 1
+    found = _KILLS.search(command.text)
+    killers = (w[0].line for w in _steps_before(command) if _kills(w, command.launch.folder))
+    if number := command.text.count("\n", 0, found.end()) + 1 if found else next(killers, 0):
         problem = "the script ends other processes, and would do so at every start"
         raise refuse(problem, "tune a copy without that line", f"line {number}")
     _script_text(command, {}, "launcher")
+
+
+def other_steps(command: ServeCommand) -> list[str]:
+    """Returns the programs that the script runs before its server, each with its line."""
+    first = (words[0] for words in _steps_before(command))
+    loud = (word for word in first if word.text not in _QUIET)
+    return list(dict.fromkeys(f"{word.text[:40]} (line {word.line})" for word in loud))
+
+
+def _steps_before(command: ServeCommand) -> Iterator[Sequence[Word]]:
+    steps: list[Sequence[Word]] = []
+
+    def is_server(words: Sequence[Word]) -> bool:
+        steps.append(words)
+        return words == command.launch.words
+
+    launches_of(command.text, command.path, os.environ, is_server)
+    return takewhile(lambda words: words != command.launch.words, steps)
+
+
+def _kills(words: Sequence[Word], folder: Path) -> bool:
+    """Tells whether a command ends processes, by itself or in the shell script that it runs."""
+    texts = [word.text for word in words]
+    if any(Path(each).name in _KILLERS for each in texts[:2]):
+        return "-0" not in texts  # which only asks whether one is alive
+    for name in (each for each in texts[:2] if each.endswith(".sh")):
+        with suppress(InputError, ValueError):
+            (file := text_file(folder / name)).require_at_most(MAX_SCRIPT_BYTES)
+            if re.search(rf"(?m)^[^#\n]*\b({'|'.join(_KILLERS)})\b", file.read()):
+                return True
+    return False
 
 
 @contextmanager
@@ -195,7 +231,7 @@ def _script_text(command: ServeCommand, changes: Changes, launcher: str) -> str:
         raise InputError(problem, fix, f"line {word.line}", str(command.path))
     source, at, end = changed.text.encode(), word.span[0], changed.launch.end
     before, serve, after = (each.decode() for each in (source[:at], source[at:end], source[end:]))
-    text = f"{before}sh {shlex.quote(launcher)} {serve}{_REDIRECTS.sub('', after)}"
+    text = f"{before}sh {shlex.quote(launcher)} {serve}{_END}{after}"
     return re.sub(r"(?<=[${])BASH_SOURCE(\[0\])?", "0", text)
 
 

@@ -17,6 +17,7 @@ from tilefwk.cache.key import FunctionKey, canonical_json, digest
 from tilefwk.kinds.pinning import tiling_of
 from tilefwk.kinds.settings import CPU, ON_CPU, SettingsOp, SettingsTemplate
 from tilefwk.kinds.target import Target
+from tilefwk.report.notes import names_text
 from tilefwk.report.run_record import report_record
 from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.serving.plans.keys import function_key, measurements_hash, problem_of
@@ -32,7 +33,7 @@ from tilefwk.tuning.device.device import VISIBLE_DEVICES, Device
 from tilefwk.tuning.device.loop import store_winner
 from tilefwk.tuning.device.runs import NoBaselineError, OutOfRunsError, Runs, counted_runs
 from tilefwk.tuning.options import picked
-from tilefwk.tuning.server.launch import ADDRESS_FLAGS, require_launchable
+from tilefwk.tuning.server.launch import ADDRESS_FLAGS, other_steps, require_launchable
 from tilefwk.tuning.server.machine import device_name, installed_versions, require_free
 from tilefwk.tuning.server.options import USUAL_STARTS, ServerOptions
 from tilefwk.tuning.server.replay import sample_of
@@ -53,6 +54,7 @@ _START_SECONDS = 1800
 _USUAL_RUN_SECONDS = 900  # ten minutes to start, and five to replay
 _REQUESTS_A_CLIENT, _LEAST_REQUESTS = 4, 64
 _MOST_EARLIER = 3
+_MOST_STEPS = 8
 _LIMITS = {"max_tpot": "tpot_ms", "max_ttft": "ttft_ms"}
 _SPEED_VARIABLES = ("VLLM_", "HCCL_", "ASCEND_", "PYTORCH_NPU_", "TASK_QUEUE_", "CPU_AFFINITY")
 _OTHER_VARIABLES = re.compile(rf".*PATH|VLLM_API_KEY|VLLM_HOST_IP|HF_TOKEN|{VISIBLE_DEVICES}")
@@ -224,11 +226,12 @@ def _forecast(tune: ServerTune, starts: int, run_seconds: float, budget_seconds:
     trial, each = tune.trial, run_seconds or _USUAL_RUN_SECONDS
     place = f"devices {','.join(trial.cards)}" if trial.cards else "the CPU"
     basis = "as before" if run_seconds else "as is usual for a large model"
+    steps = other_steps(tune.space.script.command)
     return (
         f"Up to {max(starts, 0)} starts on {place}, each with {len(trial.requests):,} requests "
         f"from {trial.clients:,} clients. At {each / 60:,.1f} minutes a start, {basis}, they take "
         f"{min(starts * each, budget_seconds) / 60:,.0f} minutes. Ctrl-C keeps every finished run."
-    )
+    ) + f" Each start first runs the script's {names_text(steps, _MOST_STEPS)}." * bool(steps)
 
 
 def _earlier(tune: ServerTune, database: Database, stored_under: str) -> Iterator[Earlier]:

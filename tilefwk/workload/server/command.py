@@ -288,6 +288,8 @@ def _is_wanted(words: Sequence[Word]) -> bool:
 def _start(words: Sequence[Word]) -> tuple[int, int] | None:
     """Return the indexes of the program and of its first argument."""
     texts = [word.text for word in words]
+    if texts[0] == "pkill":  # its pattern may look like the command
+        return None
     for index, (one, two) in enumerate(pairwise(texts)):
         if two == "serve" and one.rpartition("/")[2] == "vllm":
             return index, index + 2

@@ -32,7 +32,7 @@ _PLACEHOLDER = re.compile(rb"(?<=[\s=])<([A-Za-z][\w.-]*)>(?!\S)")
 _ESCAPED_BLANK = re.compile(rb"[ \t]*\\[ \t]")  # a word to the shell, but none to the grammar
 _OWN_FOLDER = re.compile(r"dirname\b.*\$\{?(0|BASH_SOURCE)")
 _SHELLS = ("bash", "sh", "zsh")
-_PRINTERS = ("echo", "printf", "grep", "pgrep", "pkill", "logger")
+_PRINTERS = ("echo", "printf", "grep", "pgrep", "logger")
 _BRANCHES = ("case_item", "while_statement", "c_style_for_statement")
 _ARITHMETIC: dict[str, Callable[[int, int], int]] = {
     "+": operator.add,
