@@ -121,6 +121,11 @@ def test_a_gain_is_confirmed_written_explained_and_never_sought_twice(machine, t
 
     for page in ("/runs/1", f"/kernels/{found['hash']}"):
         assert "on the CPU" in client_of().get(page).text
+    assert "measured on the CPU" in client_of().get("/").text
+    (verdict,) = cli.run_json("explain", machine.script)["server"]["measured"]
+    assert all(each in verdict for each in ("the CPU", found["hash"], "--max-num-seqs 8"))
+    assert found["hash"] in cli.run("explain", machine.script).stdout
+    assert not cli.run_json("explain", tmp_path / "tuned.sh")["server"]["measured"]
 
     cli.run("cache", "verify")
     cli.run("cache", "export", tmp_path / "bundle")

@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -57,6 +57,11 @@ def explain(
     request = Request(path, soc, inputs, assignments, calibration, toolchain)
     with Database(read_only=True) as database:
         workload, target = request.workload_or_entry(database)
+        if (server := workload.server) and not workload.recording:
+            from tilefwk.tuning.server.stored import measured_lines
+
+            measured = tuple(measured_lines(database, path, inputs))
+            workload = replace(workload, server=replace(server, measured=measured))
         workload, illegal = with_legal_pins(workload, target)
         listed = list_kernels(workload, target, database)
         if is_alone := kernel is None and len(listed) == 1 and not workload.profile:

@@ -1,7 +1,6 @@
 """A tune of one server, from its script and traffic to a stored winner and a report."""
 
 import math
-import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -33,7 +32,7 @@ from tilefwk.tuning.device.device import VISIBLE_DEVICES, Device
 from tilefwk.tuning.device.loop import store_winner
 from tilefwk.tuning.device.runs import NoBaselineError, OutOfRunsError, Runs, counted_runs
 from tilefwk.tuning.options import picked
-from tilefwk.tuning.server.launch import ADDRESS_FLAGS, other_steps, require_launchable
+from tilefwk.tuning.server.launch import other_steps, require_launchable
 from tilefwk.tuning.server.machine import device_name, installed_versions, require_free
 from tilefwk.tuning.server.options import USUAL_STARTS, ServerOptions
 from tilefwk.tuning.server.replay import sample_of
@@ -41,10 +40,11 @@ from tilefwk.tuning.server.result import ServerResult, result_fields
 from tilefwk.tuning.server.runner import ServerRunner, ServerTrial
 from tilefwk.tuning.server.search import LEAST_STARTS, Earlier, Search
 from tilefwk.tuning.server.space import ServerSpace, default_choices, labels_of, varied_choices
+from tilefwk.tuning.server.stored import config_digest, script_digest
 from tilefwk.upkeep.states import record_time_sources
 from tilefwk.workload import Workload
 from tilefwk.workload.options import InputOptions
-from tilefwk.workload.server.command import ServeCommand, read_command
+from tilefwk.workload.server.command import read_command
 from tilefwk.workload.server.rewriting import script_with
 from tilefwk.workload.server.script import open_script, read_script, requests_of
 from tilefwk.workload.server.settings import Resolved
@@ -56,9 +56,6 @@ _REQUESTS_A_CLIENT, _LEAST_REQUESTS = 4, 64
 _MOST_EARLIER = 3
 _MOST_STEPS = 8
 _LIMITS = {"max_tpot": "tpot_ms", "max_ttft": "ttft_ms"}
-_SPEED_VARIABLES = ("VLLM_", "HCCL_", "ASCEND_", "PYTORCH_NPU_", "TASK_QUEUE_", "CPU_AFFINITY")
-_OTHER_VARIABLES = re.compile(rf".*PATH|VLLM_API_KEY|VLLM_HOST_IP|HF_TOKEN|{VISIBLE_DEVICES}")
-_SOURCED = re.compile(r"(?m)^\s*(?:source|\.|conda activate)\s+(\S+)")
 
 Tell = Callable[[str], None]
 
@@ -122,11 +119,11 @@ def prepare(
     installed = (f"{name} {version}" for name, version in sorted(versions.items()))
     op = SettingsOp(
         model=now.command.word("model") or "",
-        config=digest(script.config_path.read_bytes().hex()),
+        config=config_digest(script.config_path),
         device=device,
         ranks=_ranks(now),
         release=", ".join([str(options.get("release") or script.release.name), *installed]),
-        script=_script_digest(now.command),
+        script=script_digest(now.command),
         traffic=digest(canonical_json(requests)),
         clients=clients,
         choices=labels_of(choices),
@@ -168,9 +165,12 @@ def run_server_tune(
         plans = served_plans(workload, target, database)
         report = report_of(workload, plans, lambda op, plan: result_of(op, plan, tuned))
         report = replace(report, evaluations=starts, warnings=report.warnings + tune.warnings)
+        record = report_record(report)
+        for total in record["headlines"] * (tune.op.device == CPU):
+            total["where"] = "on the CPU"
         with database.writing() as connection:
             add_progress(connection, run_id, 0, starts)
-            save_results(connection, run_id, report_record(report))
+            save_results(connection, run_id, record)
     script = script_with(command, found["settings"])
     return ServerResult(**found, starts=starts, script=script, report=report)
 
@@ -278,19 +278,3 @@ def _refusals(space: ServerSpace) -> Iterator[str]:
 def _ranks(resolved: Resolved) -> int:
     server, context = resolved.server, resolved.command.integer("prefill-context-parallel-size")
     return server.tensor_parallel * server.data_parallel * server.pipeline_parallel * (context or 1)
-
-
-def _script_digest(command: ServeCommand) -> str:
-    """Returns a digest of what may change the server's speed, and not of the script's layout."""
-    flags = {
-        ".".join([flag.name, *flag.keys]): flag.values
-        for flag in command.flags
-        if flag.name not in (*ADDRESS_FLAGS, "host", "port")
-    }
-    variables = {
-        name: word.text
-        for name, word in command.environment.items()
-        if (word.line or name.startswith(_SPEED_VARIABLES)) and not _OTHER_VARIABLES.fullmatch(name)
-    }
-    wrappers = [word.text for word in command.launch.words[: command.program + 1]]
-    return digest(canonical_json([flags, variables, wrappers, _SOURCED.findall(command.text)]))

@@ -81,6 +81,7 @@ class Server:
     release_origin: str = field(default="", compare=False)
     findings: tuple[ServerFinding, ...] = field(default=(), compare=False)
     notes: tuple[str, ...] = field(default=(), compare=False)  # what was assumed, in sentences
+    measured: tuple[str, ...] = field(default=(), compare=False)  # `tune-server`'s verdicts on it
     warnings: tuple[str, ...] = field(default=(), compare=False)  # guesses that may change all
     run: WholeRun | None = field(default=None, compare=False)
     times: RunTimes | None = field(default=None, compare=False)  # only in a report
@@ -118,6 +119,7 @@ class Server:
         return "\n".join(self._lines())
 
     def _lines(self) -> Iterator[str]:
+        yield from self.measured
         if (run := self.run) and (times := self.times):
             with_prompts = f"{times.token_with_prompts_us / 1000:,.1f} ms"
             floor = f"A step takes the device {with_prompts}"
@@ -151,4 +153,5 @@ class Server:
         del fields["findings"], fields["warnings"]
         if self.run:
             del fields["run"]["parts"]
-        return fields | {"capture_sizes": list(self.capture_sizes), "notes": list(self.notes)}
+        texts = {"notes": list(self.notes), "measured": list(self.measured)}
+        return fields | {"capture_sizes": list(self.capture_sizes), **texts}
