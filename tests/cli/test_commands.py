@@ -114,5 +114,6 @@ def test_a_quantised_model_tunes_end_to_end(tmp_path, config):
     workload = tmp_path / "model.yaml"
     run("import", config, "--soc", "A3", "--tp", 8, "--w8a8", "--batch-sizes", 16, "-o", workload)
     tuned = run_json("tune", workload, "--direct", "--trials", 0)
-    assert {kernel["kind"] for kernel in tuned["kernels"]} == {"attention", "matmul", "vector"}
+    kinds = {kernel["kind"] for kernel in tuned["kernels"]}
+    assert kinds == {"attention", "fixed", "matmul", "vector"}
     assert run_json("replay", workload, "--strict")["time_us"] == tuned["time_us"]

@@ -32,11 +32,13 @@ def test_tune_then_replay_in_a_fresh_process(profile, algo):
 
     again = run_json("tune", profile, *SOC, "--algo", algo)
     assert (again["evaluations"], again["autofuse_dfx_flags"]) == (0, tuned["autofuse_dfx_flags"])
-    replayed = run_json("replay", profile, *SOC, "--strict")
+    replayed = run_json("replay", profile, *SOC, "--strict", fresh=True)
     assert figures(replayed) == figures(again) == figures(tuned)
     assert {kernel["source"] for kernel in replayed["kernels"]} == {"cache"}
 
-    table = run("tune", profile, *SOC, "--algo", algo).stdout
-    for shown in ("simulated", "roofline", "the mask is causal", "AUTOFUSE_DFX_FLAGS=", "Next:"):
+    table = run("tune", profile, *SOC, "--algo", algo, "--top", 0).stdout
+    for shown in ("simulated", "roofline", "the mask is causal", "Next:"):
         assert shown in table
     assert "No kernel here is compiled by AutoFuse" in table
+    assert "AUTOFUSE_DFX_FLAGS=" not in table  # they would change nothing, so only JSON has them
+    assert tuned["autofuse_dfx_flags"] is not None

@@ -19,6 +19,7 @@ _SOURCE = Path(find_spec("tilefwk").origin).parent
 _FORKS.set_forkserver_preload(
     [
         *("optuna", "alembic.command", "numba", "scipy.optimize", "rich.progress", "pytest"),
+        *("bs4", "psycopg", "sqlalchemy.dialects.postgresql", "sqlalchemy.dialects.sqlite"),
         *(
             ".".join(path.relative_to(_SOURCE.parent).with_suffix("").parts)
             for room in ("cli", "kinds", "report", "schedules", "tuning", "upkeep", "workload")

@@ -1,6 +1,6 @@
 """The table of ops without a tiling: the fields that each needs, its work and its time.
 
-docs/internals/cost-models.md gives the forms in words, and docs/accuracy.md their errors.
+docs/accuracy.md has the errors of these forms.
 """
 
 import math
