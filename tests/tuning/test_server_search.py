@@ -129,6 +129,25 @@ def test_a_new_release_or_new_traffic_is_measured_anew_from_the_last_winner(tune
     assert second.is_confirmed and 0 < second.starts < first.starts
 
 
+def test_a_tune_that_resumes_on_other_cards_has_all_its_starts(tune, monkeypatch):
+    monkeypatch.setattr("tilefwk.tuning.server.tune.device_name", lambda: "910B3")
+    monkeypatch.setattr("tilefwk.tuning.server.machine._users", dict)
+    seen = []
+
+    def interrupted(server):
+        seen.append(server)
+        if len(seen) > 10:
+            raise KeyboardInterrupt
+        return 3 * usual(server)
+
+    with pytest.raises(KeyboardInterrupt):
+        tune("-tp 2 --max-num-seqs 2", interrupted)
+    monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "2,3")
+    result, _ = tune("-tp 2 --max-num-seqs 2", usual)
+    assert result.gain == pytest.approx(4, rel=0.05)
+    assert max(each["tokens_per_second"] or 0 for each in result.trials) < 1.05 * 200 * 32**0.5
+
+
 def test_without_direct_it_is_a_flow(tune):
     result, _ = tune("--max-num-seqs 8", usual, vary=["max-num-seqs=32"], direct=False)
     assert result.settings == {"max-num-seqs": 32}

@@ -274,6 +274,12 @@ def device_of(stored: Sequence[Measurement]) -> str | None:
     return next((each.device for each in stored if each.device and each.samples_us), None)
 
 
+def without_other_devices(known: Measurement) -> Measurement:
+    """Returns a measurement less the times that `leave_other_devices` has filed away."""
+    here = {name: us for name, us in known.later_us.items() if not name.startswith(_ELSEWHERE)}
+    return replace(known, later_us=here)
+
+
 def counted_runs(stored: Sequence[Measurement]) -> int:
     """Returns the runs that a kernel's searches have taken."""
     return sum(

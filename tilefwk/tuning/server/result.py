@@ -10,7 +10,7 @@ from tilefwk.kinds.settings import CPU
 from tilefwk.serving.plans.results import Report
 from tilefwk.space import Tiling
 from tilefwk.tuning.device.loop import DeviceOutcome
-from tilefwk.tuning.device.runs import Runs
+from tilefwk.tuning.device.runs import Runs, without_other_devices
 from tilefwk.tuning.server.runner import agreement
 from tilefwk.tuning.server.search import Search
 from tilefwk.tuning.server.space import ServerSpace
@@ -81,7 +81,7 @@ def _agreement(runs: Runs, tiling: Tiling, baseline: Tiling) -> float | None:
 def _row(
     space: ServerSpace, runs: Runs, search: Search, outcome: DeviceOutcome, tiling: Tiling
 ) -> dict[str, Any]:
-    known = runs.measurement(tiling)
+    known = without_other_devices(runs.measurement(tiling))
     figures = {} if known.failure else known.figures
     results = {
         f"out: {known.failure}": known.failure,

@@ -14,7 +14,7 @@ from tilefwk.search.discrete import search_space
 from tilefwk.space import Tiling
 from tilefwk.storage.measurements import Measurement
 from tilefwk.tuning.device.loop import DeviceOutcome, Finalists, find_winner
-from tilefwk.tuning.device.runs import OutOfRunsError, Runs
+from tilefwk.tuning.device.runs import OutOfRunsError, Runs, without_other_devices
 from tilefwk.tuning.device.verdict import compare
 from tilefwk.tuning.server.effects import Effects, Guess
 
@@ -92,7 +92,8 @@ class Search:
         return bool(known.samples_us) and not (known.failure or excess(known, self._limits_ms))
 
     def worths(self, tiling: Tiling) -> list[tuple[float, float] | None]:
-        whole = [m for m in self._runs.measurements if not any(m.figures.get("cut_short", ()))]
+        here = map(without_other_devices, self._runs.measurements)
+        whole = [m for m in here if not any(m.figures.get("cut_short", ()))]
         repeats = [variance(map(math.log, m.all_samples_us)) for m in whole if m.all_samples_us[1:]]
         noise = math.sqrt(fmean(repeats or [0]))
         return self._effects.worths(self._results_of(whole, penalty=0), tiling, noise)
@@ -201,6 +202,5 @@ class Search:
     def _speed(self, known: Measurement, penalty: float) -> float | None:
         if known.failure:
             return None
-        return -fmean(map(math.log, known.all_samples_us)) - penalty * excess(
-            known, self._limits_ms
-        )
+        times_us = without_other_devices(known).all_samples_us
+        return -fmean(map(math.log, times_us)) - penalty * excess(known, self._limits_ms)

@@ -30,7 +30,13 @@ from tilefwk.storage.runs import add_progress, recorded_run, save_results
 from tilefwk.storage.searches import SearchRecord, read_searches
 from tilefwk.tuning.device.device import VISIBLE_DEVICES, Device
 from tilefwk.tuning.device.loop import store_winner
-from tilefwk.tuning.device.runs import NoBaselineError, OutOfRunsError, Runs, counted_runs
+from tilefwk.tuning.device.runs import (
+    NoBaselineError,
+    OutOfRunsError,
+    Runs,
+    counted_runs,
+    without_other_devices,
+)
 from tilefwk.tuning.options import picked
 from tilefwk.tuning.server.launch import other_steps, require_launchable
 from tilefwk.tuning.server.machine import device_name, installed_versions, require_free
@@ -180,11 +186,12 @@ def _search(tune: ServerTune, database: Database, tell: Tell, seconds: float) ->
     space, key, stored_under = tune.space, tune.key, measurements_hash(tune.op, tune.target)
     require_free(tune.trial.cards)
     record_time_sources(database, tune.target, measures=True)
-    stored = read_measurements(database, stored_under)
-    ours = [each for each in stored if each.asked_by == key.hash]
+    deadline, device = time.monotonic() + seconds, Device("server", tune.trial.cards)
+    # Starts on other cards are made again, so they must not use up the budget.
+    stored = map(without_other_devices, read_measurements(database, stored_under))
+    ours = [m for m in stored if m.asked_by == key.hash and m.device == device.machine_name]
     most = tune.starts - (0 if tune.retry_failed else counted_runs(ours))
     most = max(most, 1) if not any(each.samples_us for each in ours) else most
-    deadline, device = time.monotonic() + seconds, Device("server", tune.trial.cards)
     runner = ServerRunner(space, tune.trial, deadline, tell)
     runner.runs = runs = Runs(
         runner,
