@@ -22,7 +22,7 @@ SMALL = QWEN | {"num_hidden_layers": 2}
 def tune(tmp_path, monkeypatch):
     """Gives the result, and the resolved server of each start."""
 
-    def run(flags, speed, traffic=TRAFFIC, clients=32, **options):
+    def run(flags, speed, traffic=TRAFFIC, clients=32, scatter=0.01, **options):
         started, noise = [], random.Random(0)
 
         def measure(runner, run):
@@ -30,7 +30,7 @@ def tune(tmp_path, monkeypatch):
             started.append(server := runner._space.script.resolve(changes).server)
             if not (tokens_a_second := speed(server)):
                 raise RunFailedError("failed to start")
-            time_us = 1e6 / tokens_a_second * noise.gauss(1, 0.01)
+            time_us = 1e6 / tokens_a_second * noise.gauss(1, scatter)
             batch = min(server.max_num_seqs, clients)
             figures = {"tpot_ms": batch * time_us / 1e3, "ttft_ms": 9, "seconds": 1, "cut_short": 0}
             return Reading(time_us, True, figures)
@@ -74,6 +74,15 @@ def test_a_change_that_was_only_lucky_stays_out_of_the_written_script(tune, luck
     result, _ = tune("--max-num-seqs 8", speed, vary=vary)
     assert result.settings == {"max-num-seqs": 16} and "weight_nz" not in result.script
     assert result.gain == pytest.approx(2, rel=0.03)
+
+
+@pytest.mark.parametrize("worth", [1, 1.03])
+def test_on_a_quiet_machine_a_safe_bet_stays_only_if_it_gains(tune, worth):
+    def speed(server):
+        return server.max_num_seqs * (worth if server.switches["weight_nz_mode"] == 2 else 1)
+
+    result, _ = tune("--max-num-seqs 2", speed, clients=8, scatter=0.002)
+    assert result.is_confirmed and ("weight_nz_mode" in result.script) == (worth > 1)
 
 
 def test_a_small_change_that_earns_its_place_stays_in(tune):

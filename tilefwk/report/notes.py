@@ -256,6 +256,8 @@ def verdict_of(report: Report) -> str:
     measured = ""
     if trial and trial.gain and trial.is_confirmed:
         measured = f"its trial measured {trial.gain:.3f}x on decode steps, by order; "
+    if report.server and report.server.measured:
+        measured = "tune-server has measured its settings, as above; of its kernels, "
     return f"Verdict: {first * bool(settings)}{measured}{_gains_verdict(report, totals)}."
 
 

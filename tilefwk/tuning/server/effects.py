@@ -24,6 +24,8 @@ _TOLL_OF_RISK = 0.05  # and more for each chance of failure, which marks an unus
 _STRAY_FAILURE = 0.04  # the chance of one that no single setting explains
 _MENDED = 0.3  # the chance that another release or other traffic lifts a failure
 _SAFE_FAILURE = 0.1
+_QUIET = 0.01  # the largest noise at which single runs judge a change
+_LEAST_SPARE = 2  # runs beyond those that a fit needs, to tell the noise by
 _DRAWS = 512
 _LEAST_PROMISE = 0.002
 _TOLD_APART = 0.06  # the largest standard error of a small worth that is reported
@@ -106,6 +108,15 @@ class Effects:
             (float(np.exp(mean[at])), float(errors[at])) if is_told[at] else None
             for at in self._starts + tiling
         ]
+
+    def is_quiet(self, results: Results) -> bool:
+        """Tells whether the runs scatter so little around a fit that one run shows a small gain."""
+        rows, speeds = self._worked(results)
+        fit, _, rank, _ = np.linalg.lstsq(rows, speeds, rcond=None)
+        spare = len(speeds) - rank
+        return bool(
+            spare >= _LEAST_SPARE and np.sum((speeds - rows @ fit) ** 2) < spare * _QUIET**2
+        )
 
     def _rows(self, tilings: Sequence[Tiling]) -> Floats:
         rows = np.zeros((len(tilings), len(self._tolls)))

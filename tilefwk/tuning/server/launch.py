@@ -48,7 +48,7 @@ _KILLS = re.compile(
     r"(?m)^[^#\n]*?\b(pkill|killall|fuser|xargs\b.*\bkill|kill\b.*(\$\(|`)(?!jobs)"
     r"|(systemctl|docker) +(stop|restart|kill|rm))"
 )
-_QUIET = ("set", "shift", "ulimit", "exit", "true", ":", "trap", "sleep", "date", "mkdir")
+_QUIET = ("set", "shift", "ulimit", "exit", "true", ":", "trap", "sleep", "hash", "mkdir")
 _KILLERS = ("kill", "pkill", "killall")
 # What follows the serve command belongs to the real server: its log, its pid file, a call to a load
 # balancer, a restart. So the shell ends there, and `:` takes the redirections and the `&`.

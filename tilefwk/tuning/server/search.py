@@ -1,10 +1,11 @@
 """Which settings get the few starts that there are. The device loop then confirms the leader."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from statistics import fmean, median, variance
 from typing import Protocol
 
@@ -107,7 +108,10 @@ class Search:
                 self._cost(tiling)
             while len(results := self._results()) < _MODEL_STARTS:
                 is_last = self._starts_left() < 2 + self._confirming_starts()
+                offered: Iterator[Tiling | None]
                 offered = map(self._space.same_as, self._effects.promising(results, is_last))
+                if is_last and self._effects.is_quiet(results):
+                    offered = chain([self._without_untold_changes()], offered)
                 if not (new := next((t for t in offered if t and t not in results), None)):
                     break
                 self._cost(new)
@@ -115,7 +119,7 @@ class Search:
                 self._by_sampler()
         ranked = self._effects.ranked(self._results())
         best = next(filter(self.is_within_limits, ranked), None)
-        leader = best and self._without_idle_changes(best)
+        leader = best and self._without_idle_changes(self._plainest(best))
         within = list(filter(self.is_within_limits, [leader, *ranked] if leader else []))
         self.leader = leader = next(iter(within), None)
         if leader is None or leader == baseline:
@@ -123,6 +127,24 @@ class Search:
         # The loop takes them by their first runs, so one that was only luckier must stay out.
         first_us = {each: self._runs.first_run_us(each) or 0 for each in within if each != baseline}
         return Finalists([t for t in first_us if first_us[t] >= first_us[leader]], screenings=1)
+
+    def _without_untold_changes(self) -> Tiling | None:
+        """Returns the best tiling less what no run has been without, such as a safe bet."""
+        results = self._results()
+        if not (best := next(filter(self.is_within_limits, self._effects.ranked(results)), None)):
+            return None
+        told = zip(best, self.worths(best), strict=True)
+        return self._space.same_as(tuple(value if worth else 0 for value, worth in told))
+
+    def _plainest(self, best: Tiling) -> Tiling:
+        """Returns the fewest of its changes that ran as fast, if single runs can tell that."""
+        results = self._results()
+        if not self._effects.is_quiet(results):
+            return best
+        least = (results[best] or 0) - _LEAST_WORTH
+        as_fast = (t for t, speed in results.items() if speed is not None and speed >= least)
+        parts = (t for t in as_fast if all(a in (0, b) for a, b in zip(t, best, strict=True)))
+        return max(filter(self.is_within_limits, parts), key=lambda each: each.count(0))
 
     def _without_idle_changes(self, leader: Tiling) -> Tiling:
         """Returns the leader less each change that gains nothing, as far as spare starts tell."""
