@@ -58,7 +58,9 @@ def total_times_us(stream: Stream) -> tuple[float, float, float]:
     with tuned_store(steps[TUNED], stream.soc) as (url, _), tilefwk.open_cache(url) as cache:
         plans = [cache.lookup(tilefwk.make_op(**each), stream.soc) for each in steps[LOOKED_UP]]
     with tuned_store(steps[LOOKED_UP], stream.soc) as (_, exact):
-        return exact.default_us, sum(plan.time_us for plan in plans), exact.time_us
+        # Not the report's total, which leaves ties out while the lookups' sum has them.
+        exact_us = sum(kernel.count * kernel.time_us for kernel in exact.kernels)
+        return exact.default_us, sum(plan.time_us for plan in plans), exact_us
 
 
 def run(streams: Sequence[Stream] = STREAMS) -> Iterator[Row]:

@@ -81,7 +81,9 @@ def _winners_row(kernels: Sequence[Fields], today: Finished, released: Finished)
         if ours["tiling"].keys() == theirs["tiling"].keys():
             with suppress(tilefwk.InputError):
                 pinned = tilefwk.make_op(**fields, tiling=theirs["tiling"])
-                pinned_us = tilefwk.estimate(tilefwk.make_workload([pinned], SOC)).time_us
+                pinned_us = (
+                    tilefwk.estimate(tilefwk.make_workload([pinned], SOC)).kernels[0].time_us
+                )
                 ratios.append(ours["time_us"] / pinned_us)
     measured = f"of {len(ratios):,} ops, {sum(each > 1.01 for each in ratios)} are over 1% slower"
     what = f"Simulated time of those winners / of {COMMIT}'s, geometric mean"

@@ -22,6 +22,7 @@ from tilefwk.search.grid import Grid
 from tilefwk.search.kernel import SearchResult, search_tilings
 from tilefwk.search.legality import BATCH_ROWS
 from tilefwk.search.settings import SearchSettings
+from tilefwk.split import compile_splitter
 
 CHIPS = ("910B2", "910B4", "950PR")
 
@@ -106,7 +107,8 @@ def default_speed(seed: int = 0) -> Iterator[Row]:
     seconds: Counter[str] = Counter()
     timed: Counter[str] = Counter()
     for _, template in list(varied_templates(seed + 1))[::10]:
-        search(template, SearchSettings())  # imports Optuna, and compiles the splitter
+        search(template, SearchSettings())  # imports Optuna
+    compile_splitter()  # else that would happen once, in the middle of a timed search
     peer = []
     for number, (kind, template) in enumerate(varied_templates(seed)):
         if number % 40 == 0:
