@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -17,6 +18,7 @@ from support.scripts import QWEN, write_script, write_traffic
 from support.vllm_engine import record
 from tilefwk.storage.database import Database
 from tilefwk.storage.recordings import read_servers
+from tilefwk.workload.server.shell import wrapping_line
 
 SCRIPT = """#!/bin/bash
 cd "$(dirname "${BASH_SOURCE[0]}")"
@@ -249,12 +251,33 @@ def test_busy_devices_are_refused_and_free_ones_are_used(machine):
         ("set -e\nbash stop.sh\nvllm serve ./model", "line 2: the script ends other"),
         ("set -e\n. ./stop.sh\nvllm serve ./model", "line 2: the script ends other"),
         ("bash -c 'vllm serve ./model'", "outside `bash -c`"),
+        ("set -e\nexec > real.log 2>&1\nvllm serve ./model", "line 2: at every start"),
+        ("exec > >(tee real.log)\nvllm serve ./model", "line 1: at every start"),
+        ("{\nvllm serve ./model\n} > real.log", "line 1: at every start"),
+        ("main() { vllm serve ./model; }\nmain | tee real.log", "line 2: at every start"),
+        ("a() { vllm serve ./model; }\nb() { a; }\nb &\necho $! > pid", "line 3: at every start"),
+        ("(vllm serve ./model) &\necho $! > pid", "line 1: at every start"),
     ],
 )
 def test_a_script_that_cannot_be_confined_is_refused(machine, text, said):
     machine.script.write_text(text)
     (machine.folder / "stop.sh").write_text("pkill -f no-such-name\n")
     assert said in machine.refusal()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "nohup vllm serve m > log 2>&1 &\necho $! > pid",
+        "cd . && vllm serve m 2>&1 | tee log &",
+        "exec vllm serve m > log",
+        "exec 2>&1\nexec >> log\nvllm serve m",
+        "say() { echo hi; }\nsay > note\nmain() { vllm serve m > log & }\nmain",
+    ],
+)
+def test_a_redirection_that_a_start_never_reaches_is_no_fault(text):
+    at = text.index("vllm")
+    assert wrapping_line(text, SimpleNamespace(span=(at, at + 4))) == 0
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ from tilefwk.workload.server.command import ServeCommand, read_command
 from tilefwk.workload.server.record import Changes
 from tilefwk.workload.server.rewriting import script_with
 from tilefwk.workload.server.settings import Resolved
-from tilefwk.workload.server.shell import Word, launches_of
+from tilefwk.workload.server.shell import Word, launches_of, wrapping_line
 from tilefwk.workload.text import text_file
 
 LOOPBACK = "127.0.0.1"
@@ -116,6 +116,10 @@ def require_launchable(now: Resolved) -> None:
     if number := command.text.count("\n", 0, found.end()) + 1 if found else next(killers, 0):
         problem = "the script ends other processes, and would do so at every start"
         raise refuse(problem, "tune a copy without that line", f"line {number}")
+    if wrapped := wrapping_line(command.text, command.launch.words[command.program]):
+        problem = "at every start this would replace the server's log, or run the lines after it"
+        fix = "tune a copy that has its `>`, `|` and `&` only on the serve command itself"
+        raise refuse(problem, fix, f"line {wrapped}")
     _script_text(command, {}, "launcher")
 
 

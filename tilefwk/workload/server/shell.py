@@ -34,6 +34,7 @@ _OWN_FOLDER = re.compile(r"dirname\b.*\$\{?(0|BASH_SOURCE)")
 _SHELLS = ("bash", "sh", "zsh")
 _PRINTERS = ("echo", "printf", "grep", "pgrep", "logger")
 _BRANCHES = ("case_item", "while_statement", "c_style_for_statement")
+_GROUPS = (*_BRANCHES, "compound_statement", "subshell", "if_statement", "for_statement")
 _ARITHMETIC: dict[str, Callable[[int, int], int]] = {
     "+": operator.add,
     "-": operator.sub,
@@ -106,9 +107,7 @@ class _Reader:
     steps: int = 0
 
     def read(self, text: str, outer_line: int = 0) -> Node:
-        source = _INLINE_COMMENT.sub(lambda found: b" " * len(found[0]), text.encode())
-        source = _PLACEHOLDER.sub(rb"%\1%", source)
-        root = Parser(Language(tree_sitter_bash.language())).parse(source).root_node
+        source, root = _parsed(text)
         before = self.source_bytes, self.outer_line
         self.source_bytes, self.outer_line = source, self.outer_line or outer_line
         self.run(root)
@@ -437,3 +436,41 @@ def _text(node: Node | None) -> str:
 
 def _unescaped(source: bytes) -> str:
     return re.sub(r'\\\n|\\([$`"\\])', r"\1", source.decode(errors="replace"))
+
+
+def _parsed(text: str) -> tuple[bytes, Node]:
+    source = _INLINE_COMMENT.sub(lambda found: b" " * len(found[0]), text.encode())
+    source = _PLACEHOLDER.sub(rb"%\1%", source)
+    return source, Parser(Language(tree_sitter_bash.language())).parse(source).root_node
+
+
+def wrapping_line(text: str, program: Word) -> int:
+    """Return the line that redirects, pipes or backgrounds more than this command, or else 0.
+
+    That is an `exec >`, or a group or function that holds the command.
+    """
+    nodes = [root := _parsed(text)[1]]
+    for node in nodes:
+        nodes += node.named_children
+        if _replaces_a_file(node) and node.children[0].text == b"exec":
+            return node.start_point[0] + 1
+    own = root.descendant_for_byte_range(*program.span) if program.span else None
+    holders, followed = [(own, False)], set()
+    for holder, is_more in holders:
+        while holder:
+            is_more = is_more or holder.type in _GROUPS
+            is_behind = holder.next_sibling is not None and holder.next_sibling.type == "&"
+            if is_more and (is_behind or holder.type == "pipeline" or _replaces_a_file(holder)):
+                return holder.start_point[0] + 1
+            name = holder.type == "function_definition" and holder.child_by_field_name("name")
+            if name and name.text not in followed:
+                followed.add(name.text)
+                calls = (each for each in nodes if each.type == "command_name")
+                holders += [(each, True) for each in calls if each.text == name.text]
+            holder = holder.parent
+    return 0
+
+
+def _replaces_a_file(statement: Node) -> bool:
+    redirects = (each.text or b"" for each in statement.children if each.type == "file_redirect")
+    return any(re.match(rb"[\d&]?>(?![>&]|\s*/dev/)", each) for each in redirects)
