@@ -70,7 +70,7 @@ def test_all_ranks_get_one_better_order_for_few_swaps(serve, runner):
     core.wait_for_the_store()
     counters = read_counters(Database())
     assert counters["order_steps"] == 1000
-    assert 0 < counters["order_swaps"] < 200
+    assert 0 < counters["order_swaps"] < min(200, 0.3 * counters["order_steps"])
     assert counters["order_saved_us"] > 1000 * 28 * 10
     assert getattr(core.workers[0].model_runner, "swaps", 0) < 200
     assert not recordings.read_servers(Database())

@@ -252,6 +252,8 @@ def test_busy_devices_are_refused_and_free_ones_are_used(machine):
         ("set -e\n. ./stop.sh\nvllm serve ./model", "line 2: the script ends other"),
         ("bash -c 'vllm serve ./model'", "outside `bash -c`"),
         ("set -e\nexec > real.log 2>&1\nvllm serve ./model", "line 2: at every start"),
+        ("set -e\nrm -f real.log\nvllm serve ./model", "line 2: the script removes"),
+        ("mv real.log old.log\nvllm serve ./model", "line 1: the script removes"),
         ("exec > >(tee real.log)\nvllm serve ./model", "line 1: at every start"),
         ("{\nvllm serve ./model\n} > real.log", "line 1: at every start"),
         ("main() { vllm serve ./model; }\nmain | tee real.log", "line 2: at every start"),

@@ -49,6 +49,7 @@ _KILLS = re.compile(
     r"|(systemctl|docker) +(stop|restart|kill|rm))"
 )
 _QUIET = ("set", "shift", "ulimit", "exit", "true", ":", "trap", "sleep", "hash", "mkdir")
+_REMOVERS = ("rm", "mv", "unlink", "truncate", "shred")  # as of the real server's log or pid file
 _KILLERS = ("kill", "pkill", "killall")
 # What follows the serve command belongs to the real server: its log, its pid file, a call to a load
 # balancer, a restart. So the shell ends there, and `:` takes the redirections and the `&`.
@@ -116,6 +117,10 @@ def require_launchable(now: Resolved) -> None:
     if number := command.text.count("\n", 0, found.end()) + 1 if found else next(killers, 0):
         problem = "the script ends other processes, and would do so at every start"
         raise refuse(problem, "tune a copy without that line", f"line {number}")
+    for word, *_ in _steps_before(command):
+        if Path(word.text).name in _REMOVERS:
+            problem = "the script removes or moves files, and would do so at every start"
+            raise refuse(problem, "tune a copy without that line", f"line {word.line}")
     if wrapped := wrapping_line(command.text, command.launch.words[command.program]):
         problem = "at every start this would replace the server's log, or run the lines after it"
         fix = "tune a copy that has its `>`, `|` and `&` only on the serve command itself"
