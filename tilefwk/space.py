@@ -6,7 +6,7 @@ Op kinds describe a space and searches walk it; neither imports the other.
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -29,7 +29,7 @@ class Parameter:
     labels: tuple[Any, ...] = ()  # for a choice by name; a value then indexes these
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # not frozen, which takes four times as long to build
 class Check:
     """A rule that holds where `used <= limit`; either may be an array with one per candidate."""
 
@@ -38,6 +38,10 @@ class Check:
     limit: Numbers
     message: str  # says what is wrong; may hold {used} and {limit}
     is_buffer: bool = False  # `used` and `limit` are bytes of an on-chip buffer
+
+    def worded(self) -> str:
+        """Return the message, with the first candidate's figures."""
+        return self.message.format(used=first(self.used), limit=first(self.limit))
 
 
 @dataclass(frozen=True)
@@ -49,8 +53,7 @@ class Violation:
         return f"{self.constraint}: {self.message}"
 
 
-@dataclass(frozen=True)
-class TileAxis:
+class TileAxis(NamedTuple):
     """An axis whose tile size `pruning` walks, in steps of `alignment`, up to `length`."""
 
     length: int
@@ -125,9 +128,9 @@ def as_candidates(tilings: Iterable[Tiling]) -> Candidates:
 
 def columns_of(candidates: Candidates) -> list[Numbers]:
     """Each parameter's values; one plain number where all rows agree, which spares array work."""
-    columns = np.ascontiguousarray(candidates.T)
     if len(candidates) < 2:
-        return candidates[0].tolist() if len(candidates) else list(columns)
+        return candidates[0].tolist() if len(candidates) else list(candidates.T)
+    columns = np.ascontiguousarray(candidates.T)
     varies = (columns != columns[:, :1]).any(axis=1).tolist()
     return [columns[at] if varies[at] else one for at, one in enumerate(candidates[0].tolist())]
 
@@ -149,9 +152,4 @@ def first(numbers: Numbers) -> int:
 
 
 def _broken(checks: Iterable[Check]) -> list[Violation]:
-    figures = ((check, first(check.used), first(check.limit)) for check in checks)
-    return [
-        Violation(check.name, check.message.format(used=used, limit=limit))
-        for check, used, limit in figures
-        if used > limit
-    ]
+    return [Violation(each.name, each.worded()) for each in checks if each.used > each.limit]

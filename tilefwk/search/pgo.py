@@ -1,7 +1,6 @@
 """The candidates of AutoFuse's two PGO algorithms, `core_select` and `pruning`."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
@@ -67,5 +66,5 @@ def _without_overflow(space: TilingSpace) -> list[TileAxis]:
     tiles = np.tile([axis.alignment for axis in axes], (len(columns), 1))
     tiles[np.arange(len(columns)), columns] = np.concatenate(sizes)
     for row in np.flatnonzero(~space.tiles_fit(tiles))[::-1]:  # the smallest size comes last
-        axes[columns[row]] = replace(axes[columns[row]], length=int(tiles[row, columns[row]]))
+        axes[columns[row]] = axes[columns[row]]._replace(length=int(tiles[row, columns[row]]))
     return axes

@@ -199,7 +199,7 @@ class BankTemplate(DenseTemplate, BankForm[MatmulOp]):
         if choice != within_range(choice) or one_knowledge(self.shape, choice) != fields:
             return ["a field is 0, negative, or beyond any buffer"]
         return [
-            f"{check.name} at m {op.m} and n {op.n}: {check.message.format(**vars(check))}"
+            f"{check.name} at m {op.m} and n {op.n}: {check.worded()}"
             for op in sharing_the_key(self.op)
             for check in safety_checks(Shape.of(op, self.chip), self.chip, fields)
             if check.used > check.limit
