@@ -68,6 +68,11 @@ class Space(ABC):
     @abstractmethod
     def parameters(self) -> tuple[Parameter, ...]: ...
 
+    @property
+    def labels(self) -> Mapping[str, tuple[Any, ...]]:
+        """Each parameter's labels, by name and in order. A kind may know them without its grid."""
+        return {parameter.name: parameter.labels for parameter in self.parameters}
+
     @abstractmethod
     def checks(self, candidates: Candidates) -> Iterator[Check]:
         """Every rule that array arithmetic can decide. Must bear any int64, zero included."""
@@ -92,8 +97,8 @@ class Space(ABC):
 
     def describe(self, tiling: Tiling) -> TilingFields:
         return {
-            parameter.name: parameter.labels[value] if parameter.labels else int(value)
-            for parameter, value in zip(self.parameters, tiling, strict=True)
+            name: labels[value] if labels else int(value)
+            for (name, labels), value in zip(self.labels.items(), tiling, strict=True)
         }
 
 

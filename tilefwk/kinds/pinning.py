@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from itertools import combinations
 from typing import Any
 
@@ -19,23 +20,21 @@ def parameter_values(space: Space, fields: Mapping[str, int | str]) -> dict[str,
     """Check the names, and turn each label into its value."""
     if fields == DEFAULT_PIN:
         return {}
-    parameters = {parameter.name: parameter for parameter in space.parameters}
-    values = {}
+    labels_by_name, values = space.labels, {}
     for spelling, value in space.spelled_out(fields).items():
-        place = f"tiling.{spelling[:60]}"
-        name = spelling if spelling in parameters else _meant(spelling, parameters, place)
+        name = spelling if spelling in labels_by_name else _meant(spelling, labels_by_name)
         if name in values:
-            raise InputError(f"{name} is given twice", "remove one", place)
-        if labels := parameters[name].labels:
+            raise InputError(f"{name} is given twice", "remove one", _place(spelling))
+        if labels := labels_by_name[name]:
             if value not in labels:
                 fix = suggest(str(value), map(str, labels))
-                raise InputError(f"unknown choice {value!r}", fix, place)
+                raise InputError(f"unknown choice {value!r}", fix, _place(spelling))
             values[name] = labels.index(value)
         elif isinstance(value, int) and 0 <= value <= _LARGEST_VALUE:
             values[name] = value
         else:
             fix = f"give a whole number up to {_LARGEST_VALUE}"
-            raise InputError(f"{value!r} is not valid", fix, place)
+            raise InputError(f"{value!r} is not valid", fix, _place(spelling))
     return values
 
 
@@ -43,24 +42,29 @@ def tiling_of(template: Template[Any], fields: TilingFields) -> Tiling | None:
     """A stored tiling, if it is a legal one of this template."""
     with suppress(InputError, KeyError):
         values = parameter_values(template, fields)
-        tiling = tuple(values[parameter.name] for parameter in template.parameters)
+        tiling = tuple(values[name] for name in template.labels)
         if len(values) == len(tiling) and not template.violations(tiling):
             return tiling
     return None
 
 
+@lru_cache(maxsize=256)
 def plain_name(name: str) -> str:
     """What all spellings of one parameter have in common."""
     word = name.replace("_", "").lower()
     return "cores" if word in ("blockdim", "usedcorenum", "corenum") else word
 
 
-def _meant(spelling: str, names: Collection[str], place: str) -> str:
+def _meant(spelling: str, names: Collection[str]) -> str:
     """The parameter that the vendor's structs, or another op kind, spell in this way."""
     matches = [name for name in names if plain_name(name) == plain_name(spelling)]
     if len(matches) != 1:
-        raise InputError("unknown tiling parameter", suggest(spelling, names), place)
+        raise InputError("unknown tiling parameter", suggest(spelling, names), _place(spelling))
     return matches[0]
+
+
+def _place(spelling: str) -> str:
+    return f"tiling.{spelling[:60]}"
 
 
 def pinned_tiling(template: Template[Any], fields: Mapping[str, int | str]) -> Tiling:

@@ -30,6 +30,7 @@ from tilefwk.sim.program import Program
 from tilefwk.space import Candidates, Check, Parameter, TileAxis, Tiling, TilingSpace
 
 _CACHED_CANDIDATES = 8192  # timed at once: the arrays of so many stay in the CPU's cache
+_NO_LABELS = dict.fromkeys(Tiles._fields, ())
 
 
 class DenseTemplate(
@@ -54,9 +55,9 @@ class DenseTemplate(
     def parameters(self) -> tuple[Parameter, ...]:
         return grid(self.problem, self.chip, Tiles(*self.default_tiling()))
 
-    def describe(self, tiling: Tiling) -> dict[str, int | str]:
-        """Needs no grid, so that a replay works none out."""
-        return dict(zip(Tiles._fields, map(int, tiling), strict=True))
+    @property
+    def labels(self) -> Mapping[str, tuple[()]]:
+        return _NO_LABELS
 
     def checks(self, candidates: Candidates) -> Iterator[Check]:
         return tile_checks(self.problem, self.chip, Tiles.of(candidates))

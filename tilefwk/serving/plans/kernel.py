@@ -155,7 +155,7 @@ class KernelPlan:
     def _values_of(self, fields: TilingFields) -> Tiling:
         values = parameter_values(self.template, fields)
         # A config of a list need not set every parameter.
-        return tuple(values.get(parameter.name, 0) for parameter in self.template.parameters)
+        return tuple(values.get(name, 0) for name in self.template.labels)
 
     @cached_property
     def gain_range(self) -> GainRange | None:

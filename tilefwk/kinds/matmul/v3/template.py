@@ -52,6 +52,7 @@ from tilefwk.sim.program import Program
 from tilefwk.space import Candidates, Check, Parameter, Tiling, as_candidates
 
 _CANARY_SLOWDOWN = 1.5  # by the model, whose error must not hide it
+_NO_LABELS = dict.fromkeys(Choice._fields, ())
 
 
 class BankTemplate(DenseTemplate, BankForm[MatmulOp]):
@@ -84,6 +85,10 @@ class BankTemplate(DenseTemplate, BankForm[MatmulOp]):
     @cached_property
     def parameters(self) -> tuple[Parameter, ...]:
         return space.grid(self.problem, self.chip, self._default)
+
+    @property
+    def labels(self) -> Mapping[str, tuple[()]]:
+        return _NO_LABELS
 
     def describe(self, tiling: Tiling) -> dict[str, int | str]:
         pairs = zip(Choice._fields, map(int, tiling), strict=True)
