@@ -181,12 +181,8 @@ measurements = Table(
     Column("created_at", Double, nullable=False),
     Column("device", AnyText, nullable=False, server_default=""),
     Column("figures", Json(dict), nullable=False, server_default="{}"),
-    Index(
-        "ix_tilefwk_measurements_failure",
-        "hash",
-        sqlite_where=text("failure IS NOT NULL"),
-        postgresql_where=text("failure IS NOT NULL"),
-    ),
+    # The migration makes it partial on PostgreSQL too. Saying so here would load that dialect.
+    Index("ix_tilefwk_measurements_failure", "hash", sqlite_where=text("failure IS NOT NULL")),
 )
 
 # What each home last meant by a calibration's name when it tuned. `home` is a digest.

@@ -1,8 +1,6 @@
 """The errors that users see: one line each, with the file, the place and the fix."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from difflib import get_close_matches
+from collections.abc import Iterable
 
 
 class TilefwkError(Exception):
@@ -61,18 +59,25 @@ class RegressionError(TilefwkError):
     exit_code = 4
 
 
-@contextmanager
-def located(*, file: str = "", place: str = "") -> Iterator[None]:
-    """Add the file and an enclosing place to any InputError raised inside."""
-    try:
-        yield
-    except InputError as error:
-        places = ", ".join(part for part in (place, error.place) if part)
-        raise InputError(error.problem, error.fix, places, error.file or file) from error
+class located:
+    """Adds the file and an enclosing place to any InputError raised inside its `with` block."""
+
+    def __init__(self, *, file: str = "", place: str = "") -> None:
+        self._file, self._place = file, place
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, InputError):
+            places = ", ".join(part for part in (self._place, error.place) if part)
+            raise InputError(error.problem, error.fix, places, error.file or self._file) from error
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """The fix for an unknown name: the closest known ones, else a few of them."""
+    from difflib import get_close_matches
+
     known = {choice.lower(): choice for choice in choices}
     close = get_close_matches(word.lower()[:100], known, n=3, cutoff=0.6)
     if close:

@@ -223,7 +223,8 @@ def why(
     target = request.target_for(workload)
     with Database(read_only=True) as database:
         plans = served_plans(workload, target, database, EntryReader(database, lends=False))
-        missed = [(op, plan.key) for op, plan in plans if plan.source in MISSES]
+        served = zip(workload.ops, plans, strict=True)
+        missed = [(op, plan.key) for op, plan in served if plan.source in MISSES]
         reasons = zip(missed, miss_reasons(database, missed), strict=True)
         misses = [(op.label, reason) for (op, _), reason in reasons]
     if as_json:

@@ -14,7 +14,8 @@ from tilefwk.base import home
 from tilefwk.base.errors import StoreError
 from tilefwk.dashboard import json_api, monitoring, pages
 from tilefwk.dashboard.guard import SECURITY_HEADERS, TOKEN_COOKIE, Access
-from tilefwk.dashboard.rendering import PLOTLY_SCRIPT, render
+from tilefwk.dashboard.pages import render
+from tilefwk.dashboard.rendering import PLOTLY_SCRIPT
 from tilefwk.storage.database import Database
 
 _FOR_PROGRAMS = ("/api/", "/metrics")

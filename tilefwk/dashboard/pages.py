@@ -1,15 +1,18 @@
 """The pages, and the CSV files of their tables."""
 
 from functools import partial
+from typing import Any
+from urllib.parse import urlencode
 
 from fastapi import APIRouter, Request, Response
+from fastapi.responses import HTMLResponse
 
 from tilefwk.dashboard import charts, downloads, inputs
 from tilefwk.dashboard.commands import miss_rows, schedule_command
 from tilefwk.dashboard.inputs import EntryListing, Run, RunListing, SavingsListing, Store, Window
 from tilefwk.dashboard.overview import WINDOWS, command_for_misses, read_overview
 from tilefwk.dashboard.recordings import server_fields, server_rows
-from tilefwk.dashboard.rendering import render
+from tilefwk.dashboard.rendering import render_text
 from tilefwk.dashboard.runs import run_fields, run_rows, schedule_name, tunes_of
 from tilefwk.dashboard.schedules import read_schedule_rows
 from tilefwk.report import stored_results
@@ -19,6 +22,23 @@ from tilefwk.storage.browsing import ENTRY_ORDERS, RESULT_ORDERS, Fields, Listin
 router = APIRouter(include_in_schema=False)
 _MOST_CHARTED = 10
 _LATEST_RUNS = 5
+
+
+def render(request: Request, template: str, status: int = 200, **values: Any) -> HTMLResponse:
+    def query(**changes: object) -> str:
+        """Return this page's query with some fields changed; None drops one."""
+        fields = {**request.query_params, **changes}
+        return "?" + urlencode({name: v for name, v in fields.items() if v not in (None, "")})
+
+    page = render_text(
+        template,
+        path=request.url.path,
+        store_name=request.app.state.store_name,
+        status=status,
+        query=query,
+        **values,
+    )
+    return HTMLResponse(page, status)
 
 
 @router.get("/")

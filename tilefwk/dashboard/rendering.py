@@ -8,10 +8,7 @@ from functools import cache
 from importlib.resources import files
 from pathlib import PurePath
 from typing import Any
-from urllib.parse import urlencode
 
-from fastapi import Request
-from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
@@ -24,23 +21,6 @@ from tilefwk.serving.plans.routes import ROUTES
 PLOTLY_SCRIPT = files("plotly") / "package_data" / "plotly.min.js"
 _SECONDS_IN = {"d": 86_400, "h": 3600, "min": 60, "s": 1}
 _LAST_MOMENT = 2**35  # far ahead, and still a date that Python can print
-
-
-def render(request: Request, template: str, status: int = 200, **values: Any) -> HTMLResponse:
-    def query(**changes: object) -> str:
-        """Return this page's query with some fields changed; None drops one."""
-        fields = {**request.query_params, **changes}
-        return "?" + urlencode({name: v for name, v in fields.items() if v not in (None, "")})
-
-    page = render_text(
-        template,
-        path=request.url.path,
-        store_name=request.app.state.store_name,
-        status=status,
-        query=query,
-        **values,
-    )
-    return HTMLResponse(page, status)
 
 
 def render_text(template: str, **values: Any) -> str:

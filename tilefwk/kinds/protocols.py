@@ -29,6 +29,7 @@ from tilefwk.sim.scheduler import Schedule
 from tilefwk.space import Candidates, Tiling, TilingFields, as_candidates
 
 Array: TypeAlias = NDArray[Any]
+Draws: TypeAlias = "np.random.Generator"  # quoted, since NumPy loads `random` when it is named
 
 _TOLERANCE = 1e-6  # both sides compute in float64, and differ only in the order of their sums
 
@@ -130,7 +131,7 @@ class TilingBytes(Template[OpT]):
 class Executable(TilingBytes[OpT]):
     """Execution in NumPy, as proof that a plan computes the right thing."""
 
-    def sample_inputs(self, random: np.random.Generator) -> list[Array]:
+    def sample_inputs(self, random: Draws) -> list[Array]:
         return [random.standard_normal(tensor.shape) for tensor in self.inputs]
 
     @abstractmethod
@@ -278,7 +279,7 @@ class TorchCall:
     op: Op  # what torch then runs: never a kernel that AutoFuse compiles
 
 
-def sample(tensor: Tensor, random: np.random.Generator) -> Array:
+def sample(tensor: Tensor, random: Draws) -> Array:
     """Return an input for the runs of an `Executable`."""
     if is_float(tensor.dtype):
         return random.standard_normal(tensor.shape)

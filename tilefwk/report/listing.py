@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tilefwk.base.errors import InputError, suggest
+from tilefwk.base.grouping import in_groups
 from tilefwk.cache.key import MEASURED
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.target import Target
@@ -35,8 +36,7 @@ class Listed:
     @cached_property
     def result(self) -> KernelResult:
         if not self.caller:
-            result = result_of(self.op, self.plan).at(int(self.index))
-            return replace(result, busiest_pipe=self.pipe)
+            return result_of(self.op, self.plan, index=self.index, pipe=self.pipe)
         graph = self.caller.result
         shared = next(each for each in graph.children if each.hash == self.plan.hash)
         return replace(shared, name=self.op.label, index=self.index, count=graph.count)
@@ -46,13 +46,14 @@ def list_kernels(workload: Workload, target: Target, database: Database) -> list
     """List each op. Unlike a replay, this records no hit and queues no miss."""
     listed = []
     pipes = dict(enumerate(workload.profile.busiest_pipes)) if workload.profile else {}
-    for index, (op, plan) in enumerate(served_plans(workload, target, database)):
+    plans = served_plans(workload, target, database)
+    for index, (op, plan) in enumerate(zip(workload.ops, plans, strict=True)):
         whole = Listed(str(index), op, plan.reported, pipe=pipes.get(index))
         children = tuple(
             Listed(f"{index}.{task}", kernel, child.reported, caller=whole)
             for task, (kernel, child) in enumerate(zip(plan.child_ops, plan.children, strict=True))
         )
-        listed.append(replace(whole, children=children))
+        listed.append(replace(whole, children=children) if children else whole)
     toolchains = ToolchainCheck(database)
     for _, plan in leaves(listed):
         if plan.timing != MEASURED and not plan.op.tiling:
@@ -61,12 +62,17 @@ def list_kernels(workload: Workload, target: Target, database: Database) -> list
     return listed
 
 
+def results_of(listed: Sequence[Listed]) -> list[KernelResult]:
+    return in_groups(lambda index: listed[index].result, [each.op.kind for each in listed])
+
+
 def leaves(listed: Sequence[Listed]) -> Iterator[tuple[Listed, KernelPlan]]:
     """List the kernels, with each graph replaced by its tasks."""
     for each in listed:
         if isinstance(each.plan, KernelPlan):
             yield each, each.plan
-        yield from leaves(each.children)
+        else:
+            yield from leaves(each.children)
 
 
 def find_kernel(listed: Sequence[Listed], selector: str) -> Listed:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tilefwk.kinds.target import Target
 from tilefwk.report.advice.ranking import advice_for
-from tilefwk.report.listing import Listed
+from tilefwk.report.listing import Listed, results_of
 from tilefwk.report.pins import IllegalPin
 from tilefwk.report.summary import by_headroom
 from tilefwk.serving.plans.advice import Advice
@@ -19,10 +19,10 @@ def report_on(
     workload: Workload, target: Target, listed: Sequence[Listed], illegal: Mapping[str, IllegalPin]
 ) -> Report:
     results = [
-        replace(each.result, caveats=(pin.text, *each.result.caveats))
+        replace(each, caveats=(pin.text, *each.caveats))
         if (pin := illegal.get(each.index))
-        else each.result
-        for each in listed
+        else each
+        for each in results_of(listed)
     ]
     return replace(report_from(workload, results), advice=advice_on(workload, target, listed))
 

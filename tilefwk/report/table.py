@@ -2,9 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
-
-from rich.table import Table
+from typing import TYPE_CHECKING, Any
 
 from tilefwk.report.text import (
     gain_text,
@@ -19,6 +17,9 @@ from tilefwk.report.text import (
 from tilefwk.serving.plans.kernel import UNCHANGED
 from tilefwk.serving.plans.results import KernelResult, Report
 from tilefwk.serving.plans.routes import ROUTES
+
+if TYPE_CHECKING:
+    from rich.table import Table
 
 _LONGEST_NAME = 60
 _MOST_ARTIFACT_ROWS = 200  # the store has them all
@@ -102,7 +103,7 @@ def terminal_columns(rows: Sequence[KernelResult], keys: Sequence[str]) -> list[
 
 def kernel_table(
     rows: Sequence[KernelResult], keys: Sequence[str], more: Sequence[Mapping[str, str]] = ()
-) -> Table:
+) -> "Table":
     """Draw the table for a terminal. `more` has further cells for each row."""
     headers = {key: ">" * each.is_figure + each.heading for key, each in COLUMNS.items()}
     cells = [

@@ -3,15 +3,15 @@
 import shutil
 import textwrap
 from collections.abc import Mapping, Sequence
-
-from rich import box
-from rich.table import Table
-from rich.text import Text
+from typing import TYPE_CHECKING
 
 from tilefwk.kinds.registry import kind_named
 from tilefwk.serving.plans.gains import gain_of, is_tie, is_worth_measuring
 from tilefwk.serving.plans.kernel import UNCHANGED
 from tilefwk.serving.plans.results import KernelResult
+
+if TYPE_CHECKING:  # rich is slow to load, and a page or an export draws no table with it
+    from rich.table import Table
 
 _WIDEST_PROSE = 120
 _NARROWEST_NAME = 32  # a name such as MatMul bf16 4096x1024x151936 fits on a line
@@ -19,6 +19,8 @@ _NARROWEST_NAME = 32  # a name such as MatMul bf16 4096x1024x151936 fits on a li
 
 def printable(text: str) -> str:
     """Names come from input files: no control character of theirs reaches a terminal."""
+    if text.isprintable():
+        return text
     return "".join(each if each.isprintable() else "?" for each in text)
 
 
@@ -113,8 +115,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def new_table(*headers: str) -> Table:
+def new_table(*headers: str) -> "Table":
     """A header that starts with `>` makes a right-aligned column. Beside a kernel, none wraps."""
+    from rich import box
+    from rich.table import Table
+
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for header in headers:
         is_figure = header.startswith(">")
@@ -127,7 +132,7 @@ def new_table(*headers: str) -> Table:
     return table
 
 
-def table_of(rows: Sequence[Mapping[str, str]], spare: Sequence[str] = ()) -> Table:
+def table_of(rows: Sequence[Mapping[str, str]], spare: Sequence[str] = ()) -> "Table":
     """Rows are cells by header. A column of empty cells is left out.
 
     So are the `spare` ones, in their order, while a terminal has no room for the kernels' names.
@@ -148,6 +153,8 @@ def table_of(rows: Sequence[Mapping[str, str]], spare: Sequence[str] = ()) -> Ta
     return table
 
 
-def add_row(table: Table, *cells: object) -> None:
+def add_row(table: "Table", *cells: object) -> None:
     """Cells are plain text, never markup."""
+    from rich.text import Text
+
     table.add_row(*(Text(printable(str(cell))) for cell in cells))

@@ -1,9 +1,11 @@
 """Reports on a whole workload: from the store (`replay`) or without it (`estimate`)."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
+from typing import TypeVar
 
 from tilefwk.base.errors import located
+from tilefwk.base.grouping import in_groups
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.target import Target
 from tilefwk.serving.entry_reader import EntryReader
@@ -15,39 +17,42 @@ from tilefwk.serving.usage import Tally, UsageWriter
 from tilefwk.storage.database import Database
 from tilefwk.workload import Skipped, Workload
 
+Result = TypeVar("Result")
+
 _NO_MODEL = "no cost model times a custom kernel"
 _UNMEASURED = f"{_NO_MODEL}; measure it with `tilefwk tune --measure COMMAND`, then `replay` it"
 _PINNED = f"{_NO_MODEL}, and a pinned one is not measured; remove its `tiling` to tune it"
 
 
 def estimate_workload(workload: Workload, target: Target) -> Report:
-    plans = _each_op(workload, lambda _, op: unserved(op, target))
-    return report_of(workload, plans, result_of)
+    results = each_op(workload, lambda at, op: result_of(op, unserved(op, target), index=str(at)))
+    return report_from(workload, results)
 
 
 def replay_workload(
     workload: Workload, target: Target, database: Database, *, run_in_numpy: bool = False
 ) -> Report:
     """Serve every op from checked bytes, and record the hits and misses."""
-    usage = UsageWriter(database)
-
-    def noted_plans() -> Iterator[tuple[Op, Plan]]:
-        for op, plan in served_plans(workload, target, database):
-            usage.note(Tally(op, target, plan, count=1))
-            yield op, plan
-
-    def result(op: Op, plan: Plan) -> KernelResult:
-        return result_of(op, plan, executed=plan.execute() if run_in_numpy else None)
-
-    report = report_of(workload, noted_plans(), result)
+    usage, plans = UsageWriter(database), served_plans(workload, target, database)
+    for op, plan in zip(workload.ops, plans, strict=True):
+        usage.note(Tally(op, target, plan, count=1))
+    report = report_of(workload, plans, run_in_numpy=run_in_numpy)
     usage.flush()
     return report
 
 
 def report_of(
-    workload: Workload, plans: Iterable[tuple[Op, Plan]], result: Callable[[Op, Plan], KernelResult]
+    workload: Workload,
+    plans: Sequence[Plan],
+    tuned: Collection[str] = (),
+    *,
+    run_in_numpy: bool = False,
 ) -> Report:
-    return report_from(workload, [result(*each).at(index) for index, each in enumerate(plans)])
+    def result(index: int, op: Op) -> KernelResult:
+        executed = plans[index].execute() if run_in_numpy else None
+        return result_of(op, plans[index], tuned, index=str(index), executed=executed)
+
+    return report_from(workload, each_op(workload, result))
 
 
 def report_from(workload: Workload, results: Sequence[KernelResult]) -> Report:
@@ -84,11 +89,11 @@ def _skipped(untimed: KernelResult) -> Skipped:
 
 def served_plans(
     workload: Workload, target: Target, database: Database, entries: EntryReader | None = None
-) -> Iterator[tuple[Op, Plan]]:
+) -> list[Plan]:
     entries = entries or EntryReader(database)
     keys = [function_key(op, target) for op in workload.ops]
     entries.fetch(each.hash for key in keys for each in (measured_key(key, target), key))
-    return _each_op(workload, lambda index, op: serve(op, target, entries, keys[index]))
+    return each_op(workload, lambda index, op: serve(op, target, entries, keys[index]))
 
 
 def at_op(workload: Workload, index: int) -> AbstractContextManager[None]:
@@ -96,8 +101,11 @@ def at_op(workload: Workload, index: int) -> AbstractContextManager[None]:
     return located(file=workload.path, place=workload.places[index])
 
 
-def _each_op(workload: Workload, plan: Callable[[int, Op], Plan]) -> Iterator[tuple[Op, Plan]]:
-    for index, op in enumerate(workload.ops):
+def each_op(workload: Workload, work: Callable[[int, Op], Result]) -> list[Result]:
+    """Return what `work` gives for each op and its index."""
+
+    def placed(index: int) -> Result:
         with at_op(workload, index):
-            planned = plan(index, op)
-        yield op, planned
+            return work(index, workload.ops[index])
+
+    return in_groups(placed, [op.kind for op in workload.ops])

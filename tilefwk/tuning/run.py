@@ -6,11 +6,10 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
-from tilefwk.kinds.record import Op
 from tilefwk.report.advice.ranking import advice_for
 from tilefwk.report.run_record import input_record, report_record
 from tilefwk.serving.plans.composite import Plan
-from tilefwk.serving.plans.results import DeviceUse, FlagStudy, Report, result_of
+from tilefwk.serving.plans.results import DeviceUse, FlagStudy, Report
 from tilefwk.serving.replay import report_of, served_plans
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import keep_better, read_miscopied, remove_entries
@@ -121,15 +120,15 @@ def _batches(jobs: Sequence[KernelJob]) -> Iterator[Sequence[KernelJob]]:
     return (jobs[start : start + size] for start in range(0, len(jobs), size))
 
 
-def _plans(pending: PendingWork, database: Database) -> list[tuple[Op, Plan]]:
+def _plans(pending: PendingWork, database: Database) -> list[Plan]:
     """Read the plans by the path that a replay takes, so that both give one answer."""
     entries = pending.entries if pending.is_cached and not pending.measuring else None
-    return list(served_plans(pending.workload, pending.target, database, entries))
+    return served_plans(pending.workload, pending.target, database, entries)
 
 
 def _report(
     pending: PendingWork,
-    plans: list[tuple[Op, Plan]],
+    plans: list[Plan],
     database: Database,
     evaluations: int,
     device: DeviceUse | None,
@@ -138,8 +137,8 @@ def _report(
     if device:
         tuned |= set(device.searched)
         evaluations += device.runs
-    report = report_of(workload, plans, partial(result_of, tuned=tuned))
-    timed = {index: plan for index, (_, plan) in enumerate(plans) if plan.is_timed}
+    report = report_of(workload, plans, tuned)
+    timed = {index: plan for index, plan in enumerate(plans) if plan.is_timed}
     served = dict(zip(timed, zip(timed.values(), report.kernels, strict=True), strict=True))
     report = replace(report, advice=advice_for(workload, pending.target, served))
     study = None

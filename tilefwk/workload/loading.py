@@ -1,27 +1,29 @@
-"""Tell the input formats apart by their content. A profile loads no other reader, nor YAML."""
+"""Tell the input formats apart by their content. Only the reader of that format is loaded."""
 
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from typing_extensions import Unpack
 
 from tilefwk.base.errors import InputError, located
 from tilefwk.base.keywords import takes
 from tilefwk.base.limits import MAX_LINE_CHARACTERS
-from tilefwk.workload.model.serving_shape import ServingShape
 from tilefwk.workload.options import InputOptions, from_anywhere, is_recording
 from tilefwk.workload.profile.columns import find_header, refuse_other_file
 from tilefwk.workload.profile.database import database_sheet, is_database
 from tilefwk.workload.profile.folder import profiles_in
-from tilefwk.workload.profile.reader import read_profile
 from tilefwk.workload.profile.sheet import Sheet, csv_sheet
 from tilefwk.workload.record import Workload
 from tilefwk.workload.text import text_file
+
+if TYPE_CHECKING:
+    from tilefwk.workload.model.serving_shape import ServingShape
 
 _SERVE = re.compile(r"vllm[\s\\]{1,200}serve\b|vllm\.entrypoints\.")
 _DATA = re.compile(r"\A\s*\{|^(ops|soc) ?:", re.MULTILINE)
@@ -72,19 +74,24 @@ def _read(path: Path, soc: str | None, options: InputOptions, guesses_chip: bool
         return read_recording(str(path), soc)
     given = options.get("kv_lens")
     kv_lens = [given] if isinstance(given, int) else given
+
+    def profile(name: Path, sheets: Iterable[AbstractContextManager[Sheet]]) -> Workload:
+        from tilefwk.workload.profile.reader import read_profile
+
+        return read_profile(name, sheets, soc, kv_lens, guesses_chip)
+
     with located(file=str(path)):
         if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
             paths = profiles_in(path)
             path = path if paths[1:] else paths[0]
             with located(file=str(path)):
-                return read_profile(path, map(_sheet, paths), soc, kv_lens, guesses_chip)
+                return profile(path, map(_sheet, paths))
         if is_database(path):
-            return read_profile(path, [_sheet(path)], soc, kv_lens, guesses_chip)
+            return profile(path, [_sheet(path)])
         file = text_file(path)
         head = file.read(MAX_LINE_CHARACTERS)
         if header := find_header(head):
-            sheet = nullcontext(csv_sheet(file, header))
-            return read_profile(path, [sheet], soc, kv_lens, guesses_chip)
+            return profile(path, [nullcontext(csv_sheet(file, header))])
         if kv_lens is not None:
             logger.warning("%s is not a profile, so --kv-lens has no effect", path)
         if _is_script(path, head):
@@ -117,7 +124,7 @@ def _sheet(path: Path) -> Iterator[Sheet]:
 
 
 def workload_from_model(
-    path: str | os.PathLike[str], soc: str | None, serving: ServingShape
+    path: str | os.PathLike[str], soc: str | None, serving: "ServingShape"
 ) -> Workload:
     """The prefill and decode kernels that one chip runs for a Hugging Face config.json."""
     from tilefwk.workload.structured import read_model_config

@@ -2,15 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from tilefwk.base.hardware import Chip
 from tilefwk.base.hardware.chip import known_chips
 from tilefwk.base.hardware.memory import Memory
 from tilefwk.kinds.record import Op, Skipped
 from tilefwk.workload.profile.launches import Launches, RowGroup
-from tilefwk.workload.server.record import Server
-from tilefwk.workload.server.recording import Recording
+
+if TYPE_CHECKING:
+    from tilefwk.workload.server.record import Server
+    from tilefwk.workload.server.recording import Recording
 
 
 @dataclass(frozen=True)
@@ -123,14 +126,14 @@ class Workload:
     profile: ProfileSummary | None = None
     soc_text: str = ""  # names the chip again from any folder, with its overrides
     memory: Memory | None = None  # of a model
-    server: Server | None = None  # of a serve script or a recording
-    recording: Recording | None = None
+    server: "Server | None" = None  # of a serve script or a recording
+    recording: "Recording | None" = None
     options: Mapping[str, str] = field(default_factory=dict)  # which read it again, from anywhere
     profiled_steps: int = 0  # the like steps that a profile's counts cover; 0 if that is unknown
     profiled_ranks: int = 1
     is_run: bool = False  # its counts are those of a whole run, in which every step has its part
 
-    @property
+    @cached_property
     def steps_add_up(self) -> bool:
         """Whether the sum of all ops means something. Else its steps are alternatives."""
         return self.is_run or len({op.step for op in self.ops} - {""}) < 2

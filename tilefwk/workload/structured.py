@@ -1,19 +1,20 @@
 """The inputs written in YAML or JSON: workload files, model configs and logs of batches."""
 
 import re
+from typing import TYPE_CHECKING
 
 from tilefwk.base.errors import InputError
 from tilefwk.base.limits import MAX_LINE_CHARACTERS, MAX_OPS, MAX_WORKLOAD_BYTES
 from tilefwk.workload.batch_log import is_batch_log, read_batch_log
 from tilefwk.workload.document import Section, parse_document
 from tilefwk.workload.fields import too_many_ops
-from tilefwk.workload.model.config import is_model_config
-from tilefwk.workload.model.reader import read_model
-from tilefwk.workload.model.serving_shape import ServingShape
 from tilefwk.workload.profile.columns import find_header
 from tilefwk.workload.record import Workload
 from tilefwk.workload.text import TextFile
 from tilefwk.workload.workload_file import read_workload_file
+
+if TYPE_CHECKING:
+    from tilefwk.workload.model.serving_shape import ServingShape
 
 _INPUTS = (
     "give a workload (`soc` and `ops`), a profiler's CSV or SQLite file, "
@@ -25,18 +26,30 @@ def read_structured(file: TextFile, head: str, soc: str | None) -> Workload:
     if is_batch_log(head):
         return read_batch_log(file, soc)
     document = _document(file)
-    if is_model_config(document):
-        return read_model(document, file.path, soc, ServingShape())
-    return read_workload_file(document, file.path, soc)
+    model = None if "ops" in document else _model(document, file, soc, None)
+    return model or read_workload_file(document, file.path, soc)
 
 
-def read_model_config(file: TextFile, soc: str | None, serving: ServingShape) -> Workload:
+def read_model_config(file: TextFile, soc: str | None, serving: "ServingShape") -> Workload:
     head = file.read(MAX_LINE_CHARACTERS)
-    document = None if find_header(head) or is_batch_log(head) else _document(file)
-    if document is None or not is_model_config(document):
-        fix = "parallel sizes, W8A8, batch sizes and context lengths apply only to one"
-        raise InputError("this is not a model's config.json", fix)
-    return read_model(document, file.path, soc, serving)
+    is_document = not (find_header(head) or is_batch_log(head))
+    if is_document and (model := _model(_document(file), file, soc, serving)):
+        return model
+    fix = "parallel sizes, W8A8, batch sizes and context lengths apply only to one"
+    raise InputError("this is not a model's config.json", fix)
+
+
+def _model(
+    document: Section, file: TextFile, soc: str | None, serving: "ServingShape | None"
+) -> Workload | None:
+    """Read a model's config; return None for any other document."""
+    from tilefwk.workload.model.config import is_model_config
+    from tilefwk.workload.model.reader import read_model
+    from tilefwk.workload.model.serving_shape import ServingShape
+
+    if not is_model_config(document):
+        return None
+    return read_model(document, file.path, soc, serving or ServingShape())
 
 
 def _document(file: TextFile) -> Section:

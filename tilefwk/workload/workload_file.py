@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tilefwk.base.errors import InputError, suggest
+from tilefwk.base.grouping import in_groups
 from tilefwk.base.hardware import Chip
 from tilefwk.base.hardware.memory import Memory
 from tilefwk.base.limits import MAX_COUNT
@@ -29,8 +30,11 @@ def read_workload_file(document: Section, path: Path, soc: str | None) -> Worklo
     place = f"line {document.line_of('soc')}, soc"
     chip, soc_text = choose_chip(soc, document.get("soc"), path, place)
     ops, places, skipped = [], [], list(map(_skipped, _sections(document, "skipped")))
-    for index, entry in enumerate(_sections(document, "ops")):
-        if isinstance(op := _op(entry, f"ops[{index}]", chip), Skipped):
+    entries = _sections(document, "ops")
+    kinds = [str(entry.get("kind")) for entry in entries]
+    read = in_groups(lambda index: _op(entries[index], f"ops[{index}]", chip), kinds)
+    for index, (entry, op) in enumerate(zip(entries, read, strict=True)):
+        if isinstance(op, Skipped):
             skipped.append(op)
         else:
             ops.append(op)

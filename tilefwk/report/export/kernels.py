@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilefwk.report.listing import Listed, leaves
+from tilefwk.report.listing import Listed, leaves, results_of
 from tilefwk.serving.plans.kernel import MISSES, KernelPlan
 from tilefwk.serving.plans.results import KernelResult
 
@@ -52,6 +52,7 @@ class Exported:
 
 
 def exported_kernels(listed: Sequence[Listed]) -> list[Exported]:
+    results_of(listed)  # quicker for all at once; each keeps its own
     tiled = ((each, plan) for each, plan in leaves(listed) if plan.op.has_tiling)
     return [Exported(each.index, each.result, plan) for each, plan in tiled]
 

@@ -7,7 +7,7 @@ Every view shows these records, and none works out a gain or a route for itself.
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from tilefwk.base.hardware.memory import Memory
 from tilefwk.cache.key import MEASURED, SIMULATED, UNTIMED
@@ -19,8 +19,10 @@ from tilefwk.serving.plans.kernel import MISSES, UNCHANGED, KernelPlan, Source
 from tilefwk.serving.plans.routes import STOCK_ROUTES
 from tilefwk.space import TilingFields
 from tilefwk.workload.record import BusiestPipe, ProfileSummary
-from tilefwk.workload.server.record import Server
-from tilefwk.workload.server.recording import Recording
+
+if TYPE_CHECKING:
+    from tilefwk.workload.server.record import Server
+    from tilefwk.workload.server.recording import Recording
 
 MIXED = "mixed"
 FACTS = {"recording": "Recorded", "server": "Server", "memory": "Memory in the largest step"}
@@ -129,11 +131,6 @@ class KernelResult:
         """The rows that it makes in a table: its own, and one for each kernel of a graph."""
         return [self, *self.leaves] if self.children else [self]
 
-    def at(self, index: int) -> "KernelResult":
-        """Give it its op's place in the input. A graph's kernels know only their task till then."""
-        children = tuple(replace(each, index=f"{index}.{each.index}") for each in self.children)
-        return replace(self, index=str(index), children=children)
-
     def refuted(self, note: str) -> "KernelResult":
         """Take its route away, and those of the kernels that it calls."""
         return replace(
@@ -179,30 +176,38 @@ class KernelResult:
 
 
 def result_of(
-    op: Op, plan: Plan, tuned: Collection[str] = (), executed: str | None = None
+    op: Op,
+    plan: Plan,
+    tuned: Collection[str] = (),
+    *,
+    index: str = "",
+    pipe: BusiestPipe | None = None,
+    executed: str | None = None,
 ) -> KernelResult:
     """Time a plan, and hold it to the op's profile. This run searched the hashes in `tuned`."""
     plan = plan.reported
-    children = _children(op, plan, tuned)
+    children = _children(op, plan, tuned, index) if plan.children else ()
+    timing, shape = plan.timing, op.summary()
     was_tuned = plan.hash in tuned or any(child.source == "tuned" for child in children)
     outline = plan.outline if isinstance(plan, KernelPlan) and plan.has_simulation else None
-    share = op.work_share if plan.timing == SIMULATED else 1.0  # a device runs the whole shape
+    share = op.work_share if timing == SIMULATED else 1.0  # a device runs the whole shape
     result = KernelResult(
-        name=op.label,
+        name=op.name or shape,
         kind=op.kind,
         count=op.count,
         hash=plan.hash,
         source="tuned" if was_tuned and plan.source == "cache" else plan.source,
-        timing=plan.timing,
-        default_us=share * plan.default_us if plan.is_timed else 0.0,
-        time_us=share * plan.time_us if plan.is_timed else 0.0,
+        timing=timing,
+        default_us=share * plan.default_us if timing != UNTIMED else 0.0,
+        time_us=share * plan.time_us if timing != UNTIMED else 0.0,
         bound_us=share * plan.bound_us,
         measured_us=op.measured_us,
         tiling=plan.tiling,
         baseline=plan.baseline,
         apply=plan.apply,
         gain_range=plan.gain_range,
-        shape=op.summary(),
+        index=index,
+        shape=shape,
         step=op.step,
         children=children,
         apply_note=plan.apply_note,
@@ -212,6 +217,7 @@ def result_of(
         order=plan.order,
         knowledge=plan.knowledge,
         bottleneck=outline.bottleneck if outline else None,
+        busiest_pipe=pipe,
         executed=executed,
     )
     if isinstance(plan, KernelPlan) and plan.lost_route:
@@ -219,7 +225,7 @@ def result_of(
     return _held_to_profile(result)
 
 
-def _children(op: Op, plan: Plan, tuned: Collection[str]) -> tuple[KernelResult, ...]:
+def _children(op: Op, plan: Plan, tuned: Collection[str], index: str) -> tuple[KernelResult, ...]:
     """List each distinct kernel of a graph once, with the number of its tasks."""
     tasks: dict[KernelPlan, list[int]] = {}
     for task, child in enumerate(plan.children):
@@ -228,9 +234,8 @@ def _children(op: Op, plan: Plan, tuned: Collection[str]) -> tuple[KernelResult,
     for child, own in tasks.items():
         name, *others = dict.fromkeys(plan.child_ops[task].label for task in own)
         named = replace(result_of(child.op, child, tuned), name=name, other_names=tuple(others))
-        children.append(
-            replace(named, count=len(own), index=str(own[0]), graph=op.label, step=op.step)
-        )
+        place = f"{index}.{own[0]}" if index else str(own[0])
+        children.append(replace(named, count=len(own), index=place, graph=op.label, step=op.step))
     # A kernel that runs beside a longer one saves nothing. Only the simulation can tell.
     summed_us = sum(each.count * (each.default_us - each.time_us) for each in children)
     if not summed_us or any(each.timing != plan.timing for each in children):
@@ -380,8 +385,8 @@ class Report:
     advice: tuple[Advice, ...] = ()
     steps_add_up: bool = True  # else the steps are alternatives, and their sum means nothing
     profile: ProfileSummary | None = field(default=None, repr=False, compare=False)
-    recording: Recording | None = None
-    server: Server | None = None
+    recording: "Recording | None" = None
+    server: "Server | None" = None
     memory: Memory | None = None  # of a model
 
     @cached_property

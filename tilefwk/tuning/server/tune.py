@@ -20,7 +20,6 @@ from tilefwk.report.notes import names_text
 from tilefwk.report.run_record import report_record
 from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.serving.plans.keys import function_key, measurements_hash, problem_of
-from tilefwk.serving.plans.results import result_of
 from tilefwk.serving.replay import report_of, served_plans
 from tilefwk.serving.targets import resolve_setup
 from tilefwk.storage.database import Database
@@ -169,7 +168,7 @@ def run_server_tune(
         workload = Workload(target.chip, (tune.op,), path=path, places=("",))
         tuned = [tune.key.hash] * bool(starts)
         plans = served_plans(workload, target, database)
-        report = report_of(workload, plans, lambda op, plan: result_of(op, plan, tuned))
+        report = report_of(workload, plans, tuned)
         report = replace(report, evaluations=starts, warnings=report.warnings + tune.warnings)
         record = report_record(report)
         for total in record["headlines"] * (tune.op.device == CPU):
