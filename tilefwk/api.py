@@ -46,7 +46,7 @@ def estimate(
     workload: Workload, *, settings: Settings | None = None, calibration: str | None = None
 ) -> Report:
     """Time the default, or pinned, tilings. It touches no database."""
-    from tilefwk.serving.replay import estimate_workload
+    from tilefwk.serving.reporting import estimate_workload
 
     return estimate_workload(workload, resolve_setup(settings, calibration).target_for(workload))
 

@@ -11,7 +11,7 @@ from tilefwk.report.pins import IllegalPin
 from tilefwk.report.summary import by_headroom
 from tilefwk.serving.plans.advice import Advice
 from tilefwk.serving.plans.results import Report
-from tilefwk.serving.replay import report_from
+from tilefwk.serving.reporting import report_from
 from tilefwk.workload import Workload
 
 

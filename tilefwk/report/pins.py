@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from tilefwk.kinds.pinning import nearest_legal, parameter_values
 from tilefwk.kinds.registry import template_for
 from tilefwk.kinds.target import Target
-from tilefwk.serving.replay import at_op
+from tilefwk.serving.reporting import at_op
 from tilefwk.space import TilingFields, Violation
 from tilefwk.workload import Workload
 

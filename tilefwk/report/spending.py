@@ -10,7 +10,7 @@ from tilefwk.cache.key import MEASURED, SIMULATED, canonical_json, digest
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.target import Target
 from tilefwk.serving.plans.keys import function_key
-from tilefwk.serving.replay import estimate_workload
+from tilefwk.serving.reporting import estimate_workload
 from tilefwk.workload import Workload
 from tilefwk.workload.profile.launches import RowGroup
 from tilefwk.workload.record import WallClock

@@ -1,32 +1,15 @@
-"""Reports on a whole workload: from the store (`replay`) or without it (`estimate`)."""
+"""Serving a whole workload from the store."""
 
-from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager
-from typing import TypeVar
-
-from tilefwk.base.errors import located
-from tilefwk.base.grouping import in_groups
-from tilefwk.kinds.record import Op
 from tilefwk.kinds.target import Target
 from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.serving.planner import serve
-from tilefwk.serving.plans.composite import Plan, unserved
+from tilefwk.serving.plans.composite import Plan
 from tilefwk.serving.plans.keys import function_key, measured_key
-from tilefwk.serving.plans.results import FACTS, KernelResult, Report, result_of
+from tilefwk.serving.plans.results import Report
+from tilefwk.serving.reporting import each_op, report_of
 from tilefwk.serving.usage import Tally, UsageWriter
 from tilefwk.storage.database import Database
-from tilefwk.workload import Skipped, Workload
-
-Result = TypeVar("Result")
-
-_NO_MODEL = "no cost model times a custom kernel"
-_UNMEASURED = f"{_NO_MODEL}; measure it with `tilefwk tune --measure COMMAND`, then `replay` it"
-_PINNED = f"{_NO_MODEL}, and a pinned one is not measured; remove its `tiling` to tune it"
-
-
-def estimate_workload(workload: Workload, target: Target) -> Report:
-    results = each_op(workload, lambda at, op: result_of(op, unserved(op, target), index=str(at)))
-    return report_from(workload, results)
+from tilefwk.workload import Workload
 
 
 def replay_workload(
@@ -41,52 +24,6 @@ def replay_workload(
     return report
 
 
-def report_of(
-    workload: Workload,
-    plans: Sequence[Plan],
-    tuned: Collection[str] = (),
-    *,
-    run_in_numpy: bool = False,
-) -> Report:
-    def result(index: int, op: Op) -> KernelResult:
-        executed = plans[index].execute() if run_in_numpy else None
-        return result_of(op, plans[index], tuned, index=str(index), executed=executed)
-
-    return report_from(workload, each_op(workload, result))
-
-
-def report_from(workload: Workload, results: Sequence[KernelResult]) -> Report:
-    """Gather a result for each op. One without a time is listed as untimed, and as skipped."""
-    untimed = tuple(each for each in results if not each.is_timed)
-    facts = {name: getattr(workload, name) for name in FACTS}
-    if "server" in facts and workload.server:
-        facts["server"] = workload.server.timed([(each.step, each.total_us) for each in results])
-    if workload.recording:
-        facts["recording"] = workload.recording.timed([each.total_us for each in results])
-    by_stake = sorted(
-        results, key=lambda each: each.total_us - each.count * (each.measured_us or 0)
-    )
-    warnings: list[str | None] = [*workload.chip.warnings]
-    warnings += [text for fact in facts.values() if fact for text in fact.warnings]
-    warnings += [leaf.roofline_warning for each in results for leaf in each.children or [each]]
-    warnings += [each.profile_warning for each in by_stake]
-    return Report(
-        workload.chip.name,
-        tuple(each for each in results if each.is_timed),
-        (*workload.skipped, *map(_skipped, untimed)),
-        untimed=untimed,
-        warnings=tuple(dict.fromkeys(filter(None, warnings))),
-        steps_add_up=workload.steps_add_up,
-        profile=workload.profile,
-        **facts,
-    )
-
-
-def _skipped(untimed: KernelResult) -> Skipped:
-    reason = _PINNED if untimed.source == "pinned" else _UNMEASURED
-    return Skipped(untimed.name, untimed.count, untimed.count * (untimed.measured_us or 0), reason)
-
-
 def served_plans(
     workload: Workload, target: Target, database: Database, entries: EntryReader | None = None
 ) -> list[Plan]:
@@ -94,18 +31,3 @@ def served_plans(
     keys = [function_key(op, target) for op in workload.ops]
     entries.fetch(each.hash for key in keys for each in (measured_key(key, target), key))
     return each_op(workload, lambda index, op: serve(op, target, entries, keys[index]))
-
-
-def at_op(workload: Workload, index: int) -> AbstractContextManager[None]:
-    """Gives any InputError the op's file and place."""
-    return located(file=workload.path, place=workload.places[index])
-
-
-def each_op(workload: Workload, work: Callable[[int, Op], Result]) -> list[Result]:
-    """Return what `work` gives for each op and its index."""
-
-    def placed(index: int) -> Result:
-        with at_op(workload, index):
-            return work(index, workload.ops[index])
-
-    return in_groups(placed, [op.kind for op in workload.ops])

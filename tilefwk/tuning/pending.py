@@ -17,7 +17,7 @@ from tilefwk.search.settings import SearchSettings
 from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.serving.plans.kernel import untuned_plan
 from tilefwk.serving.plans.keys import function_key
-from tilefwk.serving.replay import at_op
+from tilefwk.serving.reporting import at_op
 from tilefwk.serving.targets import resolve_setup
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_same_problems

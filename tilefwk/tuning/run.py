@@ -10,7 +10,8 @@ from tilefwk.report.advice.ranking import advice_for
 from tilefwk.report.run_record import input_record, report_record
 from tilefwk.serving.plans.composite import Plan
 from tilefwk.serving.plans.results import DeviceUse, FlagStudy, Report
-from tilefwk.serving.replay import report_of, served_plans
+from tilefwk.serving.replay import served_plans
+from tilefwk.serving.reporting import report_of
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import keep_better, read_miscopied, remove_entries
 from tilefwk.storage.runs import add_progress, recorded_run, save_results

@@ -13,7 +13,7 @@ from tilefwk.kinds.record import Op
 from tilefwk.kinds.registry import kind_named, torch_call_of
 from tilefwk.kinds.target import Target
 from tilefwk.serving.plans.keys import measurements_hash, problem_of
-from tilefwk.serving.replay import at_op
+from tilefwk.serving.reporting import at_op
 from tilefwk.serving.targets import Setup
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_entries

@@ -20,7 +20,8 @@ from tilefwk.report.notes import names_text
 from tilefwk.report.run_record import report_record
 from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.serving.plans.keys import function_key, measurements_hash, problem_of
-from tilefwk.serving.replay import report_of, served_plans
+from tilefwk.serving.replay import served_plans
+from tilefwk.serving.reporting import report_of
 from tilefwk.serving.targets import resolve_setup
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_timed_alike
