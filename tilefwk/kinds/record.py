@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cache
 from math import prod
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, ValidationError
 from pydantic_core import to_jsonable_python
@@ -138,8 +138,7 @@ class Skipped:
     steps: tuple[str, ...] = ()  # the steps of a model whose times lack it
 
 
-@dataclass(frozen=True)
-class Tensor:
+class Tensor(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
 

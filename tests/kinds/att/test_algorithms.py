@@ -43,7 +43,7 @@ def test_golden_equals_a_walk_over_every_point(problem, chip):
 @settings(max_examples=15)
 @given(problems(longest=3000), st.sampled_from([V1, V2]))
 def test_high_perf_is_legal_and_never_beats_golden(problem, chip):
-    problem = replace(problem, may_spread=False)
+    problem = problem._replace(may_spread=False)
     found = solve(problem, chip, HIGH_PERF)
     assert problem.ub_use(found.tile_rows, found.tile_cols) <= chip.ub_bytes - 256
     assert found.block_dim <= chip.vector_cores

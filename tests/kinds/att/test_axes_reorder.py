@@ -71,7 +71,7 @@ def test_thresholds_need_their_switch():
 
 
 def test_a_power_turns_the_built_in_trade_off_on():
-    power = replace(add(65536), instructions=(Instruction("Pow", "fp32"),))
+    power = add(65536)._replace(instructions=(Instruction("Pow", "fp32"),))
     assert solve(power, V1, DEFAULT) == solve(power, V1, traded(10, 40))
     assert solve(power, V1, DEFAULT).block_dim == 19
 

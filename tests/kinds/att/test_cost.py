@@ -1,5 +1,4 @@
 import csv
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -81,7 +80,7 @@ def test_a_sum_on_the_950_adds_registers_in_levels(length, issues):
 
 def test_instructions_on_the_950_fuse_into_one_function():
     work = (Instruction("Exp", "fp32"), Instruction("Mul", "fp32"))
-    fused = replace(add(640), instructions=work)
+    fused = add(640)._replace(instructions=work)
     assert cost_of(fused, 1, 640, v2=True).vector == 20 + 13 + (4 + 1) * 10
 
 

@@ -62,7 +62,7 @@ def make_operation(
         if len(inputs) > MAX_VECTOR_INPUTS:
             raise InputError(f"{len(inputs)} inputs", f"keep to {MAX_VECTOR_INPUTS}", "inputs")
         inferred = infer_op(attributes, tensors)
-        results, settled = inferred.outputs, vars(inferred.call)
+        results, settled = inferred.outputs, inferred.call._asdict()
     settled = {
         key: list(value) if isinstance(value, tuple) else value
         for key, value in settled.items()

@@ -3,7 +3,7 @@
 table, primitives     each op as a formula over instructions
 names                 the other names that an op goes by
 shapes, record        attributes and output tensors; the workload's fields
-tracing, kernel       one op or a fused graph as loads, steps and stores
+tracing, kernel       one op or a fused graph as loads, steps and stores; its miniature
 layout, buffers       the rows x cols plane that tiles cut; their bytes in the UB
 baseline, att, grid   the default tiling, the vendor's solver behind it; what searches try
 plan, work, cost      tiles dealt to blocks; what that asks of a core; its time

@@ -8,7 +8,8 @@ from tilefwk.base.arithmetic import ceil_div, round_up
 from tilefwk.base.hardware import Chip
 from tilefwk.kinds.vector import att
 from tilefwk.kinds.vector.buffers import ub_use
-from tilefwk.kinds.vector.layout import PlaneLayout, Stream
+from tilefwk.kinds.vector.kernel import VectorKernel
+from tilefwk.kinds.vector.layout import PlaneLayout, Stream, shared_layout
 from tilefwk.kinds.vector.plan import deal, plane, strips
 from tilefwk.kinds.vector.primitives import PRIMITIVES
 from tilefwk.space import Tiling
@@ -21,37 +22,32 @@ def ub_limit(chip: Chip) -> int:
     return chip.ub_bytes - att.RESERVED_UB_BYTES
 
 
-@lru_cache(maxsize=4096)
-def vendor_problem(layout: PlaneLayout, chip: Chip) -> att.SolverProblem | None:
-    """None for a concat within rows, and for a row-wise kernel whose reduced axis does not fit.
+def vendor_solves(layout: PlaneLayout, chip: Chip) -> bool:
+    """Say no for a concat within rows, and for a row-wise kernel whose reduced axis does not fit.
 
     The vendor keeps a concat's axis whole by rules that are not published, and never makes two
     passes. Solving either as a plain case would give a weaker baseline than the real one.
     """
-    if layout.rows > 1 and any(len(access.tensors) > 1 for _, access in layout.kernel.loads):
-        return None
-    use = ub_use(layout)
+    if layout.rows > 1 and any(stream.sources > 1 for stream in layout.loads):
+        return False
     smallest = (1, 1)
     if layout.is_row_wise:
         narrow = min(layout.cols, layout.aligned_cols)
         smallest = (1, layout.cols) if layout.reduced == "cols" else (layout.rows, narrow)
-    if use(*smallest) > ub_limit(chip):
-        return None
-    steps = layout.kernel.steps
-    instructions = []
-    for step in steps:
-        if step.is_instruction:
-            name, operand = PRIMITIVES[step.primitive].instruction, steps[step.operands[-1]]
-            extent = layout.extent(operand.shape if step.is_reduction else step.shape)
-            dtypes = (operand.dtype, step.dtype) if name == "Cast" else (step.dtype, None)
-            instructions.append(att.Instruction(name, dtypes[0], *extent, dtypes[1]))
+    return bool(ub_use(layout.kernel)(*smallest) <= ub_limit(chip))
+
+
+def vendor_problem(layout: PlaneLayout) -> att.SolverProblem:
+    def transfer(stream: Stream) -> att.Transfer:
+        return att.Transfer(stream.dtype, *stream.extent, layout.pitch(stream))
+
     return att.SolverProblem(
         layout.rows,
         layout.cols,
-        tuple(map(_transfer, layout.loads)),
-        tuple(map(_transfer, layout.stores)),
-        tuple(instructions),
-        use,
+        tuple(map(transfer, layout.loads)),
+        tuple(map(transfer, layout.stores)),
+        _instructions(layout.kernel),
+        ub_use(layout.kernel),
         reduced_axis=layout.reduced,
         may_spread=layout.may_spread,
         stays_whole=layout.is_row_wise,
@@ -73,7 +69,7 @@ def stock_cores(layout: PlaneLayout, chip: Chip) -> int:
 
 def stock_tiling(layout: PlaneLayout, chip: Chip) -> Tiling:
     """The stand-in for a stock operator, whose own rule is not published."""
-    use, cores, aligned = ub_use(layout), stock_cores(layout, chip), layout.aligned_cols
+    use, cores, aligned = ub_use(layout.kernel), stock_cores(layout, chip), layout.aligned_cols
     rows, cols = max(layout.rows, 1), max(layout.cols, 1)
     tile_rows = 0
     if any(stream.transposed for stream in layout.loads):  # its reads run along the rows
@@ -92,7 +88,7 @@ def ruled_tiling(
     layout: PlaneLayout, chip: Chip, given: Mapping[str, int], cores: int = 0
 ) -> Tiling:
     """Fill in what is not given: work for every core, long rows, even tiles as large as fit."""
-    use, limit, aligned = ub_use(layout), ub_limit(chip), layout.aligned_cols
+    use, limit, aligned = ub_use(layout.kernel), ub_limit(chip), layout.aligned_cols
     cores = max(
         given.get("block_dim", cores or chip.vector_cores), 1
     )  # or more, which run in waves
@@ -134,5 +130,13 @@ def ruled_tiling(
     return block_dim, tile_rows, tile_cols, buffers, spread
 
 
-def _transfer(stream: Stream) -> att.Transfer:
-    return att.Transfer(stream.dtype, *stream.extent, stream.pitch)
+@lru_cache(maxsize=4096)
+def _instructions(kernel: VectorKernel) -> tuple[att.Instruction, ...]:
+    layout, instructions = shared_layout(kernel), []
+    for step in kernel.steps:
+        if step.is_instruction:
+            name, operand = PRIMITIVES[step.primitive].instruction, kernel.steps[step.operands[-1]]
+            extent = layout.extent(operand.shape if step.is_reduction else step.shape)
+            dtypes = (operand.dtype, step.dtype) if name == "Cast" else (step.dtype, None)
+            instructions.append(att.Instruction(name, dtypes[0], *extent, dtypes[1]))
+    return tuple(instructions)

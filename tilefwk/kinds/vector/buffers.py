@@ -3,69 +3,79 @@
 from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 from tilefwk.base.arithmetic import Numbers
 from tilefwk.base.dtypes import dtype_bits
 from tilefwk.base.hardware.chip import KIB
-from tilefwk.kinds.vector.layout import BLOCK_BYTES, FULL, Extent, PlaneLayout
+from tilefwk.kinds.vector.kernel import VectorKernel
+from tilefwk.kinds.vector.layout import BLOCK_BYTES, Extent, PlaneLayout, shared_layout
 from tilefwk.kinds.vector.primitives import PRIMITIVES
 
+_BLOCK_BITS = 8 * BLOCK_BYTES
 _SCRATCH_BYTES = 8 * KIB  # what ATT sets aside for library routines, and again for masks
 _LIBRARY_ROUTINES = {"sigmoid", "tanh", "erf", "sin", "cos", "pow", "sign", "transpose"}
 
 
-@dataclass(frozen=True)
-class Buffer:
-    name: str
+class Buffers(NamedTuple):
+    """The buffers of one size."""
+
     bits: int
-    extent: Extent
-    count: int
-    queued: bool  # a load or store queue, which buffering multiplies
-
-    def size_bytes(self, tile_rows: Numbers, tile_cols: Numbers) -> Numbers:
-        length = tile_cols if self.extent.cols else tile_rows if self.extent.rows else 1
-        blocks = -(-length * self.bits // (8 * BLOCK_BYTES))
-        return BLOCK_BYTES * (blocks * tile_rows if self.extent == FULL else blocks)
+    spans_rows: bool
+    spans_cols: bool
+    queues: int  # of loads and stores, which buffering multiplies
+    temporaries: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # `ub_use` is memoised, so a kernel has just one
 class UbUse:
-    buffers: tuple[Buffer, ...]
+    by_size: tuple[Buffers, ...]
     scratch_bytes: int
+    by_name: tuple[tuple[str, Buffers], ...] = ()  # the same buffers, for messages
 
     def __call__(self, tile_rows: Numbers, tile_cols: Numbers, buffering: Numbers = 2) -> Numbers:
-        total = self.scratch_bytes
-        for each in self.buffers:
-            copies = each.count * buffering if each.queued else each.count
-            total = total + copies * each.size_bytes(tile_rows, tile_cols)
-        return total
+        total = 0
+        for bits, spans_rows, spans_cols, queues, temporaries in self.by_size:
+            length = tile_cols if spans_cols else tile_rows if spans_rows else 1
+            blocks = (length * bits + (_BLOCK_BITS - 1)) // _BLOCK_BITS
+            if spans_rows and spans_cols:
+                blocks = blocks * tile_rows
+            total = total + (queues * buffering + temporaries) * blocks
+        return self.scratch_bytes + BLOCK_BYTES * total
 
     def itemised(self, tile_rows: int, tile_cols: int, buffering: int) -> str:
-        parts = [
-            f"{each.name} {each.count * (buffering if each.queued else 1)} x "
-            f"{each.size_bytes(tile_rows, tile_cols):,}"
-            for each in self.buffers
-        ]
+        parts = []
+        for name, buffers in self.by_name:
+            copies = buffers.queues * buffering + buffers.temporaries
+            total = UbUse((buffers,), 0)(tile_rows, tile_cols, buffering)
+            parts.append(f"{name} {copies} x {total // copies:,}")
         return ", ".join([*parts, f"scratch {self.scratch_bytes:,}"])
 
 
 @lru_cache(maxsize=4096)
-def ub_use(layout: PlaneLayout) -> UbUse:
-    streams = layout.loads if layout.kernel.only_copies else (*layout.loads, *layout.stores)
-    queues = Counter((each.name, each.element_bits, each.extent) for each in streams)
-    steps = [step for step in layout.kernel.steps if step.is_instruction]
+def ub_use(kernel: VectorKernel) -> UbUse:
+    layout = shared_layout(kernel)
+    streams = layout.loads if kernel.only_copies else (*layout.loads, *layout.stores)
+    steps = [step for step in kernel.steps if step.is_instruction]
     uses_library = any(step.is_reduction or step.primitive in _LIBRARY_ROUTINES for step in steps)
     uses_masks = any(
         step.primitive == "where" or PRIMITIVES[step.primitive].is_compare for step in steps
     )
-    buffers = (
-        *(Buffer(*key, count, queued=True) for key, count in queues.items()),
+    named = Counter((each.name, each.element_bits, each.extent) for each in streams)
+    queues = Counter((each.element_bits, each.extent) for each in streams)
+    temporaries = _temporaries(layout)
+    by_size = tuple(
+        Buffers(bits, *extent, queues[bits, extent], temporaries[bits, extent])
+        for bits, extent in {**queues, **temporaries}
+    )
+    by_name = (
+        *((name, Buffers(bits, *extent, n, 0)) for (name, bits, extent), n in named.items()),
         *(
-            Buffer("temporaries", *key, count, queued=False)
-            for key, count in _temporaries(layout).items()
+            ("temporaries", Buffers(bits, *extent, 0, n))
+            for (bits, extent), n in temporaries.items()
         ),
     )
-    return UbUse(buffers, _SCRATCH_BYTES * (uses_library + uses_masks))
+    return UbUse(by_size, _SCRATCH_BYTES * (uses_library + uses_masks), by_name)
 
 
 def _temporaries(layout: PlaneLayout) -> Counter[tuple[int, Extent]]:
@@ -79,5 +89,6 @@ def _temporaries(layout: PlaneLayout) -> Counter[tuple[int, Extent]]:
         live = {each: size for each, size in live.items() if last_read[each] > index}
         if step.is_instruction and index not in stored:
             live[index] = dtype_bits(step.dtype), layout.extent(step.shape)
-            peak |= Counter(live.values())
+            size = live[index]
+            peak[size] = max(peak[size], list(live.values()).count(size))
     return peak

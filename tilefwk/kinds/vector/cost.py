@@ -114,9 +114,8 @@ def as_program(chip: Chip, work: Work, costs: Costs, block_tiles: int, total_til
 def roofline_us(layout: PlaneLayout, chip: Chip, warm: bool) -> float:
     if layout.is_empty:
         return 0.0
-    read, written = (
-        sum(each.size_bytes for each in side) for side in (layout.loads, layout.stores)
-    )
+    read = sum(map(layout.size_bytes, layout.loads))
+    written = sum(map(layout.size_bytes, layout.stores))
     through_hbm_us = least_memory_us(chip, read + max(written - chip.l2_bytes, 0), warm)
     return max(through_hbm_us, (read + written) / (chip.l2_tbps * BYTES_PER_US_PER_TBPS))
 

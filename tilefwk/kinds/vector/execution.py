@@ -36,11 +36,11 @@ def run_untiled(kernel: VectorKernel, inputs: Sequence[Array]) -> list[Array]:
 
 @np.errstate(all="ignore")
 def run_tiled(
-    layout: PlaneLayout, plan: Plan, block_dim: int, inputs: Sequence[Array]
+    kernel: VectorKernel, layout: PlaneLayout, plan: Plan, block_dim: int, inputs: Sequence[Array]
 ) -> list[Array]:
     if layout.is_empty:  # there is no tile
-        return run_untiled(layout.kernel, inputs)
-    run = _TiledRun(layout, plan, inputs)
+        return run_untiled(kernel, inputs)
+    run = _TiledRun(kernel, layout, plan, inputs)
     count, length = strips(layout, plan)
     for block in range(block_dim):
         first = block * plan.tiles_per_block
@@ -53,8 +53,10 @@ def run_tiled(
 
 
 class _TiledRun:
-    def __init__(self, layout: PlaneLayout, plan: Plan, inputs: Sequence[Array]) -> None:
-        self.layout, self.kernel, self.plan = layout, layout.kernel, plan
+    def __init__(
+        self, kernel: VectorKernel, layout: PlaneLayout, plan: Plan, inputs: Sequence[Array]
+    ) -> None:
+        self.layout, self.kernel, self.plan = layout, kernel, plan
         self.axis = 0 if layout.reduced == "rows" else 1  # along a strip
         self.outputs = _unwritten(self.kernel)
         self.sources = {

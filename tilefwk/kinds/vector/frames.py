@@ -1,8 +1,7 @@
 """The iteration space that the nodes of a graph share, and how each node's shapes sit in it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from tilefwk.base.errors import InputError
 from tilefwk.kinds.vector.shapes import Inferred, Shape, broadcast
@@ -14,8 +13,7 @@ INPUT = -1
 _SPLIT_FIX = "split the graph into two kernels there"
 
 
-@dataclass(frozen=True)
-class GraphNode:
+class GraphNode(NamedTuple):
     inferred: Inferred
     sources: tuple[Source, ...]
 

@@ -15,7 +15,7 @@ _EVEN_SPLITS = (1, 2, 3, 4, 6, 8)
 
 
 def parameters(layout: PlaneLayout, chip: Chip) -> tuple[Parameter, ...]:
-    use, cores = ub_use(layout), chip.vector_cores
+    use, cores = ub_use(layout.kernel), chip.vector_cores
     rows, cols = max(layout.rows, 1), max(layout.cols, 1)
     aligned = layout.aligned_cols
     line = aligned * chip.gm_align_bytes // BLOCK_BYTES

@@ -6,7 +6,7 @@ All its shapes have the rank of the space, with 1 on the axes that they do not s
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tilefwk.base.dtypes import dtype_bits
 from tilefwk.kinds.record import Tensor
@@ -15,16 +15,14 @@ from tilefwk.kinds.vector.shapes import Shape
 from tilefwk.kinds.vector.table import OPS
 
 
-@dataclass(frozen=True)
-class Window:
+class Window(NamedTuple):
     """How memory maps to the iteration space where that is more than broadcasting."""
 
     form: Literal["slice", "concat", "transpose", "bits"]  # bits: eight elements to a byte
     numbers: Shape = ()  # the offsets, the axis alone, or the permutation
 
 
-@dataclass(frozen=True)
-class Access:
+class Access(NamedTuple):
     """A load or a store. A concat reads several tensors as one."""
 
     tensors: tuple[int, ...]  # positions among the kernel's inputs, or its outputs
@@ -34,11 +32,10 @@ class Access:
 
     @property
     def element_bits(self) -> int:
-        return 1 if self.window == Window("bits") else dtype_bits(self.dtype)
+        return 1 if self.window and self.window.form == "bits" else dtype_bits(self.dtype)
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """`primitive` is a key of PRIMITIVES, or else `load`, `constant` or `position`."""
 
     primitive: str
@@ -70,6 +67,10 @@ class VectorKernel:
     @cached_property
     def loads(self) -> tuple[tuple[int, Access], ...]:
         return tuple((index, step.access) for index, step in enumerate(self.steps) if step.access)
+
+    @cached_property
+    def reductions(self) -> tuple[str, ...]:
+        return tuple(step.primitive for step in self.steps if step.is_reduction)
 
     @cached_property
     def depths(self) -> tuple[int, ...]:

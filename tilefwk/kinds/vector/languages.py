@@ -34,7 +34,7 @@ _SPREAD = "the tuned kernel shares each reduction among cores, which this config
 def for_pypto(layout: PlaneLayout, chip: Chip, tiling: Tiling) -> TileSetting:
     """PyPTO wants a size for each axis of the tensor."""
     _, rows, cols, buffers, _ = tiling
-    space = list(layout.kernel.space) or [1]
+    space = list(layout.space) or [1]
     if len(space) > _MOST_PYPTO_AXES:
         return TileSetting(None, f"PyPTO tiles at most {_MOST_PYPTO_AXES} axes; merge some first")
     tile, details = [1] * len(space), _view(layout, rows)
@@ -115,13 +115,13 @@ def _fits(layout: PlaneLayout, chip: Chip, rows: int, cols: int, buffers: int) -
     element_bytes = buffers * sum(each.element_bytes for each in streams)
     element_bytes += _REDUCTION_BYTES * bool(layout.reduced)
     theirs = rows * round_up(cols, layout.aligned_cols) * element_bytes
-    return bool(max(theirs, ub_use(layout)(rows, cols, buffers)) <= ub_limit(chip))
+    return bool(max(theirs, ub_use(layout.kernel)(rows, cols, buffers)) <= ub_limit(chip))
 
 
 def _view(layout: PlaneLayout, tile_rows: int) -> dict[str, Any]:
     """The line or plane that the tiles cut, and the op's axes that make up the plane's cols."""
     if layout.is_flat and tile_rows == 1:
         return {"view": [layout.cols]}
-    last_axis = list(range(len(layout.kernel.space)))[-1:]
+    last_axis = list(range(len(layout.space)))[-1:]
     col_axes = last_axis if layout.is_flat else list(layout.col_axes)
     return {"view": list(map(int, plane(layout, tile_rows))), "col_axes": col_axes}

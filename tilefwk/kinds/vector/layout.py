@@ -4,7 +4,6 @@ The innermost axis always lies in `cols`. With a reduction, one side holds all t
 the other all the kept ones. Without one, `cols` is the longest tail that is plain in every tensor.
 """
 
-from dataclasses import dataclass
 from functools import lru_cache
 from math import prod
 from typing import Literal, NamedTuple
@@ -13,6 +12,7 @@ from tilefwk.base.arithmetic import ceil_div
 from tilefwk.kinds.record import Tensor
 from tilefwk.kinds.vector.kernel import Access, VectorKernel
 from tilefwk.kinds.vector.shapes import Shape
+from tilefwk.kinds.vector.tracing import Miniature
 
 BLOCK_BYTES = 32  # the UB's unit: every row of a tile starts on one
 
@@ -30,17 +30,17 @@ BY_COL = Extent(False, True)
 SCALAR = Extent(False, False)
 
 
-@dataclass(frozen=True)
-class Stream:
-    """A load or a store as the memory system sees it."""
+class Stream(NamedTuple):
+    """A load or a store as the memory system sees it. Its shapes are in miniature."""
 
     name: str
     dtype: str
     element_bits: int
     extent: Extent
-    size_bytes: int
-    run: int  # neighbouring elements of a row that are neighbours in memory too
-    pitch: int | None  # elements from one run to the next; None if there is no gap
+    shape: Shape
+    run_shape: Shape  # what is contiguous in a row, in `run_parts` pieces
+    run_parts: int
+    pitch_shape: Shape | None  # from one run to the next; None if there is no gap
     transposed: bool  # its runs lie along the rows
     passes: int  # how often it is moved where the reduced axis takes several tiles
     sources: int  # the tensors that a tile of whole rows comes from, in a piece each; else 0
@@ -50,16 +50,21 @@ class Stream:
         return self.element_bits / 8
 
 
-@dataclass(frozen=True, eq=False)
-class PlaneLayout:
-    kernel: VectorKernel
+class PlaneLayout(NamedTuple):
+    """Only the last four fields differ between ops that have the same miniature."""
+
+    kernel: VectorKernel  # in miniature
     row_axes: Shape
     col_axes: Shape
-    rows: int
-    cols: int
     reduced: Literal["rows", "cols"] | None
     loads: tuple[Stream, ...]
     stores: tuple[Stream, ...]
+    aligned_cols: int  # the elements that fill one UB block in every tensor
+    is_row_wise: bool  # whether a reduction's result is needed along the reduced axis again
+    sizes: Shape = ()  # what those of the miniature stand for
+    space: Shape = ()
+    rows: int = 0
+    cols: int = 0
 
     @property
     def is_empty(self) -> bool:
@@ -71,27 +76,33 @@ class PlaneLayout:
         return self.rows == 1 and self.reduced is None
 
     @property
-    def is_row_wise(self) -> bool:
-        """Whether a reduction's result is needed along the reduced axis again."""
-        return len(self.kernel.passes) > 1
-
-    @property
     def may_spread(self) -> bool:
         return self.reduced is not None and not self.is_row_wise
-
-    @property
-    def aligned_cols(self) -> int:
-        """The elements that fill one UB block in every tensor."""
-        streams = (*self.loads, *self.stores)
-        widths = [each.element_bits for each in streams if each.extent == FULL]
-        return 8 * BLOCK_BYTES // min(widths, default=32)
 
     def extent(self, shape: Shape) -> Extent:
         return _extent(shape, self.kernel.space, self.row_axes, self.col_axes)
 
+    def size_bytes(self, stream: Stream) -> int:
+        return ceil_div(_product(self.sizes, stream.shape) * stream.element_bits, 8)
+
+    def run(self, stream: Stream) -> int:
+        """Count the neighbouring elements of a row that are neighbours in memory too."""
+        return _product(self.sizes, stream.run_shape) // stream.run_parts or 1
+
+    def pitch(self, stream: Stream) -> int | None:
+        """Count the elements from one run to the next; None if there is no gap."""
+        return None if stream.pitch_shape is None else _product(self.sizes, stream.pitch_shape)
+
+
+def lay_out(miniature: Miniature) -> PlaneLayout:
+    shared, space = shared_layout(miniature.kernel), miniature.space
+    rows, cols = _product(space, shared.row_axes), _product(space, shared.col_axes)
+    return shared._replace(sizes=miniature.sizes, space=space, rows=rows, cols=cols)
+
 
 @lru_cache(maxsize=4096)
-def lay_out(kernel: VectorKernel) -> PlaneLayout:
+def shared_layout(kernel: VectorKernel) -> PlaneLayout:
+    """Lay a miniature out, and leave the fields that need real sizes empty."""
     space, axes = kernel.space, range(len(kernel.space))
     reduced: Literal["rows", "cols"] | None = None
     if kernel.reduced_axes:
@@ -108,38 +119,41 @@ def lay_out(kernel: VectorKernel) -> PlaneLayout:
         start = _contiguous_from(access, tensors)
         start_of_run = max([start, *(axis + 1 for axis in row_axes if space[axis] != 1)])
         # A value that is broadcast along part of a row is stretched in UB, not moved in pieces.
-        run = prod((access.shape if access.window else space)[start_of_run:])
-        pitch = None
-        if access.window and start:
-            run //= len(access.tensors)
-            pitch = prod(tensors[access.tensors[0]].shape[start - len(space) :])
+        run_shape = (access.shape if access.window else space)[start_of_run:]
+        has_gaps = access.window and start
         transposed = bool(access.window and start == len(space) > 0)
+        whole = tensors[access.tensors[0]].shape
         return Stream(
             f"{name} {access.tensors[0]}",
             access.dtype,
             access.element_bits,
             _extent(access.shape, space, row_axes, col_axes),
-            ceil_div(prod(access.shape) * access.element_bits, 8),
-            max(run, 1),
-            None if transposed else pitch,
+            access.shape,
+            run_shape,
+            len(access.tensors) if has_gaps else 1,
+            whole[start - len(space) :] if has_gaps and not transposed else None,
             transposed,
             passes,
             len(access.tensors) * (not start or len(access.tensors) > 1),
         )
 
-    return PlaneLayout(
-        kernel,
-        row_axes,
-        col_axes,
-        prod(space[axis] for axis in row_axes),
-        prod(space[axis] for axis in col_axes),
-        reduced,
-        tuple(
-            stream("input", each, kernel.inputs, kernel.passes_through(i))
-            for i, each in kernel.loads
-        ),
-        tuple(stream("output", each, kernel.outputs, 1) for _, each in kernel.stores),
+    loads = tuple(
+        stream("input", each, kernel.inputs, kernel.passes_through(i)) for i, each in kernel.loads
     )
+    stores = tuple(stream("output", each, kernel.outputs, 1) for _, each in kernel.stores)
+    widths = [each.element_bits for each in (*loads, *stores) if each.extent == FULL]
+    aligned_cols = 8 * BLOCK_BYTES // min(widths, default=32)
+    is_row_wise = len(kernel.passes) > 1
+    return PlaneLayout(
+        kernel, row_axes, col_axes, reduced, loads, stores, aligned_cols, is_row_wise
+    )
+
+
+def _product(sizes: Shape, places: Shape) -> int:
+    product = 1
+    for place in places:
+        product *= sizes[place]
+    return product
 
 
 def _extent(shape: Shape, space: Shape, row_axes: Shape, col_axes: Shape) -> Extent:

@@ -29,7 +29,7 @@ class Plan(NamedTuple):
 def plane(layout: PlaneLayout, tile_rows: Numbers) -> tuple[Numbers, Numbers]:
     """Rows and cols, at least 1. A flat kernel has rows only where its tiles have several."""
     rows, cols = max(layout.rows, 1), max(layout.cols, 1)
-    last = max(prod(layout.kernel.space[-1:]), 1)
+    last = max(prod(layout.space[-1:]), 1)
     if not layout.is_flat or last >= cols:
         return rows, cols
     has_rows = tile_rows > 1
@@ -56,7 +56,7 @@ def deal(
     per_block = ceil_div(count * length, block_dim)
     if layout.reduced:
         per_block = where(spread, per_block, ceil_div(count, block_dim) * length)
-    return plan._replace(tiles_per_block=per_block)
+    return Plan(plan.rows, plan.cols, per_block, tile_rows, tile_cols, buffers, spread)
 
 
 def partial_bytes(layout: PlaneLayout, plan: Plan, blocks: Numbers) -> Numbers:
@@ -66,7 +66,7 @@ def partial_bytes(layout: PlaneLayout, plan: Plan, blocks: Numbers) -> Numbers:
     kept, reduced = plan.tile_rows, plan.cols
     if layout.reduced == "rows":
         kept, reduced = plan.tile_cols, plan.rows
-    reductions = [step.primitive for step in layout.kernel.steps if step.is_reduction]
+    reductions = layout.kernel.reductions
     across = reductions.count("sum_across")
     shared = plan.spread * (strips(layout, plan)[0] + blocks - 1) * kept
     return 4 * (blocks > 1) * (shared * (len(reductions) - across) + blocks * reduced * across)

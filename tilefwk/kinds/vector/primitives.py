@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 
-@dataclass(frozen=True)
-class Primitive:
+class Primitive(NamedTuple):
     """Costs are for fp32: A2 cycles per element, and 950 issue slots per register.
 
     They follow ATT's calibration tables; library routines that those leave out are estimates.

@@ -230,7 +230,7 @@ def _first_output(kernel: ProfiledKernel) -> Slot:
 
 def _check_outputs(op: VectorOp, kernel: ProfiledKernel) -> None:
     """Every recorded output must be one that the formula gives. Versions differ in their order."""
-    sizes = [tensor.elements for tensor in op.kernel().outputs]
+    sizes = [tensor.elements for tensor in op.miniature().outputs]
     for index, slot in enumerate(kernel.outputs):
         is_unused = index and slot.elements <= 1  # written as empty, or as [1]
         if not is_unused and prod(slot.shape) not in (sizes if index else sizes[:1]):

@@ -1,8 +1,9 @@
 """The record of a vector op: one op of the table, or a small fused graph of them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from functools import cache
 from math import prod
+from operator import attrgetter
 from typing import Annotated, Any, ClassVar
 
 from pydantic import (
@@ -30,12 +31,12 @@ from tilefwk.kinds.record import (
     without_defaults,
 )
 from tilefwk.kinds.vector import att
-from tilefwk.kinds.vector.frames import INPUT, GraphNode, Source
+from tilefwk.kinds.vector.frames import INPUT, Frames, GraphNode, Source
 from tilefwk.kinds.vector.kernel import VectorKernel
 from tilefwk.kinds.vector.names import op_name
 from tilefwk.kinds.vector.shapes import Call, Inferred, infer
 from tilefwk.kinds.vector.table import FUSED
-from tilefwk.kinds.vector.tracing import trace
+from tilefwk.kinds.vector.tracing import Miniature, trace, trace_miniature
 
 
 def _listed(value: object) -> object:
@@ -44,7 +45,7 @@ def _listed(value: object) -> object:
 
 Sizes = Annotated[tuple[Size, ...], Field(max_length=MAX_RANK)]
 Axes = Annotated[tuple[StrictInt, ...], Field(max_length=MAX_RANK)]
-_CALL_FIELDS = tuple(field.name for field in fields(Call))
+_call_values = attrgetter(*Call._fields)
 
 
 class Attributes(BaseModel):
@@ -62,7 +63,7 @@ class Attributes(BaseModel):
     groups: PositiveSize | None = None
 
     def call(self) -> Call:
-        return Call(*(getattr(self, name) for name in _CALL_FIELDS))
+        return Call._make(_call_values(self))
 
 
 class Node(Attributes):
@@ -99,31 +100,32 @@ class VectorOp(Op, Attributes):
             problem = f"{len(self.dtype)} dtypes for {len(self.inputs)} inputs"
             raise InputError(problem, "give one for all, or one for each", "dtype")
         settled.update(self._fused_fields() if self.op == FUSED else self._single_fields())
-        if prod(max(size, 1) for size in self.kernel().space) > MAX_ELEMENTS:
-            raise InputError("the nodes span too much", f"keep to {MAX_ELEMENTS} elements", "nodes")
         return self
 
     def _single_fields(self) -> dict[str, Any]:
         if self.nodes or self.outputs:
             fix = f"remove it, or use op: {FUSED}"
             raise InputError("only a fused op has this", fix, "nodes" if self.nodes else "outputs")
-        settled = vars(infer(self.call(), self.tensors()).call).copy()
+        call = infer(self.call(), self.tensors()).call
+        settled = call._asdict()
         if not self.inputs:  # a fill: the dtype given is the output's
             settled["out_dtype"] = self.out_dtype or self.dtype[0]
-        lowers = self.call().definition.lowers
-        return settled | {"autofuse": lowers if self.autofuse is None else self.autofuse}
+        settled["autofuse"] = call.definition.lowers if self.autofuse is None else self.autofuse
+        return settled
 
     def _fused_fields(self) -> dict[str, Any]:
         """Nodes are renamed by position, so that names do not reach the hash."""
-        for name in _CALL_FIELDS[1:]:
+        for name in Call._fields[1:]:
             if getattr(self, name) not in (None, False):
                 raise InputError(f"a fused op has no {name}", "give it to a node", name)
         graph, outputs = self._graph()
+        if prod(filter(None, Frames(graph).space)) > MAX_ELEMENTS:
+            raise InputError("the nodes span too much", f"keep to {MAX_ELEMENTS} elements", "nodes")
         nodes = tuple(
             Node.model_construct(
                 name=f"n{index}",
                 inputs=tuple(map(_reference, node.sources)),
-                **vars(node.inferred.call),
+                **node.inferred.call._asdict(),
             )
             for index, node in enumerate(graph)
         )
@@ -137,8 +139,8 @@ class VectorOp(Op, Attributes):
         tensors = self.tensors()
         if self.op != FUSED:
             only = infer(self.call(), tensors)
-            node = GraphNode(only, tuple((INPUT, index) for index in range(len(tensors))))
-            return (node,), tuple((0, index) for index in range(len(only.outputs)))
+            node = GraphNode(only, _all_of(INPUT, len(tensors)))
+            return (node,), _all_of(0, len(only.outputs))
         if not self.outputs:
             raise InputError("a fused op needs outputs", "list the names of nodes", "outputs")
         known: dict[int | str, tuple[Source, Tensor]] = {
@@ -150,7 +152,8 @@ class VectorOp(Op, Attributes):
                 if each.name in known:
                     raise InputError(f"two nodes are named {each.name[:60]!r}", "rename one")
                 found = [_look_up(known, reference, "inputs") for reference in each.inputs]
-                inferred = None if each.op == FUSED else infer(each.call(), [t for _, t in found])
+                operands = tuple(tensor for _, tensor in found)
+                inferred = None if each.op == FUSED else infer(each.call(), operands)
                 if inferred is None or not inferred.fusible:
                     raise InputError(f"{each.op} cannot be fused", "make it an op of its own")
             graph.append(GraphNode(inferred, tuple(source for source, _ in found)))
@@ -165,6 +168,9 @@ class VectorOp(Op, Attributes):
     def kernel(self) -> VectorKernel:
         return trace(self.tensors(), *self._graph())
 
+    def miniature(self) -> Miniature:
+        return trace_miniature(self.tensors(), *self._graph())
+
     def summary(self) -> str:
         name = "+".join(node.op for node in self.nodes[:4]) or self.op
         more = f"+{len(self.nodes) - 4} more" if len(self.nodes) > 4 else ""
@@ -178,13 +184,10 @@ class VectorOp(Op, Attributes):
         }
 
     def sizes(self) -> tuple[float, ...]:
-        kernel = self.kernel()
-        inner = (
-            prod(kernel.space[axis] for axis in kernel.reduced_axes)
-            if kernel.reduced_axes
-            else prod(kernel.space[-1:])
-        )
-        return max(prod(kernel.space) / max(inner, 1), 1), max(inner, 1)
+        miniature = self.miniature()
+        space, axes = miniature.space, miniature.kernel.reduced_axes
+        inner = prod([space[axis] for axis in axes] or space[-1:])
+        return max(prod(space) / max(inner, 1), 1), max(inner, 1)
 
     def key_fields(self) -> dict[str, Any]:
         given = super().key_fields()
@@ -207,7 +210,12 @@ def infer_op(attributes: Mapping[str, Any], inputs: Sequence[Tensor]) -> Inferre
         raise input_error(error, Attributes) from None
     if parsed.op == FUSED:
         raise InputError("a fused op cannot be a node", "list its nodes instead", "op")
-    return infer(parsed.call(), inputs)
+    return infer(parsed.call(), tuple(inputs))
+
+
+@cache
+def _all_of(node: int, count: int) -> tuple[Source, ...]:
+    return tuple((node, which) for which in range(count))
 
 
 def _reference(source: Source) -> int | str:

@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import zip_longest
 from math import gcd, prod
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from tilefwk.base.dtypes import dtype_bits, is_float
 from tilefwk.base.errors import InputError
@@ -36,8 +35,7 @@ FUSIBLE_FORMS = ("map", "expand", *REDUCING_FORMS)
 _USUAL_GROUPS = 32
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     op: str
     axis: Shape | None = None
     keep_dims: bool = False
@@ -68,8 +66,7 @@ class Call:
         return (self.axis or ()) if self.definition.form in REDUCING_FORMS or gives_scales else ()
 
 
-@dataclass(frozen=True)
-class Inferred:
+class Inferred(NamedTuple):
     call: Call  # with defaults filled in, and axes counted from the front
     outputs: tuple[Tensor, ...]
     space: Shape  # what the op loops over
@@ -84,23 +81,20 @@ class Inferred:
         return self.call.reduced_axes
 
 
-def infer(call: Call, inputs: Sequence[Tensor]) -> Inferred:
-    return _infer(call, tuple(inputs))
-
-
 @lru_cache(maxsize=4096)
-def _infer(call: Call, inputs: tuple[Tensor, ...]) -> Inferred:
+def infer(call: Call, inputs: tuple[Tensor, ...]) -> Inferred:
     _check_usage(call, len(inputs))
     shapes = [tensor.shape for tensor in inputs]
     form = call.definition.form
     call, space = _SPACES.get(form, _computed)(call, shapes)
     for shape in (*shapes, space):
-        if prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
+        if prod(filter(None, shape)) > MAX_ELEMENTS:
             problem = f"shape {list(shape)} is too large"
             raise InputError(problem, f"keep to {MAX_ELEMENTS} elements", "inputs")
     results = call.results
     dtypes = [_result_dtype(call, result, inputs) for result in results]
-    call = replace(call, out_dtype=call.out_dtype or dtypes[0])
+    if call.out_dtype is None:
+        call = call._replace(out_dtype=dtypes[0])
     dtypes[0] = call.out_dtype or dtypes[0]
     sizes = [_result_shape(call, result, space) for result in results]
     if form == "channels":
@@ -109,6 +103,8 @@ def _infer(call: Call, inputs: tuple[Tensor, ...]) -> Inferred:
 
 
 def broadcast(shapes: Sequence[Shape]) -> Shape:
+    if len(set(shapes)) == 1:
+        return shapes[0]
     sizes = []
     for column in zip_longest(*map(reversed, shapes), fillvalue=1):
         if len(stretched := set(column) - {1}) > 1:
@@ -121,15 +117,18 @@ def broadcast(shapes: Sequence[Shape]) -> Shape:
 
 def promoted(dtypes: Sequence[str]) -> str:
     """The type that holds them all: floats before integers before bool, then the widest."""
+    if len(set(dtypes)) == 1:
+        return dtypes[0]
     if {"fp16", "bf16"} <= set(dtypes):
         dtypes = [*dtypes, "fp32"]
     return max(dtypes, key=lambda dtype: (is_float(dtype), dtype != "bool", dtype_bits(dtype)))
 
 
 def resized(shape: Shape, axes: Sequence[int], size: int) -> Shape:
-    return tuple(size if axis in axes else each for axis, each in enumerate(shape))
+    return tuple([size if axis in axes else each for axis, each in enumerate(shape)])
 
 
+@lru_cache(maxsize=1024)
 def _check_usage(call: Call, count: int) -> None:
     definition = call.definition
     names = list(definition.parameters)
@@ -167,7 +166,7 @@ def _computed(call: Call, shapes: Sequence[Shape]) -> tuple[Call, Shape]:
     if form == "map":
         return call, space
     default = tuple(range(len(space))) if form == "reduce" else (-1,)
-    return replace(call, axis=tuple(sorted(_axes(call.axis or default, len(space))))), space
+    return call._replace(axis=tuple(sorted(_axes(call.axis or default, len(space))))), space
 
 
 def _norm(call: Call, shapes: Sequence[Shape]) -> tuple[Call, Shape]:
@@ -185,7 +184,7 @@ def _norm(call: Call, shapes: Sequence[Shape]) -> tuple[Call, Shape]:
     if prod(gamma) != prod(space[given[0] :]):
         problem = f"gamma {list(gamma)} does not match the axes from {given[0]} of {list(space)}"
         raise InputError(problem, "give gamma the shape of the normalised axes", "inputs")
-    return replace(call, axis=axes), space
+    return call._replace(axis=axes), space
 
 
 def _channels(call: Call, shapes: Sequence[Shape]) -> tuple[Call, Shape]:
@@ -200,7 +199,7 @@ def _channels(call: Call, shapes: Sequence[Shape]) -> tuple[Call, Shape]:
     groups = call.groups or gcd(x[1], _USUAL_GROUPS)
     if x[1] % groups:
         raise InputError(f"{x[1]} channels do not make {groups} groups", "give a divisor", "groups")
-    return replace(call, groups=groups), (x[0], groups, x[1] // groups, prod(x[2:]))
+    return call._replace(groups=groups), (x[0], groups, x[1] // groups, prod(x[2:]))
 
 
 def _halves(call: Call, shapes: Sequence[Shape]) -> tuple[Call, Shape]:
@@ -220,7 +219,7 @@ def _halves(call: Call, shapes: Sequence[Shape]) -> tuple[Call, Shape]:
     if halves - {(space := broadcast(parts))[axis]}:
         fix = "give the halved inputs one size there, and the others half of it, or 1"
         raise InputError(f"the inputs of {call.op} disagree on axis {axis}", fix, "inputs")
-    return replace(call, axis=(axis,)), space
+    return call._replace(axis=(axis,)), space
 
 
 def _dropout(call: Call, shapes: Sequence[Shape]) -> tuple[Call, Shape]:
@@ -255,7 +254,7 @@ def _slice(call: Call, shapes: Sequence[Shape]) -> tuple[Call, Shape]:
     ):
         problem = f"{list(shape)} at {list(offsets)} does not lie inside {list(whole)}"
         raise InputError(problem, "give a size and an offset that fit each axis", "shape")
-    return replace(call, offsets=offsets), shape
+    return call._replace(offsets=offsets), shape
 
 
 def _concat(call: Call, shapes: Sequence[Shape]) -> tuple[Call, Shape]:
@@ -264,7 +263,7 @@ def _concat(call: Call, shapes: Sequence[Shape]) -> tuple[Call, Shape]:
         fix = "make the other axes equal, or name another axis"
         raise InputError(f"the shapes differ outside axis {axis}", fix, "inputs")
     length = sum(shape[axis] for shape in shapes)
-    return replace(call, axis=(axis,)), resized(shapes[0], [axis], length)
+    return call._replace(axis=(axis,)), resized(shapes[0], [axis], length)
 
 
 def _split(call: Call, shapes: Sequence[Shape]) -> tuple[Call, Shape]:
@@ -274,7 +273,7 @@ def _split(call: Call, shapes: Sequence[Shape]) -> tuple[Call, Shape]:
         problem = f"axis {axis} of {list(whole)} cannot be split into {groups} equal pieces"
         fix = f"give a divisor up to {MAX_VECTOR_INPUTS}, or a Slice for each piece"
         raise InputError(problem, fix, "groups")
-    return replace(call, axis=(axis,), groups=groups), resized(whole, [axis], whole[axis] // groups)
+    return call._replace(axis=(axis,), groups=groups), resized(whole, [axis], whole[axis] // groups)
 
 
 def _transpose(call: Call, shapes: Sequence[Shape]) -> tuple[Call, Shape]:
@@ -282,7 +281,7 @@ def _transpose(call: Call, shapes: Sequence[Shape]) -> tuple[Call, Shape]:
     perm = _axes(call.perm or tuple(reversed(range(rank))), rank, "perm")
     if len(perm) != rank:
         raise InputError("an axis is left out", f"list all {rank}", "perm")
-    return replace(call, perm=perm), tuple(shapes[0][axis] for axis in perm)
+    return call._replace(perm=perm), tuple(shapes[0][axis] for axis in perm)
 
 
 _SPACES = {

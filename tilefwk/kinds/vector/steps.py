@@ -1,7 +1,6 @@
 """Builds a kernel's steps: shares equal ones, folds constants and inserts casts."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from math import prod
 
 from tilefwk.base.dtypes import dtype_bits, is_float
@@ -97,11 +96,11 @@ class StepBuilder:
             return tuple(self.steps), list(values)
         new = {old: index for index, old in enumerate(sorted(needed))}
         kept = (self.steps[old] for old in new)
-        steps = tuple(replace(each, operands=tuple(new[i] for i in each.operands)) for each in kept)
+        steps = tuple(each._replace(operands=tuple(new[i] for i in each.operands)) for each in kept)
         return steps, [new[each] for each in values]
 
     def _add(self, step: Step) -> int:
-        if step not in self._indices:
-            self._indices[step] = len(self.steps)
+        index = self._indices.setdefault(step, len(self.steps))
+        if index == len(self.steps):
             self.steps.append(step)
-        return self._indices[step]
+        return index

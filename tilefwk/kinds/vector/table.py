@@ -10,7 +10,7 @@ tiling, so the formulas fix them.
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 Form: TypeAlias = Literal[
     "map",
@@ -29,8 +29,7 @@ Form: TypeAlias = Literal[
 """How an op's shapes and attributes relate."""
 
 
-@dataclass(frozen=True)
-class Result:
+class Result(NamedTuple):
     name: str
     dtype: str = ""  # empty: the promoted type of the inputs
     extent: str = "full"

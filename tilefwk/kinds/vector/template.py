@@ -23,6 +23,7 @@ from tilefwk.kinds.vector.baseline import (
     stock_tiling,
     ub_limit,
     vendor_problem,
+    vendor_solves,
 )
 from tilefwk.kinds.vector.buffers import ub_use
 from tilefwk.kinds.vector.layout import PlaneLayout, lay_out
@@ -57,8 +58,9 @@ class VectorTemplate(
 ):
     def __init__(self, op: VectorOp, target: Target, constants: Constants) -> None:
         super().__init__(op, target, constants)
-        self.layout = lay_out(op.kernel())
-        self.ub_use = ub_use(self.layout)
+        self._miniature = op.miniature()
+        self.layout = lay_out(self._miniature)
+        self.ub_use = ub_use(self.layout.kernel)
         if (needed := self.ub_use(1, 1, 1)) > ub_limit(self.chip):
             problem = f"one element needs {needed:,} bytes of UB, of {ub_limit(self.chip):,}"
             raise InputError(problem, "split the op into smaller ones")
@@ -67,11 +69,12 @@ class VectorTemplate(
 
     @cached_property
     def _problem(self) -> att.SolverProblem | None:
-        return vendor_problem(self.layout, self.chip)
+        return vendor_problem(self.layout) if vendor_solves(self.layout, self.chip) else None
 
     @property
     def baseline(self) -> Baseline:
-        return "vendor" if self.op.autofuse and self._problem else "stand-in"
+        is_solved = self.op.autofuse and vendor_solves(self.layout, self.chip)
+        return "vendor" if is_solved else "stand-in"
 
     @property
     def apply(self) -> Apply:
@@ -156,9 +159,10 @@ class VectorTemplate(
             clamp(buffers, 1, 2),
         )
         message = "needs {used:,} bytes of the {limit:,} that the reserve leaves"
-        if len(candidates) == 1:
+        used, limit = self.ub_use(*sizes), ub_limit(self.chip)
+        if len(candidates) == 1 and used > limit:
             message += f": {self.ub_use.itemised(*sizes)}"
-        yield Check("ub", self.ub_use(*sizes), ub_limit(self.chip), message, is_buffer=True)
+        yield Check("ub", used, limit, message, is_buffer=True)
         if self._forced_cases:
             admitted = (
                 case.admits(tile_rows, tile_cols) & (spread == case.spreads)
@@ -206,11 +210,11 @@ class VectorTemplate(
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
-        return self.layout.kernel.inputs
+        return self._miniature.inputs
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
-        return self.layout.kernel.outputs
+        return self._miniature.outputs
 
     def tiling_data(self, tiling: Tiling) -> bytes:
         return STRUCT.pack(*deal(self.layout, *tiling))
@@ -237,11 +241,12 @@ class VectorTemplate(
         count, length = strips(self.layout, plan)
         dealt = launch.block_dim * plan.tiles_per_block
         cuts_strips = self.layout.reduced and not plan.spread and plan.tiles_per_block % length
+        workspace_bytes = partial_bytes(self.layout, plan, tiling[0])
         found = {
             f"the blocks take {dealt} of {count * length} tiles": dealt < count * length,
             "a block is given more tiles than there are": plan.tiles_per_block > count * length,
             "blocks share a reduction that nothing merges": cuts_strips,
-            "the workspace is too small": launch.workspace_bytes < self.workspace_bytes(tiling),
+            "the workspace is too small": launch.workspace_bytes < workspace_bytes,
             "the tiling key is another variant's": launch.tiling_key != self.tiling_key(tiling),
         }
         return [fault for fault, present in found.items() if present]
@@ -298,10 +303,11 @@ class VectorTemplate(
         return [sample(tensor, random) for tensor in self.inputs]
 
     def run_untiled(self, inputs: Sequence[Array]) -> list[Array]:
-        return execution.run_untiled(self.layout.kernel, inputs)
+        return execution.run_untiled(self.op.kernel(), inputs)
 
     def run_tiled(self, launch: LaunchRecord, inputs: Sequence[Array]) -> list[Array]:
-        return execution.run_tiled(self.layout, _decode(launch), launch.block_dim, inputs)
+        kernel, plan = self.op.kernel(), _decode(launch)
+        return execution.run_tiled(kernel, self.layout, plan, launch.block_dim, inputs)
 
 
 @lru_cache(maxsize=4096)  # a fit times the same tilings under many sets of constants

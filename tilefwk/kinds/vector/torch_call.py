@@ -5,7 +5,6 @@ an attribute in capitals, or a JSON value; `name=` before it makes it a keyword.
 """
 
 import json
-from dataclasses import replace
 from typing import Any
 
 from tilefwk.base.errors import InputError
@@ -104,7 +103,7 @@ def _require_one_kernel(op: VectorOp, words: list[str]) -> None:
         raise InputError(f"torch's {op.op} takes no tensor for {unpassed[0]}")
     if not {*op.dtype, op.out_dtype} <= _DTYPES or any(0 in shape for shape in op.inputs):
         raise InputError("the harness cannot make tensors of these types or sizes")
-    plain = replace(op.call(), out_dtype=None)
+    plain = op.call()._replace(out_dtype=None)
     is_cast = op.op != "Cast" and infer(plain, op.tensors()).call.out_dtype != op.out_dtype
     dtypes = {*op.dtype} if "*x" in given else {given[name] for name in given if name != "mask"}
     if is_cast or len(dtypes) > 1:

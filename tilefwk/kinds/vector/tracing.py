@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilefwk.base.dtypes import is_float
 from tilefwk.kinds.record import Tensor
@@ -16,6 +16,44 @@ _OPERATORS: dict[type, str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow"},
     **{ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"},
 }
+
+
+class Miniature(NamedTuple):
+    """An op's kernel with each size replaced by its place in `sizes`, which start with 0 and 1.
+
+    The steps depend only on which sizes are 0, 1 or equal. Ops that differ in nothing else thus
+    share one such kernel, and all that follows from it. It is for costing, and is never run.
+    """
+
+    kernel: VectorKernel
+    sizes: Shape
+    inputs: tuple[Tensor, ...]  # at their real sizes, as are the next two
+    outputs: tuple[Tensor, ...]
+    space: Shape
+
+
+@lru_cache(maxsize=4096)
+def trace_miniature(
+    inputs: tuple[Tensor, ...], nodes: tuple[GraphNode, ...], outputs: tuple[Source, ...]
+) -> Miniature:
+    places = {0: 0, 1: 1}
+
+    def small(shape: Shape) -> Shape:
+        return tuple([places.setdefault(size, len(places)) for size in shape])
+
+    def small_tensors(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        return tuple([Tensor(small(each.shape), each.dtype) for each in tensors])
+
+    small_nodes = []
+    for (call, results, space), sources in nodes:
+        if call.shape is not None:  # it repeats the space, and offsets change no cost
+            call = call._replace(shape=None, offsets=None)
+        small_nodes.append(GraphNode(Inferred(call, small_tensors(results), small(space)), sources))
+    kernel = trace(small_tensors(inputs), tuple(small_nodes), outputs)
+    sizes = tuple(places)
+    real_outputs = tuple([nodes[node].inferred.outputs[which] for node, which in outputs])
+    space = tuple([sizes[place] for place in kernel.space])
+    return Miniature(kernel, sizes, inputs, real_outputs, space)
 
 
 @lru_cache(maxsize=4096)
@@ -151,7 +189,7 @@ class _Tracer:
         access, axes = self.builder.steps[whole].access, inferred.call.axis or ()
         if access is None or access.shape[axes[0]] == 1:  # an omitted input, or a scalar
             return whole
-        shape = resized(access.shape, axes, access.shape[axes[0]] // 2)
+        shape = resized(access.shape, axes, inferred.space[axes[0]])
         return self._load(access.tensors, shape, _piece(inferred, side))
 
 

@@ -1,5 +1,6 @@
 """What a plan asks of its busiest core and of memory, in counts that no constant changes."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import lru_cache
@@ -11,6 +12,7 @@ from tilefwk.base.arithmetic import Numbers, ceil_div, maximum, minimum, where
 from tilefwk.base.dtypes import dtype_bits
 from tilefwk.base.hardware.chip import ARCH_A2, Chip
 from tilefwk.kinds.vector.constants import FACTOR_OF
+from tilefwk.kinds.vector.kernel import VectorKernel
 from tilefwk.kinds.vector.layout import (
     BLOCK_BYTES,
     BY_COL,
@@ -20,6 +22,7 @@ from tilefwk.kinds.vector.layout import (
     Extent,
     PlaneLayout,
     Stream,
+    shared_layout,
 )
 from tilefwk.kinds.vector.plan import Plan, partial_bytes, strips
 from tilefwk.kinds.vector.primitives import PRIMITIVES
@@ -27,7 +30,7 @@ from tilefwk.kinds.vector.primitives import PRIMITIVES
 _FP32_PER_REGISTER = 64
 
 
-@dataclass
+@dataclass(slots=True)
 class Transfers:
     """The loads, or the stores, of one tile; the last four fields are for the whole kernel."""
 
@@ -41,7 +44,7 @@ class Transfers:
     straddling_bytes: Numbers = 0.0
 
 
-@dataclass
+@dataclass(slots=True)
 class Arithmetic:
     """The vector work of one tile."""
 
@@ -53,8 +56,7 @@ class Arithmetic:
     broadcast_rows: Numbers = 0.0
 
 
-@dataclass(frozen=True)
-class Work:
+class Work(NamedTuple):
     """Tiles are the busiest core's, at their mean size."""
 
     blocks: Numbers  # launched
@@ -96,8 +98,8 @@ def count_work(
         tiles,
         1 + repeats * (len(layout.kernel.passes) - 1),
         plan.buffers,
-        _transfers(layout.loads, chip, plan, tile, tile_count, repeats, repacks),
-        _transfers(layout.stores, chip, plan, tile, tile_count, repeats, repacks),
+        _transfers(layout, layout.loads, chip, plan, tile, tile_count, repeats, repacks),
+        _transfers(layout, layout.stores, chip, plan, tile, tile_count, repeats, repacks),
         _arithmetic(layout, chip, tile, repeats),
         partial_bytes(layout, plan, busy),
     )
@@ -126,6 +128,7 @@ def _mean_tile(layout: PlaneLayout, plan: Plan, per_block: Numbers, length: Numb
 
 
 def _transfers(
+    layout: PlaneLayout,
     streams: tuple[Stream, ...],
     chip: Chip,
     plan: Plan,
@@ -140,49 +143,58 @@ def _transfers(
         elements = (tile.rows if stream.extent.rows else 1) * (
             tile.cols if stream.extent.cols else 1
         )
+        whole_bytes = layout.size_bytes(stream)
         size_bytes = times * elements * stream.element_bytes
         total.size_bytes += size_bytes
-        total.first_bytes += stream.size_bytes
-        total.repeated_bytes += maximum(size_bytes * tile_count - stream.size_bytes, 0)
+        total.first_bytes += whole_bytes
+        total.repeated_bytes += maximum(size_bytes * tile_count - whole_bytes, 0)
         if stream.extent != FULL:
             total.segments += times
             continue
-        form = stream.element_bits, stream.run, stream.pitch, stream.transposed
+        form = stream.element_bits, layout.run(stream), layout.pitch(stream), stream.transposed
         if form not in tile.pieces:
-            tile.pieces[form] = _pieces(stream, chip, plan, tile)
+            tile.pieces[form] = _pieces(*form, chip, plan, tile)
         segments, unaligned, burst_bytes, straddles = tile.pieces[form]
         if repacks and stream.sources:
             packed = (plan.tile_cols >= plan.cols) & (plan.tile_rows > 1) & (unaligned != 0)
-            is_stretched = stream.size_bytes < plan.rows * plan.cols * stream.element_bytes
+            is_stretched = whole_bytes < plan.rows * plan.cols * stream.element_bytes
             total.repacked_rows += packed * segments * (is_stretched | (stream.sources > 1))
             segments = where(packed, stream.sources, segments)
             burst_bytes = where(packed, size_bytes / stream.sources, burst_bytes)
         total.segments += times * segments
         total.unaligned_segments += times * segments * unaligned
-        total.bursts += stream.size_bytes / burst_bytes
+        total.bursts += whole_bytes / burst_bytes
         # A piece that starts inside a line costs up to one line more. The vendor's copy sample
         # puts a figure on that for pieces of four lines.
         shorter = minimum(4 * chip.gm_align_bytes / burst_bytes, 1)
-        total.straddling_bytes += stream.size_bytes * straddles * shorter
+        total.straddling_bytes += whole_bytes * straddles * shorter
     return total
 
 
-def _pieces(stream: Stream, chip: Chip, plan: Plan, tile: _Tile) -> tuple[Numbers, ...]:
+def _pieces(
+    bits: int,
+    run: Numbers,
+    pitch: int | None,
+    transposed: bool,
+    chip: Chip,
+    plan: Plan,
+    tile: _Tile,
+) -> tuple[Numbers, ...]:
     """The DMA segments of a tile, if they are unaligned, and the same for pieces of memory."""
-    bits = stream.element_bits
-    if stream.transposed:
+    element_bytes = bits / 8
+    if transposed:
         unaligned = plan.tile_rows * bits % (8 * BLOCK_BYTES) != 0
-        return tile.cols, unaligned, tile.rows * stream.element_bytes, unaligned
-    run = minimum(stream.run, plan.cols)
+        return tile.cols, unaligned, tile.rows * element_bytes, unaligned
+    run = minimum(run, plan.cols)
     width = minimum(plan.tile_cols, run)
-    whole = (plan.tile_cols >= plan.cols) & (run == plan.cols) & (stream.pitch is None)
+    whole = (plan.tile_cols >= plan.cols) & (run == plan.cols) & (pitch is None)
     # Every segment starts at a multiple of the lowest set bit of `starts`, in bits.
     one_run = (plan.rows == 1) & (run == plan.cols)
-    starts = where(one_run, where(whole, 0, width), width | run | (stream.pitch or 0)) * bits
+    starts = where(one_run, where(whole, 0, width), width | run | (pitch or 0)) * bits
     unaligned = starts % (8 * BLOCK_BYTES) != 0
     row_segments = maximum(tile.cols / run, 1)
     segments = where(whole & (unaligned == 0), 1, tile.rows * row_segments)
-    burst_bytes = where(whole, tile.rows, 1 / row_segments) * tile.cols * stream.element_bytes
+    burst_bytes = where(whole, tile.rows, 1 / row_segments) * tile.cols * element_bytes
     starts = where(whole, starts * plan.tile_rows, starts)
     line_bits = 8 * where(burst_bytes > chip.gm_align_bytes, chip.gm_align_bytes, BLOCK_BYTES)
     return segments, unaligned, burst_bytes, starts % line_bits != 0
@@ -191,9 +203,10 @@ def _pieces(stream: Stream, chip: Chip, plan: Plan, tile: _Tile) -> tuple[Number
 def _arithmetic(
     layout: PlaneLayout, chip: Chip, tile: _Tile, repeats: Numbers
 ) -> dict[str, Arithmetic]:
-    padded_cols = np.ceil(tile.cols / layout.aligned_cols) * layout.aligned_cols
+    ceil = np.ceil if type(tile.cols) is np.ndarray else math.ceil
+    padded_cols = ceil(tile.cols / layout.aligned_cols) * layout.aligned_cols
     result: dict[str, Arithmetic] = defaultdict(Arithmetic)
-    for (factor, extent, passes), rates in _rates(layout, chip.npu_arch).items():
+    for (factor, extent, passes), rates in _rates(layout.kernel, chip.npu_arch).items():
         times = tile.frequency[extent] * (1 + repeats * (passes - 1))
         rows = times * (tile.rows if extent.rows else 1)
         elements = rows * (padded_cols if extent.cols else 1)
@@ -209,9 +222,9 @@ def _arithmetic(
 
 
 @lru_cache(maxsize=4096)
-def _rates(layout: PlaneLayout, npu_arch: int) -> dict[tuple[str, Extent, int], Arithmetic]:
+def _rates(kernel: VectorKernel, npu_arch: int) -> dict[tuple[str, Extent, int], Arithmetic]:
     """The work per element or per row, summed over steps of one factor, extent and pass count."""
-    kernel = layout.kernel
+    layout = shared_layout(kernel)
     result: dict[tuple[str, Extent, int], Arithmetic] = defaultdict(Arithmetic)
     for index, step in enumerate(kernel.steps):
         if not step.is_instruction:

@@ -1,7 +1,6 @@
 """What the auto-tiler is told about a kernel, and what it answers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from tilefwk.base.arithmetic import Numbers
@@ -35,13 +34,12 @@ class Instruction(NamedTuple):
     to_dtype: str | None = None  # of a Cast
 
 
-@dataclass(frozen=True)
-class SolverProblem:
+class SolverProblem(NamedTuple):
     """`batch` planes of `rows` x `cols` elements; `cols` is the innermost axis.
 
     `ub_use(tile_rows, tile_cols)` gives bytes with double buffering, for integers and arrays
-    alike, and never falls as a tile grows. Solving is memoised on the whole problem, so it should
-    compare by value: a frozen record with `__call__`, not a fresh closure.
+    alike, and never falls as a tile grows. Solving is memoised on the whole problem, so equal
+    kernels should have an equal one, and not a fresh closure each.
     """
 
     rows: int
