@@ -6,9 +6,7 @@ ends many, so each step bears its share of both; what cannot overlap at the two 
 
 from typing import NamedTuple
 
-import numpy as np
-
-from tilefwk.base.arithmetic import Numbers, ceil_div, maximum, minimum, round_up, where
+from tilefwk.base.arithmetic import Numbers, any_of, ceil_div, maximum, minimum, round_up, where
 from tilefwk.base.hardware import Chip
 from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES, FRACTAL, GroupedProduct
 from tilefwk.kinds.matmul.tiles import TaskLayout, Tiles, lay_out
@@ -62,7 +60,7 @@ def closed_form_us(
         return time_us
     product = _product(problem, chip, tiles, layout, constants)
     time_us = time_us + product_us(chip, product, layout.waves, constants)
-    if np.count_nonzero(layout.slices > 1):
+    if any_of(layout.slices > 1):
         core_us = _merge_cycles(problem, chip, layout, constants) / chip.clock_mhz
         memory_us = merge_traffic_us(problem, chip, layout, constants)
         merge_us = contended_us(core_us, memory_us, constants["overlap"])
@@ -161,7 +159,7 @@ def product_of(
     step_wait = wait * maximum(a_loads, b_loads) / steps
     # One L1 buffer of several blocks is emptied at the cube's pace, not at that of MTE1.
     paced_by_cube = tiles.l1_buffers == 1
-    if np.count_nonzero(paced_by_cube):
+    if any_of(paced_by_cube):
         paced_by_cube = paced_by_cube & (minimum(a_loads, b_loads) < steps)
     stages = [
         Stage("issue", "scalar"),

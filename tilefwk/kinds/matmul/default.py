@@ -4,24 +4,36 @@ It starts from the vendor's best base block, 128 x 256, and leaves it only where
 cycles says that another block fills the cores better. Then it fills L0 and L1.
 """
 
+import math
 from collections.abc import Mapping
+from functools import lru_cache
 
 import numpy as np
 
-from tilefwk.base.arithmetic import Integers, Numbers, ceil_div, round_up
+from tilefwk.base.arithmetic import (
+    Integers,
+    Numbers,
+    ceil_div,
+    maximum,
+    minimum,
+    round_up,
+    where,
+)
 from tilefwk.base.hardware import Chip
 from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES, FRACTAL, GroupedProduct
 from tilefwk.kinds.matmul.tiles import (
     LARGEST_FIELD,
     Tiles,
     all_hold,
+    buffer_checks,
     lay_out,
     most_slices,
     tile_checks,
 )
 from tilefwk.sim.memory import contended_us, least_memory_us
-from tilefwk.space import Candidates, Tiling, as_tiling
+from tilefwk.space import Candidates, Tiling
 
+_BLOCK_NAMES = ("base_m", "base_n", "split_k")
 _BLOCK_SIZES = (16, 32, 48, 64, 96, 128, 192, 256)
 _SLICE_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24)
 _SHORTEST_SLICE = 256
@@ -51,77 +63,88 @@ def slice_counts(problem: GroupedProduct, chip: Chip) -> tuple[int, ...]:
 
 def choose(problem: GroupedProduct, chip: Chip, given: Mapping[str, int]) -> Tiling:
     """The rule's tiling among those with the given parameters; a legal one if it finds any."""
-    cores = min(max(given.get("cores", chip.cube_cores), 1), LARGEST_FIELD)
-    (chosen,) = choose_for_cores(problem, chip, given, np.array([cores]))
-    return tuple(Tiles(*as_tiling(chosen))._replace(**given))
-
-
-def choose_for_cores(
-    problem: GroupedProduct, chip: Chip, given: Mapping[str, int], cores: Integers
-) -> Candidates:
-    """`choose` under each limit on cores, in one pass."""
-    unit_m, unit_n, _ = problem.alignments
-    ladders = {
-        "base_m": block_sizes(_ladder(problem.rows, chip), problem.rows, unit_m),
-        "base_n": block_sizes(_ladder(problem.n, chip), problem.n, unit_n),
-        "split_k": slice_counts(problem, chip),
-    }
     kept = {name: min(max(value, 1), LARGEST_FIELD) for name, value in given.items()}
-    grids = np.meshgrid(*([kept[name]] if name in kept else ladders[name] for name in ladders))
-    blocks = {name: grid.ravel() for name, grid in zip(ladders, grids, strict=True)}
-    tiles = fill_buffers(problem, chip, kept | blocks)
-    limited = tiles._replace(cores=cores[:, None])
-    legal = all_hold(tile_checks(problem, chip, limited))
-    cycles = np.where(legal, _rough_cycles(problem, chip, limited), np.inf)
-    close = cycles <= cycles.min(axis=1, keepdims=True) * (1 + _WORTH_LEAVING)
-    area, edges = tiles.base_m * tiles.base_n, tiles.base_m + tiles.base_n
-    preferred = np.lexsort((-tiles.base_n, edges, -area, tiles.split_k))
-    chosen = tiles.as_candidates()[preferred[close[:, preferred].argmax(axis=1)]]
-    chosen[:, Tiles._fields.index("cores")] = cores
-    return np.asarray(chosen)
+    block = _best_blocks(problem, chip, kept, kept.get("cores", chip.cube_cores)).tolist()
+    tiles = fill_buffers(problem, chip, kept | dict(zip(_BLOCK_NAMES, block, strict=True)))
+    return tuple(map(int, map(given.get, Tiles._fields, tiles)))
+
+
+def choose_for_cores(problem: GroupedProduct, chip: Chip, cores: Integers) -> Candidates:
+    """`choose` under each limit on cores, up to the chip's own, in one pass."""
+    blocks = dict(zip(_BLOCK_NAMES, _best_blocks(problem, chip, {}, cores[:, None]), strict=True))
+    return fill_buffers(problem, chip, blocks | {"cores": cores}).as_candidates()
+
+
+def _best_blocks(
+    problem: GroupedProduct, chip: Chip, given: Mapping[str, int], cores: Numbers
+) -> Integers:
+    """Return base M, base N and the slices of K, for `cores` or for each in a column of them."""
+    unit_m, unit_n, _ = problem.alignments
+    ladders = (
+        block_sizes(_ladder(problem.rows, chip), problem.rows, unit_m),
+        block_sizes(_ladder(problem.n, chip), problem.n, unit_n),
+        slice_counts(problem, chip),
+    )
+    pairs = zip(_BLOCK_NAMES, ladders, strict=True)
+    blocks = _by_preference(*((given[name],) if name in given else own for name, own in pairs))
+    # Longer steps change neither the rough count nor whether a block fits.
+    offers = {**given, "base_m": blocks[0], "base_n": blocks[1], "split_k": blocks[2]}
+    tiles = _fill_l0(problem, chip, offers | {"cores": cores})
+    checks = tile_checks if given else buffer_checks  # only a pin can break the others
+    legal = all_hold(checks(problem, chip, tiles))
+    cycles = np.where(legal, _rough_cycles(problem, chip, tiles), np.inf)
+    close = cycles <= cycles.min(axis=-1, keepdims=True) * (1 + _WORTH_LEAVING)
+    return blocks[:, close.argmax(axis=-1)]
+
+
+@lru_cache(maxsize=256)
+def _by_preference(*ladders: tuple[int, ...]) -> Integers:
+    """Return every block of these ladders, a column each: few slices, then large and square."""
+    blocks = np.empty((len(ladders), *map(len, ladders)), np.int64)
+    blocks[0].T[:], blocks[1].swapaxes(1, 2)[:], blocks[2] = ladders
+    base_m, base_n, split_k = blocks = blocks.reshape(len(ladders), -1)
+    return blocks.take(np.lexsort((-base_n, base_m + base_n, -base_m * base_n, split_k)), axis=1)
 
 
 def fill_buffers(problem: GroupedProduct, chip: Chip, given: Mapping[str, Numbers]) -> Tiles:
     """Whole tilings around `base_m` and `base_n`: double buffers, as large as they can be."""
-    base_m, base_n, split_k = given["base_m"], given["base_n"], given.get("split_k", 1)
-    width, unit_k = problem.element_bytes, problem.alignments[2]
-    slice_k = round_up(ceil_div(problem.k, split_k), unit_k)
-
-    l0_k = np.minimum(chip.l0a_bytes / base_m, chip.l0b_bytes / base_n) / width
-    l0_buffers = given.get("l0_buffers", 1 + (l0_k >= 2 * given.get("base_k", unit_k)))
-    pinned_rows = given.get("step_ka", 1) * base_m + given.get("step_kb", 1) * base_n
-    l1_free_bytes = chip.l1_bytes - base_n * problem.column_bytes
-    l1_k = l1_free_bytes / (pinned_rows * width)
-    l1_buffers = given.get("l1_buffers", 1 + (l1_k >= 2 * given.get("base_k", unit_k)))
-    room_k = np.minimum(l0_k / l0_buffers, l1_k / l1_buffers)
-    deepest = _power_of_two(np.minimum(room_k, _LONGEST_BLOCK_ROW_BYTES / width))
-    base_k = given.get("base_k", np.clip(deepest, unit_k, slice_k))
-
+    tiles = _fill_l0(problem, chip, given)
+    base_m, base_n, base_k, width = tiles.base_m, tiles.base_n, tiles.base_k, problem.element_bytes
     # B takes up to half of L1, and A the rest. Two loads or more let the first overlap with work.
-    row_bytes = l1_buffers * base_k * width
-    l1_rows, half_rows = l1_free_bytes / row_bytes, chip.l1_bytes / 2 / row_bytes
+    row_bytes = tiles.l1_buffers * base_k * width
+    l1_rows = (chip.l1_bytes - base_n * problem.column_bytes) / row_bytes
     line_steps = chip.gm_align_bytes / (base_k * width)
-    k_steps = ceil_div(slice_k, base_k)
-    longest = np.minimum(np.maximum(k_steps / 4, np.minimum(line_steps, k_steps)), _LONGEST_STEP)
+    k_steps = ceil_div(_slice_k(problem, tiles.split_k), base_k)
+    longest = minimum(maximum(k_steps / 4, minimum(line_steps, k_steps)), _LONGEST_STEP)
     b_rows = (
         l1_rows - given["step_ka"] * base_m
         if "step_ka" in given
-        else np.minimum(half_rows, l1_rows - base_m)
+        else minimum(chip.l1_bytes / 2 / row_bytes, l1_rows - base_m)
     )
-    step_kb = given.get(
-        "step_kb", _step(np.minimum(b_rows / base_n, longest), given.get("step_ka"))
-    )
+    step_kb = given.get("step_kb", _step(minimum(b_rows / base_n, longest), given.get("step_ka")))
     a_rows = l1_rows - step_kb * base_n
-    step_ka = given.get(
-        "step_ka", _step(np.minimum(a_rows / base_m, longest), given.get("step_kb"))
-    )
+    step_ka = given.get("step_ka", _step(minimum(a_rows / base_m, longest), given.get("step_kb")))
+    return tiles._replace(step_ka=step_ka, step_kb=step_kb)
 
-    two_sums_fit = 2 * base_m * base_n * ACCUMULATOR_BYTES <= chip.l0c_bytes
+
+def _fill_l0(problem: GroupedProduct, chip: Chip, given: Mapping[str, Numbers]) -> Tiles:
+    """Do as `fill_buffers`, but leave at 1 the steps that are not given."""
+    base_m, base_n, split_k = given["base_m"], given["base_n"], given.get("split_k", 1)
+    step_ka, step_kb = given.get("step_ka", 1), given.get("step_kb", 1)
+    width, unit_k = problem.element_bytes, problem.alignments[2]
+    l0_k = minimum(chip.l0a_bytes / base_m, chip.l0b_bytes / base_n) / width
+    l0_buffers = given.get("l0_buffers", 1 + (l0_k >= 2 * given.get("base_k", unit_k)))
+    l1_free_bytes = chip.l1_bytes - base_n * problem.column_bytes
+    l1_k = l1_free_bytes / ((step_ka * base_m + step_kb * base_n) * width)
+    l1_buffers = given.get("l1_buffers", 1 + (l1_k >= 2 * given.get("base_k", unit_k)))
+    room_k = minimum(l0_k / l0_buffers, l1_k / l1_buffers)
+    deepest = _power_of_two(minimum(room_k, _LONGEST_BLOCK_ROW_BYTES / width))
+    two_sums_fit = base_m * base_n <= chip.l0c_bytes // (2 * ACCUMULATOR_BYTES)
     return Tiles(
         given.get("cores", chip.cube_cores),
         base_m,
         base_n,
-        base_k,
+        given.get("base_k", minimum(maximum(deepest, unit_k), _slice_k(problem, split_k))),
         step_ka,
         step_kb,
         l1_buffers,
@@ -130,6 +153,10 @@ def fill_buffers(problem: GroupedProduct, chip: Chip, given: Mapping[str, Number
         given.get("l2_passes", l2_passes(problem, chip)),
         split_k,
     )
+
+
+def _slice_k(problem: GroupedProduct, split_k: Numbers) -> Numbers:
+    return round_up(ceil_div(problem.k, split_k), problem.alignments[2])
 
 
 def l2_passes(problem: GroupedProduct, chip: Chip) -> int:
@@ -144,8 +171,10 @@ def _ladder(length: int, chip: Chip) -> tuple[int, ...]:
     return (*_BLOCK_SIZES, ceil_div(length, chip.cube_cores * waves))
 
 
-def _power_of_two(most: Numbers) -> Integers:
-    return np.asarray(1 << np.log2(np.maximum(most, 1)).astype(np.int64))
+def _power_of_two(most: Numbers) -> Numbers:
+    if isinstance(most, np.ndarray):
+        return 1 << np.log2(np.maximum(most, 1)).astype(np.int64)
+    return 1 << int(math.log2(max(most, 1)))
 
 
 def _step(most: Numbers, other: Numbers | None) -> Numbers:
@@ -153,7 +182,7 @@ def _step(most: Numbers, other: Numbers | None) -> Numbers:
     step = _power_of_two(most)
     if other is None:
         return step
-    return np.where(most >= other, other * _power_of_two(most / other), np.gcd(step, other))
+    return where(most >= other, other * _power_of_two(most / other), np.gcd(step, other))
 
 
 def _rough_cycles(problem: GroupedProduct, chip: Chip, tiles: Tiles) -> Numbers:

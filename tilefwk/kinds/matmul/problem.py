@@ -4,8 +4,7 @@ A plain product is one group, a batch is many equal ones, and each expert with t
 """
 
 from collections import Counter
-from dataclasses import dataclass
-from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,18 +20,26 @@ _FIXPIPE_SCALE_BYTES = 8
 _MACS_AGAINST_FP16 = {32: 0.25, 16: 1.0, 8: 2.0, 4: 4.0}  # by operand bits
 
 
-@dataclass(frozen=True)
-class GroupedProduct:
+class GroupedProduct(NamedTuple):
     """`rows`, `n` and `k` are at least 1, so that an empty op needs no arithmetic of its own."""
 
     op: MatmulOp
     groups_by_rows: dict[int, int]
+    empty: bool
+    groups: int
+    total_rows: int
+    padded_rows: int  # the same, with each group in whole fractals
     rows: int  # of the largest group
     n: int
     k: int
     element_bytes: float  # of both operands on chip; narrower weights are widened on the way
     weight_bytes: float  # of one element of B in memory
     out_bytes: float
+    a_bytes: int
+    b_bytes: float  # the weights that are read: an expert without tokens costs nothing
+    output_bytes: int
+    fractal_k: int
+    alignments: tuple[int, int, int]  # of base M, N and K
     macs_against_fp16: float
     cube_cores: int
     # Each of these is of A, then of B.
@@ -41,33 +48,29 @@ class GroupedProduct:
 
     @classmethod
     def of(cls, op: MatmulOp, cube_cores: int) -> "GroupedProduct":
-        if op.group_tokens:
-            groups = dict(Counter(filter(None, op.group_tokens)))
-        elif stacks_rows(op):
-            groups = {op.batch * op.m: 1}
+        output_bytes = op.output.size_bytes
+        if not output_bytes:
+            by_rows = {1: 1}
+        elif op.group_tokens:
+            by_rows = dict(Counter(filter(None, op.group_tokens)))
         else:
-            groups = {op.m: op.batch}
-        groups = groups if op.output.elements else {1: 1}
-        a_bits, b_bits, out_bits = map(dtype_bits, (*op.dtype, op.out_dtype))
-        sizes = max(groups), max(op.n, 1), max(op.k, 1)
-        widths = a_bits / 8, b_bits / 8, out_bits / 8
-        return cls(op, groups, *sizes, *widths, _MACS_AGAINST_FP16[a_bits], cube_cores)
-
-    @cached_property
-    def empty(self) -> bool:
-        return self.op.output.elements == 0
-
-    @cached_property
-    def groups(self) -> int:
-        return sum(self.groups_by_rows.values())
-
-    @cached_property
-    def total_rows(self) -> int:
-        return sum(rows * count for rows, count in self.groups_by_rows.items())
-
-    @cached_property
-    def padded_rows(self) -> int:
-        return sum(round_up(rows, FRACTAL) * count for rows, count in self.groups_by_rows.items())
+            by_rows = {op.batch * op.m: 1} if stacks_rows(op) else {op.m: op.batch}
+        groups = total_rows = padded_rows = 0
+        for rows, count in by_rows.items():
+            groups += count
+            total_rows += count * rows
+            padded_rows += count * round_up(rows, FRACTAL)
+        counts = groups, total_rows, padded_rows, max(by_rows), op.n or 1, op.k or 1
+        a_bits, b_bits = dtype_bits(op.dtype[0]), dtype_bits(op.dtype[1])
+        widths = a_bits / 8, b_bits / 8, dtype_bits(op.out_dtype) / 8
+        b_bytes = (1 if op.shared == "b" else groups) * op.n * op.k * (b_bits / 8)
+        operands = op.a.size_bytes, b_bytes, output_bytes
+        # Blocks are whole fractals, and whole 32-byte rows along a contiguous axis.
+        fractal_k = 8 * FRACTAL_ROW_BYTES // a_bits
+        unit = max(FRACTAL, fractal_k)
+        alignments = unit if op.trans_a else FRACTAL, FRACTAL if op.trans_b else unit, unit
+        cube = fractal_k, alignments, _MACS_AGAINST_FP16[a_bits], cube_cores
+        return cls(op, by_rows, not output_bytes, *counts, *widths, *operands, *cube)
 
     def row_blocks(self, base_m: Numbers) -> Numbers:
         """Blocks along M in all groups together; no block spans two groups."""
@@ -75,23 +78,10 @@ class GroupedProduct:
             return self.groups * ceil_div(self.rows, base_m)
         rows, counts = np.array(list(self.groups_by_rows.items())).T
         heights, position = np.unique(base_m, return_inverse=True)
-        return (ceil_div(rows, heights[:, None]) @ counts)[position].reshape(np.shape(base_m))
+        blocks = (ceil_div(rows, heights[:, None]) @ counts)[position]
+        return blocks.reshape(base_m.shape) if isinstance(base_m, np.ndarray) else blocks.item()
 
-    @cached_property
-    def fractal_k(self) -> int:
-        return int(FRACTAL_ROW_BYTES / self.element_bytes)
-
-    @cached_property
-    def alignments(self) -> tuple[int, int, int]:
-        """Return the alignments of base M, N and K.
-
-        They are whole fractals, and whole 32-byte rows along a contiguous axis.
-        """
-        contiguous = max(FRACTAL, self.fractal_k)
-        along_m = contiguous if self.op.trans_a else FRACTAL
-        return along_m, FRACTAL if self.op.trans_b else contiguous, contiguous
-
-    @cached_property
+    @property
     def pitch_bytes(self) -> tuple[float, float]:
         """Return the bytes from one stored row to the next, in A and in B."""
         a_pitch = (self.rows if self.op.trans_a else self.k) * self.element_bytes
@@ -105,20 +95,6 @@ class GroupedProduct:
     def has_fractal_b(self) -> bool:
         return self.op.weight_format == "FRACTAL_NZ" or self.converted[1]
 
-    @cached_property
-    def a_bytes(self) -> int:
-        return self.op.a.size_bytes
-
-    @cached_property
-    def b_bytes(self) -> float:
-        """The weights that are read: an expert without tokens costs nothing."""
-        matrices = 1 if self.op.shared == "b" else self.groups
-        return matrices * self.op.n * self.op.k * self.weight_bytes
-
-    @cached_property
-    def output_bytes(self) -> int:
-        return self.op.output.size_bytes
-
     @property
     def widens_weights(self) -> bool:
         return self.weight_bytes < self.element_bytes
@@ -128,7 +104,7 @@ class GroupedProduct:
         """FixPipe scales integer sums to fp16 or int8 itself; other types need the vector cores."""
         return self.op.dtype[0].startswith("int") and self.op.out_dtype in ("bf16", "fp32")
 
-    @cached_property
+    @property
     def column_bytes(self) -> int:
         """What each column of a block keeps in L1: its bias, and the scale that FixPipe applies."""
         fixpipe_scales = self.op.scaled and not self.uses_vector

@@ -1,7 +1,9 @@
 """The matmul templates. Batches and quantisation change the problem; groups change the kernel."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import count
+from operator import lshift
 
 import numpy as np
 
@@ -16,7 +18,14 @@ from tilefwk.kinds.matmul.execution import tiled_product, whole_product
 from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES, GroupedProduct
 from tilefwk.kinds.matmul.record import MatmulOp
 from tilefwk.kinds.matmul.space import grid
-from tilefwk.kinds.matmul.tiles import Tiles, all_hold, buffer_checks, lay_out, tile_checks
+from tilefwk.kinds.matmul.tiles import (
+    TaskLayout,
+    Tiles,
+    all_hold,
+    buffer_checks,
+    lay_out,
+    tile_checks,
+)
 from tilefwk.kinds.matmul.tiling_data import WORDS, TilingData
 from tilefwk.kinds.matmul.traffic import partial_bytes
 from tilefwk.kinds.matmul.v3.knowledge import has_known_rule
@@ -44,7 +53,10 @@ class DenseTemplate(
             raise InputError(
                 f"{self.chip.name} has no fp8 cube", "use int8, or a 950 chip", "dtype"
             )
-        self.problem = GroupedProduct.of(op, self.chip.cube_cores)
+
+    @cached_property
+    def problem(self) -> GroupedProduct:
+        return GroupedProduct.of(self.op, self.chip.cube_cores)
 
     def declines(self) -> str | None:
         return "the dense kernel has no groups" if self.op.group_tokens else None
@@ -67,7 +79,7 @@ class DenseTemplate(
         return self.chip.cube_cores
 
     def tilings_for_cores(self, core_limits: Integers) -> Candidates:
-        return choose_for_cores(self.problem, self.chip, {}, core_limits)
+        return choose_for_cores(self.problem, self.chip, core_limits)
 
     @property
     def tile_axes(self) -> tuple[TileAxis, ...]:
@@ -144,21 +156,22 @@ class DenseTemplate(
         return (self.op.output,)
 
     def tiling_data(self, tiling: Tiling) -> bytes:
-        return TilingData.of(self.problem, Tiles(*tiling)).to_bytes()
+        return TilingData.of(self.problem, *_laid_out(self, tiling)).to_bytes()
 
     def tiling_in(self, data: TilingData) -> Tiling:
         return tuple(data.tiles())
 
     def splits_k(self, tiling: Tiling) -> bool:
-        return bool(lay_out(self.problem, Tiles(*tiling)).slices > 1)
+        _, layout = _laid_out(self, tiling)
+        return bool(layout.slices > 1)
 
     def block_dim(self, tiling: Tiling) -> int:
-        return int(lay_out(self.problem, Tiles(*tiling)).blocks)
+        _, layout = _laid_out(self, tiling)
+        return int(layout.blocks)
 
     def workspace_bytes(self, tiling: Tiling) -> int:
         """The sums of a split K, and two slots a core for each hand-off to the vector cores."""
-        problem, tiles = self.problem, Tiles(*tiling)
-        layout = lay_out(problem, tiles)
+        problem, (tiles, layout) = self.problem, _laid_out(self, tiling)
         sums = problem.scales_on_vector * tiles.base_m * ACCUMULATOR_BYTES
         weights = problem.widens_weights * tiles.step_kb * tiles.base_k * problem.element_bytes
         slots = int(2 * layout.blocks * tiles.base_n * (sums + weights))
@@ -176,7 +189,7 @@ class DenseTemplate(
             op.batch != 1,
             op.group_tokens is not None,
         )
-        return sum(int(on) << bit for bit, on in enumerate(switches))
+        return sum(map(lshift, switches, count()))
 
     def faults(self, launch: LaunchRecord) -> list[str]:
         """Legal tiles cover the output once exactly when every other word follows from them."""
@@ -186,7 +199,8 @@ class DenseTemplate(
         tiling = self.tiling_in(data)
         if violations := self.violations(tiling):
             return [str(violation) for violation in violations]
-        wanted = self.launch(tiling)
+        if (wanted := self.launch(tiling)) == launch:
+            return []
         words = zip(
             TilingData._fields, data, TilingData.from_bytes(wanted.tiling_data), strict=True
         )
@@ -263,3 +277,9 @@ class GroupedTemplate(DenseTemplate):
 
     def tiling_data(self, tiling: Tiling) -> bytes:
         return super().tiling_data(tiling) + np.array(self.op.group_tokens, "<i4").tobytes()
+
+
+@lru_cache(maxsize=1)  # a launch asks for it several times
+def _laid_out(template: DenseTemplate, tiling: Tiling) -> tuple[Tiles, TaskLayout]:
+    tiles = Tiles(*tiling)
+    return tiles, lay_out(template.problem, tiles)

@@ -11,6 +11,7 @@ from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES, GroupedProduct
 from tilefwk.space import Candidates, Check, Tiling, columns_of, from_columns
 
 LARGEST_FIELD = 2**15  # above any size that fits a buffer, and products of three fit in int64
+NEEDS = "needs {used} bytes of {limit}"
 _BUFFER_COUNTS = ("l1_buffers", "l0_buffers", "l0c_buffers")
 _BIAS_TABLE_BYTES = {ARCH_A2: 1024, ARCH_950: 4096}  # `bt_size` in CANN's platform files
 
@@ -80,7 +81,7 @@ def most_slices(problem: GroupedProduct, chip: Chip) -> int:
 
 
 def tile_checks(problem: GroupedProduct, chip: Chip, given: Tiles) -> Iterator[Check]:
-    tiles = Tiles(*(clamp(value, 1, LARGEST_FIELD) for value in given))
+    tiles = Tiles._make([clamp(value, 1, LARGEST_FIELD) for value in given])
     outside = reduce(or_, map(ne, reversed(tiles), reversed(given)))
     yield Check("range", outside, 0, f"every parameter must be from 1 to {LARGEST_FIELD}")
     message = "a split K needs its {used} blocks to meet at a barrier, but {limit} run at once"
@@ -109,10 +110,10 @@ def buffer_checks(problem: GroupedProduct, chip: Chip, tiles: Tiles) -> Iterator
         ("L0C", sum_bytes * tiles.l0c_buffers, chip.l0c_bytes),
         ("L1", l1_bytes, chip.l1_bytes),
     ):
-        yield Check(name, used, limit, "needs {used} bytes of {limit}", is_buffer=True)
+        yield Check(name, used, limit, NEEDS, is_buffer=True)
     if problem.op.bias:
         used, limit = tiles.base_n * ACCUMULATOR_BYTES, _BIAS_TABLE_BYTES[chip.npu_arch]
-        yield Check("bias_table", used, limit, "needs {used} bytes of {limit}", is_buffer=True)
+        yield Check("bias_table", used, limit, NEEDS, is_buffer=True)
 
 
 def all_hold(checks: Iterator[Check]) -> Numbers:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tilefwk.base.arithmetic import ceil_div
 from tilefwk.kinds.matmul.problem import GroupedProduct
-from tilefwk.kinds.matmul.tiles import Tiles, lay_out
+from tilefwk.kinds.matmul.tiles import TaskLayout, Tiles
 
 
 class TilingData(NamedTuple):
@@ -40,8 +40,7 @@ class TilingData(NamedTuple):
     tilingEnable: int  # 1 where K is split over cores
 
     @classmethod
-    def of(cls, problem: GroupedProduct, tiles: Tiles) -> "TilingData":
-        layout = lay_out(problem, tiles)
+    def of(cls, problem: GroupedProduct, tiles: Tiles, layout: TaskLayout) -> "TilingData":
         return cls(
             M=problem.rows,
             N=problem.op.n,
@@ -74,7 +73,7 @@ class TilingData(NamedTuple):
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "TilingData":
-        return cls(*WORDS.unpack_from(data))
+        return cls._make(WORDS.unpack_from(data))
 
     def to_bytes(self) -> bytes:
         return WORDS.pack(*self)

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from functools import lru_cache
+from operator import attrgetter, le
 from typing import NamedTuple
 
 import numpy as np
 
-from tilefwk.base.arithmetic import Numbers, ceil_div, maximum, where
+from tilefwk.base.arithmetic import Numbers, any_of, ceil_div, clamp, maximum, where
 from tilefwk.base.errors import InputError
 from tilefwk.kinds.matmul.tiles import LARGEST_FIELD, Tiles
 from tilefwk.kinds.matmul.v3.default_split import (
@@ -73,6 +74,7 @@ OPTIONAL = {
     if plain_name(own) == plain_name(name)
 }
 """The bank's name for each parameter that may be left to follow from the others."""
+_optional_fields = attrgetter(*OPTIONAL.values())
 _BY_SPELLING = {plain_name(name): name for name in Choice._fields} | {
     "dbl0a": "l0_buffers",
     "dbl0c": "l0c_buffers",
@@ -95,7 +97,7 @@ def knowledge_of(shape: Shape, choice: Choice) -> Knowledge:
     """Needs values from `LEAST` to `MOST`."""
     task: tuple[Numbers, ...] = choice.base_m, choice.base_n, shape.k
     holds_a = holds_b = splits = splits_k_over_cores(choice.tiling_enable)
-    if np.count_nonzero(splits):
+    if any_of(splits):
         holds_a, holds_b = (
             splits & (choice.iterate_order != 0),
             splits & (choice.iterate_order == 0),
@@ -137,7 +139,7 @@ def knowledge_of(shape: Shape, choice: Choice) -> Knowledge:
 
 @lru_cache(maxsize=64)  # a launch asks for it several times
 def one_knowledge(shape: Shape, choice: Choice) -> Knowledge:
-    return Knowledge(*map(int, knowledge_of(shape, choice)))
+    return Knowledge._make(map(int, knowledge_of(shape, choice)))
 
 
 def choice_of(shape: Shape, record: Knowledge) -> Choice:
@@ -161,13 +163,13 @@ def choice_of(shape: Shape, record: Knowledge) -> Choice:
         iterate_order=record.iterateOrder,
         l2_iterate_order=record.l2IterateOrder,
     )
-    follows = one_knowledge(shape, within_range(plain))
+    nearest = plain if is_in_range(plain) else Choice._make(map(clamp, plain, LEAST, MOST))
+    if (follows := one_knowledge(shape, nearest)) == record:
+        return plain
     if (follows.l2MTileCnt, follows.l2NTileCnt) != (record.l2MTileCnt, record.l2NTileCnt):
         follows = follows._replace(l2MTileBlock=0, l2NTileBlock=0)
-    wanted, given = follows._asdict(), record._asdict()
-    return plain._replace(
-        **{own: given[name] for own, name in OPTIONAL.items() if given[name] != wanted[name]}
-    )
+    pairs = zip(_optional_fields(record), _optional_fields(follows), strict=True)
+    return Choice(*plain[:FIRST_OPTIONAL], *(own * (own != usual) for own, usual in pairs))
 
 
 def own_names(fields: Mapping[str, int | str]) -> dict[str, int | str]:
@@ -178,8 +180,8 @@ def own_names(fields: Mapping[str, int | str]) -> dict[str, int | str]:
     return named
 
 
-def within_range(choice: Choice) -> Choice:
-    return Choice(*map(min, map(max, choice, LEAST), MOST))
+def is_in_range(choice: Choice) -> bool:
+    return all(map(le, LEAST, choice)) and all(map(le, choice, MOST))
 
 
 def _unless_set(given: Numbers, follows: Numbers) -> Numbers:
@@ -190,5 +192,5 @@ def _l2_axis(size: int, base: Numbers, passes: Numbers, block: Numbers) -> tuple
     """The count of tiles, and the tasks along each."""
     tasks = ceil_div(size, base)
     even = ceil_div(tasks, passes)
-    given_count = (block > 0) * passes if np.count_nonzero(block) else 0
+    given_count = (block > 0) * passes if any_of(block) else 0
     return _unless_set(given_count, ceil_div(tasks, even)), _unless_set(block, even)

@@ -3,7 +3,6 @@
 The kernels that keep an operand in L1 are timed as the base one without that operand's loads.
 """
 
-from dataclasses import replace
 from typing import NamedTuple
 
 from tilefwk.base.arithmetic import Numbers, ceil_div, maximum, minimum
@@ -89,7 +88,7 @@ def _work(
     before: tuple[VectorPass, ...] = ()
     if any(kernel.conversions):
         before = (_conversion(problem, chip, kernel.conversions, record.usedCoreNum, constants),)
-        problem = replace(problem, converted=kernel.conversions)
+        problem = problem._replace(converted=kernel.conversions)
     if splits_k_over_cores(kernel.tiling_enable) or splits_own_k(kernel.tiling_enable):
         is_shared = not splits_own_k(kernel.tiling_enable)
         cores, tasks, product, adding = split_work(problem, chip, record, is_shared, constants)
@@ -97,7 +96,7 @@ def _work(
 
     is_double = (record.depthA1 > record.stepKa) & (record.depthB1 > record.stepKb)
     if held := kernel.tiling_enable % 100:
-        problem = replace(problem, resident=(held == A_RESIDENT, held == B_RESIDENT))
+        problem = problem._replace(resident=(held == A_RESIDENT, held == B_RESIDENT))
         is_double = True
     tiles = Tiles(
         cores=record.usedCoreNum,

@@ -64,8 +64,9 @@ def _l2_tile(shape: Shape, tiling: Knowledge) -> tuple[int, int] | None:
     def sides(size: int, block: int, most_sharers: int) -> list[tuple[int, int]]:
         """Each with the cores that would read one block of the last tile at the same time."""
         found = []
-        for blocks in range(cores, cores // most_sharers - 1, -1):
-            side = round_up(ceil_div(size, max(size // (block * blocks), 1)), block)
+        lengths = range(cores, cores // most_sharers - 1, -1)  # in blocks
+        for tiles in dict.fromkeys([size // (block * blocks) or 1 for blocks in lengths]):
+            side = round_up(ceil_div(size, tiles), block)
             last_blocks = ceil_div((size - 1) % side + 1, block)
             if last_blocks * most_sharers >= cores:
                 found.append((side, ceil_div(cores, last_blocks)))

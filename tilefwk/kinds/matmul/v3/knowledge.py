@@ -1,6 +1,5 @@
 """A tiling as MatMulV3 takes it, and the figures of a product that its rules read."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilefwk.base.arithmetic import Numbers
@@ -50,8 +49,7 @@ class Conversions(NamedTuple):
     b: bool = False
 
 
-@dataclass(frozen=True)
-class Shape:
+class Shape(NamedTuple):
     m: int
     n: int
     k: int

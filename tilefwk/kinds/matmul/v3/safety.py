@@ -3,11 +3,10 @@ numbers without an error, so this is the one owner of these rules for pins, sear
 
 from collections.abc import Iterator
 
-import numpy as np
-
-from tilefwk.base.arithmetic import Numbers, ceil_div, maximum, minimum
+from tilefwk.base.arithmetic import Numbers, all_of, any_of, ceil_div, maximum, minimum
 from tilefwk.base.hardware import Chip
 from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES, FRACTAL
+from tilefwk.kinds.matmul.tiles import NEEDS
 from tilefwk.kinds.matmul.v3.default_split import (
     HOLDS_A,
     HOLDS_B,
@@ -19,14 +18,13 @@ from tilefwk.kinds.matmul.v3.knowledge import BASE, CORES_SPLIT_K, Knowledge, Sh
 from tilefwk.space import Check
 
 BIAS_BYTES = 1024  # of the bias table, and of the room that it takes in L1
-_NEEDS = "needs {used} bytes of {limit}"
 
 
 def safety_checks(shape: Shape, chip: Chip, record: Knowledge) -> Iterator[Check]:
     """Sizes must be at least 1, and small enough that products of three fit 64 bits."""
     is_base, is_split = record.tilingEnable == BASE, record.tilingEnable == CORES_SPLIT_K
     message = "a bank can safely hold only tilingEnable 0 or 3"
-    yield Check("kernel", np.logical_not(is_base | is_split), 0, message)
+    yield Check("kernel", (is_base | is_split) == 0, 0, message)
     yield Check("cores", record.usedCoreNum, shape.cores, "{used} cores, but the chip has {limit}")
     unaligned = (record.baseM | record.baseN | record.baseK) & (FRACTAL - 1)
     yield Check("alignment", unaligned, 0, "baseM, baseN and baseK must be multiples of 16")
@@ -35,14 +33,14 @@ def safety_checks(shape: Shape, chip: Chip, record: Knowledge) -> Iterator[Check
     yield Check("order", record.iterateOrder, 1, "iterateOrder must be 0 or 1")
     yield Check("l2_order", record.l2IterateOrder, 2, "l2IterateOrder must be 0, 1 or 2")
     yield from _buffer_checks(shape, chip, record)
-    if np.count_nonzero(is_base):
+    if any_of(is_base):
         yield from _only_where(is_base, _base_checks(shape, record))
-    if np.count_nonzero(is_split):
+    if any_of(is_split):
         yield from _only_where(is_split, _split_checks(shape, record))
 
 
 def _only_where(applies: Numbers, checks: Iterator[Check]) -> Iterator[Check]:
-    if np.asarray(applies).all():
+    if all_of(applies):
         return checks
     return (Check(each.name, each.used * applies, each.limit, each.message) for each in checks)
 
@@ -52,13 +50,13 @@ def _buffer_checks(shape: Shape, chip: Chip, record: Knowledge) -> Iterator[Chec
     a_bytes, b_bytes = record.baseM * row_bytes, record.baseN * row_bytes
     sum_bytes = record.baseM * record.baseN * ACCUMULATOR_BYTES
     l1_bytes = record.depthA1 * a_bytes + record.depthB1 * b_bytes + shape.bias * BIAS_BYTES
-    yield Check("L0A", a_bytes * record.dbL0A, chip.l0a_bytes, _NEEDS, is_buffer=True)
-    yield Check("L0B", b_bytes * record.dbL0B, chip.l0b_bytes, _NEEDS, is_buffer=True)
-    yield Check("L0C", sum_bytes * record.dbL0C, chip.l0c_bytes, _NEEDS, is_buffer=True)
-    yield Check("L1", l1_bytes, chip.l1_bytes, _NEEDS, is_buffer=True)
+    yield Check("L0A", a_bytes * record.dbL0A, chip.l0a_bytes, NEEDS, is_buffer=True)
+    yield Check("L0B", b_bytes * record.dbL0B, chip.l0b_bytes, NEEDS, is_buffer=True)
+    yield Check("L0C", sum_bytes * record.dbL0C, chip.l0c_bytes, NEEDS, is_buffer=True)
+    yield Check("L1", l1_bytes, chip.l1_bytes, NEEDS, is_buffer=True)
     if shape.bias:
         table_bytes = record.baseN * ACCUMULATOR_BYTES
-        yield Check("bias_table", table_bytes, BIAS_BYTES, _NEEDS, is_buffer=True)
+        yield Check("bias_table", table_bytes, BIAS_BYTES, NEEDS, is_buffer=True)
 
 
 def _base_checks(shape: Shape, record: Knowledge) -> Iterator[Check]:
@@ -90,7 +88,7 @@ def _split_checks(shape: Shape, record: Knowledge) -> Iterator[Check]:
     yield Check("split_n", shape.n % FRACTAL, 0, "kernel 3 is safe only if n is a multiple of 16")
     holds_a, holds_b = (_has_layout(shape, record, each) for each in (HOLDS_A, HOLDS_B))
     message = "kernel 3 is safe only in the vendor's two layouts; leave out their fields"
-    yield Check("layout", np.logical_not(holds_a | holds_b), 0, message)
+    yield Check("layout", (holds_a | holds_b) == 0, 0, message)
     message = "with iterateOrder 0 a task spans m, which must then be a multiple of 16"
     yield Check("split_m", holds_b * (shape.m % FRACTAL), 0, message)
 

@@ -6,9 +6,7 @@ them. A step is one block of the output over one slice; it is added to fp32 sums
 
 from typing import NamedTuple
 
-import numpy as np
-
-from tilefwk.base.arithmetic import Numbers, ceil_div, round_up
+from tilefwk.base.arithmetic import Numbers, ceil_div, maximum, minimum, round_up, where
 from tilefwk.base.hardware import Chip
 from tilefwk.kinds.matmul.cost import Product, load_cycles_per_byte, macs_per_cycle
 from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES, FRACTAL, GroupedProduct
@@ -39,18 +37,18 @@ def split_work(
 ) -> SplitWork:
     """`is_shared`: each core takes some slices of the whole output, not all slices of a part."""
     m, n, k = problem.rows, problem.n, problem.k
-    task_rows, task_columns = np.minimum(record.singleCoreM, m), np.minimum(record.singleCoreN, n)
+    task_rows, task_columns = minimum(record.singleCoreM, m), minimum(record.singleCoreN, n)
     parts = ceil_div(m, task_rows) * ceil_div(n, task_columns)
     slices = ceil_div(k, record.singleCoreK)
-    cores = np.minimum(record.usedCoreNum, slices if is_shared else parts)
+    cores = minimum(record.usedCoreNum, slices if is_shared else parts)
     rows, columns = (m, n) if is_shared else (task_rows, task_columns)
     tasks = slices if is_shared else slices * cores * ceil_div(parts, cores)
-    depth = np.minimum(record.singleCoreK, k)
+    depth = minimum(record.singleCoreK, k)
 
     holds_b = record.stepN > 1
-    held, streamed = np.where(holds_b, columns, rows), np.where(holds_b, rows, columns)
-    groups = ceil_div(held, SPLIT_BLOCK * np.maximum(record.stepM, record.stepN))
-    task_side: Numbers = np.where(holds_b, task_rows, task_columns)
+    held, streamed = where(holds_b, columns, rows), where(holds_b, rows, columns)
+    groups = ceil_div(held, SPLIT_BLOCK * maximum(record.stepM, record.stepN))
+    task_side: Numbers = where(holds_b, task_rows, task_columns)
     pieces = ceil_div(streamed, task_side)
     steps = ceil_div(rows, SPLIT_BLOCK) * ceil_div(columns, SPLIT_BLOCK)
     line_bytes = depth * problem.element_bytes
@@ -61,7 +59,7 @@ def split_work(
     spilled = miss_share(chip, live_sums * constants["split_l2_factor"], constants)
     first = first_miss_share(problem, chip, constants)
     operand_bytes = problem.a_bytes + problem.b_bytes
-    loaded = np.maximum(tasks * (held_bytes + streamed_bytes), operand_bytes)
+    loaded = maximum(tasks * (held_bytes + streamed_bytes), operand_bytes)
     again = miss_share(chip, operand_bytes + live_sums, constants) if is_shared else 0.0
     missed = operand_bytes * first + (loaded - operand_bytes) * again
     summed = slices * (m * n * ACCUMULATOR_BYTES)

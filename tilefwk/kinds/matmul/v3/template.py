@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial, reduce
-from itertools import product
-from operator import ne, or_
+from itertools import chain, product
+from operator import attrgetter, ne, or_
 
 import numpy as np
 
-from tilefwk.base.arithmetic import Floats, Integers, Mask, Numbers, ceil_div, clamp
+from tilefwk.base.arithmetic import Floats, Integers, Mask, Numbers, ceil_div, clamp, where
 from tilefwk.base.errors import InputError
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.kinds.bank_file import BankRecord
@@ -15,7 +15,7 @@ from tilefwk.kinds.matmul.problem import ACCUMULATOR_BYTES
 from tilefwk.kinds.matmul.record import OWN, V3, MatmulOp
 from tilefwk.kinds.matmul.template import DenseTemplate
 from tilefwk.kinds.matmul.tiles import Tiles, all_hold
-from tilefwk.kinds.matmul.tiling_data import TilingData
+from tilefwk.kinds.matmul.tiling_data import WORDS, TilingData
 from tilefwk.kinds.matmul.v3 import cost, space
 from tilefwk.kinds.matmul.v3.choice import (
     FIRST_OPTIONAL,
@@ -24,10 +24,10 @@ from tilefwk.kinds.matmul.v3.choice import (
     OPTIONAL,
     Choice,
     choice_of,
+    is_in_range,
     knowledge_of,
     one_knowledge,
     own_names,
-    within_range,
 )
 from tilefwk.kinds.matmul.v3.default import default_conversions, vendor_tiling
 from tilefwk.kinds.matmul.v3.execution import tiled_product
@@ -49,10 +49,13 @@ from tilefwk.kinds.target import Target
 from tilefwk.kinds.template import Apply, Baseline
 from tilefwk.sim.constants import Constants
 from tilefwk.sim.program import Program
-from tilefwk.space import Candidates, Check, Parameter, Tiling, as_candidates
+from tilefwk.space import Candidates, Check, Parameter, Tiling, Violation, as_candidates
 
 _CANARY_SLOWDOWN = 1.5  # by the model, whose error must not hide it
+_KERNEL_AT = Choice._fields.index("tiling_enable")
 _NO_LABELS = dict.fromkeys(Choice._fields, ())
+# The struct has the bank's fields after its four sizes, but in another order.
+_in_struct, _in_bank = attrgetter(*TilingData._fields[4:]), attrgetter(*Knowledge._fields)
 
 
 class BankTemplate(DenseTemplate, BankForm[MatmulOp]):
@@ -106,9 +109,7 @@ class BankTemplate(DenseTemplate, BankForm[MatmulOp]):
         choice = Choice(*map(clamp, given, LEAST, MOST))
         outside = reduce(or_, map(ne, reversed(choice), reversed(given)))
         yield Check("range", outside, 0, "sizes and counts must be from 1 to what a buffer holds")
-        slices = np.where(splits_k_over_cores(choice.tiling_enable), choice.cores, 1)
-        message = "K is split only by tiling_enable 3, and then over all of `cores`"
-        yield Check("split_k", choice.split_k != slices, 0, message)
+        yield _split_check(choice)
         checks = safety_checks(self.shape, self.chip, knowledge_of(self.shape, choice))
         if self._default_is_safe or not (is_default := self._is_default(candidates)).any():
             yield from checks
@@ -116,6 +117,15 @@ class BankTemplate(DenseTemplate, BankForm[MatmulOp]):
         for check in checks:
             used = np.where(is_default, np.minimum(check.used, check.limit), check.used)
             yield Check(check.name, used, check.limit, check.message, check.is_buffer)
+
+    def violations(self, tiling: Tiling) -> list[Violation]:
+        """Spare a safe tiling the vendor's rule, which only tells whether it is the default."""
+        choice = Choice._make(tiling)
+        if is_in_range(choice):
+            checks = safety_checks(self.shape, self.chip, one_knowledge(self.shape, choice))
+            if all_hold(chain([_split_check(choice)], checks)):
+                return []
+        return super().violations(tiling)
 
     def tilings_for_cores(self, core_limits: Integers) -> Candidates:
         blocks = space.choices_for_cores(self.problem, self.chip, self._default, core_limits)
@@ -173,7 +183,7 @@ class BankTemplate(DenseTemplate, BankForm[MatmulOp]):
         keeps_block = not given.keys() & {"base_m", "base_n", "base_k", "tiling_enable"}
         if not (is_whole or (keeps_block and self.legal(as_candidates([choice]))[0])):
             choice = space.completed(self.problem, self.chip, shape, given)
-        if any(choice[FIRST_OPTIONAL:]) and choice == within_range(choice):
+        if any(choice[FIRST_OPTIONAL:]) and is_in_range(choice):
             choice = choice_of(shape, one_knowledge(shape, choice))._replace(split_k=choice.split_k)
         return tuple(choice)
 
@@ -201,7 +211,7 @@ class BankTemplate(DenseTemplate, BankForm[MatmulOp]):
             return ["k is unaligned, so it would also capture other lengths and sum them wrongly"]
         fields = Knowledge(**record.knowledge)
         choice = choice_of(self.shape, fields)
-        if choice != within_range(choice) or one_knowledge(self.shape, choice) != fields:
+        if not is_in_range(choice) or one_knowledge(self.shape, choice) != fields:
             return ["a field is 0, negative, or beyond any buffer"]
         return [
             f"{check.name} at m {op.m} and n {op.n}: {check.worded()}"
@@ -241,13 +251,12 @@ class BankTemplate(DenseTemplate, BankForm[MatmulOp]):
         return bool(all_hold(safety_checks(self.shape, self.chip, self._vendor)))
 
     def _knowledge(self, tiling: Tiling) -> Knowledge:
-        is_default = tiling == self._default
-        return self._vendor if is_default else one_knowledge(self.shape, Choice(*tiling))
+        return one_knowledge(self.shape, Choice._make(tiling))
 
     # Tiling bytes
 
     def tiling_data(self, tiling: Tiling) -> bytes:
-        return TilingData(self.op.m, self.op.n, self.op.k, 1, **self.knowledge(tiling)).to_bytes()
+        return WORDS.pack(self.op.m, self.op.n, self.op.k, 1, *_in_struct(self._knowledge(tiling)))
 
     def tiling_in(self, data: TilingData) -> Tiling:
         return tuple(choice_of(self.shape, _fields_of(data)))
@@ -265,7 +274,7 @@ class BankTemplate(DenseTemplate, BankForm[MatmulOp]):
         return int(a * problem.a_bytes + b * problem.b_bytes + sums * ACCUMULATOR_BYTES)
 
     def splits_k(self, tiling: Tiling) -> bool:
-        return bool(splits_k_over_cores(Choice(*tiling).tiling_enable))
+        return bool(splits_k_over_cores(tiling[_KERNEL_AT]))
 
     # Time
 
@@ -278,7 +287,7 @@ class BankTemplate(DenseTemplate, BankForm[MatmulOp]):
         vendor_kernel = self._kernel(self._vendor)
         if vendor_kernel not in kernels and (is_apart := self._is_default(candidates)).any():
             times_us[is_apart] = time_us(vendor_kernel, self._vendor)
-        enables = candidates[:, Choice._fields.index("tiling_enable")]
+        enables = candidates[:, _KERNEL_AT]
         for kernel in kernels:
             chosen = np.flatnonzero((enables == kernel.tiling_enable) & ~is_apart)
             for rows in self.in_batches(chosen):
@@ -295,10 +304,10 @@ class BankTemplate(DenseTemplate, BankForm[MatmulOp]):
         return cost.event_program(self.problem, self.chip, self._kernel(record), record, constants)
 
     def _kernel(self, record: Knowledge) -> cost.KernelVariant:
-        enable = record.tilingEnable
-        if record == self._vendor:
-            return cost.KernelVariant(enable, default_conversions(self.shape, enable))
-        return cost.KernelVariant(enable, self.shape.conversions)
+        enable, conversions = record.tilingEnable, self.shape.conversions
+        if any(conversions) and record == self._vendor:
+            conversions = default_conversions(self.shape, enable)
+        return cost.KernelVariant(enable, conversions)
 
     # Execution
 
@@ -321,9 +330,15 @@ class OwnKernelTemplate(DenseTemplate):
         return fields
 
 
+def _split_check(choice: Choice) -> Check:
+    slices = where(splits_k_over_cores(choice.tiling_enable), choice.cores, 1)
+    message = "K is split only by tiling_enable 3, and then over all of `cores`"
+    return Check("split_k", choice.split_k != slices, 0, message)
+
+
 def _has_bank_names(fields: Mapping[str, int | str]) -> bool:
     return not own_names(fields).keys().isdisjoint(Choice._fields[len(Tiles._fields) :])
 
 
 def _fields_of(data: TilingData) -> Knowledge:
-    return Knowledge(*(getattr(data, name) for name in Knowledge._fields))
+    return Knowledge._make(_in_bank(data))
