@@ -1,29 +1,22 @@
 """Kernels for the auto-tiler's tests."""
 
-from dataclasses import dataclass
-
 from hypothesis import strategies as st
 
-from tilefwk.base.arithmetic import round_up
 from tilefwk.base.hardware.chip import known_chips
 from tilefwk.kinds.vector.att import Instruction, SolverProblem, Transfer
+from tilefwk.kinds.vector.buffers import Buffers, UbUse
 
 V1 = known_chips()["Ascend910B2"]
 V2 = known_chips()["Ascend950PR_9589"]
 
 
-@dataclass(frozen=True)
-class Buffers:
-    count: int
-    element_bytes: int = 4
-
-    def __call__(self, rows, cols):
-        return self.count * rows * round_up(cols * self.element_bytes, 32)
+def tiles(count, bits=32):
+    return UbUse((Buffers(bits, True, True, queues=0, temporaries=count),), scratch_bytes=0)
 
 
 def add(cols, rows=1, dtype="fp32", other=None, **fields):
     loads = (Transfer(dtype), other or Transfer(dtype))
-    ub_use = Buffers(6, 4 if dtype == "fp32" else 2)
+    ub_use = tiles(6, 32 if dtype == "fp32" else 16)
     work = (Instruction("Add", dtype),)
     return SolverProblem(rows, cols, loads, (Transfer(dtype),), work, ub_use, **fields)
 
@@ -32,7 +25,7 @@ def total(rows, cols, axis, **fields):
     store = Transfer("fp32", spans_rows=axis != "rows", spans_cols=axis != "cols")
     work = (Instruction("ReduceSum", "fp32"),)
     loads = (Transfer("fp32"),)
-    return SolverProblem(rows, cols, loads, (store,), work, Buffers(3), reduced_axis=axis, **fields)
+    return SolverProblem(rows, cols, loads, (store,), work, tiles(3), reduced_axis=axis, **fields)
 
 
 @st.composite

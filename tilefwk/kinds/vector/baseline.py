@@ -1,10 +1,9 @@
 """The default tiling: the vendor's solver for AutoFuse's kernels, else a rule of ours."""
 
-from bisect import bisect_right
 from collections.abc import Mapping
 from functools import lru_cache
 
-from tilefwk.base.arithmetic import ceil_div, round_up
+from tilefwk.base.arithmetic import ceil_div, round_down, round_up
 from tilefwk.base.hardware import Chip
 from tilefwk.kinds.vector import att
 from tilefwk.kinds.vector.buffers import ub_use
@@ -107,16 +106,10 @@ def ruled_tiling(
     buffers = given.get("buffers", 2 if use(*least) <= limit else 1)
 
     def largest(wanted: int, unit: int, is_rows: bool) -> int:
-        def fits(size: int) -> bool:
-            return bool(
-                use(*((size, tile_cols) if is_rows else (least[0], size)), buffers) <= limit
-            )
-
-        if fits(wanted):
+        most = use.most(is_rows, tile_cols if is_rows else least[0], limit, buffers)
+        if wanted <= most:
             return wanted
-        most = unit * bisect_right(
-            range(unit, wanted, unit), False, key=lambda size: not fits(size)
-        )
+        most = round_down(most, unit)
         return round_up(ceil_div(wanted, ceil_div(wanted, most)), unit) if most else 1
 
     tile_cols = given["tile_cols"] if "tile_cols" in given else largest(wanted_cols, aligned, False)

@@ -12,7 +12,15 @@ from tilefwk.base.hardware import Chip
 from tilefwk.base.limits import MAX_BLOCKS
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.kinds.languages import TileSetting
-from tilefwk.kinds.protocols import Array, AutofuseTiled, Executable, PyptoForm, TritonForm, sample
+from tilefwk.kinds.protocols import (
+    Array,
+    AutofuseTiled,
+    Draws,
+    Executable,
+    PyptoForm,
+    TritonForm,
+    sample,
+)
 from tilefwk.kinds.record import Tensor
 from tilefwk.kinds.target import Target
 from tilefwk.kinds.template import Apply, Baseline
@@ -38,7 +46,6 @@ from tilefwk.space import (
     Parameter,
     TileAxis,
     Tiling,
-    TilingFields,
     TilingSpace,
     as_candidates,
     as_tiling,
@@ -46,6 +53,7 @@ from tilefwk.space import (
 )
 
 _MOVING_PASSES = frozenset({"concat", "slice", "split", "transpose"})  # named as their forms
+_LABELS = dict.fromkeys(grid.NAMES, ())
 _LARGEST_SIDE = 2**24  # of a tile: far past any UB, and its bytes still fit in int64
 
 
@@ -131,9 +139,9 @@ class VectorTemplate(
     def parameters(self) -> tuple[Parameter, ...]:
         return grid.parameters(self.layout, self.chip)
 
-    def describe(self, tiling: Tiling) -> TilingFields:
-        """Name a tiling's values without `parameters`, whose grid only a search needs."""
-        return dict(zip(grid.NAMES, map(int, tiling), strict=True))
+    @property
+    def labels(self) -> Mapping[str, tuple[str, ...]]:
+        return _LABELS
 
     @cached_property
     def _forced_cases(self) -> tuple[att.Case, ...]:
@@ -299,7 +307,7 @@ class VectorTemplate(
 
     # Execution
 
-    def sample_inputs(self, random: np.random.Generator) -> list[Array]:
+    def sample_inputs(self, random: Draws) -> list[Array]:
         return [sample(tensor, random) for tensor in self.inputs]
 
     def run_untiled(self, inputs: Sequence[Array]) -> list[Array]:

@@ -8,7 +8,7 @@ from tilefwk.autofuse import AutoFuseConfig
 from tilefwk.base.arithmetic import ceil_div, round_up
 from tilefwk.base.dtypes import dtype_bits, dtype_bytes
 from tilefwk.kinds.vector.att.figures import TRADE_OFF_INSTRUCTIONS
-from tilefwk.kinds.vector.att.model import CaseModel, Point, Tile, Variable
+from tilefwk.kinds.vector.att.model import CaseModel, Point, Sweep, Tile
 
 _BLOCK_BITS = 256
 _V2_MIN_TRANSFER_BYTES = 128
@@ -20,6 +20,9 @@ class TradeOff(NamedTuple):
     ub_share: float
     core_share: float
     keeps_transfers_long: bool = False
+
+
+_ALL_CORES = TradeOff(0.0, 1.0)
 
 
 def trade_off_for(model: CaseModel, config: AutoFuseConfig) -> TradeOff | None:
@@ -53,10 +56,11 @@ def axes_reorder(model: CaseModel, config: AutoFuseConfig) -> Point:
 def choose_tile(model: CaseModel, cores: int, trade_off: TradeOff | None) -> Tile:
     tile = model.smallest
     for variable in model.variables:
-        size = model.largest_within(tile, variable, model.ub_limit)
+        sweep = model.sweep(tile, variable)
+        size = sweep.largest_within(model.ub_limit)
         if trade_off and variable.affects_cores:
-            size = _traded(model, tile, variable, size, cores, trade_off)
-        tile = _resized(model, tile, variable, size)
+            size = _traded(sweep, size, cores, trade_off)
+        tile = _aligned_tile(sweep, size)
     return tile
 
 
@@ -64,28 +68,35 @@ def choose_tiles(
     model: CaseModel, core_limits: Sequence[int], trade_offs: Sequence[TradeOff]
 ) -> Iterator[tuple[Tile, int]]:
     """`choose_tile` for each trade-off and limit, with that limit. Most need no trade at all."""
-    tile, counts, untraded = model.smallest, [], []
+    tile, busy, untraded = model.smallest, list(core_limits), []
     for variable in model.variables:
-        size = model.largest_within(tile, variable, model.ub_limit)
+        sweep = model.sweep(tile, variable)
+        size = sweep.largest_within(model.ub_limit)
         if variable.affects_cores:
-            untraded.append((tile, variable, size))
-            counts.append(model.tile_count(model.resized(tile, variable, size)))
-        tile = _resized(model, tile, variable, size)
-    busy = {
-        cores: min([ceil_div(count, ceil_div(count, cores)) for count in counts], default=cores)
-        for cores in core_limits
-    }
+            untraded.append((sweep, size))
+            count = sweep.tile_count(size)
+            busy = list(map(min, busy, [_block_dim(count, cores) for cores in core_limits]))
+        tile = _aligned_tile(sweep, size)
     for trade_off in trade_offs:
-        may_shrink = any(_lowest(model, at, axis, trade_off) < size for at, axis, size in untraded)
-        for cores in core_limits:
-            trades = may_shrink and busy[cores] < floor(trade_off.core_share * cores)
+        may_shrink = any(_lowest(sweep, trade_off) < size for sweep, size in untraded)
+        for cores, blocks in zip(core_limits, busy, strict=True):
+            trades = may_shrink and blocks < floor(trade_off.core_share * cores)
             yield choose_tile(model, cores, trade_off) if trades else tile, cores
 
 
-def _resized(model: CaseModel, tile: Tile, variable: Variable, size: int) -> Tile:
-    if variable.innermost:
-        size = _soft_aligned(size, variable.length, model.element_bits)
-    return model.resized(tile, variable, size)
+def _aligned_tile(sweep: Sweep, size: int) -> Tile:
+    """Return the tile of this size, which a long innermost axis rounds down to whole blocks."""
+    if sweep.variable.innermost:
+        bits = sweep.model.element_bits
+        size_bytes = size * bits / 8
+        if size_bytes > (512 if size == sweep.variable.length else 64):
+            size -= size % (_BLOCK_BITS // bits)
+    return sweep.at(size)
+
+
+def _block_dim(tile_count: int, cores: int) -> int:
+    """Count the cores in use when each takes as few tiles as `cores` allows."""
+    return ceil_div(tile_count, ceil_div(tile_count, cores))
 
 
 def finish(model: CaseModel, tile: Tile, cores: int, accuracy_level: int) -> tuple[Tile, int]:
@@ -94,81 +105,71 @@ def finish(model: CaseModel, tile: Tile, cores: int, accuracy_level: int) -> tup
     return _balanced(model, tile, tiles_per_core) if accuracy_level else tile, tiles_per_core
 
 
-def _traded(
-    model: CaseModel, tile: Tile, variable: Variable, largest: int, cores: int, trade_off: TradeOff
-) -> int:
+def _traded(sweep: Sweep, largest: int, cores: int, trade_off: TradeOff) -> int:
     target = floor(trade_off.core_share * cores)
-    count = model.tile_count(model.resized(tile, variable, largest))
+    count = sweep.tile_count(largest)
     tiles_per_core = ceil_div(count, cores)
     if ceil_div(count, tiles_per_core) >= target:
         return largest
-    lowest = _lowest(model, tile, variable, trade_off)
+    lowest = _lowest(sweep, trade_off)
     if lowest >= largest:
         return largest
-    size = max(model.largest_giving(tile, variable, (target - 1) * tiles_per_core + 1), lowest - 1)
+    size = max(sweep.largest_giving((target - 1) * tiles_per_core + 1), lowest - 1)
     if size == 0:
         return 1
-    busy = model.block_dim(model.resized(tile, variable, size), cores)
-    busy_above = model.block_dim(model.resized(tile, variable, size + 1), cores)
+    busy = _block_dim(sweep.tile_count(size), cores)
+    busy_above = _block_dim(sweep.tile_count(size + 1), cores)
     return size if busy > busy_above else size + 1
 
 
-def _lowest(model: CaseModel, tile: Tile, variable: Variable, trade_off: TradeOff) -> int:
+def _lowest(sweep: Sweep, trade_off: TradeOff) -> int:
     """Return the smallest size that the trade-off lets a variable shrink to."""
-    lowest = model.largest_within(tile, variable, ceil(trade_off.ub_share * model.ub_limit)) + 1
+    lowest = sweep.largest_within(ceil(trade_off.ub_share * sweep.model.ub_limit)) + 1
     if trade_off.keeps_transfers_long:
-        return max(lowest, _shortest_long_transfer(model, tile, variable))
+        return max(lowest, _shortest_long_transfer(sweep))
     return lowest
 
 
-def _shortest_long_transfer(model: CaseModel, tile: Tile, variable: Variable) -> int:
+def _shortest_long_transfer(sweep: Sweep) -> int:
     """The smallest size at which each transfer along this variable's axis is long enough."""
-    on_rows = variable.cut == "rows"
+    problem, on_rows = sweep.model.problem, sweep.variable.cut == "rows"
     bits_per_step = [
         dtype_bits(transfer.dtype)
-        * (tile[on_rows] if transfer.spans_rows and transfer.spans_cols else 1)
-        for transfer in (*model.problem.loads, *model.problem.stores)
+        * (sweep.tile[on_rows] if transfer.spans_rows and transfer.spans_cols else 1)
+        for transfer in (*problem.loads, *problem.stores)
         if (transfer.spans_rows if on_rows else transfer.spans_cols)
     ]
     return ceil_div(8 * _V2_MIN_TRANSFER_BYTES, min(bits_per_step)) if bits_per_step else 1
 
 
-def _soft_aligned(size: int, length: int, element_bits: int) -> int:
-    size_bytes = size * element_bits / 8
-    if size_bytes <= 64 or (size == length and size_bytes <= 512):
-        return size
-    return size - size % (_BLOCK_BITS // element_bits)
-
-
 def _guided_blocks(model: CaseModel, tile: Tile, cores: int) -> Point:
     """Bisect the tiles per core, moving down only where the cost does not rise."""
-    count, smooth_count = model.tile_count(tile), model.smooth_count(tile)
-    cycles = model.smooth_cost(tile).cycles
+    count, cycles = model.tile_count(tile), model.smooth_cycles(tile)
     fewest = ceil_div(count, cores)
     low, high = 1, count
-    at_high = cycles(high, smooth_count / high)
     while low < high:
         middle = (low + high) // 2
-        if middle >= fewest:
-            at_middle = cycles(middle, smooth_count / middle)
-            if at_middle <= min(at_high, cycles(middle + 1, smooth_count / (middle + 1))):
-                high, at_high = middle, at_middle
-                continue
-        low = middle + 1
+        if middle >= fewest and cycles[high] >= cycles[middle] <= cycles[middle + 1]:
+            high = middle
+        else:
+            low = middle + 1
     return model.smooth_point(tile, high)
 
 
 def _climb_cores(model: CaseModel, start: Point) -> Point:
     """Try fewer cores while that is cheaper; if the first try fails, more."""
     for direction in (-1, 1):
-        best, cores = start, ceil(model.smooth_count(start.tile) / start.tiles_per_core)
+        best, cores = (
+            start,
+            ceil(model.smooth_cycles(start.tile).smooth_count / start.tiles_per_core),
+        )
         while True:
             stride = 1 if cores <= 4 else 2 if cores < 16 else 4
             following = min(max(cores + direction * stride, 1), model.core_count)
             if following == cores:
                 break
             cores = following
-            probe = _guided_blocks(model, choose_tile(model, cores, TradeOff(0.0, 1.0)), cores)
+            probe = _guided_blocks(model, choose_tile(model, cores, _ALL_CORES), cores)
             if probe.cycles >= best.cycles:
                 break
             best = probe
@@ -182,7 +183,7 @@ def _balanced(model: CaseModel, tile: Tile, tiles_per_core: int) -> Tile:
     for variable in model.variables:
         if variable.affects_cores:
             capacity = round_up(model.tile_count(tile), tiles_per_core)
-            size = model.largest_giving(tile, variable, capacity + 1) + 1
+            size = model.sweep(tile, variable).largest_giving(capacity + 1) + 1
             if variable.innermost:
                 size = round_up(size, _BLOCK_BITS // model.element_bits)
             return model.resized(tile, variable, min(size, model.size(tile, variable)))

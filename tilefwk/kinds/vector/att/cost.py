@@ -1,6 +1,5 @@
 """The vendor's cost model: a kernel takes as long as its busiest pipe. It only ranks tilings."""
 
-from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -116,7 +115,8 @@ class CaseCost:
         return ceil_div(length, size) if ceilings else length / size
 
     def _in_loop(self, spans_rows: bool, spans_cols: bool) -> bool:
-        return {"rows": spans_rows, "cols": spans_cols, None: False}[self._looped_axis]
+        axis = self._looped_axis
+        return spans_rows if axis == "rows" else axis == "cols" and spans_cols
 
     def _streams(self, transfers: tuple[Transfer, ...], case: Case) -> list[_Stream]:
         problem = self._problem
@@ -124,7 +124,7 @@ class CaseCost:
         cols_vary = case.fixed_cols != problem.cols
         return [
             _Stream(
-                number,
+                transfers.count(transfer),
                 transfer.spans_rows,
                 transfer.spans_cols,
                 max(transfer.row_pitch or 1, problem.cols if transfer.spans_cols else 1),
@@ -132,5 +132,5 @@ class CaseCost:
                 self._in_loop(transfer.spans_rows, transfer.spans_cols),
                 not ((transfer.spans_rows and rows_vary) or (transfer.spans_cols and cols_vary)),
             )
-            for transfer, number in Counter(transfers).items()
+            for transfer in dict.fromkeys(transfers)
         ]

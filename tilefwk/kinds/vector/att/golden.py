@@ -36,7 +36,7 @@ def golden(model: CaseModel) -> Point:
 def _fitting_tiles(model: CaseModel) -> tuple[Integers, Integers]:
     """Every tile of the case that fits the UB."""
     problem, first = model.problem, model.variables[0]
-    longest = model.largest_within(model.smallest, first, model.ub_limit)
+    longest = model.sweep(model.smallest, first).largest_within(model.ub_limit)
     _check_count(longest)
     sizes = np.arange(1, longest + 1)
     if first.cut == "both":

@@ -42,7 +42,7 @@ def _neighbours(
     tile, cores = position
     if variable is None:
         return ((tile, limit) for limit in _doubling_steps(cores, model.core_count))
-    largest = model.largest_within(model.resized(tile, variable, 1), variable, model.ub_limit)
+    largest = model.sweep(tile, variable).largest_within(model.ub_limit)
     sizes = _doubling_steps(model.size(tile, variable), largest)
     return ((model.resized(tile, variable, size), cores) for size in sizes)
 

@@ -1,7 +1,7 @@
 """One tiling case as the three algorithms see it: its variables, constraints and cost."""
 
 from bisect import bisect_left, bisect_right
-from functools import cache
+from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from tilefwk.base.arithmetic import Numbers, ceil_div
@@ -29,27 +29,93 @@ class Variable(NamedTuple):
     innermost: bool
 
 
+class SmoothCycles(dict[int, float]):
+    """A tile's cycles for each number of tiles per core, worked out when first read.
+
+    They are priced as AxesReorder does: no ceilings, and a fractional block dim.
+    """
+
+    def __init__(self, cost: TileCost, smooth_count: float) -> None:
+        self._cost, self.smooth_count = cost, smooth_count
+
+    def __missing__(self, tiles_per_core: int) -> float:
+        cycles: float = self._cost.cycles(tiles_per_core, self.smooth_count / tiles_per_core)
+        self[tiles_per_core] = cycles
+        return cycles
+
+
+class Sweep:
+    """The tiles that differ only in the size of one variable."""
+
+    def __init__(self, model: "CaseModel", tile: Tile, variable: Variable) -> None:
+        self.model, self.tile, self.variable = model, tile, variable
+        self._length, self._is_square = variable.length, variable.cut == "both"
+        self._fewest_tiles: int = model.tile_count(self.at(variable.length))
+        self._largest: dict[int, int] = {}
+
+    def at(self, size: int) -> Tile:
+        return self.model.resized(self.tile, self.variable, size)
+
+    def tile_count(self, size: int) -> int:
+        """Count the tiles that are dealt out, for a variable that affects the cores."""
+        if self._is_square:
+            return int(self.model.tile_count(self.at(size)))
+        return self._fewest_tiles * -(-self._length // size)
+
+    def largest_giving(self, count: int) -> int:
+        """Return the largest size that gives at least `count` tiles; 0 if none does."""
+        if self._is_square:
+            sizes = range(1, self._length + 1)
+            return bisect_left(sizes, True, key=lambda size: self.tile_count(size) < count)
+        pieces = ceil_div(count, self._fewest_tiles)
+        return self._length if pieces <= 1 else (self._length - 1) // (pieces - 1)
+
+    def largest_within(self, ub_bytes: int) -> int:
+        """Return the largest size that uses at most `ub_bytes`; 0 if none does."""
+        if ub_bytes not in self._largest:
+            use, on_rows = self.model.problem.ub_use, self.variable.cut == "rows"
+            if self._is_square:
+                sizes = range(1, self._length + 1)
+                most = bisect_right(sizes, ub_bytes, key=lambda size: use(*self.at(size)))
+            else:
+                most = use.most(on_rows, self.tile[on_rows], ub_bytes)
+            longest = min(most, 8 * ub_bytes // self.model.element_bits)
+            self._largest[ub_bytes] = self._length if most >= self._length else longest
+        return self._largest[ub_bytes]
+
+
 class CaseModel:
-    """Probes of the UB and costs of tiles are remembered: thresholds share most of them."""
+    """Sweeps and costs of tiles are remembered: thresholds share most of them."""
 
     def __init__(self, problem: SolverProblem, case: Case, chip: Chip) -> None:
         self.problem, self.case = problem, case
         self.v2 = chip.npu_arch != ARCH_A2
         self.core_count = chip.vector_cores
         self.ub_limit = chip.ub_bytes - RESERVED_UB_BYTES
-        self.cost = CaseCost(problem, case, self.v2)
         self.smallest: Tile = (case.fixed_rows or 1, case.fixed_cols or 1)
         self._looped_axis = None if case.spreads else problem.reduced_axis
-        self.variables = tuple(self._variable(cut) for cut in case.cuts)
+        self.variables = tuple(map(self._variable, case.cuts))
         bits = [dtype_bits(transfer.dtype) for transfer in (*problem.loads, *problem.stores)]
         self.element_bits = min(bits, default=32)
-        self.ub_bytes = cache(self._ub_bytes)
-        self.largest_within = cache(self._largest_within)
-        self.smooth_cost = cache(self._smooth_cost)
+        self._sweeps: dict[tuple[Cut, int], Sweep] = {}
+        self._smooth_cycles: dict[Tile, SmoothCycles] = {}
+
+    @cached_property
+    def cost(self) -> CaseCost:
+        return CaseCost(self.problem, self.case, self.v2)
 
     @property
     def feasible(self) -> bool:
         return self.ub_bytes(self.smallest) <= self.ub_limit
+
+    def ub_bytes(self, tile: Tile) -> int:
+        return int(self.problem.ub_use(*tile))
+
+    def sweep(self, tile: Tile, variable: Variable) -> Sweep:
+        key = variable.cut, tile[variable.cut == "rows"]
+        if key not in self._sweeps:
+            self._sweeps[key] = Sweep(self, tile, variable)
+        return self._sweeps[key]
 
     def resized(self, tile: Tile, variable: Variable, size: int) -> Tile:
         if variable.cut == "rows":
@@ -68,34 +134,17 @@ class CaseModel:
         cols = 1 if self._looped_axis == "cols" else -(-problem.cols // tile[1])
         return problem.batch * rows * cols
 
-    def smooth_count(self, tile: Tile) -> float:
-        """The tile count with no ceilings."""
-        problem = self.problem
-        rows = 1 if self._looped_axis == "rows" else problem.rows / tile[0]
-        cols = 1 if self._looped_axis == "cols" else problem.cols / tile[1]
-        return problem.batch * rows * cols
-
-    def block_dim(self, tile: Tile, cores: int) -> int:
-        """The cores in use when each takes as few tiles as `cores` allows."""
-        count: int = self.tile_count(tile)
-        return ceil_div(count, ceil_div(count, cores))
-
-    def largest_giving(self, tile: Tile, variable: Variable, count: int) -> int:
-        """The largest size of a variable that gives at least `count` tiles; 0 if none does."""
-        if variable.cut == "both":
-            return bisect_left(
-                range(1, variable.length + 1),
-                True,
-                key=lambda size: self.tile_count(self.resized(tile, variable, size)) < count,
-            )
-        others: int = self.tile_count(self.resized(tile, variable, variable.length))
-        pieces = ceil_div(count, others)
-        return variable.length if pieces <= 1 else (variable.length - 1) // (pieces - 1)
+    def smooth_cycles(self, tile: Tile) -> SmoothCycles:
+        if tile not in self._smooth_cycles:
+            problem = self.problem
+            rows = 1 if self._looped_axis == "rows" else problem.rows / tile[0]
+            cols = 1 if self._looped_axis == "cols" else problem.cols / tile[1]
+            cost = self.cost.of_tile(*tile, ceilings=False)
+            self._smooth_cycles[tile] = SmoothCycles(cost, problem.batch * rows * cols)
+        return self._smooth_cycles[tile]
 
     def smooth_point(self, tile: Tile, tiles_per_core: int) -> Point:
-        """Priced as AxesReorder does: no ceilings, and a fractional block dim."""
-        blocks = self.smooth_count(tile) / tiles_per_core
-        cycles = self.smooth_cost(tile).cycles(tiles_per_core, blocks)
+        cycles = self.smooth_cycles(tile)[tiles_per_core]
         return Point(cycles, tile, tiles_per_core, ceil_div(self.tile_count(tile), tiles_per_core))
 
     def exact_point(self, tile: Tile, cores: int) -> Point:
@@ -106,25 +155,8 @@ class CaseModel:
         cycles = self.cost.of_tile(*tile, ceilings=True).cycles(tiles_per_core, blocks)
         return Point(cycles, tile, tiles_per_core, blocks)
 
-    def _ub_bytes(self, tile: Tile) -> int:
-        return int(self.problem.ub_use(*tile))
-
-    def _largest_within(self, tile: Tile, variable: Variable, ub_bytes: int) -> int:
-        """The largest size of a variable that uses at most `ub_bytes`; 0 if none does."""
-
-        def use(size: int) -> int:
-            return self.ub_bytes(self.resized(tile, variable, size))
-
-        if use(variable.length) <= ub_bytes:
-            return variable.length
-        longest = min(variable.length, 8 * ub_bytes // self.element_bits)
-        return bisect_right(range(1, longest + 1), ub_bytes, key=use)
-
-    def _smooth_cost(self, tile: Tile) -> TileCost:
-        return self.cost.of_tile(*tile, ceilings=False)
-
     def _variable(self, cut: Cut) -> Variable:
         rows, cols = self.problem.rows, self.problem.cols
-        length = {"rows": rows, "cols": cols, "both": max(rows, cols)}[cut]
+        length = rows if cut == "rows" else cols if cut == "cols" else max(rows, cols)
         affects_cores = cut != self._looped_axis and length > 1
         return Variable(cut, length, affects_cores, innermost=cut != "rows" or cols == 1)

@@ -1,9 +1,8 @@
 """What the auto-tiler is told about a kernel, and what it answers."""
 
-from collections.abc import Callable
 from typing import Literal, NamedTuple, TypeAlias
 
-from tilefwk.base.arithmetic import Numbers
+from tilefwk.kinds.vector.buffers import UbUse
 
 Axis: TypeAlias = Literal["rows", "cols"]
 
@@ -35,19 +34,14 @@ class Instruction(NamedTuple):
 
 
 class SolverProblem(NamedTuple):
-    """`batch` planes of `rows` x `cols` elements; `cols` is the innermost axis.
-
-    `ub_use(tile_rows, tile_cols)` gives bytes with double buffering, for integers and arrays
-    alike, and never falls as a tile grows. Solving is memoised on the whole problem, so equal
-    kernels should have an equal one, and not a fresh closure each.
-    """
+    """`batch` planes of `rows` x `cols` elements; `cols` is the innermost axis."""
 
     rows: int
     cols: int
     loads: tuple[Transfer, ...]
     stores: tuple[Transfer, ...]
     instructions: tuple[Instruction, ...]
-    ub_use: Callable[[Numbers, Numbers], Numbers]
+    ub_use: UbUse
     batch: int = 1
     reduced_axis: Axis | None = None
     may_spread: bool = False  # several cores may share the reduced axis; a merge then follows

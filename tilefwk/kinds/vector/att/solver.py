@@ -18,6 +18,7 @@ from tilefwk.kinds.vector.att.high_perf import high_perf
 from tilefwk.kinds.vector.att.model import CaseModel, Point
 from tilefwk.kinds.vector.att.problem import Instruction, Solution, SolverProblem, Transfer
 from tilefwk.kinds.vector.att.profiling import timed
+from tilefwk.kinds.vector.buffers import UbUse
 
 CORE_SELECT_SHARES = ((0.2, 0.4), (0.1, 0.4), (0.0, 1.0), (0.05, 1.0), (0.1, 0.8))
 """The vendor's pairs of a share of the UB and a share of the cores."""
@@ -181,7 +182,7 @@ def _merge_cost(partials: int, outputs: int, v2: bool) -> TileCost:
         loads=(Transfer("fp32"),),
         stores=(Transfer("fp32", spans_rows=False),),
         instructions=(Instruction("ReduceSum", "fp32"),),
-        ub_use=lambda rows, cols: 4 * rows * cols,
+        ub_use=UbUse((), 0),
         reduced_axis="rows",
     )
     return CaseCost(merge, all_cases(merge)[0], v2).of_tile(partials, outputs, ceilings=True)

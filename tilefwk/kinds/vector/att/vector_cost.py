@@ -1,12 +1,12 @@
 """What the vendor's model charges the vector pipe for one tile."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from functools import lru_cache
 
 from tilefwk.base.arithmetic import Numbers, ceil_div
 from tilefwk.base.dtypes import dtype_bits
 from tilefwk.kinds.vector.att.figures import issued_cycles, linear_cycles
-from tilefwk.kinds.vector.att.problem import SolverProblem, Transfer
+from tilefwk.kinds.vector.att.problem import Instruction, SolverProblem, Transfer
 
 _REGISTER_BITS = 2048
 _BLOCK_BITS = 256
@@ -14,18 +14,15 @@ _V2_FUNCTION_CYCLES = 20
 _MAX_REPEATS = 255
 
 
-@dataclass
 class VectorWork:
     """The instructions that span the same axes. On V2 they are one fused function."""
 
-    spans_rows: bool
-    spans_cols: bool
-    fixed: float = 0.0
-    per_element: float = 0.0
-    per_row: float = 0.0
-    latency: int = 0
-    issues: Counter[int] = field(default_factory=Counter)  # by elements in a register
-    sum_issues: Counter[int] = field(default_factory=Counter)
+    def __init__(self, spans_rows: bool, spans_cols: bool) -> None:
+        self.spans_rows, self.spans_cols = spans_rows, spans_cols
+        self.fixed = self.per_element = self.per_row = 0.0
+        self.latency = 0
+        self.issues: Counter[int] = Counter()  # by elements in a register
+        self.sum_issues: Counter[int] = Counter()
 
     def cycles(self, tile_rows: Numbers, tile_cols: Numbers) -> Numbers:
         elements = (tile_rows if self.spans_rows else 1) * (tile_cols if self.spans_cols else 1)
@@ -42,12 +39,24 @@ class VectorWork:
 
 
 def vector_work(problem: SolverProblem, v2: bool) -> list[VectorWork]:
+    broadcasts = [
+        load
+        for load in problem.loads
+        if (problem.rows > 1 and not load.spans_rows) or (problem.cols > 1 and not load.spans_cols)
+    ]
+    return _grouped(problem.instructions, tuple(broadcasts), v2)
+
+
+@lru_cache(maxsize=4096)  # ops of one type and dtype differ only in sizes
+def _grouped(
+    instructions: tuple[Instruction, ...], broadcasts: tuple[Transfer, ...], v2: bool
+) -> list[VectorWork]:
     groups: dict[tuple[bool, bool], VectorWork] = {}
 
     def group(*spans: bool) -> VectorWork:
         return groups.setdefault((spans[0], spans[1]), VectorWork(spans[0], spans[1]))
 
-    for instruction in problem.instructions:
+    for instruction in instructions:
         work = group(instruction.spans_rows, instruction.spans_cols)
         issued = issued_cycles(instruction.name, instruction.dtype) if v2 else []
         for latency, issue in issued:
@@ -58,9 +67,8 @@ def vector_work(problem: SolverProblem, v2: bool) -> list[VectorWork]:
             slope, fixed = linear_cycles(instruction.name, instruction.dtype, instruction.to_dtype)
             work.per_element += slope
             work.fixed += fixed
-    for load in problem.loads:
-        if (problem.rows > 1 and not load.spans_rows) or (problem.cols > 1 and not load.spans_cols):
-            _add_broadcast(group(True, True), load)
+    for load in broadcasts:
+        _add_broadcast(group(True, True), load)
     return list(groups.values())
 
 
