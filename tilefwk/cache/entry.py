@@ -3,9 +3,11 @@
 import json
 import re
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from itertools import accumulate, pairwise
+from operator import itemgetter
 from typing import Any
 
 from tilefwk.base.errors import DamagedEntryError
@@ -17,6 +19,8 @@ _MAGIC = b"TFWK"
 _PREFIX = struct.Struct("<4sI5I")  # magic, version; lengths of the manifest and the four blobs
 _CHECKSUM_BYTES = 16
 _LARGEST_AMOUNT = 1e100  # so that no sum of times overflows
+_NUMBER = (int, float)
+_HASH = re.compile("[0-9a-f]{16}")
 _KEY = ("problem", "time_source", "family_hash")
 # What the manifest holds beside the key, by JSON type.
 _MANIFEST = {
@@ -68,12 +72,12 @@ class Entry:
 
     def __post_init__(self) -> None:
         times_us = self.time_us, self.default_us, self.bound_us, *self.references_us.values()
-        if not all(map(_is_amount, (*times_us, *self.sizes))):
+        if not _are_amounts((*times_us, *self.sizes)):
             raise DamagedEntryError("a time or a size is negative or not finite")
         if list(map(type, self.outline)) not in ([], [str, str, int]):
             raise DamagedEntryError("the outline of its simulation cannot be read")
         gains = self.gain_range
-        if len(gains) not in (0, 2) or not all(_is_amount(gain) and gain for gain in gains):
+        if len(gains) not in (0, 2) or not (_are_amounts(gains) and all(gains)):
             raise DamagedEntryError("the range of the gain is not two positive numbers")
 
     @property
@@ -130,17 +134,19 @@ def _checksum(body: bytes) -> bytes:
     return blake2b(body, digest_size=_CHECKSUM_BYTES).digest()
 
 
-def _is_amount(value: object) -> bool:
-    return isinstance(value, int | float) and 0 <= value <= _LARGEST_AMOUNT
+def _are_amounts(values: Iterable[object]) -> bool:
+    return all([isinstance(each, _NUMBER) and 0 <= each <= _LARGEST_AMOUNT for each in values])
 
 
 def _read_manifest(text: bytes) -> tuple[FunctionKey, dict[str, Any]]:
     """A checksum shows that the bytes are as written, not that their writer was right."""
     try:
-        manifest = json.loads(text)
-        key = FunctionKey(*(manifest["key"][name] for name in _KEY))
+        manifest = json.loads(text.decode())
+        key = FunctionKey(*itemgetter(*_KEY)(manifest["key"]))
         fields = {name: manifest[name] for name in _MANIFEST}
-        fields |= {name: make(manifest.get(name, make())) for name, make in _OPTIONAL.items()}
+        fields |= {
+            name: make(manifest[name]) for name, make in _OPTIONAL.items() if name in manifest
+        }
         is_typed = _is_key(key) and _are_typed(fields)
     except (ValueError, KeyError, TypeError, RecursionError):
         raise DamagedEntryError("the manifest cannot be read") from None
@@ -156,13 +162,15 @@ def _is_key(key: FunctionKey) -> bool:
         all(isinstance(text, str) for text in texts)
         and isinstance(problem["settings"], dict)
         and key.timing in (MEASURED, SIMULATED)
-        and re.fullmatch("[0-9a-f]{16}", key.family_hash) is not None
+        and _HASH.fullmatch(key.family_hash) is not None
     )
 
 
 def _are_typed(fields: dict[str, Any]) -> bool:
-    if not all(isinstance(fields[name], json_type) for name, json_type in _MANIFEST.items()):
+    if not all(map(isinstance, map(fields.get, _MANIFEST), _MANIFEST.values())):
         return False
-    values = [*fields["tiling"].values(), *fields["stand_in"].values()]
-    canonical_json([fields["config"], values])  # refuses NaN
-    return all(isinstance(value, int | float | str) for value in values)
+    values = [*fields["tiling"].values(), *fields.get("stand_in", {}).values()]
+    types = set(map(type, values))
+    if fields["config"] or float in types:
+        canonical_json([fields["config"], values])  # refuses NaN
+    return types <= {int, bool, float, str}

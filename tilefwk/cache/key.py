@@ -1,8 +1,9 @@
 """The function hash: a digest of a canonical text that holds all that changes the answer."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from hashlib import blake2b
 from typing import Any
 
@@ -49,7 +50,7 @@ class FunctionKey:
     def canonical(self) -> str:
         return f"{self.problem}\n{self.time_source}"
 
-    @property
+    @cached_property
     def hash(self) -> str:
         return digest(self.canonical)
 
@@ -62,7 +63,9 @@ class FunctionKey:
     def timing(self) -> str:
         return timing_of(self.time_source)
 
-    def fields(self) -> dict[str, Any]:
-        """`chip`, `op` and `settings`, decoded."""
-        decoded: dict[str, Any] = json.loads(self.problem)
-        return decoded
+    def fields(self) -> Mapping[str, Any]:
+        """Return `chip`, `op` and `settings`, decoded. Callers share them, so change nothing."""
+        return _decoded(self.problem)
+
+
+_decoded: Callable[[str], Mapping[str, Any]] = lru_cache(8)(json.loads)  # a check asks many times

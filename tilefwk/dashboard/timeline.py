@@ -25,7 +25,7 @@ def busiest_timeline(plan: KernelPlan) -> list[Bar]:
     phases = map(_slowest_core_only, program.phases, plan.simulation.phases)
     slot_us = plan.simulation.time_us / _SLOTS
     bars: dict[tuple[str, str, int], Bar] = {}
-    for span in timeline(replace(program, phases=tuple(phases))):
+    for span in timeline(program._replace(phases=tuple(phases))):
         key = (span.pipe, span.stage, int(span.start_us / slot_us))
         bar = bars.get(key) or Bar(span.pipe, span.stage, float(span.start_us), 0.0, 0)
         busy_us, steps = bar.busy_us + float(span.duration_us), bar.steps + int(span.steps)
@@ -38,4 +38,4 @@ def _slowest_core_only(phase: Phase, timed: PhaseTime) -> Phase:
         return phase
     work_of_core = [work for work in phase.work for _ in range(work.cores)]
     slowest = work_of_core[timed.core_us.index(max(timed.core_us))]
-    return replace(phase, work=[slowest._replace(cores=1)])
+    return phase._replace(work=[slowest._replace(cores=1)])

@@ -6,7 +6,7 @@ steady state, are charged one period each. The cost therefore never grows with t
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from tilefwk.sim.pipeline import Stage, period_cycles
 from tilefwk.sim.program import CoreWork, Phase, PhaseTime, Program, Run, Simulation, Span
 
 KEPT_STEPS = 6  # of a run; enough to fill and drain a double-buffered pipeline
+_MOST_LENGTHS = _MOST_PERIODS = 64  # that are remembered of each pipeline
 _SETUP, _NOTHING = -2, -1  # two made-up events, which follow the real ones in `ends`
 
 
@@ -25,7 +26,7 @@ class _CoreEvents(NamedTuple):
 
     cycles: list[float]
     ends: list[float]  # leaving out folded time
-    folds: dict[int, tuple[Run, float]]  # by the step that follows: the folded run, its cycles
+    folds: dict[int, tuple[Run, float]]  # by the step that follows: the whole run, cycles folded
     total_cycles: float
 
 
@@ -43,7 +44,7 @@ def timeline(program: Program) -> Iterator[Span]:
         us_per_cycle = timed.time_us / slowest_cycles if slowest_cycles else 0.0
         first_core = 0
         for work in phase.work:
-            bars = list(_bars(phase.stages, _run_core(_plain(phase.stages), work)))
+            bars = list(_bars(phase.stages, _pipeline(phase.stages).run_core(work)))
             for core in range(first_core, first_core + work.cores):
                 for stage, start, cycles, steps in bars:
                     at_us, for_us = start_us + start * us_per_cycle, cycles * us_per_cycle
@@ -55,16 +56,17 @@ def timeline(program: Program) -> Iterator[Span]:
 def _time_phase(phase: Phase, clock_mhz: float) -> PhaseTime:
     core_us: list[float] = []
     slowest_us, slowest_runs = 0.0, phase.work[0].runs if phase.work else ()
-    stages = _plain(phase.stages)
+    pipeline, timed_us = _pipeline(phase.stages), {}
     for work in phase.work:
-        time_us = _run_core(stages, work).total_cycles / clock_mhz
-        core_us += [time_us] * work.cores
+        if (same := (work.setup_cycles, *work.runs)) not in timed_us:
+            timed_us[same] = pipeline.run_core(work).total_cycles / clock_mhz
+        core_us += [time_us := timed_us[same]] * work.cores
         if work.cores and time_us > slowest_us:
             slowest_us, slowest_runs = time_us, work.runs
-    pipe_us = dict.fromkeys((stage.pipe for stage in phase.stages), 0.0)
-    for run in slowest_runs:
-        for stage, cycles in zip(phase.stages, run.cycles, strict=True):
-            pipe_us[stage.pipe] += float(run.steps * cycles / clock_mhz)
+    pipe_us = dict.fromkeys(pipeline.pipes, 0.0)
+    for steps, cycles in slowest_runs:
+        for pipe, own_cycles in zip(pipeline.pipes, cycles, strict=True):
+            pipe_us[pipe] += float(steps * own_cycles / clock_mhz)
     if phase.shares_us:
         time_us = float(shared_memory_us(np.array(core_us), np.array(phase.shares_us)))
     else:
@@ -74,60 +76,64 @@ def _time_phase(phase: Phase, clock_mhz: float) -> PhaseTime:
     )
 
 
-def _plain(stages: Sequence[Stage]) -> tuple[Stage, ...]:
-    """Return the stages in Python's own numbers, which can be hashed and are quicker to add."""
-    return tuple(
-        Stage(name, pipe, int(buffers), int(held_for), lag, float(handoff_cycles))
-        for name, pipe, buffers, held_for, lag, handoff_cycles in stages
-    )
+class _Pipeline:
+    """Runs cores through one sequence of stages, in Python's own numbers, which add quickest."""
+
+    def __init__(self, stages: Sequence[Stage]) -> None:
+        self.pipes = [stage.pipe for stage in stages]
+        self._stages = [
+            Stage(name, pipe, int(buffers), int(held_for), lag, float(handoff_cycles))
+            for name, pipe, buffers, held_for, lag, handoff_cycles in stages
+        ]
+        self._waits = lru_cache(_MOST_LENGTHS)(self._list_waits)
+        self._period_cycles = lru_cache(_MOST_PERIODS)(partial(period_cycles, self._stages))
+
+    def run_core(self, work: CoreWork) -> _CoreEvents:
+        events: list[float] = []
+        folds, steps, folded_cycles = {}, 0, 0.0
+        for run in work.runs:
+            cycles, count = tuple(map(float, run.cycles)), int(run.steps)
+            if count > KEPT_STEPS:
+                fold_cycles = (count - KEPT_STEPS) * self._period_cycles(cycles)
+                folds[steps + KEPT_STEPS // 2] = run, fold_cycles
+                folded_cycles += fold_cycles
+                count = KEPT_STEPS
+            events += cycles * count
+            steps += count
+        ends = [*events, float(work.setup_cycles), -math.inf]  # each becomes its event's end
+        waits, last_of_pipes = self._waits(steps)
+        for event, handoff_cycles, on_pipe, on_input, on_slot in waits:
+            start = ends[on_pipe]  # comparisons are several times quicker than `max` here
+            if (ready := ends[on_input] + handoff_cycles) > start:
+                start = ready
+            if (ready := ends[on_slot]) > start:
+                start = ready
+            ends[event] += start
+        total_cycles = max(map(ends.__getitem__, last_of_pipes)) + folded_cycles
+        return _CoreEvents(events, ends, folds, total_cycles)
+
+    def _list_waits(self, steps: int) -> tuple[list[tuple[int, float, int, int, int]], list[int]]:
+        """List the events as they are issued, and the last one of each pipe.
+
+        Each comes with its stage's handoff and the three events that it waits for: its pipe's
+        previous one, the one that makes its input, and the one that frees its slot.
+        """
+        count, waits = len(self._stages), []
+        last_of_pipe = dict.fromkeys(self.pipes, _SETUP)
+        for turn in range(steps + max(stage.lag for stage in self._stages)):
+            for index, (_, pipe, buffers, held_for, lag, handoff) in enumerate(self._stages):
+                if not 0 <= (step := turn - lag) < steps:
+                    continue
+                event = step * count + index
+                on_input = event - 1 if index else _NOTHING
+                on_slot = (step - buffers) * count + min(index + held_for, count - 1)
+                on_slot = on_slot if step >= buffers else _NOTHING
+                waits.append((event, handoff, last_of_pipe[pipe], on_input, on_slot))
+                last_of_pipe[pipe] = event
+        return waits, list(last_of_pipe.values())
 
 
-def _run_core(stages: tuple[Stage, ...], work: CoreWork) -> _CoreEvents:
-    steps: list[float] = []
-    folds = {}
-    for run in work.runs:
-        cycles, count = tuple(map(float, run.cycles)), int(run.steps)
-        if (folded := count - KEPT_STEPS) > 0:
-            following = len(steps) // len(stages) + KEPT_STEPS // 2
-            folds[following] = Run(folded, cycles), folded * period_cycles(stages, cycles)
-        steps += cycles * min(count, KEPT_STEPS)
-    setup_cycles, handoffs = float(work.setup_cycles), [stage.handoff_cycles for stage in stages]
-    ends = [0.0] * len(steps) + [setup_cycles, -math.inf]
-    waits, last_of_pipes = _waits(tuple(stage[1:5] for stage in stages), len(steps) // len(stages))
-    for event, index, on_pipe, on_input, on_slot in waits:
-        start = ends[on_pipe]  # comparisons are several times quicker than `max` here
-        if (ready := ends[on_input] + handoffs[index]) > start:
-            start = ready
-        if (ready := ends[on_slot]) > start:
-            start = ready
-        ends[event] = start + steps[event]
-    total_cycles = max([ends[event] for event in last_of_pipes])
-    total_cycles += sum([cycles for _, cycles in folds.values()])
-    return _CoreEvents(steps, ends, folds, total_cycles)
-
-
-@lru_cache(maxsize=256)
-def _waits(
-    stages: tuple[tuple[str, int, int, int], ...], steps: int
-) -> tuple[list[tuple[int, int, int, int, int]], list[int]]:
-    """List the events as they are issued, and the last one of each pipe.
-
-    Each comes with its stage and the three events that it waits for: its pipe's previous one,
-    the one that makes its input, and the one that frees its slot.
-    """
-    count, waits = len(stages), []
-    last_of_pipe = {pipe: _SETUP for pipe, *_ in stages}
-    for turn in range(steps + max(lag for *_, lag in stages)):
-        for index, (pipe, buffers, held_for, lag) in enumerate(stages):
-            if not 0 <= (step := turn - lag) < steps:
-                continue
-            event = step * count + index
-            on_input = event - 1 if index else _NOTHING
-            on_slot = (step - buffers) * count + min(index + held_for, count - 1)
-            on_slot = on_slot if step >= buffers else _NOTHING
-            waits.append((event, index, last_of_pipe[pipe], on_input, on_slot))
-            last_of_pipe[pipe] = event
-    return waits, list(last_of_pipe.values())
+_pipeline = lru_cache(64)(_Pipeline)
 
 
 def _bars(stages: Sequence[Stage], core: _CoreEvents) -> Iterator[tuple[Stage, float, float, int]]:
@@ -149,10 +155,11 @@ def _bars(stages: Sequence[Stage], core: _CoreEvents) -> Iterator[tuple[Stage, f
             start = core.ends[event] - cycles + folded_cycles
             if fold := pending.pop(turn - own[0][1].lag, None):
                 run, fold_cycles = fold
-                busy = [run.steps * run.cycles[position] for position, _ in own]
+                steps = int(run.steps) - KEPT_STEPS
+                busy = [steps * float(run.cycles[position]) for position, _ in own]
                 for (_, stage), end, length in zip(own, accumulate(busy), busy, strict=True):
                     if length:
-                        yield stage, start + end - length, length, run.steps
+                        yield stage, start + end - length, length, steps
                 start, folded_cycles = start + fold_cycles, folded_cycles + fold_cycles
             if cycles:
                 yield stages[index], start, cycles, 1

@@ -1,7 +1,6 @@
 """A kernel as the event engine takes it, and what the engine gives back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilefwk.sim.pipeline import Stage
@@ -22,8 +21,7 @@ class CoreWork(NamedTuple):
     setup_cycles: float = 0.0  # before the first step
 
 
-@dataclass(frozen=True)
-class Phase:
+class Phase(NamedTuple):
     """Work that ends with its slowest core; all cores meet before the next phase."""
 
     name: str
@@ -35,15 +33,13 @@ class Phase:
     shares_us: Sequence[float] = ()  # of `memory_us`, by core, where cores end at different times
 
 
-@dataclass(frozen=True)
-class Program:
+class Program(NamedTuple):
     clock_mhz: float
     launch_us: float
     phases: tuple[Phase, ...]
 
 
-@dataclass(frozen=True)
-class PhaseTime:
+class PhaseTime(NamedTuple):
     name: str
     core_type: str
     time_us: float
@@ -60,8 +56,7 @@ class Outline(NamedTuple):
     cores: int
 
 
-@dataclass(frozen=True)
-class Simulation:
+class Simulation(NamedTuple):
     time_us: float
     launch_us: float
     phases: tuple[PhaseTime, ...]
@@ -80,8 +75,7 @@ class Simulation:
         return Outline(max(costs, key=costs.__getitem__), longest.core_type, len(longest.core_us))
 
 
-@dataclass(frozen=True)
-class Span:
+class Span(NamedTuple):
     """A bar on the timeline. With `steps` above 1 it stands for that many folded steps."""
 
     core_type: str

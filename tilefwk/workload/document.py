@@ -27,7 +27,7 @@ _TEXT_TAG = "tag:yaml.org,2002:str"
 _KNOWN_TAGS = {None, _TEXT_TAG} | {
     f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "map", "seq")
 }
-_SURROGATE_PAIR = re.compile(r"(?<!\\)\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w", re.ASCII)
+_SURROGATE_PAIR = re.compile(r"\\(?<!\\\\)u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w", re.ASCII)
 
 _SYNTAX_SLIPS = {
     r"^ *\t": "indent with spaces, not tabs",

@@ -67,8 +67,8 @@ class KeyWriter:
         if len(self._forms) >= _MOST_FORMS:
             self._forms.clear()
         key = function_key(op, self.target)
-        fields = key.fields()
-        fields["op"] |= dict.fromkeys(op.size_fields, _GAP)
+        fields = dict(key.fields())
+        fields["op"] = fields["op"] | dict.fromkeys(op.size_fields, _GAP)
         text = canonical_json(fields).replace("%", "%%").replace(canonical_json(_GAP), "%b")
         self._forms[family] = form = text.encode(), key
         return form
@@ -124,7 +124,12 @@ def entry_runs_hash(entry: Entry) -> str:
 
 
 def baseline_key(op: Op, target: Target) -> str:
-    return digest(canonical_json(op.baseline_settings(target.config)))
+    return _digest_of_settings(*op.baseline_settings(target.config).items())
+
+
+@lru_cache(maxsize=64)
+def _digest_of_settings(*settings: tuple[str, Any]) -> str:
+    return digest(canonical_json(dict(settings)))
 
 
 def model_fingerprint(kind: str, target: Target) -> str:
@@ -150,13 +155,19 @@ def problem_of(entry: Entry, calibration: Calibration | None = None) -> tuple[Op
     toolchain = entry.key.time_source.partition(":")[2] if entry.key.timing == MEASURED else ""
     try:
         fields = entry.key.fields()
-        chip = stored_chip(fields["chip"])
-        settings: dict[str, Any] = {key: checked(key, each) for key, each in entry.config.items()}
-        config = AutoFuseConfig(**settings)
+        chip, config = _stored_setting(canonical_json([fields["chip"], entry.config]))
         op = parse_op(fields["op"] | {"name": entry.name} | _kept_fields(entry))
     except (InputError, ValueError, KeyError, TypeError) as error:
         raise DamagedEntryError(f"the stored problem cannot be read ({error})") from error
     return op, Target(chip, config, calibration, toolchain)
+
+
+@lru_cache(maxsize=64)
+def _stored_setting(text: str) -> tuple[Chip, AutoFuseConfig]:
+    """Check a chip and its settings once for the many entries that share them."""
+    figures, changed = json.loads(text)
+    settings: dict[str, Any] = {key: checked(key, each) for key, each in changed.items()}
+    return stored_chip(figures), AutoFuseConfig(**settings)
 
 
 def whole_op(entry: Entry) -> dict[str, Any]:
