@@ -49,14 +49,20 @@ def write_bundle(path: Path, entries: Iterable[Entry], notes: Iterable[str] = ()
 
 
 def read_bundle(path: Path) -> Iterator[Entry]:
-    return (each for each in _contents(path) if isinstance(each, Entry))
+    records = (each for each in _contents(path) if isinstance(each, bytes))
+    for number, record in enumerate(records, 1):
+        try:
+            yield Entry.from_bytes(record)
+        except DamagedEntryError as damage:
+            raise InputError(str(damage), _FIX, f"entry {number}", str(path)) from None
 
 
 def read_notes(path: Path) -> Iterator[str]:
     return (each for each in _contents(path) if isinstance(each, str))
 
 
-def _contents(path: Path) -> Iterator[Entry | str]:
+def _contents(path: Path) -> Iterator[bytes | str]:
+    """Yield the bytes of each entry in today's format, and then the notes."""
     try:
         if path.exists() and not path.is_file():  # a pipe would hang the second reading
             raise InputError("this is not a file", "save the bundle, and give its path")
@@ -75,14 +81,6 @@ def _contents(path: Path) -> Iterator[Entry | str]:
         raise InputError(error.problem, error.fix, error.place, str(path)) from None
 
 
-def _entries(records: Iterable[bytes]) -> Iterator[Entry]:
-    for number, record in enumerate(records, 1):
-        try:
-            yield Entry.from_bytes(record)
-        except DamagedEntryError as damage:
-            raise InputError(str(damage), _FIX, f"entry {number}") from None
-
-
 def _notes(file: BinaryIO) -> Iterator[str]:
     for number, record in enumerate(_records(file), 1):
         checksum, _, note = record.decode(errors="replace").partition(" ")
@@ -91,12 +89,12 @@ def _notes(file: BinaryIO) -> Iterator[str]:
         yield note
 
 
-def _in_format_3(file: BinaryIO) -> Iterator[Entry | str]:
-    yield from _entries(_records(file))
+def _in_format_3(file: BinaryIO) -> Iterator[bytes | str]:
+    yield from _records(file)
     yield from _notes(file)
 
 
-def _in_format_2(file: BinaryIO) -> Iterator[Entry | str]:
+def _in_format_2(file: BinaryIO) -> Iterator[bytes | str]:
     """Read it twice, since the notes say which entries had their output checked."""
     start, checked = file.tell(), set()
     for _ in _records(file):
@@ -107,7 +105,7 @@ def _in_format_2(file: BinaryIO) -> Iterator[Entry | str]:
             runs = (run | {"hash": fields["kernel_hash"]} for run in fields["runs"])
             checked |= format_2.checked_tilings(runs)
     file.seek(start)
-    yield from _entries(_from_format_2(record, checked) for record in _records(file))
+    yield from (_from_format_2(record, checked) for record in _records(file))
     yield from _notes(file)
 
 
@@ -115,7 +113,7 @@ def _from_format_2(record: bytes, checked: set[tuple[str, str]]) -> bytes:
     return old.to_bytes({}) if (old := format_2.upgrade_entry(record, checked)) else record
 
 
-def _in_format_1(file: BinaryIO) -> Iterator[Entry | str]:
+def _in_format_1(file: BinaryIO) -> Iterator[bytes | str]:
     """Read it twice, since a graph may come before the kernels that it calls."""
     start, new_hashes, sources = file.tell(), {}, set()
     for entry in map(upgrade_entry, _records(file)):
@@ -124,7 +122,7 @@ def _in_format_1(file: BinaryIO) -> Iterator[Entry | str]:
         new_hashes[entry.old_hash] = entry.hashes["hash"]
         sources.add(entry.key["time_source"])
     file.seek(start)
-    yield from _entries(
+    yield from (
         _from_format_2(old.to_bytes(new_hashes), set())
         if (old := upgrade_entry(record))
         else record

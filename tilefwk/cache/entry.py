@@ -135,7 +135,7 @@ def _checksum(body: bytes) -> bytes:
 
 
 def _are_amounts(values: Iterable[object]) -> bool:
-    return all([isinstance(each, _NUMBER) and 0 <= each <= _LARGEST_AMOUNT for each in values])
+    return all(isinstance(each, _NUMBER) and 0 <= each <= _LARGEST_AMOUNT for each in values)
 
 
 def _read_manifest(text: bytes) -> tuple[FunctionKey, dict[str, Any]]:

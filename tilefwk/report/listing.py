@@ -63,7 +63,7 @@ def list_kernels(workload: Workload, target: Target, database: Database) -> list
 
 
 def results_of(listed: Sequence[Listed]) -> list[KernelResult]:
-    return in_groups(lambda index: listed[index].result, [each.op.kind for each in listed])
+    return in_groups(lambda _, each: each.result, listed, lambda each: each.op.kind)
 
 
 def leaves(listed: Sequence[Listed]) -> Iterator[tuple[Listed, KernelPlan]]:

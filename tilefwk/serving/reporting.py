@@ -78,8 +78,8 @@ def at_op(workload: Workload, index: int) -> AbstractContextManager[None]:
 def each_op(workload: Workload, work: Callable[[int, Op], Result]) -> list[Result]:
     """Return what `work` gives for each op and its index."""
 
-    def placed(index: int) -> Result:
+    def placed(index: int, op: Op) -> Result:
         with at_op(workload, index):
-            return work(index, workload.ops[index])
+            return work(index, op)
 
-    return in_groups(placed, [op.kind for op in workload.ops])
+    return in_groups(placed, workload.ops, lambda op: op.kind)

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
-from itertools import islice
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from tilefwk.base.errors import DamagedEntryError, InputError
+from tilefwk.base.grouping import in_groups, pages
 from tilefwk.cache.blobs import decode_function
 from tilefwk.cache.bundle import read_bundle, read_notes, write_bundle
 from tilefwk.cache.entry import Entry
@@ -31,8 +31,6 @@ from tilefwk.upkeep.composites import rebuild_parents
 from tilefwk.upkeep.states import CURRENT, UNKNOWN, EntryStates
 from tilefwk.upkeep.verification import check_entry
 from tilefwk.upkeep.wrong_entries import retire_wrong_entries, runner_up, why_wrong
-
-_ENTRIES_PER_TRANSACTION = 500
 
 log = logging.getLogger(__name__)
 
@@ -90,16 +88,10 @@ def import_bundle(database: Database, path: Path) -> Counter[str]:
     """
     states = EntryStates(database)
     counts = Counter({"added": 0, "improved": 0, "kept": 0})
-    for number, entry in enumerate(read_bundle(path), 1):
-        try:
-            check_entry(entry, states)
-        except DamagedEntryError as damage:
-            fix = "run `tilefwk cache verify` where it was made; nothing was imported"
-            raise InputError(str(damage), fix, f"entry {number}", str(path)) from None
+    _check_bundle(path, states)
     wrong = _merge_notes(database, path, states)
     changed: list[str] = []
-    entries = _right_entries(database, path, wrong, states, counts)
-    while some := list(islice(entries, _ENTRIES_PER_TRANSACTION)):
+    for some in pages(_right_entries(database, path, wrong, states, counts)):
         changed += (hashes := [each.key.hash for each in some])
         stored = read_entries(database, hashes)
         damaged = [name for name, each in stored.items() if not isinstance(each, Entry)]
@@ -109,6 +101,19 @@ def import_bundle(database: Database, path: Path) -> Counter[str]:
     for calibration in states.calibrations:
         rebuild_parents(database, changed, calibration)
     return counts
+
+
+def _check_bundle(path: Path, states: EntryStates) -> None:
+    def check(_: int, numbered: tuple[int, Entry]) -> None:
+        number, entry = numbered
+        try:
+            check_entry(entry, states)
+        except DamagedEntryError as damage:
+            fix = "run `tilefwk cache verify` where it was made; nothing was imported"
+            raise InputError(str(damage), fix, f"entry {number}", str(path)) from None
+
+    for page in pages(enumerate(read_bundle(path), 1)):
+        in_groups(check, page, lambda each: each[1].key.time_source)  # each kind has its own
 
 
 def _sound_entries(database: Database, selection: Selection) -> Iterator[Entry]:
@@ -154,8 +159,8 @@ def _merge_notes(database: Database, path: Path, states: EntryStates) -> DeviceF
 def _right_entries(
     database: Database, path: Path, wrong: DeviceFindings, states: EntryStates, counts: Counter[str]
 ) -> Iterator[Entry]:
-    entries = read_bundle(path)
-    while some := {each.key.hash: each for each in islice(entries, _ENTRIES_PER_TRANSACTION)}:
+    for page in pages(read_bundle(path)):
+        some = {each.key.hash: each for each in page}
         stored = {each.key.hash: each for each in _stored(database, list(some))}
         for name, entry in some.items():
             if reason := why_wrong(entry, wrong):

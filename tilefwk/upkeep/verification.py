@@ -3,9 +3,11 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any
 
 from tilefwk.base.errors import DamagedEntryError, InputError
+from tilefwk.base.grouping import in_groups, pages
 from tilefwk.cache.blobs import decode_function
 from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import SIMULATED
@@ -43,18 +45,24 @@ class Verification:
 
 
 def verify_store(database: Database) -> Verification:
-    states, wrong, problems = EntryStates(database), DeviceFindings(database), []
+    states, wrong = EntryStates(database), DeviceFindings(database)
+    problems: list[EntryFault] = []
     counts: Counter[str] = Counter()
-    for row in walk_entries(database, Selection()):
+
+    def fault_of(_: int, row: dict[str, Any]) -> EntryFault | None:
         try:
             entry = _whole_entry(row)
             check_entry(entry, states)
             _check_children(entry, states, database)
             if reason := why_wrong(entry, wrong):
                 raise DamagedEntryError(f"its tiling is never served, as it gave a {reason}")
-            counts[states.of_entry(entry)] += 1
         except DamagedEntryError as damage:
-            problems.append(EntryFault(row["hash"], str(row["name"]), str(damage)))
+            return EntryFault(row["hash"], str(row["name"]), str(damage))
+        counts[states.of_entry(entry)] += 1
+        return None
+
+    for rows in pages(walk_entries(database, Selection())):
+        problems += filter(None, in_groups(fault_of, rows, itemgetter("kind")))
     checked = counts.total() + len(problems)
     if fault := database.file_damage():
         fix = "run `tilefwk cache export`, move the file away, then run `tilefwk cache import`"

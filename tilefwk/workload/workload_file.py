@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +32,7 @@ def read_workload_file(document: Section, path: Path, soc: str | None) -> Worklo
     chip, soc_text = choose_chip(soc, document.get("soc"), path, place)
     ops, places, skipped = [], [], list(map(_skipped, _sections(document, "skipped")))
     entries = _sections(document, "ops")
-    kinds = [str(entry.get("kind")) for entry in entries]
-    read = in_groups(lambda index: _op(entries[index], f"ops[{index}]", chip), kinds)
+    read = in_groups(partial(_op, chip), entries, lambda entry: entry.get("kind"))
     for index, (entry, op) in enumerate(zip(entries, read, strict=True)):
         if isinstance(op, Skipped):
             skipped.append(op)
@@ -99,7 +99,7 @@ def _sections(document: Section, key: str) -> list[Section]:
     return entries
 
 
-def _op(entry: Section, position: str, chip: Chip) -> Op | Skipped:
+def _op(chip: Chip, index: int, entry: Section) -> Op | Skipped:
     try:
         return checked(op := op_from_fields(entry), chip)
     except NoTimingsError as error:
@@ -107,7 +107,7 @@ def _op(entry: Section, position: str, chip: Chip) -> Op | Skipped:
         name = op.label.removeprefix(op.step).strip()
         return Skipped(name, op.count, time_us, str(error), steps)
     except InputError as error:
-        key = f"{position}.{error.place}" if error.place else position
+        key = f"ops[{index}].{error.place}" if error.place else f"ops[{index}]"
         place = f"line {entry.line_of(error.place)}, {key}"
         raise InputError(error.problem, error.fix, place) from None
 
