@@ -1,5 +1,7 @@
 """Kernels for the auto-tiler's tests."""
 
+from functools import cache
+
 from hypothesis import strategies as st
 
 from tilefwk.base.hardware.chip import known_chips
@@ -10,6 +12,7 @@ V1 = known_chips()["Ascend910B2"]
 V2 = known_chips()["Ascend950PR_9589"]
 
 
+@cache
 def tiles(count, bits=32):
     return UbUse((Buffers(bits, True, True, queues=0, temporaries=count),), scratch_bytes=0)
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 from tilefwk.base.arithmetic import ceil_div, round_down, round_up
 from tilefwk.base.hardware import Chip
 from tilefwk.kinds.vector import att
-from tilefwk.kinds.vector.buffers import ub_use
+from tilefwk.kinds.vector.buffers import most_fitting, ub_use
 from tilefwk.kinds.vector.kernel import VectorKernel
 from tilefwk.kinds.vector.layout import PlaneLayout, Stream, shared_layout
 from tilefwk.kinds.vector.plan import deal, plane, strips
@@ -106,7 +106,7 @@ def ruled_tiling(
     buffers = given.get("buffers", 2 if use(*least) <= limit else 1)
 
     def largest(wanted: int, unit: int, is_rows: bool) -> int:
-        most = use.most(is_rows, tile_cols if is_rows else least[0], limit, buffers)
+        most = most_fitting(use, is_rows, tile_cols if is_rows else least[0], limit, buffers)
         if wanted <= most:
             return wanted
         most = round_down(most, unit)

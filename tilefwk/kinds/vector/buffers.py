@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -28,13 +28,13 @@ class Buffers(NamedTuple):
     temporaries: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # `ub_use` is memoised, so a kernel has just one
 class UbUse:
     """Gives the bytes of a tile, for integers and arrays alike. They never fall as it grows."""
 
     by_size: tuple[Buffers, ...]
     scratch_bytes: int
-    by_name: tuple[tuple[str, Buffers], ...] = field(default=(), compare=False)  # for messages
+    by_name: tuple[tuple[str, Buffers], ...] = ()  # the same buffers, for messages
 
     def __call__(self, tile_rows: Numbers, tile_cols: Numbers, buffering: Numbers = 2) -> Numbers:
         total = 0
@@ -45,29 +45,6 @@ class UbUse:
                 blocks = blocks * tile_rows
             total = total + (queues * buffering + temporaries) * blocks
         return self.scratch_bytes + BLOCK_BYTES * total
-
-    def most(self, on_rows: bool, other: int, limit_bytes: int, buffering: int = 2) -> int:
-        """Return the most rows, or cols, that fit beside `other` of the other side; 0 if none do.
-
-        It is `sys.maxsize` where they fit and no buffer spans that side.
-        """
-
-        def use(size: int) -> Numbers:
-            return self(size, other, buffering) if on_rows else self(other, size, buffering)
-
-        fixed = use(0)
-        if fixed > limit_bytes:
-            return 0
-        # But for rounding up to blocks, which this size is free of, the use is a straight line.
-        if not (growth := use(_BLOCK_BITS) - fixed):
-            return sys.maxsize
-        size: int = (limit_bytes - fixed) * _BLOCK_BITS // growth
-        # Fewer cols save nothing until the widest type gives up a block.
-        step = 1 if on_rows else _BLOCK_BITS // max(self.by_size).bits
-        size -= size % step
-        while use(size) > limit_bytes:
-            size -= step
-        return size
 
     def itemised(self, tile_rows: int, tile_cols: int, buffering: int) -> str:
         parts = []
@@ -102,6 +79,33 @@ def ub_use(kernel: VectorKernel) -> UbUse:
         ),
     )
     return UbUse(by_size, _SCRATCH_BYTES * (uses_library + uses_masks), by_name)
+
+
+@lru_cache(maxsize=4096)  # a model's ops have few widths
+def most_fitting(
+    use: UbUse, on_rows: bool, other: int, limit_bytes: int, buffering: int = 2
+) -> int:
+    """Return the most rows, or cols, that fit beside `other` of the other side; 0 if none do.
+
+    It is `sys.maxsize` where they fit and no buffer spans that side.
+    """
+
+    def use_at(size: int) -> Numbers:
+        return use(size, other, buffering) if on_rows else use(other, size, buffering)
+
+    fixed = use_at(0)
+    if fixed > limit_bytes:
+        return 0
+    # But for rounding up to blocks, which this size is free of, the use is a straight line.
+    if not (growth := use_at(_BLOCK_BITS) - fixed):
+        return sys.maxsize
+    size: int = (limit_bytes - fixed) * _BLOCK_BITS // growth
+    # Fewer cols save nothing until the widest type gives up a block.
+    step = 1 if on_rows else _BLOCK_BITS // max(use.by_size).bits
+    size -= size % step
+    while use_at(size) > limit_bytes:
+        size -= step
+    return size
 
 
 def _temporaries(layout: PlaneLayout) -> Counter[tuple[int, Extent]]:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tilefwk.base.arithmetic import Numbers, maximum, minimum
+from tilefwk.base.arithmetic import Numbers, any_of, maximum, minimum
 from tilefwk.base.hardware import Chip
 from tilefwk.kinds.vector.baseline import stock_cores
 from tilefwk.kinds.vector.constants import ROW_BY_ROW_FACTORS
@@ -52,7 +52,10 @@ def stage_costs(
         vector_cycles,
         _transfer_cycles(work.stores, chip.ub_to_gm_bytes_per_cycle, constants),
     )
-    drain_cycles = fill_cycles(stages, cycles) - period_cycles(stages, cycles)
+    restart_cycles = 0.0
+    if any_of(work.waves > 1):
+        drain_cycles = fill_cycles(stages, cycles) - period_cycles(stages, cycles)
+        restart_cycles = constants["wave_cycles"] + drain_cycles
     launch_us = launch_cost_us(op, chip, work.blocks, constants)
     # The set-up goes by the op's size: no timing shows that a tiling could save any of it.
     elements, usual_cores = layout.rows * layout.cols, stock_cores(layout, chip)
@@ -66,9 +69,9 @@ def stage_costs(
         launch_us,
         stages,
         cycles,
-        constants["wave_cycles"] + drain_cycles,
+        restart_cycles,
         _memory_us(op, chip, work, constants),
-        _merge_cycles(chip, work, constants) if layout.reduced else 0.0,
+        _merge_cycles(chip, work, constants) if any_of(work.partial_bytes) else 0.0,
         constants["overlap"],
     )
 
@@ -153,12 +156,7 @@ def _vector_cycles(factor: str, work: Arithmetic, constants: Constants) -> Numbe
 def _memory_us(op: VectorOp, chip: Chip, work: Work, constants: Constants) -> Numbers:
     """First touches go to HBM, but for what is warm and the last outputs; all passes through L2."""
     loads, stores = work.loads, work.stores
-    read_bytes, written_bytes = (
-        side.first_bytes
-        + side.bursts * constants["burst_bytes"]
-        + side.straddling_bytes * constants["straddle_share"]
-        for side in (loads, stores)
-    )
+    read_bytes, written_bytes = _hbm_bytes(loads, constants), _hbm_bytes(stores, constants)
     staying_bytes = 0 if op.write_back else chip.l2_bytes * constants["l2_write_share"]
     evicted_share = 1 - staying_bytes / max(stores.first_bytes, 1)
     evicted_bytes = written_bytes * max(evicted_share, 0)
@@ -169,6 +167,14 @@ def _memory_us(op: VectorOp, chip: Chip, work: Work, constants: Constants) -> Nu
     l2_bytes = read_bytes + written_bytes + loads.repeated_bytes + stores.repeated_bytes
     share = constants["slow_hbm_share" if chip.hbm_tbps < 1 else "hbm_share"]
     return maximum(hbm_us(chip, hbm_bytes, share), l2_us(chip, l2_bytes))
+
+
+def _hbm_bytes(moved: Transfers, constants: Constants) -> Numbers:
+    return (
+        moved.first_bytes
+        + moved.bursts * constants["burst_bytes"]
+        + moved.straddling_bytes * constants["straddle_share"]
+    )
 
 
 def _merge_cycles(chip: Chip, work: Work, constants: Constants) -> Numbers:

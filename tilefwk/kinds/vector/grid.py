@@ -6,7 +6,7 @@ from functools import cache
 from tilefwk.base.arithmetic import ceil_div, round_down, round_up
 from tilefwk.base.hardware import Chip
 from tilefwk.kinds.vector.baseline import ub_limit
-from tilefwk.kinds.vector.buffers import ub_use
+from tilefwk.kinds.vector.buffers import most_fitting, ub_use
 from tilefwk.kinds.vector.layout import BLOCK_BYTES, PlaneLayout
 from tilefwk.space import Parameter
 
@@ -24,12 +24,12 @@ def parameters(layout: PlaneLayout, chip: Chip) -> tuple[Parameter, ...]:
     tile_cols = {*_ladder(min(cols, line), aligned, 3), *_ladder(cols, line, per_doubling)}
     tile_cols |= _splits(cols, aligned, cores) | _splits(cols, line, cores)
     # The largest tiles that hold the other axis whole.
-    tile_rows.add(min(use.most(True, cols, limit), rows))
-    tile_cols.add(round_down(min(use.most(False, rows, limit), cols - 1), aligned))
+    tile_rows.add(min(most_fitting(use, True, cols, limit), rows))
+    tile_cols.add(round_down(min(most_fitting(use, False, rows, limit), cols - 1), aligned))
     values = (
         tuple(range(1, cores + 1)),
-        _up_to(tile_rows, use.most(True, 1, limit, buffering=1)),
-        _up_to(tile_cols, use.most(False, 1, limit, buffering=1)) or (1,),
+        _up_to(tile_rows, most_fitting(use, True, 1, limit, buffering=1)),
+        _up_to(tile_cols, most_fitting(use, False, 1, limit, buffering=1)) or (1,),
         (1, 2),
         (0, 1) if layout.may_spread else (0,),
     )

@@ -8,7 +8,7 @@ import struct
 from math import prod
 from typing import NamedTuple
 
-from tilefwk.base.arithmetic import Numbers, ceil_div, where
+from tilefwk.base.arithmetic import Numbers, any_of, ceil_div, where
 from tilefwk.kinds.vector.layout import PlaneLayout
 
 STRUCT = struct.Struct("<3Q4I")
@@ -28,9 +28,8 @@ class Plan(NamedTuple):
 
 def plane(layout: PlaneLayout, tile_rows: Numbers) -> tuple[Numbers, Numbers]:
     """Rows and cols, at least 1. A flat kernel has rows only where its tiles have several."""
-    rows, cols = max(layout.rows, 1), max(layout.cols, 1)
-    last = max(prod(layout.space[-1:]), 1)
-    if not layout.is_flat or last >= cols:
+    rows, cols = layout.rows or 1, layout.cols or 1
+    if not layout.is_flat or (last := prod(layout.space[-1:]) or 1) >= cols:
         return rows, cols
     has_rows = tile_rows > 1
     return 1 + has_rows * (cols // last - 1), cols + has_rows * (last - cols)
@@ -61,12 +60,12 @@ def deal(
 
 def partial_bytes(layout: PlaneLayout, plan: Plan, blocks: Numbers) -> Numbers:
     """The partial results, in fp32, that `blocks` busy blocks leave in the workspace."""
-    if layout.reduced is None:
+    reductions = layout.kernel.reductions
+    across = reductions.count("sum_across")
+    if layout.reduced is None or not (across or any_of(plan.spread)):
         return 0
     kept, reduced = plan.tile_rows, plan.cols
     if layout.reduced == "rows":
         kept, reduced = plan.tile_cols, plan.rows
-    reductions = layout.kernel.reductions
-    across = reductions.count("sum_across")
     shared = plan.spread * (strips(layout, plan)[0] + blocks - 1) * kept
     return 4 * (blocks > 1) * (shared * (len(reductions) - across) + blocks * reduced * across)

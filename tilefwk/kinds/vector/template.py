@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache, reduce
 import numpy as np
 
 from tilefwk.autofuse import AutoFuseConfig
-from tilefwk.base.arithmetic import Floats, Integers, Mask, ceil_div, clamp, where
+from tilefwk.base.arithmetic import Floats, Integers, Mask, Numbers, ceil_div, clamp, where
 from tilefwk.base.errors import InputError
 from tilefwk.base.hardware import Chip
 from tilefwk.base.limits import MAX_BLOCKS
@@ -278,10 +278,16 @@ class VectorTemplate(
         if len(candidates) == 1:
             work = _work_of_one(self.layout, self.chip, as_tiling(candidates[0]), self._repacks)
         else:
-            block_dim, *others = np.ascontiguousarray(candidates.T)
+            block_dim, *others = columns_of(candidates)
             plan = deal(self.layout, block_dim, *others)
             work = count_work(self.layout, self.chip, plan, block_dim, self._repacks)
-        return np.atleast_1d(cost.closed_form_us(self.chip, work, self._costs(work, constants)))
+        return np.full(len(candidates), self._closed_form_us(work, constants))
+
+    def times_under_us(self, tiling: Tiling, constant_sets: Sequence[Constants]) -> list[float]:
+        if self.layout.is_empty:
+            return super().times_under_us(tiling, constant_sets)
+        work = _work_of_one(self.layout, self.chip, tiling, self._repacks)
+        return [float(self._closed_form_us(work, constants)) for constants in constant_sets]
 
     def program(self, launch: LaunchRecord, constants: Constants) -> Program:
         if self.layout.is_empty:
@@ -296,11 +302,14 @@ class VectorTemplate(
     def bound_us(self) -> float:
         return cost.roofline_us(self.layout, self.chip, self.op.l2 == "warm")
 
-    @cached_property
+    @property
     def _repacks(self) -> bool:
         """Stock broadcasts and concats move short rows in one piece, and rearrange them in UB."""
         is_plain = self.layout.reduced is None and not self.layout.kernel.is_library_row_op
         return is_plain and not self.op.autofuse
+
+    def _closed_form_us(self, work: Work, constants: Constants) -> Numbers:
+        return cost.closed_form_us(self.chip, work, self._costs(work, constants))
 
     def _costs(self, work: Work, constants: Constants) -> cost.Costs:
         return cost.stage_costs(self.op, self.layout, self.chip, work, constants)

@@ -139,7 +139,9 @@ def _transfers(
 ) -> Transfers:
     total = Transfers()
     for stream in streams:
-        times = tile.frequency[stream.extent] * (1 + repeats * (stream.passes - 1))
+        times = tile.frequency[stream.extent]
+        if stream.passes > 1:
+            times = times * (1 + repeats * (stream.passes - 1))
         elements = (tile.rows if stream.extent.rows else 1) * (
             tile.cols if stream.extent.cols else 1
         )
@@ -207,7 +209,9 @@ def _arithmetic(
     padded_cols = ceil(tile.cols / layout.aligned_cols) * layout.aligned_cols
     result: dict[str, Arithmetic] = defaultdict(Arithmetic)
     for (factor, extent, passes), rates in _rates(layout.kernel, chip.npu_arch).items():
-        times = tile.frequency[extent] * (1 + repeats * (passes - 1))
+        times = tile.frequency[extent]
+        if passes > 1:
+            times = times * (1 + repeats * (passes - 1))
         rows = times * (tile.rows if extent.rows else 1)
         elements = rows * (padded_cols if extent.cols else 1)
         total = result[factor]

@@ -1,10 +1,9 @@
 """The vendor's cost model: a kernel takes as long as its busiest pipe. It only ranks tilings."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
-from tilefwk.base.arithmetic import Numbers, ceil_div
+from tilefwk.base.arithmetic import Numbers, ceil_div, maximum
 from tilefwk.base.dtypes import dtype_bits
 from tilefwk.kinds.vector.att import figures, transfer_cost
 from tilefwk.kinds.vector.att.cases import Case
@@ -13,7 +12,8 @@ from tilefwk.kinds.vector.att.transfer_cost import BLOCK_BYTES, V1_LARGE_LOAD_BY
 from tilefwk.kinds.vector.att.vector_cost import vector_work
 
 
-class TileCost(NamedTuple):
+@dataclass(slots=True)
+class TileCost:
     """All that follows from the tile sizes, so that trying block counts is cheap."""
 
     kernel_head: float
@@ -28,9 +28,7 @@ class TileCost(NamedTuple):
         load = self.load_head.cycles(blocks) + tiles_per_core * self.loads.cycles(blocks)
         store = self.store_head + tiles_per_core * self.stores.cycles(blocks)
         vector = self.vector_head + tiles_per_core * self.vector
-        if isinstance(load, np.ndarray):
-            return self.kernel_head + np.maximum(np.maximum(load, store), vector)
-        return self.kernel_head + max(load, store, vector)
+        return self.kernel_head + maximum(maximum(load, store), vector)
 
 
 class _Stream(NamedTuple):
@@ -45,13 +43,14 @@ class _Stream(NamedTuple):
     same_in_every_tile: bool
 
     def copy(self, tile_rows: Numbers, tile_cols: Numbers) -> Copy:
-        rows = tile_rows if self.spans_rows else 1
-        length = tile_cols if self.spans_cols else 1
-        gap = (rows > 1) * (self.pitch - length)
+        _, spans_rows, spans_cols, pitch, element_bytes, _, _ = self
+        rows = tile_rows if spans_rows else 1
+        length = tile_cols if spans_cols else 1
+        gap = (rows > 1) * (pitch - length)
         # Rows are padded to whole blocks in the UB, so only whole blocks are contiguous there.
-        dense = (gap == 0) & ((length == 1) | (length * self.element_bytes % BLOCK_BYTES == 0))
+        dense = (gap == 0) & ((length == 1) | (length * element_bytes % BLOCK_BYTES == 0))
         merged = 1 + dense * (rows - 1)
-        return Copy(rows // merged, length * merged, gap, self.element_bytes)
+        return rows // merged, length * merged, gap, element_bytes
 
 
 class CaseCost:
@@ -82,18 +81,17 @@ class CaseCost:
 
         large: Numbers = False
         for stream in self._loads:
-            copy = stream.copy(tile_rows, tile_cols)
+            rows, length, _, element_bytes = copy = stream.copy(tile_rows, tile_cols)
             calls = stream.number * (trips if stream.in_loop else 1)
             add_load(head if stream.same_in_every_tile else loads, copy, calls)
-            row_bytes = copy.length * copy.element_bytes
-            large |= row_bytes >= 256 if self._v2 else copy.rows * row_bytes >= V1_LARGE_LOAD_BYTES
+            row_bytes = length * element_bytes
+            large |= row_bytes >= 256 if self._v2 else rows * row_bytes >= V1_LARGE_LOAD_BYTES
         for stream in self._stores:
             calls = stream.number * (trips if stream.in_loop else 1)
             add_store(stores, stream.copy(tile_rows, tile_cols), calls)
-        vector = sum(
-            work.cycles(tile_rows, tile_cols) * (trips if in_loop else 1)
-            for work, in_loop in self._vector
-        )
+        vector = 0
+        for work, in_loop in self._vector:
+            vector += work.cycles(tile_rows, tile_cols) * (trips if in_loop else 1)
 
         has_loads = bool(self._loads)
         if self._v2:

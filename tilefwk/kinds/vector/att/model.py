@@ -11,6 +11,7 @@ from tilefwk.base.hardware.chip import ARCH_A2
 from tilefwk.kinds.vector.att.cases import Case, Cut
 from tilefwk.kinds.vector.att.cost import CaseCost, TileCost
 from tilefwk.kinds.vector.att.problem import RESERVED_UB_BYTES, SolverProblem
+from tilefwk.kinds.vector.buffers import most_fitting
 
 Tile: TypeAlias = tuple[int, int]
 
@@ -78,7 +79,7 @@ class Sweep:
                 sizes = range(1, self._length + 1)
                 most = bisect_right(sizes, ub_bytes, key=lambda size: use(*self.at(size)))
             else:
-                most = use.most(on_rows, self.tile[on_rows], ub_bytes)
+                most = most_fitting(use, on_rows, self.tile[on_rows], ub_bytes)
             longest = min(most, 8 * ub_bytes // self.model.element_bits)
             self._largest[ub_bytes] = self._length if most >= self._length else longest
         return self._largest[ub_bytes]

@@ -4,7 +4,7 @@ Sizes may be numbers or arrays, so a choice between formulas is a product with i
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TypeAlias
 
 from tilefwk.base.arithmetic import Numbers
 from tilefwk.kinds.vector.att.figures import Bandwidth
@@ -13,14 +13,11 @@ BLOCK_BYTES = 32
 V1_LARGE_LOAD_BYTES = 25_000
 _V2_MAX_GAP_BYTES = 4096
 
+Copy: TypeAlias = tuple[Numbers, Numbers, Numbers, float]
+"""One call of a transfer, after contiguous rows have been merged.
 
-class Copy(NamedTuple):
-    """One call of a transfer, after contiguous rows have been merged."""
-
-    rows: Numbers
-    length: Numbers  # elements in a row
-    gap: Numbers  # elements skipped between rows
-    element_bytes: float
+It is the rows, the elements in one, the elements skipped between two, and an element's bytes.
+"""
 
 
 @dataclass(slots=True)
