@@ -48,11 +48,13 @@ def test_both_forms_agree_on_the_vendor_vectors(policy):
 @given(reference.small_cases())
 def test_both_forms_agree_under_every_policy(case):
     problem, params, _ = case
-    grid = describe_grid(problem, params)
+    grid = reference.row_arrays(problem, params)
     costs = np.random.default_rng(0).integers(1, 10**6, (4, len(grid.row)))
     times = BlockTimes(reference.timed_rows(grid, *costs), np.array([9000, 500, 40]), 3)
     asked = [("vendor", None), ("optimal", None), ("timed", times)]
     compiled, plain = in_both_forms(lambda: [split(*case, 2, *policy) for policy in asked])
+    assert compiled == plain
+    compiled, plain = in_both_forms(lambda: describe_grid(problem, params))
     assert compiled == plain
 
 

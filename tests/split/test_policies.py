@@ -12,7 +12,6 @@ from tilefwk.split import (
     BlockTimes,
     SplitProblem,
     TileParams,
-    describe_grid,
     end_point_faults,
     flash_decode_records,
     split,
@@ -22,7 +21,7 @@ TILES = TileParams(512, 512)
 
 
 def even_rows(problem, ticks):
-    return reference.timed_rows(describe_grid(problem, TILES), ticks, ticks, ticks)
+    return reference.timed_rows(reference.row_arrays(problem, TILES), ticks, ticks, ticks)
 
 
 def checked_shares(problem, params, cores, result):
@@ -66,7 +65,7 @@ def test_no_contiguous_partition_beats_the_optimal_policy(case):
 @given(reference.small_cases())
 def test_the_grid_knows_each_rows_columns_and_which_the_mask_crosses(case):
     problem, params, _ = case
-    grid, s = describe_grid(problem, params), params.s2_base_size
+    grid, s = reference.row_arrays(problem, params), params.s2_base_size
     for request, (first, beyond) in enumerate(pairwise(grid.first_row)):
         _, keys, back, ahead = reference.band(problem, request)
         rows = reference.rows_of(problem, params, request)
@@ -98,7 +97,7 @@ def share_ticks(problem, grid, costs, share):
 @given(reference.small_cases(), st.integers(0, 99), st.sampled_from([2, 1, 3, 24]))
 def test_the_timed_policy_finds_the_best_partition_under_the_cap_on_parts(case, seed, max_parts):
     problem, params, cores = case
-    grid = describe_grid(problem, params)
+    grid = reference.row_arrays(problem, params)
     costs = np.random.default_rng(seed).integers(1, 9, (4, len(grid.row)))
     times = BlockTimes(reference.timed_rows(grid, *costs), max_parts=max_parts)
     result = split(problem, params, cores, 2, "timed", times)

@@ -2,11 +2,12 @@
 
 from itertools import accumulate, pairwise
 from math import ceil, inf
+from types import SimpleNamespace
 
 import numpy as np
 from hypothesis import strategies as st
 
-from tilefwk.split import UNLIMITED_TOKENS, SplitProblem, TileParams, loops
+from tilefwk.split import UNLIMITED_TOKENS, SplitProblem, Stretch, TileParams, describe_grid, loops
 
 
 @st.composite
@@ -109,6 +110,15 @@ def least_max_load(costs, cores):
 def blocks_by_core(blocks, ends):
     spans = pairwise([(0, 0, 0), *ends])
     return [[block for block in blocks if start <= block < end] for start, end in spans]
+
+
+def row_arrays(problem, params):
+    """The fields of `describe_grid` with an entry for each row, and where each request's begin."""
+    stretches = np.array(describe_grid(problem, params), np.int64).reshape(-1, len(Stretch._fields))
+    rows = Stretch(*stretches.repeat(Stretch(*stretches.T).rows, axis=0).T)
+    row = np.array([first + at for _, first, count, *_ in stretches for at in range(count)], int)
+    first_row = rows.request.searchsorted(np.arange(len(problem.q_lens) + 1))
+    return SimpleNamespace(**rows._asdict() | {"row": row, "first_row": first_row})
 
 
 def timed_rows(grid, plain, crossed, tail, extra=0):

@@ -1,8 +1,7 @@
 """The attention splitter: shares a batch's grid of blocks among cores. numba loads on demand."""
 
-from tilefwk.split.geometry import block_weight
-from tilefwk.split.grid import Grid, describe_grid
-from tilefwk.split.policies import POLICIES, BlockTimes, Policy, split, split_words
+from tilefwk.split.geometry import Stretch, block_weight
+from tilefwk.split.policies import POLICIES, BlockTimes, Policy, describe_grid, split, split_words
 from tilefwk.split.problem import UNLIMITED_TOKENS, SplitProblem, TileParams
 from tilefwk.split.result import (
     EndPoint,
@@ -20,11 +19,11 @@ __all__ = [
     "BlockTimes",
     "EndPoint",
     "FlashDecodeResult",
-    "Grid",
     "Loop",
     "Policy",
     "SplitProblem",
     "SplitResult",
+    "Stretch",
     "TileParams",
     "block_weight",
     "compile_splitter",

@@ -19,16 +19,16 @@ from tilefwk.split.geometry import (
     LENGTHS,
     Words,
     block_weight,
-    clear_span,
+    list_stretches,
     reach,
     row_span,
-    row_tokens,
     smaller,
 )
 
 # A row's words. BEFORE is the cost of all earlier rows, for one head of each request.
 LO, HI, CLEAR_LO, CLEAR_HI, PLAIN, CROSSED, TAIL, EXTRA, BEFORE = range(9)
 ROW_WORDS = 9
+NO_BLOCKS = (0, 0, 0, 0, 0, 0, 0, 0)  # an empty row's words up to EXTRA
 # A plan's words. Arrays of `width` words each follow, the two per-vector ones last.
 USED_CORES, MAX_COST, TASKS, USED_VECTORS, ARRAYS = range(5)
 END_HEAD, END_ROW, END_COLUMN, START_PART, TASK_HEAD, TASK_ROW, PARTS, SLICES, LAST_SLICE = range(9)
@@ -62,24 +62,22 @@ def first_rows(problem: Words, m: int) -> Words:
     return first
 
 
+def set_rows(rows: Words, first: int, count: int, words: Words, cost: int) -> None:
+    """Give equal rows their words up to EXTRA, and add each one's cost to the running sum."""
+    for at in range(first * ROW_WORDS, (first + count) * ROW_WORDS, ROW_WORDS):
+        rows[at : at + BEFORE] = words
+        rows[at + ROW_WORDS + BEFORE] = rows[at + BEFORE] + cost
+
+
 def weigh_rows(problem: Words, first: Words, m: int, s: int) -> Words:
     """Every row's words under the vendor's weight, and one more row that holds the sum."""
-    batch = problem[BATCH]
-    rows = zeros((first[batch] + 1) * ROW_WORDS)
-    at = 0
-    for request in range(batch):
-        q, k = problem[LENGTHS + request], problem[LENGTHS + batch + request]
-        for row in range(first[request + 1] - first[request]):
-            height, lo, hi = row_span(problem, q, k, row, m, s)
-            cost = 0
-            if hi > lo:
-                rows[at + LO] = rows[at + CLEAR_LO] = lo
-                rows[at + HI], rows[at + CLEAR_HI] = hi, hi - 1
-                rows[at + PLAIN] = rows[at + CROSSED] = block_weight(height, s)
-                rows[at + TAIL] = block_weight(height, smaller(s, k - (hi - 1) * s))
-                cost = (hi - lo - 1) * rows[at + PLAIN] + rows[at + TAIL]
-            rows[at + ROW_WORDS + BEFORE] = rows[at + BEFORE] + cost
-            at += ROW_WORDS
+    rows = zeros((first[problem[BATCH]] + 1) * ROW_WORDS)
+    for request, row, count, height, lo, hi, _, _, width in list_stretches(problem, m, s):
+        words, cost = NO_BLOCKS, 0
+        if hi > lo:
+            plain, tail = block_weight(height, s), block_weight(height, width)
+            words, cost = (lo, hi, lo, hi - 1, plain, plain, tail, 0), (hi - lo - 1) * plain + tail
+        set_rows(rows, first[request] + row, count, words, cost)
     return rows
 
 
@@ -98,8 +96,8 @@ def locate(
     row, beyond = first[request], first[request + 1]
     base = rows[row * ROW_WORDS + BEFORE]
     head_cost = rows[beyond * ROW_WORDS + BEFORE] - base
-    head = (offset - heads * base) // head_cost
-    rest = offset - heads * base - head * head_cost + base
+    head, rest = divmod(offset - heads * base, head_cost)
+    rest += base
     while beyond - row > 1:
         middle = (row + beyond) >> 1
         if rows[middle * ROW_WORDS + BEFORE] <= rest:
@@ -107,19 +105,23 @@ def locate(
         else:
             beyond = middle
     at = row * ROW_WORDS
-    rest -= rows[at + BEFORE] + rows[at + EXTRA]
-    column, cost = rows[at + LO], 0
-    for stretch in range(4):  # crossed, plain, crossed, tail
-        stop = rows[at + CLEAR_LO + stretch] if stretch < 2 else rows[at + HI] + stretch - 3
-        cost = rows[at + (PLAIN if stretch == 1 else TAIL if stretch == 3 else CROSSED)]
-        if stop > column and rest < (stop - column) * cost:
-            passed = rest // cost if rest > 0 else 0
-            column, rest = column + passed, rest - passed * cost
-            break
-        column, rest = stop, rest - (stop - column) * cost
-    if column == rows[at + LO]:  # the row's extra goes with its first block
-        rest, cost = rest + rows[at + EXTRA], cost + rows[at + EXTRA]
-    return request * heads + head, row - first[request], column, offset - rest, cost, at
+    lo, extra = rows[at + LO], rows[at + EXTRA]  # the extra goes with the row's first block
+    column, cost = rows[at + HI] - 1, rows[at + TAIL]
+    start = rows[at + ROW_WORDS + BEFORE] - cost
+    if rest < start and column > lo:  # ahead of the tail lie crossed, plain and crossed blocks
+        column, cost, start = lo, rows[at + CROSSED], rows[at + BEFORE] + extra
+        within = rest if rest > start else start
+        plain_start = start + (rows[at + CLEAR_LO] - lo) * cost
+        plain_end = plain_start + (rows[at + CLEAR_HI] - rows[at + CLEAR_LO]) * rows[at + PLAIN]
+        if within >= plain_end:
+            column, start = rows[at + CLEAR_HI], plain_end
+        elif within >= plain_start:
+            column, cost, start = rows[at + CLEAR_LO], rows[at + PLAIN], plain_start
+        passed = (within - start) // cost if cost else 0
+        column, start = column + passed, start + passed * cost
+    if column == lo:
+        start, cost = start - extra, cost + extra
+    return request * heads + head, row - first[request], column, offset - rest + start, cost, at
 
 
 def total_cost(problem: Words, first: Words, rows: Words) -> Numbers:
@@ -136,13 +138,17 @@ def set_end(plan: Words, width: int, core: int, head: int, row: int, column: int
 # The vendor's policy.
 
 
-def deal(problem: Words, first: Words, rows: Words, cores: int, plan: Words, width: int) -> None:
-    """One vendor plan: each core takes blocks until it holds its share of what is left."""
+def deal(
+    problem: Words, first: Words, rows: Words, cores: int, limit: int, plan: Words, width: int
+) -> bool:
+    """Let each core take its share of what is left; give up once a load passes `limit`."""
     heads, total = problem[HEADS], total_cost(problem, first, rows)
     all_heads = problem[BATCH] * heads
     taken = core = plan[MAX_COST] = 0
     while taken < total:
         share = (total - taken) // (cores - core)
+        if share > limit:
+            return False
         head, row, column, until = all_heads, 0, 0, total
         if taken + share < total:
             head, row, column, until, cost, at = locate(problem, first, rows, taken + share)
@@ -158,32 +164,41 @@ def deal(problem: Words, first: Words, rows: Words, cores: int, plan: Words, wid
                         column = rows[index * ROW_WORDS + LO]
             elif rounds_up and until + cost == total:
                 head, row, column, until = all_heads, 0, 0, total
+            elif rounds_up and column + 1 < rows[at + HI]:
+                until, column = until + cost, column + 1
             elif rounds_up:
                 head, row, column, until, cost, at = locate(problem, first, rows, until + cost)
                 head_start = rows[first[head // heads] * ROW_WORDS + BEFORE]
                 if row > 0 and column == rows[at + LO] and rows[at + BEFORE] == head_start:
                     row = column = 0  # a core over its share leaves a head's empty first rows
+        if until - taken > limit:
+            return False
         set_end(plan, width, core, head, row, column)
         if until - taken > plan[MAX_COST]:
             plan[MAX_COST] = until - taken
         taken, core = until, core + 1
+    return True
 
 
-def sweep_cores(problem: Words, first: Words, rows: Words, cores: int, plan: Words) -> None:
-    """Try core counts from about the root of the block count; ties go to the fewest."""
+def sweep_cores(problem: Words, first: Words, rows: Words, cores: int, ratio: int) -> Words:
+    """Return the best plan of core counts from about the root of the block count.
+
+    Ties go to the fewest. The most cores are dealt first, which lets most other tries end early.
+    """
     blocks = 0
-    for row in range(first[problem[BATCH]]):
-        blocks += problem[HEADS] * (rows[row * ROW_WORDS + HI] - rows[row * ROW_WORDS + LO])
-    most = fewest = smaller(cores, blocks)
+    for at in range(0, first[problem[BATCH]] * ROW_WORDS, ROW_WORDS):
+        blocks += problem[HEADS] * (rows[at + HI] - rows[at + LO])
+    most = fewest = min(cores, blocks)
     while fewest * (fewest - 1) > blocks:
         fewest -= 1
-    best, best_cost = fewest, 0
-    for count in range(fewest, most + 1):
-        deal(problem, first, rows, count, plan, cores)
-        if count == fewest or plan[MAX_COST] < best_cost:
-            best, best_cost = count, plan[MAX_COST]
-    if best != most:
-        deal(problem, first, rows, best, plan, cores)
+    best, trial = empty_plan(cores, ratio), empty_plan(cores, ratio)
+    total = total_cost(problem, first, rows)
+    deal(problem, first, rows, most, total, best, cores)
+    limit = best[MAX_COST]
+    for count in range(max(fewest, total // limit), most):
+        if deal(problem, first, rows, count, limit, trial, cores):
+            best, trial, limit = trial, best, trial[MAX_COST] - 1
+    return best
 
 
 # The best contiguous partition.
@@ -200,35 +215,44 @@ def row_offset(problem: Words, first: Words, rows: Words, head: int, at: int) ->
 
 def fill(
     problem: Words, first: Words, rows: Words, cores: int, limit: int, max_parts: int, plan: Words
-) -> bool:
-    """Give each core all that fits under `limit`; say whether the cores suffice."""
-    total = total_cost(problem, first, rows)
+) -> Numbers:
+    """Give each core all that fits under `limit`, and return the heaviest load.
+
+    If the cores do not suffice, return the next higher limit under which they might.
+    """
+    total = next_limit = total_cost(problem, first, rows)
     taken = core = heaviest = 0
     entry = 0  # a row's extra, paid again by a core that starts at a cut
     cutter, cutter_start, cutter_heaviest = 0, 0, 0  # the state at the open row's first cut
-    while core < cores and entry < limit:
+    while entry < limit:
         start = taken - entry
         if total - start <= limit:
             set_end(plan, cores, core, problem[BATCH] * problem[HEADS], 0, 0)
             plan[MAX_COST] = max(heaviest, total - start)
-            return True
-        head, row, column, until, _, at = locate(problem, first, rows, start + limit)
+            return plan[MAX_COST]
+        share = (total - start - 1) // (cores - core) + 1
+        if share > limit:
+            return min(next_limit, share)
+        head, row, column, until, cost, at = locate(problem, first, rows, start + limit)
+        if until + cost - start < next_limit:
+            next_limit = until + cost - start
         if until == taken:
-            return False
+            return next_limit
         if column > rows[at + LO]:
             row_start = row_offset(problem, first, rows, head, at)
             if row_start >= taken:
                 cutter, cutter_start, cutter_heaviest = core, start, heaviest
             if core - cutter + 2 > max_parts:  # go back, and start the row on a fresh core
                 if row_start == cutter_start:
-                    return False
+                    return next_limit
                 core, start, heaviest = cutter, cutter_start, cutter_heaviest
                 column, until = rows[at + LO], row_start
         set_end(plan, cores, core, head, row, column)
-        heaviest = max(heaviest, until - start)
+        if until - start > heaviest:
+            heaviest = until - start
         entry = rows[at + EXTRA] if column > rows[at + LO] else 0
         taken, core = until, core + 1
-    return False
+    return limit + 1
 
 
 def balance(
@@ -236,14 +260,17 @@ def balance(
 ) -> None:
     """Bisect for the lowest limit that `fill` meets, to within `slack`."""
     high = total_cost(problem, first, rows)
-    low = (high + cores - 1) // cores
+    low = next_limit = (high + cores - 1) // cores
     stride = low // 32 + 1  # the answer is seldom far above the mean, so look there first
     while high - low > slack:
-        limit = smaller((low + high) // 2, low + stride)
-        if fill(problem, first, rows, cores, limit, max_parts, plan):
-            high = plan[MAX_COST]
-        else:
-            low, stride = limit + 1, stride * 4
+        limit = min((low + high) // 2, low + stride)
+        if limit >= next_limit:
+            load = fill(problem, first, rows, cores, limit, max_parts, plan)
+            if load <= limit:
+                high = load
+                continue
+            next_limit = load
+        low, stride = limit + 1, stride * 4
     fill(problem, first, rows, cores, high, max_parts, plan)
 
 
@@ -260,7 +287,7 @@ def record_cuts(problem: Words, m: int, s: int, f: int, plan: Words, width: int)
         if column == 0:
             continue
         at = LENGTHS + head // problem[HEADS]
-        height, lo, _ = row_span(problem, problem[at], problem[at + batch], row, m, s)
+        height, lo, _, _, _, _ = row_span(problem, problem[at], problem[at + batch], row, m, s)
         if column == lo:
             continue
         task = ARRAYS + tasks - 1
@@ -287,19 +314,24 @@ def share_reductions(ratio: int, plan: Words, width: int) -> None:
         units += plan[task + SLICES * width]
     if units == 0:
         return
-    vectors = smaller(units, plan[USED_CORES] * ratio)
-    target, load, vector = weight / vectors, 0, 0
+    left, load, vector = min(units, plan[USED_CORES] * ratio), 0, 0
     task_ends = ARRAYS + VECTOR_ENDS * width
     slice_ends = task_ends + width * ratio
     last_task = last_slice = 0
     for task in range(plan[TASKS]):
-        parts = plan[ARRAYS + PARTS * width + task]
-        for piece in range(plan[ARRAYS + SLICES * width + task]):
-            if parts > 2 * (target - load):
+        parts, slices = plan[ARRAYS + PARTS * width + task], plan[ARRAYS + SLICES * width + task]
+        piece = 0
+        while piece < slices:
+            # A vector takes each slice of which half fits in its share of what is left.
+            taken = (2 * weight // left - 2 * load + parts) // (2 * parts)
+            if taken < 1:
                 plan[task_ends + vector], plan[slice_ends + vector] = last_task, last_slice
-                weight, load, vector = weight - load, 0, vector + 1
-                target = weight / (vectors - vector)
-            load, last_task, last_slice = load + parts, task, piece
+                weight, left, load, vector = weight - load, left - 1, 0, vector + 1
+                taken = (2 * weight // left + parts) // (2 * parts) or 1
+            if taken > slices - piece:
+                taken = slices - piece
+            load, piece = load + taken * parts, piece + taken
+            last_task, last_slice = task, piece - 1
     plan[task_ends + vector], plan[slice_ends + vector] = last_task, last_slice
     plan[USED_VECTORS] = vector + 1
 
@@ -308,22 +340,33 @@ def empty_plan(width: int, ratio: int) -> Words:
     return zeros(ARRAYS + width * (VECTOR_ENDS + 2 * ratio))
 
 
-def merge_cost(plan: Words, width: int, ratio: int, f: int, merge: Words) -> Numbers:
+def merge_shares(
+    parts: Words, slices: Words, last_heights: Words, task_ends: Words, slice_ends: Words, f: int
+) -> list[tuple[int, int]]:
+    """List the parts that each vector of the merge adds, and the queries in them."""
+    shares, task, piece = [], 0, 0
+    for vector in range(len(task_ends)):
+        last_task, beyond = task_ends[vector], slice_ends[vector] + 1
+        added = missing_queries = 0
+        while task < last_task or (task == last_task and piece < beyond):
+            until = beyond if task == last_task else slices[task]
+            added, piece = added + parts[task] * (until - piece), until
+            if until == slices[task]:
+                missing_queries += parts[task] * (f - last_heights[task])
+                task, piece = task + 1, 0
+        shares.append((added, added * f - missing_queries))
+    return shares
+
+
+def merge_cost(plan: Words, width: int, ratio: int, f: int, merge: Words) -> int:
     """What the merge costs its busiest vector."""
-    task_ends = ARRAYS + VECTOR_ENDS * width
-    busiest = load = vector = 0
-    for task in range(plan[TASKS]):
-        parts, slices = plan[ARRAYS + PARTS * width + task], plan[ARRAYS + SLICES * width + task]
-        for piece in range(slices):
-            height = f if piece + 1 < slices else plan[ARRAYS + LAST_SLICE * width + task]
-            load += parts * (merge[MERGE_PART] + height * merge[MERGE_ROW])
-            busiest = max(busiest, merge[MERGE_ONCE] + load)
-            while vector < plan[USED_VECTORS] and (task, piece) == (
-                plan[task_ends + vector],
-                plan[task_ends + width * ratio + vector],
-            ):
-                load, vector = 0, vector + 1
-    return busiest
+    if plan[TASKS] == 0:
+        return 0
+    tasks, ends = plan[ARRAYS + PARTS * width :], plan[ARRAYS + VECTOR_ENDS * width :]
+    of_tasks = tasks, tasks[(SLICES - PARTS) * width :], tasks[(LAST_SLICE - PARTS) * width :]
+    shares = merge_shares(*of_tasks, ends[: plan[USED_VECTORS]], ends[width * ratio :], f)
+    busiest = max([parts * merge[MERGE_PART] + rows * merge[MERGE_ROW] for parts, rows in shares])
+    return int(merge[MERGE_ONCE] + busiest)
 
 
 def make_plan(
@@ -355,7 +398,7 @@ def make_plan(
                 if max_parts == VENDOR and problem[at] > 0 and problem[at + batch] > 0:
                     plan[ARRAYS] = 0  # where the mask hides all, the vendor ends at the start
         elif max_parts == VENDOR:
-            sweep_cores(problem, first, rows, cores, plan)
+            plan = sweep_cores(problem, first, rows, cores, ratio)
         else:
             balance(problem, first, rows, cores, max_parts, slack, plan)
         record_cuts(problem, m, s, f, plan, cores)
@@ -370,7 +413,7 @@ def make_plan(
 
 
 HELPERS: tuple[Callable[..., Any], ...] = (
-    *(smaller, row_tokens, reach, row_span, block_weight, first_rows, weigh_rows, locate),
-    *(total_cost, set_end, deal, sweep_cores, row_offset, fill, balance, record_cuts),
-    *(share_reductions, empty_plan, clear_span, merge_cost),
+    *(smaller, reach, row_span, list_stretches, block_weight, first_rows, set_rows, weigh_rows),
+    *(locate, total_cost, set_end, deal, sweep_cores, row_offset, fill, balance, record_cuts),
+    *(share_reductions, empty_plan, merge_shares, merge_cost),
 )

@@ -9,6 +9,7 @@ from tilefwk.base import limits
 from tilefwk.base.arithmetic import Integers
 from tilefwk.base.errors import InputError, suggest
 from tilefwk.split import loops
+from tilefwk.split.geometry import Stretch, list_stretches
 from tilefwk.split.problem import (
     MAX_TOTAL_COST,
     SplitProblem,
@@ -26,7 +27,7 @@ POLICIES: tuple[Policy, ...] = get_args(Policy)
 
 MAX_VEC_CUBE_RATIO = 16
 
-make_plan = Loop(loops.make_plan)
+make_plan, _list_stretches = Loop(loops.make_plan), Loop(list_stretches)
 _TOTAL = loops.BEFORE - loops.ROW_WORDS  # the word of all rows' cost, from the end
 _NO_WORDS: Integers = np.zeros(0, np.int64)
 
@@ -95,6 +96,12 @@ def split_words(
     if logger.isEnabledFor(logging.DEBUG):
         _log(problem, params, cores, policy, unpack(tuple(words.tolist()), cores, ratio))
     return words
+
+
+def describe_grid(problem: SplitProblem, params: TileParams) -> list[Stretch]:
+    """List the rows that the kernel walks, for one head of each request."""
+    row_count, m, s = checked_row_count(problem, params), params.m_base_size, params.s2_base_size
+    return list(map(Stretch._make, _list_stretches(row_count, problem.words, m, s)))
 
 
 def _check_rows(problem: SplitProblem, m: int, rows: Integers) -> None:

@@ -103,8 +103,8 @@ def _on_grid(words: list[int], params: TileParams, head: int, row: int, column: 
     q, k = words[geometry.LENGTHS + request], words[geometry.LENGTHS + batch + request]
     if not 0 <= row * params.m_base_size < q * words[geometry.GROUP]:
         return False
-    _, lo, hi = geometry.row_span(words, q, k, row, params.m_base_size, params.s2_base_size)
-    return bool(lo <= column < max(hi, 1))
+    lo, hi = geometry.row_span(words, q, k, row, params.m_base_size, params.s2_base_size)[1:3]
+    return lo <= column < (hi or 1)
 
 
 def flash_decode_records(

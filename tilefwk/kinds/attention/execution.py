@@ -17,6 +17,7 @@ from tilefwk.kinds.attention.space import Shape
 from tilefwk.kinds.batches import SparseMode
 from tilefwk.kinds.protocols import Array
 from tilefwk.split import EndPoint, FlashDecodeResult, TileParams, describe_grid
+from tilefwk.split.geometry import row_span
 
 _HIDDEN = -1e30  # a masked score; finite, so that a row without keys gives no NaN
 _REFERENCE_QUERIES = 256  # the reference takes this many at a time, to bound its memory
@@ -125,19 +126,19 @@ class Batch:
         self, tiles: TileParams, ends: Sequence[EndPoint]
     ) -> Iterator[tuple[int, int, int, Integers, list[Integers]]]:
         """Core, head, row, its queries and the keys of each block that this core takes of it."""
-        grid, m, s = describe_grid(self.shape.problem, tiles), tiles.m_base_size, tiles.s2_base_size
+        words, m, s = self.shape.problem.words.tolist(), tiles.m_base_size, tiles.s2_base_size
         for core, (start, end) in enumerate(zip([(0, 0, 0), *ends], ends, strict=False)):
             for head in range(start[0], min(end[0] + 1, self.shape.problem.head_count)):
                 q, k = self.lengths(head)
                 for row in range(ceil_div(q * self.op.group, m)):
-                    at = grid.first_row[head // self.op.kv_heads] + row
+                    height, lo, hi = row_span(words, q, k, row, m, s)[:3]
                     blocks = [
                         np.arange(column * s, min(column * s + s, k))
-                        for column in range(grid.lo[at], grid.hi[at])
+                        for column in range(lo, hi)
                         if start <= (head, row, column) < end
                     ]
                     if blocks:
-                        yield core, head, row, row * m + np.arange(grid.height[at]), blocks
+                        yield core, head, row, row * m + np.arange(height), blocks
 
     def blank_output(self) -> Array:
         return np.full((*self.inputs[0].shape[:2], self.op.head_dim_v), np.nan)
@@ -214,9 +215,9 @@ def _merged(parts: Sequence[_Part], rows: Integers) -> Array:
 def _zero_empty_rows(batch: Batch, tiles: TileParams, output: Array) -> None:
     """Rows that own no block are zeroed before the cores start."""
     grid, heads = describe_grid(batch.shape.problem, tiles), batch.op.kv_heads
-    for at in np.flatnonzero(grid.hi == grid.lo):
-        merged = grid.row[at] * tiles.m_base_size + np.arange(grid.height[at])
-        for head in range(grid.request[at] * heads, (grid.request[at] + 1) * heads):
+    for empty in (each for each in grid if each.hi == each.lo):
+        merged = empty.first_row * tiles.m_base_size + np.arange(empty.rows * empty.height)
+        for head in range(empty.request * heads, (empty.request + 1) * heads):
             output[batch.queries(head, merged)] = 0
 
 

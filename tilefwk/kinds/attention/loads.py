@@ -11,20 +11,9 @@ from tilefwk.kinds.attention.stages import (
     cube_cycles,
     part_cycles,
 )
-from tilefwk.split import Loop, geometry, loops
-from tilefwk.split.geometry import BATCH, HEADS, LENGTHS, Words
-from tilefwk.split.loops import (
-    BEFORE,
-    CLEAR_HI,
-    CLEAR_LO,
-    CROSSED,
-    EXTRA,
-    HI,
-    LO,
-    PLAIN,
-    ROW_WORDS,
-    TAIL,
-)
+from tilefwk.split import Loop, loops
+from tilefwk.split.geometry import BATCH, HEADS, LENGTHS, Words, list_stretches
+from tilefwk.split.loops import CLEAR_HI, CLEAR_LO, CROSSED, EXTRA, LO, PLAIN, ROW_WORDS
 
 TICKS = 16  # to a cycle: fine enough for a fit's derivatives, and int64 still holds years
 Cycles = tuple[float, float, float, float]
@@ -47,44 +36,52 @@ def _weigh_rows(
 ) -> tuple[Words, Words, Words, int, int]:
     """The splitter's rows with block times, and two fill times a row: in a run, and alone.
 
-    Then the merge's words, and the two counts of `timing.loaded_keys`.
+    Then the merge's words, and the two counts of `loaded_keys`.
     """
     batch, first = problem[BATCH], loops.first_rows(problem, m)
     rows, fills = loops.zeros((first[batch] + 1) * ROW_WORDS), loops.zeros(2 * first[batch])
-    loaded = touched = last_height = last_width = last_crossed = 0
-    plain = crossed = tail = closing = (0.0, 0.0, 0.0, 0.0)
+    stretches, last_height, last_tail = list_stretches(problem, m, s), 0, (0, 0, False)
+    plain = crossed = closing = (0.0, 0.0, 0.0, 0.0)
+    plain_ticks = crossed_ticks = tail_ticks = extra = 0
+    for request, row, count, height, lo, hi, clear_lo, clear_hi, width in stretches:
+        index = first[request] + row
+        if hi == lo:
+            loops.set_rows(rows, index, count, loops.NO_BLOCKS, 0)
+            continue
+        if height != last_height and hi - lo > 1:
+            plain = block_cycles(rates, float(height), float(s), 0.0, 0.0)
+            crossed = block_cycles(rates, float(height), float(s), 1.0, 0.0)
+            plain_ticks, crossed_ticks = int(period(plain) * TICKS), int(period(crossed) * TICKS)
+            last_height = height
+        is_crossed = not clear_lo < hi == clear_hi
+        if (height, width, is_crossed) != last_tail:
+            tail = period(block_cycles(rates, float(height), float(width), 1.0 * is_crossed, 0.0))
+            closing = block_cycles(rates, float(height), float(width), 1.0 * is_crossed, 1.0)
+            tail_ticks, extra = int(tail * TICKS), int((period(closing) - tail) * TICKS)
+            last_tail = height, width, is_crossed
+        clear_lo, clear_hi = min(clear_lo, hi - 1), min(clear_hi, hi - 1)
+        words = lo, hi, clear_lo, clear_hi, plain_ticks, crossed_ticks, tail_ticks, extra
+        loops.set_rows(rows, index, count, words, cost_before(words, 0, hi - 1) + tail_ticks)
+        body = closing if hi - lo == 1 else plain if clear_hi > clear_lo else crossed
+        in_a_run = int((fill(body) * (hi - lo - 1) + fill(closing)) / (hi - lo) * TICKS)
+        alone = int(min(body[0] + body[2], body[1] + body[3]) * TICKS)
+        for at in range(2 * index, 2 * (index + count), 2):
+            fills[at], fills[at + 1] = in_a_run, alone
+    loaded, own = loaded_keys(problem, stretches, s, prefix)
+    return rows, fills, merge_words(rates), loaded, own
+
+
+def loaded_keys(problem: Words, stretches: list[Words], s: int, prefix: int) -> tuple[int, int]:
+    """Count the keys loaded for one head of each request, and the own ones among them."""
+    batch = problem[BATCH]
+    keys, loaded, own = loops.zeros(batch), 0, 0
+    for request, _, count, _, lo, hi, _, _, width in stretches:
+        if hi > lo:
+            keys[request] += count * ((hi - lo - 1) * s + width)
     for request in range(batch):
-        q, k = problem[LENGTHS + request], problem[LENGTHS + batch + request]
-        keys = 0
-        for index in range(first[request], first[request + 1]):
-            at, row = index * ROW_WORDS, index - first[request]
-            height, lo, hi = geometry.row_span(problem, q, k, row, m, s)
-            rows[at + ROW_WORDS + BEFORE] = rows[at + BEFORE]
-            if hi == lo:
-                continue
-            clear_lo, clear_hi = geometry.clear_span(problem, q, k, row, m, s)
-            width, is_crossed = min(s, k - (hi - 1) * s), 0 if clear_lo < hi == clear_hi else 1
-            if height != last_height:
-                plain = block_cycles(rates, float(height), float(s), 0.0, 0.0)
-                crossed = block_cycles(rates, float(height), float(s), 1.0, 0.0)
-            if height != last_height or width != last_width or is_crossed != last_crossed:
-                tail = block_cycles(rates, float(height), float(width), float(is_crossed), 0.0)
-                closing = block_cycles(rates, float(height), float(width), float(is_crossed), 1.0)
-            last_height, last_width, last_crossed = height, width, is_crossed
-            rows[at + LO], rows[at + HI] = lo, hi
-            rows[at + CLEAR_LO], rows[at + CLEAR_HI] = min(clear_lo, hi - 1), min(clear_hi, hi - 1)
-            rows[at + PLAIN] = int(period(plain) * TICKS)
-            rows[at + CROSSED] = int(period(crossed) * TICKS)
-            rows[at + TAIL] = int(period(tail) * TICKS)
-            rows[at + EXTRA] = int((period(closing) - period(tail)) * TICKS)
-            rows[at + ROW_WORDS + BEFORE] += cost_before(rows, at, hi - 1) + rows[at + TAIL]
-            body = plain if rows[at + CLEAR_HI] > rows[at + CLEAR_LO] else crossed
-            fills[2 * index] = int((fill(body) * (hi - lo - 1) + fill(closing)) / (hi - lo) * TICKS)
-            alone = closing if hi - lo == 1 else body
-            fills[2 * index + 1] = int(min(alone[0] + alone[2], alone[1] + alone[3]) * TICKS)
-            keys += (hi - lo - 1) * s + width
-        loaded, touched = loaded + keys, touched + min(keys, k - prefix)
-    return rows, fills, merge_words(rates), loaded, touched
+        loaded += keys[request]
+        own += min(keys[request], problem[LENGTHS + batch + request] - prefix)
+    return loaded, own
 
 
 def merge_words(rates: Rates) -> Words:
@@ -139,5 +136,8 @@ def _time_plan(
     return slowest, loops.merge_cost(plan, width, ratio, f, merge) if len(merge) else 0
 
 
-_HELPERS = (cube_cycles, block_cycles, period, fill, cost_before, part_cycles, merge_words)
+_HELPERS = (
+    *(cube_cycles, block_cycles, period, fill, loaded_keys),
+    *(cost_before, part_cycles, merge_words),
+)
 weigh_rows, time_plan = Loop(_weigh_rows, _HELPERS), Loop(_time_plan, _HELPERS)

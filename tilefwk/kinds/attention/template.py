@@ -8,7 +8,7 @@ import numpy as np
 
 from tilefwk.base.arithmetic import Floats, Integers, Mask, ceil_div, clamp, round_up
 from tilefwk.cache.launch import LaunchRecord
-from tilefwk.kinds.attention import tiling_data, timing
+from tilefwk.kinds.attention import loads, tiling_data, timing
 from tilefwk.kinds.attention.defaults import default_settings, is_vendor_rule
 from tilefwk.kinds.attention.planner import Planner
 from tilefwk.kinds.attention.record import AttentionOp
@@ -264,10 +264,9 @@ class AttentionTemplate(Modelled[AttentionOp], Executable[AttentionOp], TilingSp
         problem, end = self.shape.problem, (self.shape.problem.head_count, 0, 0)
         if plan.ends[-1] == end:
             return True
-        grid = describe_grid(problem, plan.tiles)
-        ones = np.ones((len(grid.row) + 1, 1))
-        blocks, _ = timing.sums_up_to(self.shape, grid, (plan.ends[-1], end), ones, ones, ones)
-        return bool(blocks[0, 0] == blocks[1, 0])
+        grid, ends = describe_grid(problem, plan.tiles), (plan.ends[-1], end)
+        taken, whole = timing.sums_up_to(problem.kv_heads, 0, grid, ends, lambda *_: 1)
+        return taken[0] == whole[0]
 
     # Time
 
@@ -281,9 +280,11 @@ class AttentionTemplate(Modelled[AttentionOp], Executable[AttentionOp], TilingSp
         shape, tiles, rates = self.shape, plan.tiles, rates_for(self.op, self.chip, constants)
         last, given = self._last_blocks, (*plan[:2], plan.ends, rates)
         if last is None or last[0] != given:  # a search's finalists often differ only in the merge
-            grid = describe_grid(shape.problem, tiles)
-            work = timing.block_work(shape, tiles, grid, plan.ends, rates)
-            last = self._last_blocks = given, work, timing.loaded_keys(shape, tiles, grid)
+            problem, s = shape.problem, plan.s2_base_size
+            grid = describe_grid(problem, tiles)
+            work = timing.block_work(problem.kv_heads, s, grid, plan.ends, rates)
+            keys = loads.loaded_keys(problem.words.tolist(), grid, s, problem.prefix)
+            last = self._last_blocks = given, work, keys
         _, work, keys = last
         memory_us = timing.memory_us(shape, *keys, len(plan.ends), constants)
         return Phase("blocks", "MIX", stages, work, memory_us, constants["overlap"])

@@ -1,12 +1,11 @@
 """From a plan to its time: the event engine's program, and what the closed form shares with it."""
 
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from itertools import groupby
 
-import numpy as np
-
-from tilefwk.base.arithmetic import Floats, Integers
 from tilefwk.base.hardware import Chip
 from tilefwk.kinds.attention.space import Shape
 from tilefwk.kinds.attention.stages import BARRIER_CYCLES, Rates, block_cycles, part_cycles
@@ -14,77 +13,101 @@ from tilefwk.kinds.attention.tiling_data import gradient_elements
 from tilefwk.sim.constants import Constants
 from tilefwk.sim.memory import hbm_us, l2_hit_share, l2_us, least_memory_us
 from tilefwk.sim.program import CoreWork, Run
-from tilefwk.split import EndPoint, FlashDecodeResult, Grid, TileParams
+from tilefwk.split import EndPoint, FlashDecodeResult, Stretch
 from tilefwk.split.geometry import LENGTHS, reach
+from tilefwk.split.loops import merge_shares
 
-_CLOSES = np.array([[0], [0], [0], [1]])  # of a plain block, a crossed one, a tail and a last tail
+# A load is one long integer, so that a single exact addition sums all its figures. It has five
+# fields for the blocks that wait for the cube, their count and their four stages' cycles, and
+# above them five for the other blocks.
+_FIELD, _CYCLE = 128, 2.0**48  # the bits of a field, and a cycle in its units
+_FIELD_MASK, _HALF = 2**_FIELD - 1, 5 * _FIELD
+_STAGE_FIELDS, _HALF_MASK = range(_FIELD, _HALF, _FIELD), 2**_HALF - 1
+
+BlockFigure = Callable[[int, int, bool, bool], int]
+"""Gives a number for a block, from the arguments of `block_cycles`."""
 
 
 def sums_up_to(
-    shape: Shape, grid: Grid, ends: Sequence[EndPoint], plain: Floats, crossed: Floats, tail: Floats
-) -> tuple[Floats, Integers]:
-    """Sum figures of blocks from the grid's start to each end. Also the row each end cuts, or -1.
+    heads: int, s: int, grid: Sequence[Stretch], ends: Sequence[EndPoint], figure: BlockFigure
+) -> Iterator[tuple[int, Stretch | None]]:
+    """Sum a figure of the blocks from the grid's start to each end, and give the row it cuts."""
 
-    The figures have one line for each row of the grid and one for its end.
-    """
-    lo, hi, clear_lo, clear_hi = (
-        np.concatenate((each, [0])) for each in (grid.lo, grid.hi, grid.clear_lo, grid.clear_hi)
-    )
+    def ahead_of(stretch: Stretch, column: int) -> int:
+        _, _, _, height, lo, _, clear_lo, clear_hi, _ = stretch
+        clear = (column if column < clear_hi else clear_hi) - clear_lo if column > clear_lo else 0
+        total = clear and clear * figure(height, s, False, False)
+        crossed = column - lo - clear
+        return total + crossed * figure(height, s, True, False) if crossed else total
 
-    def ahead_of(column: Integers, at: Integers | slice) -> Floats:
-        clear = np.maximum(np.minimum(column, clear_hi[at]) - clear_lo[at], 0)[:, None]
-        blocks = np.maximum(column - lo[at], 0)[:, None]
-        return np.asarray(clear * plain[at] + (blocks - clear) * crossed[at])
+    each_row, before = [], [0]
+    for stretch in grid:
+        whole = stretch.hi and ahead_of(stretch, stretch.hi - 1) + figure(*_tail(stretch), True)
+        each_row.append(whole)
+        before.append(before[-1] + stretch.rows * whole)
+    request = first = beyond = -1
+    for head, row, column in ends:
+        if head // heads != request:
+            request = head // heads
+            first, beyond = bisect_left(grid, (request,)), bisect_left(grid, (request + 1,))
+        total, cut = heads * before[first] + head % heads * (before[beyond] - before[first]), None
+        if row or column:
+            stretch = grid[at := bisect_left(grid, (request, row + 1), first, beyond) - 1]
+            total += before[at] - before[first] + (row - stretch.first_row) * each_row[at]
+            if column > stretch.lo:
+                total, cut = total + ahead_of(stretch, column), stretch
+        yield total, cut
 
-    whole = ahead_of(hi - 1, slice(None)) + (hi > lo)[:, None] * tail
-    before = whole.cumsum(axis=0) - whole
-    head, row, column = np.array(ends, np.int64).T
-    request, earlier_heads = np.divmod(head, shape.op.kv_heads)
-    first = np.append(grid.first_row, grid.first_row[-1])
-    base, at = before[first[request]], first[request] + row
-    sums = shape.op.kv_heads * base + earlier_heads[:, None] * (before[first[request + 1]] - base)
-    return sums + before[at] - base + ahead_of(column, at), np.where(column > lo[at], at, -1)
+
+def _tail(stretch: Stretch) -> tuple[int, int, bool]:
+    """Return the last block's height and width, and whether the mask's edge crosses it."""
+    _, _, _, height, _, hi, clear_lo, clear_hi, width = stretch
+    return height, width, not clear_lo < hi == clear_hi
 
 
 def block_work(
-    shape: Shape, tiles: TileParams, grid: Grid, ends: Sequence[EndPoint], rates: Rates
+    heads: int, s: int, grid: Sequence[Stretch], ends: Sequence[EndPoint], rates: Rates
 ) -> list[CoreWork]:
     """Two runs a core: the mean of its blocks that wait for the cube, and that of the others."""
-    is_crossed = (grid.clear_hi < grid.hi) | (grid.clear_lo == grid.hi)
-    tails = np.append(grid.height << 32 | grid.tail_width << 1 | is_crossed, 0)
-    distinct, kind_of_row = np.unique(tails, return_inverse=True)
-    height, width = (distinct >> 32) * 1.0, (distinct >> 1 & 2**31 - 1) * 1.0
-    widths = np.array([0 * width + tiles.s2_base_size] * 2 + [width] * 2)
-    crossings = np.array([0 * width, 0 * width + 1] + [distinct & 1] * 2)
-    cycles = np.stack(block_cycles(rates, height, widths, crossings, _CLOSES), axis=-1)
-    waits_for_cube = cycles[..., ::2].sum(-1, keepdims=True) > cycles[..., 1::2].sum(-1)[..., None]
-    waits_for_cube[2] = waits_for_cube[3]
-    figures = np.concatenate([np.ones_like(cycles[..., :1]), cycles], axis=-1)
-    figures = np.concatenate([figures * waits_for_cube, figures * ~waits_for_cube], axis=-1)
-    plain, crossed, tail, closing = figures
-    per_row = (each[kind_of_row] for each in (plain, crossed, closing))
-    sums, cut = sums_up_to(shape, grid, ends, *per_row)
-    loads = np.diff(sums, axis=0, prepend=0.0).reshape(-1, 2, 5)
-    # A core that stops inside a row closes its part of it too.
-    closings = (closing - tail)[kind_of_row[cut]].reshape(-1, 2, 5).sum(axis=1)
-    loads[np.arange(len(cut)), loads[:, :, 0].argmax(axis=1)] += (cut >= 0)[:, None] * closings
-    loads = loads.round(3)
-    loads[:, :, 1:] /= np.where(loads[:, :, :1], loads[:, :, :1], np.inf)
-    return [
-        CoreWork([Run(round(run[0]), tuple(run[1:])) for run in core if run[0]], len(list(same)))
-        for core, same in groupby(loads.tolist())
-    ]
+
+    @cache
+    def load_of(height: int, width: int, is_crossed: bool, closes: bool) -> int:
+        c1, v1, c2, v2 = block_cycles(rates, 1.0 * height, 1.0 * width, is_crossed, closes)
+        load = 0
+        for cycles in (v2, c2, v1, c1):
+            load = (load + int(cycles * _CYCLE)) << _FIELD
+        return load + 1 if c1 + c2 > v1 + v2 else (load + 1) << _HALF
+
+    cores, taken = [], 0
+    runs: dict[tuple[int, int], list[Run]] = {}
+    for total, cut in sums_up_to(heads, s, grid, ends, load_of):
+        load, closing, taken = total - taken, 0, total
+        if cut:  # a core that stops inside a row closes its part of it too
+            closed, left_open = load_of(*_tail(cut), True), load_of(*_tail(cut), False)
+            closing = sum(_halves(closed)) - sum(_halves(left_open))
+        if (own := runs.get((load, closing))) is None:
+            own = runs[load, closing] = _mean_runs(load, closing)
+        cores.append(own)
+    return [CoreWork(own, len(list(same))) for own, same in groupby(cores)]
 
 
-def loaded_keys(shape: Shape, tiles: TileParams, grid: Grid) -> tuple[int, int]:
-    """Count the keys loaded for one head of each request, and the own ones among them."""
-    keys = np.maximum(grid.hi - grid.lo - 1, 0) * tiles.s2_base_size + grid.tail_width
-    per_request = np.bincount(grid.request, keys, shape.op.batch)
-    return int(keys.sum()), int(np.minimum(per_request, shape.problem.kv_lens).sum())
+def _halves(load: int) -> list[int]:
+    return [load & _HALF_MASK, load >> _HALF]
+
+
+def _mean_runs(load: int, closing: int) -> list[Run]:
+    """Unpack a core's load. The run with more blocks bears the closing."""
+    halves, runs = _halves(load), []
+    halves[halves[1] & _FIELD_MASK > halves[0] & _FIELD_MASK] += closing
+    for half in halves:
+        if count := half & _FIELD_MASK:
+            sums = [(half >> at & _FIELD_MASK) / _CYCLE for at in _STAGE_FIELDS]
+            runs.append(Run(count, tuple([round(each * 1000) / 1000 / count for each in sums])))
+    return runs
 
 
 def memory_us(shape: Shape, loaded: int, touched: int, cores: int, constants: Constants) -> float:
-    """All traffic of Q, K, V and the output, from the counts of `loaded_keys`."""
+    """All traffic of Q, K, V and the output, from the counts of `loads.loaded_keys`."""
     op, chip, problem = shape.op, shape.chip, shape.problem
     token_bytes = 2 * (op.head_dim + op.head_dim_v)
     head_bytes = token_bytes * op.kv_heads
@@ -118,32 +141,15 @@ def launch_us(shape: Shape, cores: int, constants: Constants) -> float:
     return constants["launch_us"] + cores * constants["core_launch_us"] + mask_us
 
 
-def _merge_runs(tasks: FlashDecodeResult, fd_slice: int) -> list[tuple[int, float]]:
-    """List the parts that each vector core of the merge adds, and their mean height."""
-    runs, task, piece = [], 0, 0
-    for last_task, last_piece in zip(
-        tasks.gs1_idx_end_of_fd_head, tasks.gs1_idx_end_of_fd_head_split, strict=True
-    ):
-        parts = queries = 0
-        while task < last_task or (task == last_task and piece <= last_piece):
-            slices, each = tasks.gs1_split_num_of_fd_head[task], tasks.s2_split_num_of_fd_head[task]
-            until = last_piece + 1 if task == last_task else slices
-            parts += each * (until - piece)
-            queries += each * (until - piece) * fd_slice
-            piece = until
-            if until == slices:
-                queries -= each * (fd_slice - tasks.gs1_last_part_size_of_fd_head[task])
-                task, piece = task + 1, 0
-        runs.append((parts, queries / parts if parts else 0.0))
-    return runs
-
-
 def merge_work(tasks: FlashDecodeResult, fd_slice: int, rates: Rates) -> list[CoreWork]:
     """One more step than parts, which writes the result."""
-    return [
-        CoreWork([Run(parts + 1, part_cycles(rates, height))], len(list(same)), BARRIER_CYCLES)
-        for (parts, height), same in groupby(_merge_runs(tasks, fd_slice))
-    ]
+    _, _, parts, slices, last_heights, task_ends, slice_ends, _ = tasks
+    shares = merge_shares(parts, slices, last_heights, task_ends, slice_ends, fd_slice)
+    runs = {
+        (parts, queries): [Run(parts + 1, part_cycles(rates, queries / parts if parts else 0.0))]
+        for parts, queries in set(shares)
+    }
+    return [CoreWork(runs[each], len(list(same)), BARRIER_CYCLES) for each, same in groupby(shares)]
 
 
 def gradient_pass_bytes(shape: Shape) -> tuple[int, int]:

@@ -84,7 +84,7 @@ class DealtBatch:
 
     @cached_property
     def _traffic(self) -> tuple[int, int, Floats]:
-        """The counts of `timing.loaded_keys`, and the share of each run's reads that are first."""
+        """The counts of `loads.loaded_keys`, and the share of each run's reads that are first."""
         request, per_head = self.runs.request, self.runs.rows // self.dealer.kv_heads
         loaded = np.bincount(request, self.keys * per_head, len(self.q_lens))
         touched = np.minimum(np.bincount(request, self.keys, len(self.q_lens)), self.kv_lens)
