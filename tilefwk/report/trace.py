@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import count, islice
 from typing import Any
 
@@ -80,8 +80,7 @@ def _add_cores(trace: "_Trace", slot: _Slot, bars_per_lane: int) -> None:
 
 
 def _merged(earlier: Span, later: Span) -> Span:
-    return replace(
-        earlier,
+    return earlier._replace(
         stage="the rest, gaps included",
         duration_us=later.start_us + later.duration_us - earlier.start_us,
         steps=earlier.steps + later.steps,
