@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tilefwk.autofuse.repair import intended
@@ -24,8 +23,7 @@ from tilefwk.base.errors import InputError
 _PRUNING_OPTION = "autofuse_pgo_algo=pruning"
 
 
-@dataclass(frozen=True)
-class FlagWarning:
+class FlagWarning(NamedTuple):
     variable: str
     item: str
     problem: str
@@ -35,8 +33,7 @@ class FlagWarning:
         return f"{self.variable}: {self.item[:100]!r} {self.problem}; {self.fix}"
 
 
-@dataclass(frozen=True)
-class FlagReading:
+class FlagReading(NamedTuple):
     values: dict[str, Value]  # each key that counts as set, with the value that it ends up with
     warnings: tuple[FlagWarning, ...]
     corrected: dict[str, str]  # by variable; only those that should change

@@ -1,8 +1,8 @@
 """Every setting: the variable that carries it in CANN 9.1, and the values that it takes."""
 
 import re
-from dataclasses import asdict, dataclass
-from typing import Literal, TypeAlias
+from dataclasses import asdict
+from typing import Literal, NamedTuple, TypeAlias
 
 from tilefwk.autofuse.forcing import parse_forced_cases
 from tilefwk.autofuse.strategy import AutoFuseConfig
@@ -20,8 +20,7 @@ _UINT64_MAX = 2**64 - 1
 _PASSES = ("reduce", "concat", "slice", "split", "gather", "transpose", "matmul", "conv")
 
 
-@dataclass(frozen=True)
-class Setting:
+class Setting(NamedTuple):
     key: str
     variable: str | None  # None: no flag of the vendor's sets it
     kind: Kind

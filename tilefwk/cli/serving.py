@@ -89,7 +89,7 @@ def estimate(
 
 def print_report(report: "Report", top: int | None, as_json: bool, following: list[str]) -> None:
     """Print a report, with the commands to suggest. ATT's own timings come last, if asked for."""
-    from tilefwk.kinds.vector.att import take_profile
+    from tilefwk.autofuse.profiling import take_profile
 
     if as_json:
         print_json(report.to_json())

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from support.att_problems import V1, V2, add, problems, total
 from tilefwk.autofuse import AutoFuseConfig
 from tilefwk.base.errors import InputError
-from tilefwk.kinds.vector.att import solve
 from tilefwk.kinds.vector.att.cases import all_cases
 from tilefwk.kinds.vector.att.golden import golden
 from tilefwk.kinds.vector.att.model import CaseModel
+from tilefwk.kinds.vector.att.solver import solve
 
 DEFAULT = AutoFuseConfig()
 HIGH_PERF = AutoFuseConfig(autofuse_att_algorithm="HighPerf")

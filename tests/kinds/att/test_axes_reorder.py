@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from support.att_problems import V1, V2, add, problems, total
 from tilefwk.autofuse import AutoFuseConfig
 from tilefwk.base.errors import InputError
-from tilefwk.kinds.vector.att import RESERVED_UB_BYTES, Instruction, solve
+from tilefwk.kinds.vector.att import RESERVED_UB_BYTES, Instruction
+from tilefwk.kinds.vector.att.solver import solve
 
 DEFAULT = AutoFuseConfig()
 

@@ -5,7 +5,8 @@ import pytest
 
 from support.att_problems import V1, V2, add
 from tilefwk.autofuse import AutoFuseConfig
-from tilefwk.kinds.vector.att import solve, take_profile
+from tilefwk.autofuse.profiling import take_profile
+from tilefwk.kinds.vector.att.solver import solve
 
 PROFILED = AutoFuseConfig(att_profiling=True)
 CACHED = replace(PROFILED, autofuse_enable_tiling_cache=True)
@@ -15,7 +16,7 @@ def solver_runs(lengths, config, op_name):
     take_profile()
     for length in lengths:
         solve(add(length), V1, config, op_name)
-    return sum(stage.count for stage in take_profile() if stage.stage == "AxesReorder")
+    return sum(stage.runs for stage in take_profile() if stage.stage == "AxesReorder")
 
 
 def test_the_cache_keeps_an_ops_first_twenty_shapes_for_good():
@@ -52,7 +53,7 @@ def test_profiling_times_each_stage_and_changes_no_result():
     assert take_profile() == []
     assert [solve(add(512, 128), V1, PROFILED) for _ in range(3)] == [plain] * 3
     stages = take_profile()
-    assert {stage.stage: stage.count for stage in stages} == {"AxesReorder": 6, "tiling": 3}
+    assert {stage.stage: stage.runs for stage in stages} == {"AxesReorder": 6, "tiling": 3}
     for stage in stages:
         assert 0 < stage.min_us <= stage.average_us <= stage.max_us < stage.total_us
-        assert str(stage).startswith(f"{stage.stage}: count {stage.count}, total")
+        assert str(stage).startswith(f"{stage.stage}: count {stage.runs}, total")

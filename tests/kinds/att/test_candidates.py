@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from support.att_problems import V1, add, total
 from tilefwk.autofuse import AutoFuseConfig
-from tilefwk.kinds.vector.att import block_choices, core_select, solve
+from tilefwk.kinds.vector.att import block_choices
+from tilefwk.kinds.vector.att.solver import core_select, solve
 
 
 def tiling(solution):

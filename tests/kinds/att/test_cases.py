@@ -4,7 +4,8 @@ import pytest
 from support.att_problems import V1, add, total
 from tilefwk.autofuse import AutoFuseConfig
 from tilefwk.base.errors import InputError
-from tilefwk.kinds.vector.att import baseline_settings, forced_cases, hashed_settings, solve
+from tilefwk.kinds.vector.att import baseline_settings, forced_cases, hashed_settings
+from tilefwk.kinds.vector.att.solver import solve
 
 PLAIN = add(1024, 4096)
 COLUMN_SUM = total(100_000, 256, "rows", may_spread=True)

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from support.att_problems import add, problems, total
 from support.reference import shared
 from tilefwk.base.dtypes import parse_dtype
-from tilefwk.kinds.vector.att import INSTRUCTIONS, Instruction, Transfer
+from tilefwk.kinds.vector.att import Instruction, Transfer
 from tilefwk.kinds.vector.att.cases import all_cases
 from tilefwk.kinds.vector.att.cost import CaseCost
-from tilefwk.kinds.vector.att.figures import issued_cycles, linear_cycles
+from tilefwk.kinds.vector.att.figures import INSTRUCTIONS, issued_cycles, linear_cycles
 
 OUR_NAMES = {
     "CompareEQAligned": "Compare",

@@ -114,7 +114,9 @@ class VectorTemplate(
             return stock_tiling(self.layout, self.chip)
         if self._problem is None:
             return ruled_tiling(self.layout, self.chip, {})
-        return solved_tiling(att.solve(self._problem, self.chip, config, self.op.name))
+        from tilefwk.kinds.vector.att.solver import solve
+
+        return solved_tiling(solve(self._problem, self.chip, config, self.op.name))
 
     def complete(self, given: Mapping[str, int]) -> Tiling:
         """The default's tiles where only their use is given, else the rule's."""
@@ -189,7 +191,9 @@ class VectorTemplate(
             return as_candidates(
                 ruled_tiling(self.layout, self.chip, {"block_dim": n}) for n in limits
             )
-        solutions = att.core_select(self._problem, self.chip, self.config, limits, self.op.name)
+        from tilefwk.kinds.vector.att.solver import core_select
+
+        solutions = core_select(self._problem, self.chip, self.config, limits, self.op.name)
         return as_candidates(map(solved_tiling, solutions))
 
     @property

@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -30,7 +29,6 @@ from tilefwk.kinds.vector.primitives import PRIMITIVES
 _FP32_PER_REGISTER = 64
 
 
-@dataclass(slots=True)
 class Transfers:
     """The loads, or the stores, of one tile; the last four fields are for the whole kernel."""
 
@@ -44,7 +42,6 @@ class Transfers:
     straddling_bytes: Numbers = 0.0
 
 
-@dataclass(slots=True)
 class Arithmetic:
     """The vector work of one tile."""
 

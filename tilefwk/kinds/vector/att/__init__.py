@@ -2,10 +2,10 @@
 
 `solver` is the way in. `cases` lists the ways to cut a kernel, `model` joins one of them with the
 vendor's `cost`, and `axes_reorder`, `high_perf` and `golden` each solve such a model.
+None of the solver is imported here, since serving a stored tiling does not need it.
 """
 
-from tilefwk.kinds.vector.att.cases import Case, forced_cases, hashed_settings
-from tilefwk.kinds.vector.att.figures import INSTRUCTIONS
+from tilefwk.kinds.vector.att.cases import Case, baseline_settings, forced_cases, hashed_settings
 from tilefwk.kinds.vector.att.problem import (
     RESERVED_UB_BYTES,
     Instruction,
@@ -13,24 +13,17 @@ from tilefwk.kinds.vector.att.problem import (
     SolverProblem,
     Transfer,
 )
-from tilefwk.kinds.vector.att.profiling import StageTimes, take_profile
 from tilefwk.kinds.vector.att.pruning import block_choices
-from tilefwk.kinds.vector.att.solver import baseline_settings, core_select, solve
 
 __all__ = [
-    "INSTRUCTIONS",
     "RESERVED_UB_BYTES",
     "Case",
     "Instruction",
     "Solution",
     "SolverProblem",
-    "StageTimes",
     "Transfer",
     "baseline_settings",
     "block_choices",
-    "core_select",
     "forced_cases",
     "hashed_settings",
-    "solve",
-    "take_profile",
 ]

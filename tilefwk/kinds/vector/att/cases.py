@@ -1,4 +1,4 @@
-"""The schedule results and tiling cases of a kernel, and the flags that force one of them.
+"""The schedule results and tiling cases of a kernel, and the flags that choose among them.
 
 Result 0 keeps a reduced axis on one core. Result 1 spreads it over cores and has a second group,
 with the single case 0, that merges the partial results.
@@ -74,6 +74,22 @@ def hashed_settings(config: AutoFuseConfig, op_name: str) -> dict[str, int | str
     if forced := parse_forced_cases(config.force_tiling_case):
         settings["force_tiling_case"] = ",".join(map(str, forced))
     return settings
+
+
+def baseline_settings(config: AutoFuseConfig) -> dict[str, int | str]:
+    """The settings that change which tiling the solver picks. Those without effect are left out."""
+    keys = ["autofuse_att_algorithm", "att_enable_small_shape_strategy"]
+    reorders = config.autofuse_att_algorithm == "AxesReorder"
+    if reorders:
+        keys.append("att_accuracy_level")
+    if config.autofuse_att_algorithm == "HighPerf":
+        keys.append("max_iter_num")
+    if config.att_enable_multicore_ub_tradeoff:
+        if reorders:
+            keys += ["att_ub_threshold", "att_corenum_threshold"]
+        elif config.att_enable_small_shape_strategy:
+            keys.append("att_ub_threshold")
+    return {key: getattr(config, key) for key in keys}
 
 
 def forced_cases(

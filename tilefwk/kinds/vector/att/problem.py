@@ -22,8 +22,8 @@ class Transfer(NamedTuple):
 class Instruction(NamedTuple):
     """One vector instruction on a tile, or on its reduced result if it lacks an axis.
 
-    `name` is one of `INSTRUCTIONS`, such as Add, Muls, Exp, Cast or ReduceSum. `Max` and `Min`
-    are elementwise. Broadcasts are not listed: they follow from the loads.
+    `name` is one of `figures.INSTRUCTIONS`, such as Add, Muls, Exp, Cast or ReduceSum. `Max` and
+    `Min` are elementwise. Broadcasts are not listed: they follow from the loads.
     """
 
     name: str

@@ -6,18 +6,18 @@ from functools import lru_cache, reduce
 from itertools import groupby
 
 from tilefwk.autofuse import AutoFuseConfig
+from tilefwk.autofuse.profiling import timed
 from tilefwk.base.arithmetic import ceil_div
 from tilefwk.base.errors import InputError
 from tilefwk.base.hardware import Chip
 from tilefwk.kinds.vector.att import tiling_cache
 from tilefwk.kinds.vector.att.axes_reorder import TradeOff, axes_reorder, choose_tiles, finish
-from tilefwk.kinds.vector.att.cases import Case, all_cases, forced_cases
+from tilefwk.kinds.vector.att.cases import Case, all_cases, baseline_settings, forced_cases
 from tilefwk.kinds.vector.att.cost import CaseCost, TileCost
 from tilefwk.kinds.vector.att.golden import golden
 from tilefwk.kinds.vector.att.high_perf import high_perf
 from tilefwk.kinds.vector.att.model import CaseModel, Point
 from tilefwk.kinds.vector.att.problem import Instruction, Solution, SolverProblem, Transfer
-from tilefwk.kinds.vector.att.profiling import timed
 from tilefwk.kinds.vector.buffers import UbUse
 
 CORE_SELECT_SHARES = ((0.2, 0.4), (0.1, 0.4), (0.0, 1.0), (0.05, 1.0), (0.1, 0.8))
@@ -67,22 +67,6 @@ def core_select(
                     blocks = ceil_div(model.tile_count(final), per_core)
                     solutions[key] = _solution(model, Point(math.nan, final, per_core, blocks))
     return list(solutions.values())
-
-
-def baseline_settings(config: AutoFuseConfig) -> dict[str, int | str]:
-    """The settings that change which tiling `solve` picks. Those without effect are left out."""
-    keys = ["autofuse_att_algorithm", "att_enable_small_shape_strategy"]
-    reorders = config.autofuse_att_algorithm == "AxesReorder"
-    if reorders:
-        keys.append("att_accuracy_level")
-    if config.autofuse_att_algorithm == "HighPerf":
-        keys.append("max_iter_num")
-    if config.att_enable_multicore_ub_tradeoff:
-        if reorders:
-            keys += ["att_ub_threshold", "att_corenum_threshold"]
-        elif config.att_enable_small_shape_strategy:
-            keys.append("att_ub_threshold")
-    return {key: getattr(config, key) for key in keys}
 
 
 def _solve(

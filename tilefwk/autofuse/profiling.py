@@ -2,28 +2,27 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
 from threading import Lock
 from time import perf_counter
+from typing import NamedTuple
 
-from tilefwk.autofuse import AutoFuseConfig
+from tilefwk.autofuse.strategy import AutoFuseConfig
 
 
-@dataclass(frozen=True)
-class StageTimes:
+class StageTimes(NamedTuple):
     stage: str
-    count: int
+    runs: int
     total_us: float
     max_us: float
     min_us: float
 
     @property
     def average_us(self) -> float:
-        return self.total_us / self.count
+        return self.total_us / self.runs
 
     def __str__(self) -> str:
         return (
-            f"{self.stage}: count {self.count}, total {self.total_us:.1f} us, "
+            f"{self.stage}: count {self.runs}, total {self.total_us:.1f} us, "
             f"max {self.max_us:.1f} us, min {self.min_us:.1f} us, average {self.average_us:.1f} us"
         )
 
@@ -52,4 +51,4 @@ def _timer(stage: str) -> Iterator[None]:
     with _lock:
         old = _stages.get(stage, StageTimes(stage, 0, 0.0, time_us, time_us))
         longest, shortest = max(old.max_us, time_us), min(old.min_us, time_us)
-        _stages[stage] = StageTimes(stage, old.count + 1, old.total_us + time_us, longest, shortest)
+        _stages[stage] = StageTimes(stage, old.runs + 1, old.total_us + time_us, longest, shortest)
