@@ -4,13 +4,12 @@ import json
 import logging
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
 
 from sqlalchemy import Connection, Executable, select
 
 from tilefwk.cache.key import digest
 from tilefwk.storage.database import Database, in_batches, upsert
+from tilefwk.storage.search_record import SearchRecord
 from tilefwk.storage.tables import searches
 
 _WITHOUT_TRIALS = select(
@@ -18,16 +17,6 @@ _WITHOUT_TRIALS = select(
 )
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class SearchRecord:
-    hash: str
-    search_key: str  # a digest of `settings`
-    settings: dict[str, Any]
-    evaluations: int
-    summary: dict[str, Any] = field(default_factory=dict)
-    trials: list[dict[str, Any]] = field(default_factory=list)
 
 
 def save_searches(connection: Connection, records: Sequence[SearchRecord]) -> None:

@@ -136,7 +136,7 @@ def columns_of(candidates: Candidates) -> list[Numbers]:
     if len(candidates) < 2:
         return candidates[0].tolist() if len(candidates) else list(candidates.T)
     columns = np.ascontiguousarray(candidates.T)
-    varies = (columns != columns[:, :1]).any(axis=1).tolist()
+    varies = (columns.min(axis=1) < columns.max(axis=1)).tolist()
     return [columns[at] if varies[at] else one for at, one in enumerate(candidates[0].tolist())]
 
 

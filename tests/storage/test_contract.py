@@ -17,7 +17,8 @@ from tilefwk.storage.database import Database
 from tilefwk.storage.entries import keep_better, read_entries, read_revision, remove_entries
 from tilefwk.storage.inventory import Selection
 from tilefwk.storage.runs import read_runs, recorded_run
-from tilefwk.storage.searches import SearchRecord, read_searches, save_searches, searches_made
+from tilefwk.storage.search_record import SearchRecord
+from tilefwk.storage.searches import read_searches, save_searches, searches_made
 from tilefwk.storage.usage import Miss, add_lookups, costliest_misses, queue_misses
 
 ODD_NAMES = [

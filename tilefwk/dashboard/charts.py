@@ -12,7 +12,7 @@ from tilefwk.report.explanation import Explanation
 from tilefwk.report.text import tiling_text, time_text
 from tilefwk.serving.plans.results import KernelResult
 from tilefwk.storage.browsing import Fields
-from tilefwk.storage.searches import SearchRecord
+from tilefwk.storage.search_record import SearchRecord
 
 _GREY, _BLUE, _GREEN, _AMBER = "#a3aec2", "#4f7cf7", "#22b89a", "#f2a93b"
 _PALETTE = (_BLUE, _GREEN, _AMBER, "#a474e8", "#ec6f8b", "#3fb6dd", "#9bb83d", "#b98458")

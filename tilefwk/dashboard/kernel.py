@@ -33,7 +33,8 @@ from tilefwk.storage.browsing import Fields, find_run, runs_of_kernel, same_prob
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_entries, read_parents
 from tilefwk.storage.measurements import Measurement, read_measurements
-from tilefwk.storage.searches import SearchRecord, read_searches
+from tilefwk.storage.search_record import SearchRecord
+from tilefwk.storage.searches import read_searches
 from tilefwk.upkeep.states import CURRENT, UNKNOWN, EntryStates
 
 _MOST_RUNS = 8

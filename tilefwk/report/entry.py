@@ -9,7 +9,7 @@ from tilefwk.cache.entry import Entry
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.report.text import printable
 from tilefwk.serving.plans.keys import whole_op
-from tilefwk.storage.searches import SearchRecord
+from tilefwk.storage.search_record import SearchRecord
 from tilefwk.upkeep.why import Reason
 
 _LONGEST_VALUE = 200  # characters; `--json` has the whole

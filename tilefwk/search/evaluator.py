@@ -3,8 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -17,8 +16,7 @@ BatchCost: TypeAlias = Callable[[Candidates], Floats]
 LATE_FAILURE = "late failure"
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """An evaluation worth keeping. `number` counts the evaluations up to and including it."""
 
     number: int
@@ -117,9 +115,8 @@ class Evaluator:
 
 def rank(points: Candidates, costs: Floats, count: int) -> Integers:
     """The rows of the `count` lowest finite costs; ties go to the smaller point."""
-    rows = np.flatnonzero(np.isfinite(costs))
-    if 0 < count < len(rows):
-        rows = rows[costs[rows] <= np.partition(costs[rows], count - 1)[count - 1]]
+    limit = np.partition(costs, count - 1)[count - 1] if 0 < count < len(costs) else math.inf
+    (rows,) = (costs <= limit if math.isfinite(limit) else np.isfinite(costs)).nonzero()
     if len(rows) == 1:
         return rows[:count]
     return np.asarray(rows[np.lexsort((*points[rows].T[::-1], costs[rows]))][:count])

@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from tilefwk.base.errors import InputError, located
 from tilefwk.cache.entry import Entry
 from tilefwk.cache.key import FunctionKey, canonical_json, digest
@@ -19,9 +21,10 @@ from tilefwk.search.settings import SearchSettings
 from tilefwk.serving.plans.kernel import KernelPlan, check_launch, plan_of
 from tilefwk.space import Tiling, TilingFields, as_candidates
 from tilefwk.split import followed_by
-from tilefwk.storage.searches import SearchRecord
+from tilefwk.storage.search_record import SearchRecord
 
 _MOST_FINALISTS = 1000  # what `autofuse_pgo_topn=0`, the vendor's "all", is held to
+_LARGE_BLOCK_BYTES = 2**24
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,9 @@ class Outcome:
 
 def tune_batch(jobs: Sequence[KernelJob], later_kinds: Counter[str]) -> list[Outcome]:
     """Tune each job. `later_kinds` counts the jobs of the batches that follow, by op kind."""
+    # Once glibc has freed so large a block, it keeps the searches' arrays for reuse, and stops
+    # giving their pages back to the system after each batch of candidates.
+    np.empty(_LARGE_BLOCK_BYTES, np.uint8)
     outcomes = []
     for job in jobs:
         with followed_by(later_kinds[job.op.kind]):

@@ -15,7 +15,8 @@ from tilefwk.serving.reporting import report_of
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import keep_better, read_miscopied, remove_entries
 from tilefwk.storage.runs import add_progress, recorded_run, save_results
-from tilefwk.storage.searches import SearchRecord, read_searches, save_searches
+from tilefwk.storage.search_record import SearchRecord
+from tilefwk.storage.searches import read_searches, save_searches
 from tilefwk.tuning.kernel import KernelJob, Outcome, tune_batch
 from tilefwk.tuning.pending import PendingWork
 from tilefwk.tuning.thresholds import study_thresholds

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilefwk.autofuse import AutoFuseConfig, dfx_flag_string
 from tilefwk.cache.key import canonical_json, digest
@@ -16,8 +16,10 @@ from tilefwk.search.settings import USUAL_TRIALS, SearchSettings
 from tilefwk.serving.plans.keys import function_key
 from tilefwk.serving.plans.results import FlagStudy
 from tilefwk.space import Tiling
-from tilefwk.storage.database import Database
-from tilefwk.storage.searches import SearchRecord, read_searches
+from tilefwk.storage.search_record import SearchRecord
+
+if TYPE_CHECKING:
+    from tilefwk.storage.database import Database
 
 _SWITCH = "att_enable_multicore_ub_tradeoff"
 _THRESHOLDS = ("att_ub_threshold", "att_corenum_threshold")
@@ -132,8 +134,10 @@ def study_thresholds(job: ThresholdJob) -> SearchRecord:
     )
 
 
-def best_stored_study(job: ThresholdJob, database: Database) -> FlagStudy | None:
+def best_stored_study(job: ThresholdJob, database: "Database") -> FlagStudy | None:
     """The best of any budget and seed, among those that started from the current settings."""
+    from tilefwk.storage.searches import read_searches  # which a worker never needs
+
     baseline = job.kernels[0][0].baseline_settings(job.target.config)
     studies = [
         FlagStudy(**record.summary)

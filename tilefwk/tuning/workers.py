@@ -1,5 +1,6 @@
 """Where searches run without Prefect: in this process, or in a pool of processes."""
 
+import gc
 import os
 import signal
 import threading
@@ -61,7 +62,7 @@ class WorkerPool:
             except BrokenProcessPool:
                 self._executor = None
             self._executor = ProcessPoolExecutor(
-                self.size, self._context, _follow_parent, (self._lifeline,)
+                self.size, self._context, _follow_parent, (self._lifeline, gc.get_threshold()[0])
             )
             return _submit(self._executor, work)
 
@@ -112,10 +113,11 @@ def _submit(executor: ProcessPoolExecutor, work: Work) -> Future[Any]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _follow_parent(lifeline: Any) -> None:
+def _follow_parent(lifeline: Any, objects_between_collections: int) -> None:
     def exit_when_closed() -> None:
         lifeline.poll(None)
         os._exit(0)
 
+    gc.set_threshold(objects_between_collections)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     threading.Thread(target=exit_when_closed, daemon=True).start()

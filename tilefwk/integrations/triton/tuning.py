@@ -36,7 +36,7 @@ from tilefwk.storage.entries import remove_entries
 from tilefwk.storage.locks import taking_turns
 from tilefwk.storage.measurements import Measurement, read_measurements
 from tilefwk.storage.runs import add_progress, recorded_run, save_results
-from tilefwk.storage.searches import SearchRecord
+from tilefwk.storage.search_record import SearchRecord
 from tilefwk.tuning.device.device import Device
 from tilefwk.tuning.device.loop import DeviceOutcome, best_of, find_winner, store_winner
 from tilefwk.tuning.device.replies import microseconds

@@ -19,7 +19,8 @@ from tilefwk.serving.plans.kernel import untuned_plan
 from tilefwk.serving.plans.keys import baseline_key, measured_key, measurements_hash
 from tilefwk.storage.database import Database
 from tilefwk.storage.measurements import Measurement, read_measurements
-from tilefwk.storage.searches import SearchRecord, read_searches
+from tilefwk.storage.search_record import SearchRecord
+from tilefwk.storage.searches import read_searches
 from tilefwk.tuning.device.harness import harness_candidates, why_unreached
 from tilefwk.tuning.device.loop import MOST_FINALISTS
 from tilefwk.tuning.device.runs import counted_runs

@@ -16,7 +16,8 @@ from tilefwk.space import Tiling
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import remove_entries
 from tilefwk.storage.measurements import WRONG_RESULT
-from tilefwk.storage.searches import SearchRecord, read_searches
+from tilefwk.storage.search_record import SearchRecord
+from tilefwk.storage.searches import read_searches
 from tilefwk.tuning.device.budget import MeasureJob
 from tilefwk.tuning.device.device import Device
 from tilefwk.tuning.device.harness import HarnessRunner, bank_is_unread

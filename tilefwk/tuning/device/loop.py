@@ -21,7 +21,8 @@ from tilefwk.space import Tiling
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import keep_better
 from tilefwk.storage.measurements import announce_findings
-from tilefwk.storage.searches import SearchRecord, save_searches
+from tilefwk.storage.search_record import SearchRecord
+from tilefwk.storage.searches import save_searches
 from tilefwk.tuning.device.runs import SCREENING, OutOfRunsError, Runs
 from tilefwk.tuning.device.verdict import DeviceComparison, compare
 

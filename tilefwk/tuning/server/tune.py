@@ -27,7 +27,8 @@ from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_timed_alike
 from tilefwk.storage.measurements import read_measurements
 from tilefwk.storage.runs import add_progress, recorded_run, save_results
-from tilefwk.storage.searches import SearchRecord, read_searches
+from tilefwk.storage.search_record import SearchRecord
+from tilefwk.storage.searches import read_searches
 from tilefwk.tuning.device.device import VISIBLE_DEVICES, Device
 from tilefwk.tuning.device.loop import store_winner
 from tilefwk.tuning.device.runs import (
