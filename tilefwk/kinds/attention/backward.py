@@ -5,15 +5,13 @@ The stock kernel's tiling is not published, so this one walks the forward kernel
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from tilefwk.base.arithmetic import Floats
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.kinds.attention import execution, tiling_data, timing
 from tilefwk.kinds.attention.space import BACKWARD, Settings
 from tilefwk.kinds.attention.stages import BACKWARD_STAGES, BARRIER_CYCLES
 from tilefwk.kinds.attention.template import AttentionTemplate
-from tilefwk.kinds.protocols import Array
+from tilefwk.kinds.protocols import Array, Draws
 from tilefwk.kinds.record import Tensor
 from tilefwk.sim.constants import Constants
 from tilefwk.sim.memory import contended_us, hbm_us
@@ -70,7 +68,7 @@ class BackwardTemplate(AttentionTemplate):
         phases = prepare, self._block_phase(plan, BACKWARD_STAGES, constants), cast
         return Program(self.chip.clock_mhz, timing.launch_us(self.shape, cores, constants), phases)
 
-    def sample_inputs(self, random: np.random.Generator) -> list[Array]:
+    def sample_inputs(self, random: Draws) -> list[Array]:
         inputs = super().sample_inputs(random)
         inputs[4:6] = execution.forward_untiled(execution.Batch(self.shape, inputs))
         return inputs

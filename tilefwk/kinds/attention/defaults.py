@@ -54,15 +54,14 @@ def _stock_950_tiles(shape: Shape) -> tuple[int, int]:
     """The two blocks that are compiled into the 950's GQA kernel. Its split is not published."""
     op, (back, ahead) = shape.op, shape.op.tokens
     is_narrow = op.sparse_mode == SparseMode.BAND and back + min(ahead, 0) <= 128
-    is_short = shape.s1 <= 64 and shape.problem.longest_keys > 128 and not is_narrow
+    is_short = shape.s1 <= 64 and shape.longest_keys > 128 and not is_narrow
     is_wide = op.head_dim == 256 or (op.head_dim <= 128 and is_short)
     return (64, shape.fitted_width(256)) if is_wide else (128, shape.fitted_width(128))
 
 
 def _stand_in_tiles(shape: Shape, cores: int) -> tuple[int, int]:
     """The largest usual blocks that waste little on the mask, halved until every core has one."""
-    op, problem = shape.op, shape.problem
-    keys = problem.longest_keys
+    op, keys = shape.op, shape.longest_keys
     height = min(shape.kernel.max_height, max(16, 1 << (shape.s1 * op.group - 1).bit_length()))
     width = 2048 if height <= 32 else 512
     has_edge = op.sparse_mode > SparseMode.ALL_MASK and shape.s1 > 256
@@ -73,7 +72,7 @@ def _stand_in_tiles(shape: Shape, cores: int) -> tuple[int, int]:
         height, width = min(height, 256), 1024
 
     def blocks() -> int:
-        rows: int = max(op.batch, problem.merged_queries // height)
+        rows: int = max(op.batch, shape.merged_queries // height)
         return rows * op.kv_heads * ceil_div(keys, width)
 
     while blocks() < 2 * cores and width > 512:

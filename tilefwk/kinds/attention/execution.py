@@ -6,8 +6,8 @@ and the prefix ahead of them in K and V.
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import accumulate, product
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,8 +23,7 @@ _HIDDEN = -1e30  # a masked score; finite, so that a row without keys gives no N
 _REFERENCE_QUERIES = 256  # the reference takes this many at a time, to bound its memory
 
 
-@dataclass(frozen=True)
-class _Part:
+class _Part(NamedTuple):
     """Some queries of one KV head after some of their keys: an unnormalised softmax."""
 
     largest: Array

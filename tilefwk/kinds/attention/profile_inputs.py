@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
 from math import prod
+from typing import NamedTuple
 
 from tilefwk.base.errors import InputError
 from tilefwk.kinds.profiled import ProfiledKernel, Slot
@@ -16,8 +17,7 @@ _PREFIX_LENGTH = Slot((1,), "int64")  # follows the prefix, where a list of leng
 _TRAINING_MASK = 6  # its position, in old profiles that give it Q's dtype
 
 
-@dataclass(frozen=True)
-class Inputs:
+class Inputs(NamedTuple):
     query: Shape
     key: Shape
     value: Shape

@@ -31,7 +31,7 @@ _BUFFERS = ("ub_bytes", "l1_bytes", "l0a_bytes", "l0b_bytes", "l0c_bytes")
 _Rule: TypeAlias = tuple[str, Numbers, Numbers, str]  # a name, the use, the limit and a message
 
 log = logging.getLogger(__name__)
-_checked_tiles = lru_cache(maxsize=1024)(TileParams)
+checked_tiles = lru_cache(maxsize=1024)(TileParams)
 
 
 class Settings(NamedTuple):
@@ -45,7 +45,7 @@ class Settings(NamedTuple):
 
     @property
     def tiles(self) -> TileParams:
-        return _checked_tiles(self.m_base_size, self.s2_base_size, self.fd_slice)
+        return checked_tiles(self.m_base_size, self.s2_base_size, self.fd_slice)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,12 +1,13 @@
 """What the three attention templates share: one space, one splitter and one launch record."""
 
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
 from tilefwk.base.arithmetic import Floats, Integers, Mask, ceil_div, clamp, round_up
+from tilefwk.base.errors import InputError
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.kinds.attention import loads, tiling_data, timing
 from tilefwk.kinds.attention.defaults import default_settings, is_vendor_rule
@@ -35,7 +36,6 @@ from tilefwk.space import (
     Parameter,
     TileAxis,
     Tiling,
-    TilingFields,
     TilingSpace,
     Violation,
     as_candidates,
@@ -118,7 +118,7 @@ class AttentionTemplate(Modelled[AttentionOp], Executable[AttentionOp], TilingSp
         if (given.get("policy"), given.get("cores")) != (TIMED, shape.cores):
             return None
         settings = Settings(*(tiling := self.adapt(given)))
-        is_filled = shape.problem.head_count >= _HEADS_A_CORE * shape.cores
+        is_filled = self.op.batch * self.op.kv_heads >= _HEADS_A_CORE * shape.cores
         has_room = settings.cores * settings.fd_slice <= shape.merge_rows  # for any merge
         return tiling if is_filled and has_room and shape.allows(settings) else None
 
@@ -139,7 +139,7 @@ class AttentionTemplate(Modelled[AttentionOp], Executable[AttentionOp], TilingSp
             (2, 4, MAX_FD_SLICE),
         )
         return tuple(
-            Parameter(name, tuple(sorted({*own, usual})), POLICIES if name == "policy" else ())
+            Parameter(name, tuple(sorted({*own, usual})), self.labels[name])
             for name, own, usual in zip(self.names, values, default, strict=False)
         )
 
@@ -148,11 +148,9 @@ class AttentionTemplate(Modelled[AttentionOp], Executable[AttentionOp], TilingSp
         rows: int = self.shape.row_count(self._default.m_base_size)
         return min(max(_ROWS_PER_SEARCH // (4 * rows), _LEAST_EVALUATIONS), _MOST_EVALUATIONS)
 
-    def describe(self, tiling: Tiling) -> TilingFields:
-        """Name a tiling's values without `parameters`, whose grid a lookup has no use for."""
-        fields: dict[str, Any] = dict(zip(self.names, map(int, tiling), strict=True))
-        fields["policy"] = POLICIES[fields["policy"]]
-        return fields
+    @property
+    def labels(self) -> Mapping[str, tuple[Any, ...]]:
+        return _labels(self.names)
 
     def checks(self, candidates: Candidates) -> Iterator[Check]:
         return self.shape.checks(Settings(*columns_of(clamp(candidates, -1, 2**31 - 1))))
@@ -200,8 +198,8 @@ class AttentionTemplate(Modelled[AttentionOp], Executable[AttentionOp], TilingSp
 
     def _tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Q, K, V and the output, with the requests end to end."""
-        op, problem = self.op, self.shape.problem
-        queries, keys = sum(problem.q_lens), sum(problem.kv_lens) + op.prefix
+        op = self.op
+        queries, keys = sum(op.query_lengths), sum(op.key_lengths) + op.prefix
         return (
             Tensor((queries, op.q_heads, op.head_dim), op.dtype),
             Tensor((keys, op.kv_heads, op.head_dim), op.dtype),
@@ -239,14 +237,13 @@ class AttentionTemplate(Modelled[AttentionOp], Executable[AttentionOp], TilingSp
         settings = Settings(*plan[:2], len(plan.ends), VENDOR, plan.fd_slice)
         if not shape.allows(settings):
             return self._broken(settings)
-        if faults := end_point_faults(shape.problem, plan.tiles, plan.ends):
-            return faults
-        tasks = NO_TASKS
-        if self.kernel.merges:
-            tasks = flash_decode_records(shape.problem, plan.tiles, plan.ends, shape.vectors)
+        try:
+            cuts = flash_decode_records(shape.problem, plan.tiles, plan.ends, shape.vectors)
+        except InputError:
+            return end_point_faults(shape.problem, plan.tiles, plan.ends)
+        tasks = cuts if self.kernel.merges else NO_TASKS
         due, merge = plan._replace(tasks=tasks), shape.merge_check(tasks, plan.fd_slice)
         tests = {
-            _worded(merge): merge.used <= merge.limit,
             "the last core stops before the last block": self._reaches_the_end(plan),
             "the tiling data contradicts the op or its own end points": (
                 data == tiling_data.encode(shape, due)
@@ -257,7 +254,8 @@ class AttentionTemplate(Modelled[AttentionOp], Executable[AttentionOp], TilingSp
                 launch.workspace_bytes >= tiling_data.workspace_bytes(shape, due)
             ),
         }
-        return [fault for fault, holds in tests.items() if not holds]
+        broken = [fault for fault, holds in tests.items() if not holds]
+        return broken if merge.used <= merge.limit else [_worded(merge), *broken]
 
     def _reaches_the_end(self, plan: AttentionPlan) -> bool:
         """The vendor's last core may stop early, where only empty rows are left."""
@@ -291,6 +289,11 @@ class AttentionTemplate(Modelled[AttentionOp], Executable[AttentionOp], TilingSp
 
     def bound_us(self) -> float:
         return timing.bound_us(self.shape)
+
+
+@cache
+def _labels(names: tuple[str, ...]) -> dict[str, tuple[Any, ...]]:
+    return {name: POLICIES if name == "policy" else () for name in names}
 
 
 def _ladder(rungs: tuple[int, ...], length: int, largest: int, alignment: int) -> set[int]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tilefwk.base.arithmetic import round_up
 from tilefwk.kinds.attention.record import LATENT_DIM, ROPE_DIM
-from tilefwk.kinds.attention.space import MAX_FD_SLICE, MLA, SHORT_HEIGHT, Shape
+from tilefwk.kinds.attention.space import MAX_FD_SLICE, MLA, SHORT_HEIGHT, Shape, checked_tiles
 from tilefwk.split import EndPoint, FlashDecodeResult, TileParams
 
 _USED_CORES, _HEIGHT, _WIDTH, _ENDS = 12, 34, 35, 36  # positions, in words
@@ -25,7 +25,7 @@ class AttentionPlan(NamedTuple):
 
     @property
     def tiles(self) -> TileParams:
-        return TileParams(self.m_base_size, self.s2_base_size, self.fd_slice)
+        return checked_tiles(self.m_base_size, self.s2_base_size, self.fd_slice)
 
     @property
     def cuts_rows(self) -> bool:
@@ -74,11 +74,12 @@ def decode(shape: Shape, data: bytes) -> AttentionPlan:
     slots, merges = shape.slots, shape.kernel.merges
     words = _layout(slots, merges).unpack(data)
     used = min(words[_USED_CORES], slots)
-    columns = (words[at : at + used] for at in range(_ENDS, _ENDS + 3 * slots, slots))
+    columns = [words[at : at + used] for at in range(_ENDS, _ENDS + 3 * slots, slots)]
     ends, at = tuple(zip(*columns, strict=True)), _ENDS + 3 * slots + 4
     tasks, _, fd_slice, vectors = words[at - 4 : at] if merges else (0, 0, MAX_FD_SLICE, 0)
     counts = (min(tasks, slots),) * 5 + (min(vectors, 2 * slots),) * 2 + (used,)
-    arrays = (words[at + place * slots :][:n] for place, n in zip(_FD_PLACES, counts, strict=True))
+    starts = [at + place * slots for place in _FD_PLACES]
+    arrays = [words[start : start + count] for start, count in zip(starts, counts, strict=True)]
     return AttentionPlan(words[_HEIGHT], words[_WIDTH], fd_slice, ends, FlashDecodeResult(*arrays))
 
 

@@ -181,5 +181,6 @@ def bound_us(shape: Shape) -> float:
 
 def _ramp(stop: int, top: int) -> int:
     """The sum of all whole numbers below `stop`, each clipped to [0, top]."""
-    clipped = min(max(stop, 0), top)
-    return clipped * (clipped - 1) // 2 + top * max(stop - top, 0)
+    if stop > top:
+        return top * (top - 1) // 2 + top * (stop - top)
+    return stop * (stop - 1) // 2 if stop > 0 else 0

@@ -14,12 +14,12 @@ from tilefwk.kinds.indexer.record import IndexerGradOp
 from tilefwk.kinds.indexer.rows import KEY_TILE, visible_keys
 from tilefwk.kinds.indexer.stages import VECTORS_PER_CORE
 from tilefwk.kinds.indexer.tiling_data import IndexerPlan
-from tilefwk.kinds.protocols import Array
+from tilefwk.kinds.protocols import Array, Draws
 
 OUTPUT_LIKE = (0, 1, 2, 4)  # dq, dk, dw and softmax_out have the shapes of these inputs
 
 
-def sample_inputs(op: IndexerGradOp, random: np.random.Generator) -> list[Array]:
+def sample_inputs(op: IndexerGradOp, random: Draws) -> list[Array]:
     """Each row selects as many visible keys as it may, then holds -1; targets sum to one."""
     tensors = op.call().tensors
     indices = np.full((op.query_rows, op.topk), -1, np.int32)

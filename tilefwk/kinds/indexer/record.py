@@ -59,13 +59,14 @@ class IndexerGradOp(Op):
     def key_rows(self) -> int:
         return sum(self.each(self.kv_lens))
 
+    def token_axes(self, lengths: int | tuple[int, ...]) -> tuple[int, ...]:
+        """Return the leading axes of a tensor that holds requests of these lengths."""
+        each = self.each(lengths)
+        return (sum(each),) if self.layout == "TND" else (self.batch, max(each))
+
     def call(self) -> Call:
-        queries: tuple[int, ...] = (self.query_rows,)
-        keys: tuple[int, ...] = (self.key_rows,)
-        ends = [Tensor((self.batch + 1,), "int32")] * 2
-        if self.layout != "TND":
-            queries = (self.batch, max(self.each(self.q_lens)))
-            keys, ends = (self.batch, max(self.each(self.kv_lens))), []
+        queries, keys = self.token_axes(self.q_lens), self.token_axes(self.kv_lens)
+        ends = [Tensor((self.batch + 1,), "int32")] * 2 if self.layout == "TND" else []
         tensors = [
             Tensor((*queries, self.q_heads, self.head_dim), self.dtype),
             Tensor((*keys, 1, self.head_dim), self.dtype),

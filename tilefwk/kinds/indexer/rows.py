@@ -1,7 +1,7 @@
 """The rows of a call, one for each query token, and the two ways to share them among cores."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,8 +28,7 @@ def visible_keys(op: IndexerGradOp) -> Integers:
     return np.maximum(seen // op.cmp_ratio, 0)
 
 
-@dataclass(frozen=True, eq=False)
-class RowSums:
+class RowSums(NamedTuple):
     """Running sums: entry x covers the rows before x. Every cost is linear in these."""
 
     busy: Integers  # rows that select any key
@@ -37,7 +36,7 @@ class RowSums:
     tiles: Integers
 
     @property
-    def count(self) -> int:
+    def row_count(self) -> int:
         return len(self.busy) - 1
 
     @property
@@ -56,7 +55,8 @@ def vendor_row_cost(topk: int) -> int:
 
 
 def even_starts(rows: int, cores: int) -> Starts:
-    return tuple(min(core * ceil_div(rows, cores), rows) for core in range(MAX_CORES))
+    used = range(0, rows, ceil_div(rows, cores))
+    return (*used, *[rows] * (MAX_CORES - len(used)))
 
 
 def row_loads(sums: RowSums, row_cost: int) -> Integers:
@@ -90,9 +90,11 @@ def _balanced_starts(load: memoryview, cores: int) -> list[int]:
 
 def _cuts_from_the_end(load: memoryview, pieces: int, cap: int) -> list[int]:
     """Entry m is the first row from which the rest fits in m pieces."""
-    cuts = [len(load) - 1]
+    cut = len(load) - 1
+    cuts = [cut]
     for _ in range(pieces):
-        cuts.append(bisect_left(load, load[cuts[-1]] - cap, 0, cuts[-1]))
+        cut = bisect_left(load, load[cut] - cap, 0, cut)
+        cuts.append(cut)
     return cuts
 
 

@@ -1,7 +1,7 @@
 """The vendor's validity rules for a call of SparseLightningIndexerKLLossGrad, in its order."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tilefwk.kinds.record import Tensor
 
@@ -16,8 +16,7 @@ MAX_CMP_RATIO = 128
 NO_MASK, CAUSAL = 0, 3
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     """What the vendor's host sees: tensors by input name, and attributes."""
 
     tensors: Mapping[str, Tensor]
@@ -27,8 +26,7 @@ class Call:
     cmp_ratio: int
 
 
-@dataclass(frozen=True)
-class BrokenRule:
+class BrokenRule(NamedTuple):
     number: int  # its place in the vendor's order
     problem: str
     fix: str

@@ -1,24 +1,23 @@
 """What one query token costs each stage, and what the whole call asks of HBM and L2."""
 
-from dataclasses import dataclass
 from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
-from tilefwk.base.arithmetic import Numbers, ceil_div
+from tilefwk.base.arithmetic import Numbers, ceil_div, maximum
 from tilefwk.base.hardware import Chip
 from tilefwk.kinds.indexer.record import IndexerGradOp
 from tilefwk.kinds.indexer.rows import KEY_TILE, RowSums
 from tilefwk.sim.constants import Constants
 from tilefwk.sim.memory import hbm_us, l2_hit_share, l2_us, least_memory_us
-from tilefwk.sim.pipeline import Stage, period_cycles
+from tilefwk.sim.pipeline import Stage
 
 VECTORS_PER_CORE = 2
 RESIDENT_TOPK = 2048  # above this, dS does not stay in L1 between its two products
 
 
-@dataclass(frozen=True)
-class Work:
+class Work(NamedTuple):
     """The mean row of a stretch of rows; numbers, or arrays with one for each stretch."""
 
     busy: Numbers  # the share of rows that select any key
@@ -39,7 +38,9 @@ def token_stages(constants: Constants) -> tuple[Stage, ...]:
     )
 
 
-def hidden_cycles(constants: Constants, cycles: list[Numbers], steps: Numbers) -> Numbers:
+def hidden_cycles(
+    constants: Constants, cycles: list[Numbers], period: Numbers, steps: Numbers
+) -> Numbers:
     """How much of the pipeline's fill and drain a core with several tokens does not wait for.
 
     The second gather hides the first scores, and the last scatter but one the last gradients.
@@ -53,7 +54,7 @@ def hidden_cycles(constants: Constants, cycles: list[Numbers], steps: Numbers) -
     away = scores + gradients + there_and_back  # from one token's middle stage to the next one's
     uncovered = np.maximum(away - gather, 0) + np.maximum(away - scatter, 0)
     hidden -= np.where(steps > 2, uncovered, away)
-    spare = period_cycles(token_stages(constants), cycles) - middle - away
+    spare = period - middle - away
     return np.minimum(np.maximum(hidden, 0), (steps - 1) * spare)
 
 
@@ -67,7 +68,7 @@ def token_cycles(op: IndexerGradOp, chip: Chip, constants: Constants, row: Work)
     product = row.tiles * (tile_macs / chip.fp16_macs_per_cycle + constants["cube_tile_cycles"])
     into_l0 = key_bytes / chip.l1_to_l0b_bytes_per_cycle
 
-    copy = max(constants["copy_issue_cycles"], 2 * dim / min(load, store))
+    copy = maximum(constants["copy_issue_cycles"], 2 * dim / min(load, store))
     gather = keys / VECTORS_PER_CORE * copy + 2 * wait  # the indices come first, then their keys
     scores = wait + _slowest(
         (query_bytes * row.busy + key_bytes) / chip.gm_to_l1_bytes_per_cycle,
@@ -93,7 +94,7 @@ def token_cycles(op: IndexerGradOp, chip: Chip, constants: Constants, row: Work)
 def scatter_cycles(op: IndexerGradOp, chip: Chip, constants: Constants, keys: Numbers) -> Numbers:
     """One vector core adds `keys` fp32 rows of dK into the accumulator, a copy each."""
     rate = min(chip.gm_to_ub_bytes_per_cycle, chip.ub_to_gm_bytes_per_cycle)
-    return keys * max(constants["copy_issue_cycles"], 4 * op.head_dim / rate)
+    return keys * maximum(constants["copy_issue_cycles"], 4 * op.head_dim / rate)
 
 
 def _slowest(*pipes: Numbers) -> Numbers:
@@ -113,10 +114,10 @@ def _row_bytes(op: IndexerGradOp) -> tuple[int, int]:
 def _tensor_bytes(op: IndexerGradOp, sums: RowSums) -> tuple[int, int]:
     """What any tiling must read (q, w, indices, targets) and write, keys and dk aside."""
     read, written = _row_bytes(op)
-    return read * int(sums.busy[-1]) + 8 * int(sums.keys[-1]), written * sums.count
+    return read * int(sums.busy[-1]) + 8 * int(sums.keys[-1]), written * sums.row_count
 
 
-def token_memory_us(op: IndexerGradOp, chip: Chip, constants: Constants, sums: RowSums) -> float:
+def token_memory_us(op: IndexerGradOp, chip: Chip, constants: Constants, sums: RowSums) -> Numbers:
     """Tensors pass through HBM once. Workspace is read back at once, so L2 serves it."""
     keys, dim = int(sums.keys[-1]), op.head_dim
     once = sum(_tensor_bytes(op, sums)) + 2 * dim * min(op.key_rows, keys)
@@ -129,9 +130,9 @@ def token_memory_us(op: IndexerGradOp, chip: Chip, constants: Constants, sums: R
     return memory_us(chip, constants, once * (1 - cached) + missed, once + scattered + workspace)
 
 
-def memory_us(chip: Chip, constants: Constants, hbm_bytes: float, all_bytes: float) -> float:
+def memory_us(chip: Chip, constants: Constants, hbm_bytes: float, all_bytes: float) -> Numbers:
     from_hbm_us = hbm_us(chip, hbm_bytes, constants["hbm_efficiency"])
-    return float(from_hbm_us + l2_us(chip, all_bytes - hbm_bytes))
+    return from_hbm_us + l2_us(chip, all_bytes - hbm_bytes)
 
 
 def zeroed_bytes(op: IndexerGradOp, rows: Numbers) -> Numbers:

@@ -6,20 +6,29 @@ from itertools import groupby, pairwise
 
 import numpy as np
 
-from tilefwk.base.arithmetic import Floats, Integers, Mask
+from tilefwk.base.arithmetic import Floats, Integers, Mask, Numbers
 from tilefwk.base.hardware import ARCH_A2
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.kinds.indexer import execution, rows, stages, tiling_data
 from tilefwk.kinds.indexer.cost import Cost
 from tilefwk.kinds.indexer.record import IndexerGradOp
 from tilefwk.kinds.indexer.tiling_data import IndexerPlan
-from tilefwk.kinds.protocols import Array, Executable, Modelled
+from tilefwk.kinds.protocols import Array, Draws, Executable, Modelled
 from tilefwk.kinds.record import Tensor
 from tilefwk.kinds.target import Target
 from tilefwk.kinds.template import Apply, Baseline
 from tilefwk.sim.constants import Constants
-from tilefwk.sim.program import Program
-from tilefwk.space import Candidates, Check, Parameter, TileAxis, Tiling, TilingSpace, as_candidates
+from tilefwk.sim.program import Program, Simulation
+from tilefwk.space import (
+    Candidates,
+    Check,
+    Parameter,
+    TileAxis,
+    Tiling,
+    TilingSpace,
+    as_candidates,
+    columns_of,
+)
 
 POLICIES = ("even", "balanced")
 EVEN, BALANCED = range(2)
@@ -35,6 +44,7 @@ class IndexerTemplate(Modelled[IndexerGradOp], Executable[IndexerGradOp], Tiling
         super().__init__(op, target, constants)
         tiling_data.init_split(op, self.chip.vector_cores)  # raises for too many keys
         self._plans: dict[Tiling, IndexerPlan] = {}
+        self._simulations: dict[LaunchRecord, Simulation] = {}
 
     def declines(self) -> str | None:
         if self.chip.npu_arch != ARCH_A2:
@@ -68,7 +78,7 @@ class IndexerTemplate(Modelled[IndexerGradOp], Executable[IndexerGradOp], Tiling
         )
 
     def checks(self, candidates: Candidates) -> Iterator[Check]:
-        cores, policy, row_cost = candidates.T
+        cores, policy, row_cost = columns_of(candidates)
         yield Check("min_cores", 1, cores, "block_dim is {limit}, but a kernel needs a core")
         message = "block_dim is {used}; rows, cube cores and the table of starts allow {limit}"
         yield Check("max_cores", cores, self.core_count, message)
@@ -130,7 +140,7 @@ class IndexerTemplate(Modelled[IndexerGradOp], Executable[IndexerGradOp], Tiling
 
     # Tiling bytes
 
-    @property
+    @cached_property
     def inputs(self) -> tuple[Tensor, ...]:
         return tuple(self.op.call().tensors.values())
 
@@ -147,7 +157,7 @@ class IndexerTemplate(Modelled[IndexerGradOp], Executable[IndexerGradOp], Tiling
                 cores = tiling[0]
                 if loads is None:
                     self._plans[tiling] = IndexerPlan(
-                        cores, rows.even_starts(self._sums.count, cores)
+                        cores, rows.even_starts(self._sums.row_count, cores)
                     )
                 else:
                     self._plans[tiling] = IndexerPlan(cores, rows.balanced_starts(loads, cores))
@@ -188,24 +198,40 @@ class IndexerTemplate(Modelled[IndexerGradOp], Executable[IndexerGradOp], Tiling
 
     # Time
 
-    def _cost(self, plans: Sequence[IndexerPlan], constants: Constants) -> Cost:
-        cores = np.array([plan.cores for plan in plans], np.int64)
-        starts = np.array([plan.starts for plan in plans], np.int64).reshape(-1, rows.MAX_CORES)
-        return Cost(self.op, self.chip, constants, self._sums, cores, starts)
+    def _closed_form_us(self, tilings: Sequence[Tiling], constants: Constants) -> Floats:
+        plans = self._plans_for(tilings)
+        cores = np.array([plan.cores for plan in plans], np.int64).reshape(-1, 1, 1)
+        starts = np.array([plan.starts for plan in plans], np.int64).reshape(-1, rows.MAX_CORES, 1)
+        cost = Cost(self.op, self.chip, constants, self._sums, cores, starts[:, :1], starts)
+        return cost.closed_form_us()
 
     def batch_time_us(self, candidates: Candidates, constants: Constants) -> Floats:
-        plans = self._plans_for([tuple(each) for each in candidates.tolist()])
-        return self._cost(plans, constants).closed_form_us()
+        return self._closed_form_us(list(map(tuple, candidates.tolist())), constants)
+
+    def times_under_us(self, tiling: Tiling, constant_sets: Sequence[Constants]) -> list[float]:
+        """Time a tiling in one pass, with an array for each constant."""
+        constants: dict[str, Numbers] = {
+            name: np.array([[[each[name]]] for each in constant_sets]) for name in self.constants
+        }
+        return list(self._closed_form_us([tiling] * len(constant_sets), constants).tolist())
 
     def program(self, launch: LaunchRecord, constants: Constants) -> Program:
-        return self._cost([tiling_data.decode(launch.tiling_data)], constants).program()
+        cores, starts = tiling_data.decode(launch.tiling_data)
+        lanes = np.array(starts, np.int64).reshape(1, -1, 1)
+        return Cost(self.op, self.chip, constants, self._sums, cores, starts[0], lanes).program()
+
+    def simulate(self, launch: LaunchRecord) -> Simulation:
+        """Simulate each launch once: the default, and often the winner, is a reference too."""
+        if launch not in self._simulations:
+            self._simulations[launch] = super().simulate(launch)
+        return self._simulations[launch]
 
     def bound_us(self) -> float:
         return stages.roofline_us(self.op, self.chip, self._sums)
 
     # Execution
 
-    def sample_inputs(self, random: np.random.Generator) -> list[Array]:
+    def sample_inputs(self, random: Draws) -> list[Array]:
         return execution.sample_inputs(self.op, random)
 
     def run_untiled(self, inputs: Sequence[Array]) -> list[Array]:

@@ -1,7 +1,7 @@
 """The vendor's host results: the 440 bytes of tiling data, the tiling key and the workspace."""
 
 import struct
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tilefwk.base.arithmetic import ceil_div
 from tilefwk.base.errors import InputError
@@ -16,8 +16,7 @@ TILING_BYTES = _SHAPE.size + _SPLIT.size + _INIT_AND_SOFTMAX.size
 LIBRARY_WORKSPACE_BYTES = 16 * 2**20
 
 
-@dataclass(frozen=True)
-class IndexerPlan:
+class IndexerPlan(NamedTuple):
     """The part of the tiling data that a tiling decides."""
 
     cores: int
@@ -35,8 +34,8 @@ def init_split(op: IndexerGradOp, vector_cores: int) -> tuple[int, int]:
 
 
 def encode(op: IndexerGradOp, vector_cores: int, plan: IndexerPlan) -> bytes:
-    tensors, heads, dim, topk = op.call().tensors, op.q_heads, op.head_dim, op.topk
-    s1, s2 = tensors["q"].shape[-3], tensors["k"].shape[-3]
+    heads, dim, topk = op.q_heads, op.head_dim, op.topk
+    s1, s2 = op.token_axes(op.q_lens)[-1], op.token_axes(op.kv_lens)[-1]
     sizes = (op.batch, 1, heads, heads, s1, s2, dim, dim, topk, op.sparse_mode, 0)
     has_softmax_input, scale, rows = 1, 1.0, op.query_rows
     softmax = (1, topk, topk, 1, 8, 8) * 2 + (1, 0, 0, 0)  # the library's tiling of one fp32 row

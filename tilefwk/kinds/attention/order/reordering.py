@@ -6,7 +6,6 @@ an order: a tune, a miss, `order_requests` and the vLLM plugin all call it.
 """
 
 from copy import deepcopy
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -40,8 +39,7 @@ class Reordering(NamedTuple):
     time_us: float  # of the call in that order; 0 where there is no order to choose
 
 
-@dataclass(frozen=True, eq=False)
-class BatchLayout:
+class BatchLayout(NamedTuple):
     """All about a batch that its key lengths do not change."""
 
     dealer: Dealer
