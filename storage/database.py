@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from importlib import import_module
 from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
@@ -294,20 +295,18 @@ def _version_if_any(connection: Connection) -> str | None:
 
 def _file_stamp(path: str) -> tuple[int, int, int] | None:
     with suppress(OSError):
-        status = Path(path).stat()
+        status = os.stat(path)  # noqa: PTH116 (a miss asks, and Path takes five times as long)
         return status.st_ino, status.st_size, status.st_mtime_ns
     return None
 
 
 def upsert(connection: Connection, table: Table) -> Any:
+    return dialect_insert(connection.dialect.name, table)
+
+
+def dialect_insert(dialect: str, table: Table) -> Any:
     """The dialect's INSERT, which has `on_conflict_do_update` and `on_conflict_do_nothing`."""
-    if connection.dialect.name == "sqlite":
-        from sqlalchemy.dialects import sqlite
-
-        return sqlite.insert(table)
-    from sqlalchemy.dialects import postgresql
-
-    return postgresql.insert(table)
+    return import_module(f"sqlalchemy.dialects.{dialect}").insert(table)
 
 
 def in_batches(values: Sequence[Value]) -> Iterator[Sequence[Value]]:

@@ -16,7 +16,6 @@ from sqlalchemy import (
     Pool,
     QueuePool,
     create_engine,
-    event,
     make_url,
 )
 from sqlalchemy.exc import ArgumentError, DBAPIError
@@ -113,8 +112,6 @@ def _new_engine(url: URL, writes: bool, wait_seconds: float) -> Engine:
 def _sqlite_engine(pool: Pool) -> Engine:
     """Make an engine that shares its compiled SQL, since a dashboard opens one for each request."""
     first = _first_sqlite_engine()
-    if add_functions := first.dialect.on_connect():  # such as REGEXP, as `create_engine` would
-        event.listen(pool, "connect", lambda connection, _: add_functions(connection))
     return Engine(pool, first.dialect, first.url, execution_options=first.get_execution_options())
 
 
@@ -177,4 +174,6 @@ def _connect(path: Path, options: str, wait_seconds: float) -> sqlite3.Connectio
     connection = sqlite3.connect(uri, wait_seconds, uri=True, check_same_thread=False)
     # Else one damaged cell would fail a whole query.
     connection.text_factory = lambda data: data.decode(errors="replace")
+    add_functions: Any = _first_sqlite_engine().dialect.on_connect()
+    add_functions(connection)  # such as REGEXP, as `create_engine` would
     return connection

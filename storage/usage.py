@@ -3,11 +3,12 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from sqlalchemy import Connection, Table, delete, select
 
-from tilefwk.storage.database import Database, in_batches, upsert
+from tilefwk.storage.database import Database, dialect_insert, in_batches
 from tilefwk.storage.tables import counters, lookups, misses
 
 MAX_QUEUED_BUCKETS = 10_000
@@ -73,12 +74,20 @@ def remove_misses(connection: Connection, buckets: Sequence[str]) -> None:
 
 
 def _add(
-    connection: Connection, table: Table, rows: Sequence[dict[str, Any]], summed: Sequence[str]
+    connection: Connection, table: Table, rows: Sequence[dict[str, Any]], summed: tuple[str, ...]
 ) -> None:
     """Many rows a statement: `executemany` would wait for the interpreter after each one."""
-    key = list(table.primary_key)
+    statement = _adding(connection.dialect.name, table, summed)
     for start in range(0, len(rows), _ROWS_PER_STATEMENT):
-        insert = upsert(connection, table).values(rows[start : start + _ROWS_PER_STATEMENT])
-        latest = {each.name: insert.excluded[each.name] for each in table.c if not each.primary_key}
-        sums = {name: table.c[name] + insert.excluded[name] for name in summed}
-        connection.execute(insert.on_conflict_do_update(index_elements=key, set_=latest | sums))
+        if len(some := rows[start : start + _ROWS_PER_STATEMENT]) == 1:
+            connection.execute(statement, some)  # only this form is compiled just once
+        else:
+            connection.execute(statement.values(some))
+
+
+@cache
+def _adding(dialect: str, table: Table, summed: tuple[str, ...]) -> Any:
+    insert = dialect_insert(dialect, table)
+    latest = {each.name: insert.excluded[each.name] for each in table.c if not each.primary_key}
+    sums = {name: table.c[name] + insert.excluded[name] for name in summed}
+    return insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=latest | sums)
