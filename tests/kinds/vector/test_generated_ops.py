@@ -1,5 +1,7 @@
 """The template contract on generated ops and fused graphs, on both chip families."""
 
+import sys
+
 import numpy as np
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
@@ -14,6 +16,7 @@ from tilefwk.base.errors import InputError
 from tilefwk.kinds.pinning import pinned_tiling
 from tilefwk.kinds.record import Tensor
 from tilefwk.kinds.vector import infer_op
+from tilefwk.kinds.vector.buffers import most_fitting
 from tilefwk.kinds.vector.table import OPS
 
 quick = settings(
@@ -102,6 +105,37 @@ def node_by_node(fields, inputs):
 @given(single_ops(LARGE), socs)
 def test_any_op_keeps_the_contract(fields, soc):
     assert_keeps_contract(make_template(fields, soc), count=2)
+
+
+@quick
+@given(single_ops(LARGE) | single_ops(SMALL))
+def test_a_miniature_has_the_steps_of_its_op(fields):
+    op = make_template(fields).op
+    miniature, kernel = op.miniature(), op.kernel()
+    assert (miniature.space, miniature.outputs) == (kernel.space, kernel.outputs)
+    for small, step in zip(miniature.kernel.steps, kernel.steps, strict=True):
+        assert (small.primitive, small.operands, small.dtype) == step[:3]
+        assert tuple(miniature.sizes[place] for place in small.shape) == step.shape
+
+
+def test_ops_that_differ_only_in_sizes_share_a_miniature():
+    def kernel_of(shape):
+        return make_template(op_fields("RmsNorm", shape)).op.miniature().kernel
+
+    assert kernel_of([7, 4096]) is kernel_of([512, 128]) is not kernel_of([1, 128])
+
+
+@quick
+@given(single_ops(LARGE), st.booleans(), st.integers(1, 300), st.integers(0, 200_000))
+def test_the_most_that_fits_does_and_one_more_does_not(fields, on_rows, other, limit):
+    use = make_template(fields).ub_use
+    most = most_fitting(use, on_rows, other, limit)
+
+    def fits(size):
+        return (use(size, other) if on_rows else use(other, size)) <= limit
+
+    assert most == 0 or fits(most)
+    assert most == sys.maxsize or not fits(most + 1)
 
 
 @quick

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilefwk.base.arithmetic import Numbers, ceil_div, maximum, minimum, where
+from tilefwk.base.arithmetic import Numbers, any_of, ceil_div, maximum, minimum, where
 from tilefwk.base.dtypes import dtype_bits
 from tilefwk.base.hardware.chip import ARCH_A2, Chip
 from tilefwk.kinds.vector.constants import FACTOR_OF
@@ -82,9 +82,11 @@ def count_work(
     total = count * length
     per_block = minimum(plan.tiles_per_block, total)
     busy = ceil_div(total, per_block)
-    waves = ceil_div(busy, chip.vector_cores)
-    last_block = (waves - 1) * chip.vector_cores
-    tiles = (waves - 1) * per_block + minimum(per_block, total - last_block * per_block)
+    waves, tiles = 1, per_block
+    if any_of(busy > chip.vector_cores):
+        waves = ceil_div(busy, chip.vector_cores)
+        last_block = (waves - 1) * chip.vector_cores
+        tiles = (waves - 1) * per_block + minimum(per_block, total - last_block * per_block)
     tile = _mean_tile(layout, plan, per_block, length)
     repeats = layout.is_row_wise and length > 1
     tile_count = plan.rows * plan.cols / (tile.rows * tile.cols)

@@ -44,13 +44,15 @@ def axes_reorder(model: CaseModel, config: AutoFuseConfig) -> Point:
     cores, trade_off = model.core_count, trade_off_for(model, config)
     if trade_off:
         tile = choose_tile(model, cores, trade_off)
-        return model.smooth_point(*finish(model, tile, cores, config.att_accuracy_level))
-    point = _guided_blocks(model, choose_tile(model, cores, None), cores)
-    if config.att_accuracy_level == 0:
-        return point
-    point = _climb_cores(model, point)
-    tile = _balanced(model, point.tile, point.tiles_per_core)
-    return model.smooth_point(tile, point.tiles_per_core)
+        tiles_per_core = ceil_div(model.tile_count(tile), cores)
+    else:
+        point = _guided_blocks(model, choose_tile(model, cores, None), cores)
+        if config.att_accuracy_level:
+            point = _climb_cores(model, point)
+        tile, tiles_per_core = point.tile, point.tiles_per_core
+    if config.att_accuracy_level:
+        tile = balanced(model, tile, tiles_per_core)
+    return model.smooth_point(tile, tiles_per_core)
 
 
 def choose_tile(model: CaseModel, cores: int, trade_off: TradeOff | None) -> Tile:
@@ -97,12 +99,6 @@ def _aligned_tile(sweep: Sweep, size: int) -> Tile:
 def _block_dim(tile_count: int, cores: int) -> int:
     """Count the cores in use when each takes as few tiles as `cores` allows."""
     return ceil_div(tile_count, ceil_div(tile_count, cores))
-
-
-def finish(model: CaseModel, tile: Tile, cores: int, accuracy_level: int) -> tuple[Tile, int]:
-    """The final tile, and the tiles per core, when the trade-off is on."""
-    tiles_per_core = ceil_div(model.tile_count(tile), cores)
-    return _balanced(model, tile, tiles_per_core) if accuracy_level else tile, tiles_per_core
 
 
 def _traded(sweep: Sweep, largest: int, cores: int, trade_off: TradeOff) -> int:
@@ -178,7 +174,7 @@ def _climb_cores(model: CaseModel, start: Point) -> Point:
     return start
 
 
-def _balanced(model: CaseModel, tile: Tile, tiles_per_core: int) -> Tile:
+def balanced(model: CaseModel, tile: Tile, tiles_per_core: int) -> Tile:
     """Even out the last core's share: the smallest tile that keeps the block dim."""
     for variable in model.variables:
         if variable.affects_cores:

@@ -11,7 +11,7 @@ from tilefwk.base.arithmetic import ceil_div
 from tilefwk.base.errors import InputError
 from tilefwk.base.hardware import Chip
 from tilefwk.kinds.vector.att import tiling_cache
-from tilefwk.kinds.vector.att.axes_reorder import TradeOff, axes_reorder, choose_tiles, finish
+from tilefwk.kinds.vector.att.axes_reorder import TradeOff, axes_reorder, balanced, choose_tiles
 from tilefwk.kinds.vector.att.cases import Case, all_cases, baseline_settings, forced_cases
 from tilefwk.kinds.vector.att.cost import CaseCost, TileCost
 from tilefwk.kinds.vector.att.golden import golden
@@ -58,11 +58,12 @@ def core_select(
         for model in _feasible_models(problem, chip, cases):
             long_transfers = model.v2 and not config.att_enable_multicore_ub_tradeoff
             trade_offs = [TradeOff(*shares, long_transfers) for shares in CORE_SELECT_SHARES]
-            chosen = dict.fromkeys(choose_tiles(model, limits, trade_offs))
             # Limits that give a core as many tiles finish alike.
-            alike = {(tile, ceil_div(model.tile_count(tile), n)): (tile, n) for tile, n in chosen}
-            for tile, cores in alike.values():
-                final, per_core = finish(model, tile, cores, config.att_accuracy_level)
+            chosen = dict.fromkeys(choose_tiles(model, limits, trade_offs))
+            counts = {tile: model.tile_count(tile) for tile in {tile for tile, _ in chosen}}
+            alike = dict.fromkeys((tile, ceil_div(counts[tile], n)) for tile, n in chosen)
+            for tile, per_core in alike:
+                final = balanced(model, tile, per_core) if config.att_accuracy_level else tile
                 if (key := (model.case.spreads, final, per_core)) not in solutions:
                     blocks = ceil_div(model.tile_count(final), per_core)
                     solutions[key] = _solution(model, Point(math.nan, final, per_core, blocks))
