@@ -45,7 +45,7 @@ def test_each_function_gives_the_ops_output(name, monkeypatch):
     fields = {"dtype": "fp32", "inputs": [SHAPE] * max(1, len(required))} | SPECIAL.get(name, {})
     op = tilefwk.make_op(kind="vector", op=name, **fields)
     output = prepared("cpu", **json.loads(json.dumps(torch_call_of(op).arguments)))()
-    expected = infer_op(vars(op.call()), op.tensors()).outputs[0]
+    expected = infer_op(op.call()._asdict(), op.tensors()).outputs[0]
     assert (output.shape, output.dtype) == (expected.shape, torch_dtype(expected.dtype))
     assert output.isfinite().all()
 
@@ -92,7 +92,7 @@ def test_the_real_torch_npu_takes_each_call(real_replies, index):
     op, reply = tilefwk.make_op(**ON_THE_REAL_PACKAGE[index]), real_replies["runs"][index]
     assert reply.get("time_us"), reply
     if op.kind == "vector":
-        expected = infer_op(vars(op.call()), op.tensors()).outputs[0]
+        expected = infer_op(op.call()._asdict(), op.tensors()).outputs[0]
         assert reply["output"] == [list(expected.shape), TORCH_NAMES[expected.dtype]]
     elif op.kind == "matmul":
         assert reply["output"] == [[op.m, op.n], "torch.float16"]

@@ -38,7 +38,7 @@ def test_a_chain_takes_the_sum_of_its_kernels_and_follows_a_retuned_one():
     total_us = sum(each.time_us for each in simulations.values())
     assert schedule_graph(value, simulations, TARGET.chip).makespan_us == pytest.approx(total_us)
     name, first = next(iter(simulations.items()))
-    slower = simulations | {name: replace(first, time_us=first.time_us + 5)}
+    slower = simulations | {name: first._replace(time_us=first.time_us + 5)}
     assert schedule_graph(value, slower, TARGET.chip).makespan_us == pytest.approx(total_us + 5)
     with pytest.raises(DamagedEntryError, match="unknown kernel"):
         schedule_graph(value, {name: first}, TARGET.chip)
