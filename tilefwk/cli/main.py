@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 from importlib import import_module
+from types import ModuleType
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -130,6 +131,8 @@ def main() -> None:
     logging.getLogger("psycopg").setLevel(logging.ERROR)  # it warns of failures that we report
     # Our arrays are small: BLAS threads would only take cores from worker processes.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # bs4 decodes our files, and would first spend 30 ms on loading CSS selectors.
+    sys.modules.setdefault("soupsieve", ModuleType("soupsieve"))
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.stdout, sys.stderr = _forgiving(sys.stdout), _forgiving(sys.stderr)
     try:

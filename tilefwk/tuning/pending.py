@@ -4,7 +4,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilefwk.autofuse import AutoFuseConfig
 from tilefwk.base.errors import InputError
@@ -22,13 +22,15 @@ from tilefwk.serving.targets import resolve_setup
 from tilefwk.storage.database import Database
 from tilefwk.storage.entries import read_same_problems
 from tilefwk.storage.searches import searches_made
-from tilefwk.tuning.device.budget import MeasurePlan, plan_measurements
-from tilefwk.tuning.device.settings import MeasureSettings, measure_settings
 from tilefwk.tuning.kernel import KernelJob
 from tilefwk.tuning.options import MeasureOptions, SearchOptions, TuneOptions, picked
 from tilefwk.tuning.thresholds import ThresholdJob, threshold_job
 from tilefwk.upkeep.composites import composite_ops
 from tilefwk.workload import Workload
+
+if TYPE_CHECKING:  # the device loop is loaded only for a tune that measures
+    from tilefwk.tuning.device.budget import MeasurePlan
+    from tilefwk.tuning.device.settings import MeasureSettings
 
 _PGO = ("algo", "step_max")  # AutoFuse has a flag for each of these
 _SEARCH_LIMITS = ("seed", "evaluations", "seconds")
@@ -44,7 +46,7 @@ class PendingWork:
     thresholds: ThresholdJob | None
     thresholds_are_cached: bool
     hashes: tuple[str, ...] = ()  # of all its kernels and graphs, searched or not
-    measuring: MeasurePlan | None = None
+    measuring: "MeasurePlan | None" = None
     entries: EntryReader | None = None  # the entries as they were at the start, already checked
 
     @property
@@ -78,7 +80,10 @@ def pending_work(
     search = search_settings(target.config, **picked(options, SearchOptions, *_SEARCH_LIMITS))
     if workers > 1:
         search.require_portable()
-    measured = picked(options, MeasureOptions, "retry_failed")
+    if not (measured := picked(options, MeasureOptions, "retry_failed")):
+        return find_pending_work(workload, target, search, database)
+    from tilefwk.tuning.device.settings import measure_settings
+
     search_budget = options.get("evaluations") or options.get("trials")
     measuring = measure_settings(measured.pop("measure", None), search_budget, **measured)
     if measuring and measuring.installation:
@@ -97,7 +102,7 @@ def find_pending_work(
     target: Target,
     search: SearchSettings,
     database: Database,
-    measuring: MeasureSettings | None = None,
+    measuring: "MeasureSettings | None" = None,
 ) -> PendingWork:
     """Find the kernels that need a search. Bad input fails here, before any server starts."""
     ops: dict[FunctionKey, Op] = {}
@@ -123,7 +128,11 @@ def find_pending_work(
                 template_for(op, target).default_tiling()  # fails if a forcing flag does not fit
                 if op.has_model:
                     jobs.append(job)
-    on_device = plan_measurements(kernels, measuring, database, entries) if measuring else None
+    on_device = None
+    if measuring:
+        from tilefwk.tuning.device.budget import plan_measurements
+
+        on_device = plan_measurements(kernels, measuring, database, entries)
 
     study = threshold_job([(op, counts[key]) for key, op in ops.items()], target, search)
     return PendingWork(
