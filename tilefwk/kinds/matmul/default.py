@@ -103,7 +103,8 @@ def _by_preference(*ladders: tuple[int, ...]) -> Integers:
     blocks = np.empty((len(ladders), *map(len, ladders)), np.int64)
     blocks[0].T[:], blocks[1].swapaxes(1, 2)[:], blocks[2] = ladders
     base_m, base_n, split_k = blocks = blocks.reshape(len(ladders), -1)
-    return blocks.take(np.lexsort((-base_n, base_m + base_n, -base_m * base_n, split_k)), axis=1)
+    order = np.lexsort((-base_n, base_m + base_n, -base_m * base_n, split_k))
+    return np.asarray(blocks.take(order, axis=1))
 
 
 def fill_buffers(problem: GroupedProduct, chip: Chip, given: Mapping[str, Numbers]) -> Tiles:

@@ -60,17 +60,31 @@ class GroupedProduct(NamedTuple):
             groups += count
             total_rows += count * rows
             padded_rows += count * round_up(rows, FRACTAL)
-        counts = groups, total_rows, padded_rows, max(by_rows), op.n or 1, op.k or 1
         a_bits, b_bits = dtype_bits(op.dtype[0]), dtype_bits(op.dtype[1])
-        widths = a_bits / 8, b_bits / 8, dtype_bits(op.out_dtype) / 8
-        b_bytes = (1 if op.shared == "b" else groups) * op.n * op.k * (b_bits / 8)
-        operands = op.a.size_bytes, b_bytes, output_bytes
         # Blocks are whole fractals, and whole 32-byte rows along a contiguous axis.
         fractal_k = 8 * FRACTAL_ROW_BYTES // a_bits
         unit = max(FRACTAL, fractal_k)
-        alignments = unit if op.trans_a else FRACTAL, FRACTAL if op.trans_b else unit, unit
-        cube = fractal_k, alignments, _MACS_AGAINST_FP16[a_bits], cube_cores
-        return cls(op, by_rows, not output_bytes, *counts, *widths, *operands, *cube)
+        return cls(
+            op,
+            by_rows,
+            empty=not output_bytes,
+            groups=groups,
+            total_rows=total_rows,
+            padded_rows=padded_rows,
+            rows=max(by_rows),
+            n=op.n or 1,
+            k=op.k or 1,
+            element_bytes=a_bits / 8,
+            weight_bytes=b_bits / 8,
+            out_bytes=dtype_bits(op.out_dtype) / 8,
+            a_bytes=op.a.size_bytes,
+            b_bytes=(1 if op.shared == "b" else groups) * op.n * op.k * (b_bits / 8),
+            output_bytes=output_bytes,
+            fractal_k=fractal_k,
+            alignments=(unit if op.trans_a else FRACTAL, FRACTAL if op.trans_b else unit, unit),
+            macs_against_fp16=_MACS_AGAINST_FP16[a_bits],
+            cube_cores=cube_cores,
+        )
 
     def row_blocks(self, base_m: Numbers) -> Numbers:
         """Blocks along M in all groups together; no block spans two groups."""
