@@ -42,7 +42,7 @@ COMMANDS = {
     "demo": ("tuning", "demo"),
 }
 _INTERRUPTED = 130
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # the default of 700 has start-up scan its imports often
+_OBJECTS_BETWEEN_COLLECTIONS = 300_000  # more than start-up makes; Python's default is 700
 # These leave few cycles behind, and a collection would take a tenth of their time.
 _BRIEF_COMMANDS = ("estimate", "replay", "explain", "report", "export", "compare", "cache")
 
@@ -122,7 +122,7 @@ def main() -> None:
     protect_inputs()
     arguments = [each for each in sys.argv[1:] if each != "--debug"]
     is_brief = bool(arguments) and arguments[0] in _BRIEF_COMMANDS
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS * (10 if is_brief else 1))
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS * (5 if is_brief else 1))
     debug = len(arguments) < len(sys.argv) - 1
     log = logging.getLogger("tilefwk")
     log.addHandler(_StandardError())

@@ -42,7 +42,7 @@ class Grid:
     def every_point(self) -> Candidates:
         return product(self.axes)
 
-    def sample(self, count: int, random: np.random.Generator) -> Candidates:
+    def sample(self, count: int, random: "np.random.Generator") -> Candidates:
         shares = random.random((count, len(self.free)))
         rows = np.repeat(self._values[None, self.offsets], count, axis=0)
         places = (shares * self.lengths[self.free]).astype(np.int64) + self.offsets[self.free]
@@ -57,7 +57,7 @@ class Grid:
         return found
 
     def mutate(
-        self, points: Candidates, random: np.random.Generator, indices: Integers | None = None
+        self, points: Candidates, random: "np.random.Generator", indices: Integers | None = None
     ) -> Candidates:
         """Move one parameter of each row, or sometimes more, by a short step or anywhere.
 
@@ -107,7 +107,7 @@ class Grid:
         return pairs
 
 
-def cross(first: Candidates, second: Candidates, random: np.random.Generator) -> Candidates:
+def cross(first: Candidates, second: Candidates, random: "np.random.Generator") -> Candidates:
     """Each value from either parent. Parameters that a rule ties together can move together so."""
     from_first = random.integers(2, size=first.shape, dtype=np.bool_)
     return np.asarray(second + (first - second) * from_first)  # np.where is slow on a random mask
