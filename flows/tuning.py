@@ -1,5 +1,6 @@
 """The tuning flow: a task for each batch of kernels, and the result table as an artifact."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, cast
 
@@ -43,10 +44,11 @@ def tune_flow(
     """
     workload = load(input, soc, **picked(given, InputOptions))
     options = cast("TuneOptions", picked(given, TuneOptions))
-    with Database(url.get_secret_value() if url else None, upgrades=True) as database:
+    address = url.get_secret_value() if url else None
+    with worker_pool(options) as workers, Database(address, upgrades=True) as database:
         pending = pending_work(workload, database, options, settings, calibration, toolchain)
-        workers, dask = options.get("workers") or 1, options.get("dask")
-        with worker_pool(workers) if dask is None else dask_pool(dask) as pool:
+        dask = options.get("dask")
+        with nullcontext(workers) if dask is None else dask_pool(dask) as pool:
             return _tune_as_tasks(pending, database, pool, None).to_json()
 
 

@@ -1,6 +1,7 @@
 """The public Python functions. Each imports its machinery when called, to keep start-up short."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,8 +19,6 @@ from tilefwk.tuning.server.options import ServerOptions
 from tilefwk.workload import Workload
 
 if TYPE_CHECKING:
-    from contextlib import AbstractContextManager
-
     from tilefwk.serving.lookup import TilingCache
     from tilefwk.tuning.calibrate.calibration import CalibrationReport
     from tilefwk.tuning.server.result import ServerResult
@@ -108,23 +107,29 @@ def tune(
     time a tiling on the device and judge its result; docs/measuring.md has them and their options.
     `on_device` measures stock operators through torch_npu in their place.
     """
-    from tilefwk.storage.database import Database
-    from tilefwk.tuning.pending import pending_work
-    from tilefwk.tuning.run import run_tune
-    from tilefwk.tuning.workers import run_here
+    from tilefwk.tuning.workers import run_here, worker_pool
 
-    with Database(url, upgrades=True) as database:
+    with ExitStack() as stack:
+        pool: Pool | None = stack.enter_context(worker_pool(options))
+        from tilefwk.storage.database import Database
+        from tilefwk.tuning.pending import pending_work
+        from tilefwk.tuning.run import run_tune
+
+        database = stack.enter_context(Database(url, upgrades=True))
         pending = pending_work(workload, database, options, settings, calibration, toolchain)
         if pending.is_cached:
             return run_tune(pending, database)
         if progress and pending.kernels_to_search:
             progress(0, pending.kernels_to_search)  # workers and servers take seconds to start
-        with _pool(options) as pool:
-            if direct:
-                return run_tune(pending, database, pool.run if pool else run_here, progress)
-            from tilefwk.flows.launch import tune_in_flow
+        if (address := options.get("dask")) is not None:
+            from tilefwk.flows.dask_pool import dask_pool
 
-            return tune_in_flow(pending, database, pool, progress)
+            pool = stack.enter_context(dask_pool(address))
+        if direct:
+            return run_tune(pending, database, pool.run if pool else run_here, progress)
+        from tilefwk.flows.launch import tune_in_flow
+
+        return tune_in_flow(pending, database, pool, progress)
 
 
 @takes(ServerOptions)
@@ -188,13 +193,3 @@ def open_cache(
 
     setup = resolve_setup(settings, calibration, toolchain)
     return TilingCache(url or database_url(), read_only, setup)
-
-
-def _pool(options: TuneOptions) -> "AbstractContextManager[Pool | None]":
-    from tilefwk.tuning.workers import worker_pool
-
-    if (address := options.get("dask")) is None:
-        return worker_pool(options.get("workers") or 1)
-    from tilefwk.flows.dask_pool import dask_pool
-
-    return dask_pool(address)

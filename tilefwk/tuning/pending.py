@@ -1,14 +1,11 @@
 """What a tune has to do, worked out from the store as it is at the start."""
 
-import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from tilefwk.autofuse import AutoFuseConfig
-from tilefwk.base.errors import InputError
-from tilefwk.base.limits import MAX_WORKERS
 from tilefwk.cache.key import FunctionKey
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.registry import kernels_of, template_for
@@ -68,17 +65,11 @@ def pending_work(
     toolchain: str | None = None,
 ) -> PendingWork:
     """Check a tune's options, and work out what they leave to do."""
-    workers = options.get("workers", 1)
-    if not isinstance(workers, int) or not 1 <= workers <= MAX_WORKERS:
-        fix = f"give 1 to {MAX_WORKERS}; this machine has {os.cpu_count()} cores"
-        raise InputError(f"{workers} is not allowed", fix, "workers")
-    if "dask" in options and workers > 1:
-        raise InputError("a Dask cluster has its own workers", "leave one of them out", "workers")
     flags = {**(settings or {}), "autofuse_enable_pgo": True}
     flags |= {f"autofuse_pgo_{name}": value for name, value in options.items() if name in _PGO}
     target = resolve_setup(flags, calibration, toolchain).target_for(workload)
     search = search_settings(target.config, **picked(options, SearchOptions, *_SEARCH_LIMITS))
-    if workers > 1:
+    if options.get("workers", 1) != 1:
         search.require_portable()
     if not (measured := picked(options, MeasureOptions, "retry_failed")):
         return find_pending_work(workload, target, search, database)

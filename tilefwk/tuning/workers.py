@@ -7,11 +7,14 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from importlib import import_module
 from multiprocessing.context import SpawnContext, SpawnProcess
 from typing import Any, Protocol, TypeAlias
 
-from tilefwk.base.errors import TilefwkError
+from tilefwk.base.errors import InputError, TilefwkError
+from tilefwk.base.limits import MAX_WORKERS
+from tilefwk.tuning.options import TuneOptions
 
 Work: TypeAlias = Callable[[], Any]
 """A piece of work that can be pickled."""
@@ -91,14 +94,28 @@ class WorkerPool:
 
 
 @contextmanager
-def worker_pool(workers: int) -> Iterator[WorkerPool | None]:
-    """None for one worker: the work then needs no other process."""
-    pool = WorkerPool(workers) if workers > 1 else None
-    try:
+def worker_pool(options: TuneOptions) -> Iterator[WorkerPool | None]:
+    """Give the pool that `workers` asks for; None for one, which needs no other process.
+
+    Open it first of all: its workers load on idle cores while this process finds their work.
+    """
+    workers, cores = options.get("workers", 1), os.cpu_count() or 1
+    if not isinstance(workers, int) or not 1 <= workers <= MAX_WORKERS:
+        fix = f"give 1 to {MAX_WORKERS}; this machine has {cores} cores"
+        raise InputError(f"{workers} is not allowed", fix, "workers")
+    if workers == 1:
+        yield None
+        return
+    if "dask" in options:
+        raise InputError("a Dask cluster has its own workers", "leave one of them out", "workers")
+    with closing(WorkerPool(workers)) as pool:
+        for _ in range(min(workers, cores) - 1):
+            pool.submit(_load_searches)
         yield pool
-    finally:
-        if pool:
-            pool.close()
+
+
+def _load_searches() -> None:
+    import_module("tilefwk.tuning.kernel")
 
 
 def _submit(executor: ProcessPoolExecutor, work: Work) -> Future[Any]:
