@@ -50,7 +50,8 @@ def explain(
     from tilefwk.report.listing import find_kernel, list_kernels
     from tilefwk.report.overview import overview_json, report_on
     from tilefwk.report.pins import with_legal_pins
-    from tilefwk.report.summary import by_headroom, overview
+    from tilefwk.report.summary import overview
+    from tilefwk.report.table import by_headroom
     from tilefwk.report.trace import chrome_trace
     from tilefwk.storage.database import Database
 
@@ -87,7 +88,7 @@ def explain(
         following = [each.index for each in slowest[:1]]
     else:
         report = report_on(workload, target, listed, illegal)
-        fields, parts = overview_json(report, illegal), overview(report, top)
+        fields, parts = overview_json(report, illegal) if as_json else {}, overview(report, top)
         following = [each.index for each in by_headroom(report.rows)[:1]]
     if as_json:
         print_json(fields)

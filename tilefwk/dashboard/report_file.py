@@ -19,7 +19,6 @@ from tilefwk.workload import Workload
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 880, 14, 330
 _INTENSITIES = (1 / 256, 64)
 _SHARES = (1 / 4096, 2)
-_MOST_POINTS = 300
 _RADII = (3, 18)
 
 
@@ -40,14 +39,13 @@ def report_html(
 
 
 def roofline_plot(points: Sequence[RooflinePoint]) -> dict[str, Any]:
-    heaviest = sorted(points, key=lambda point: -point.total_us)[:_MOST_POINTS]
     least, most = _INTENSITIES
     return {
         "frame": {"left": _LEFT, "right": _RIGHT, "top": _TOP, "bottom": _BOTTOM},
         "roof": " ".join(f"{_x(at)},{_y(min(at, 1))}" for at in (least, 1, most)),
         "x_ticks": [(_x(4.0**at), f"{4**at}" if at >= 0 else f"1/{4**-at}") for at in range(-4, 4)],
         "y_ticks": [(_y(10.0**at), f"{100 * 10.0**at:g}%") for at in range(-3, 1)],
-        "dots": [_dot(point, heaviest[0].total_us) for point in heaviest],
+        "dots": [_dot(point, points[0].total_us) for point in points],
     }
 
 

@@ -8,7 +8,7 @@ from tilefwk.kinds.target import Target
 from tilefwk.report.advice.ranking import advice_for
 from tilefwk.report.listing import Listed, results_of
 from tilefwk.report.pins import IllegalPin
-from tilefwk.report.summary import by_headroom
+from tilefwk.report.table import by_headroom
 from tilefwk.serving.plans.advice import Advice
 from tilefwk.serving.plans.results import Report
 from tilefwk.serving.reporting import report_from
@@ -39,4 +39,4 @@ def overview_json(report: Report, illegal: Mapping[str, IllegalPin]) -> dict[str
     pins = {index: asdict(pin) for index, pin in illegal.items()}
     ranked = by_headroom([*report.kernels, *report.untimed])
     kernels = [each.to_json() | {"illegal_pin": pins.get(each.index)} for each in ranked]
-    return report.to_json() | report.profile_json() | {"kernels": kernels}
+    return report.to_json(kernels) | report.profile_json()

@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 from tilefwk.kinds.registry import kernels_of, model_for
 from tilefwk.kinds.target import Target
 from tilefwk.report.listing import Listed
+from tilefwk.serving.plans.results import KernelResult
 
 _UNBOUNDED = 1e12
+_MOST_POINTS = 300
 
 
 @dataclass(frozen=True)
@@ -21,21 +23,22 @@ class RooflinePoint:
 
 
 def roofline_points(listed: Sequence[Listed], target: Target) -> Iterator[RooflinePoint]:
-    """A chip with endless memory rates has the arithmetic's roofline alone, and the reverse."""
+    """Yield the points of the kernels that take the most time, the heaviest first."""
+    # A chip with endless memory rates has the arithmetic's roofline alone, and the reverse.
     only_compute = replace(
         target, chip=replace(target.chip, hbm_tbps=_UNBOUNDED, l2_tbps=_UNBOUNDED)
     )
     only_memory = replace(target, chip=replace(target.chip, clock_mhz=_UNBOUNDED))
-    for each in listed:
+    bounded = [each for each in listed if each.result.bound_us and each.result.time_us]
+    bounded.sort(key=lambda each: -each.result.count * _time_us(each.result))
+    for each in bounded[:_MOST_POINTS]:
         result = each.result
-        if not (result.bound_us and result.time_us):
-            continue
         kernels = [op.model_copy(update={"tiling": None}) for op in kernels_of(each.op, target)]
         compute_us, memory_us = (
             sum(model_for(op, limit).bound_us() for op in kernels)
             for limit in (only_compute, only_memory)
         )
-        time_us = result.measured_us or result.time_us
+        time_us = _time_us(result)
         yield RooflinePoint(
             each.index,
             result.name,
@@ -44,3 +47,7 @@ def roofline_points(listed: Sequence[Listed], target: Target) -> Iterator[Roofli
             result.count * time_us,
             bool(result.measured_us) or result.timing == "measured",
         )
+
+
+def _time_us(result: KernelResult) -> float:
+    return result.measured_us or result.time_us

@@ -24,9 +24,8 @@ def report_record(report: Report) -> dict[str, Any]:
 
 def report_words(report: Report) -> dict[str, Any]:
     """Give all of a report but its kernels, with the sentences that views print."""
-    return report.to_json() | {
+    return report.to_json(kernels=[]) | {
         **report.profile_json(),
-        "kernels": [],
         "headlines": [
             asdict(each) | {"lacks": lacks_text(report, each)} for each in report.headlines
         ],

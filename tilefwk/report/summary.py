@@ -9,7 +9,14 @@ from rich.console import Console, RenderableType
 
 from tilefwk.report.advice_view import action_lines, advice_view, from_here, ready_actions
 from tilefwk.report.notes import Note, notes_of, total_text, verdict_of
-from tilefwk.report.table import RESULT_COLUMNS, kernel_table, legend, marks, terminal_columns
+from tilefwk.report.table import (
+    RESULT_COLUMNS,
+    by_headroom,
+    kernel_table,
+    legend,
+    marks,
+    terminal_columns,
+)
 from tilefwk.report.text import counted, printable, table_of, time_text, wrapped
 from tilefwk.serving.plans.results import KernelResult, Report
 from tilefwk.serving.plans.routes import STOCK_ROUTES
@@ -104,11 +111,6 @@ def overview(report: Report, top: int) -> Iterator[RenderableType]:
     yield ""
     yield from (wrapped(total_text(report, total)) for total in report.headlines)
     yield wrapped(verdict_of(report))
-
-
-def by_headroom(rows: Sequence[KernelResult]) -> list[KernelResult]:
-    """Sort by headroom. Profiled kernels come first, since theirs is measured."""
-    return sorted(rows, key=lambda row: (row.measured_us is None, -(row.headroom_us or 0.0)))
 
 
 def _heading(report: Report) -> str:

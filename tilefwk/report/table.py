@@ -86,6 +86,20 @@ FLAT_NAMES = (
 _SPARE = ("gain_range", "roofline", "measured_us", "count", "busiest", "saved_us")
 
 
+def by_headroom(rows: Sequence[KernelResult]) -> list[KernelResult]:
+    """Sort by headroom. Profiled kernels come first, since theirs is measured."""
+    return sorted(rows, key=lambda row: (row.measured_us is None, -(row.headroom_us or 0.0)))
+
+
+def cells(row: KernelResult, keys: Sequence[str]) -> dict[str, str]:
+    return {key: COLUMNS[key].text(row) for key in keys}
+
+
+def cell_classes(keys: Sequence[str]) -> dict[str, str]:
+    """Give the classes of each column's cells in a page."""
+    return {key: f"{key} {'figure' * COLUMNS[key].is_figure}" for key in keys}
+
+
 def filled_columns(rows: Sequence[KernelResult], keys: Sequence[str] = RESULT_COLUMNS) -> list[str]:
     """List those of the columns in which some row has something to say."""
     return [key for key in keys if any(COLUMNS[key].text(row) for row in rows)]
@@ -106,11 +120,11 @@ def kernel_table(
 ) -> "Table":
     """Draw the table for a terminal. `more` has further cells for each row."""
     headers = {key: ">" * each.is_figure + each.heading for key, each in COLUMNS.items()}
-    cells = [
-        {headers[key]: COLUMNS[key].text(row) for key in keys} | dict(own)
+    texts = [
+        {headers[key]: text for key, text in cells(row, keys).items()} | dict(own)
         for row, own in zip(rows, more or [{}] * len(rows), strict=True)
     ]
-    return table_of(cells, spare=[headers[key] for key in _SPARE])
+    return table_of(texts, spare=[headers[key] for key in _SPARE])
 
 
 def marks(rows: Sequence[KernelResult]) -> Iterator[str]:

@@ -4,8 +4,11 @@ import csv
 import io
 import json
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
+
+from pydantic_core import to_json
 
 from tilefwk.cache.key import canonical_json
 from tilefwk.report.export.kernels import STATUS_NOTES, Exported, timing_text
@@ -28,14 +31,15 @@ def json_table(kernels: Sequence[Exported], soc: str) -> str:
     meanings: dict[str, dict[str, str]] = {}
     for kernel in kernels:
         op = kernel.plan.op
-        sizes = dict(zip(op.size_meanings(), op.sizes(), strict=True))
+        identity, own_meanings = op.identity(), op.size_meanings()
+        sizes = dict(zip(own_meanings, op.sizes(), strict=True))
         place = {
-            "match": op.family(op.identity()),
+            "match": op.family(identity),
             "sizes": {name: _bucket(n) for name, n in sizes.items()},
         }
         bucket = buckets.setdefault(canonical_json(place), place | {"entries": []})
-        own = {"op": op.identity(), "tiling_data_hex": kernel.plan.launch.tiling_data.hex()}
-        meanings.setdefault(op.kind, {}).update(op.size_meanings())
+        own = {"op": identity, "tiling_data_hex": kernel.plan.launch.tiling_data.hex()}
+        meanings.setdefault(op.kind, {}).update(own_meanings)
         bucket["entries"].append(kernel.facts() | own)
     table = {
         "format": "tilefwk tiling table",
@@ -47,7 +51,8 @@ def json_table(kernels: Sequence[Exported], soc: str) -> str:
         "size_meanings": meanings,
         "buckets": list(buckets.values()),
     }
-    return json.dumps(table, indent=1, allow_nan=False) + "\n"
+    text = to_json(table, indent=1).decode()  # json.dumps indents in Python, ten times slower
+    return re.sub("[^\0-\x7f]+", lambda found: json.dumps(found[0])[1:-1], text) + "\n"
 
 
 def csv_table(kernels: Sequence[Exported], soc: str) -> str:

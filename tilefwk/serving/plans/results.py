@@ -476,7 +476,8 @@ class Report:
             return self.profile.to_json()
         return {"wall_clock": None, "wall_clock_note": "", "ranks": [], "late_rank": None}
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self, kernels: list[dict[str, Any]] | None = None) -> dict[str, Any]:
+        """Give the report as JSON values. A view may give its own `kernels`."""
         total = asdict(self.total)
         del total["name"], total["is_untuned"]
         return {
@@ -485,7 +486,7 @@ class Report:
             "steps": [asdict(step) for step in self.steps],
             "steps_add_up": self.steps_add_up,
             "evaluations": self.evaluations,
-            "kernels": [kernel.to_json() for kernel in self.kernels],
+            "kernels": [each.to_json() for each in self.kernels] if kernels is None else kernels,
             "untimed": [kernel.to_json() for kernel in self.untimed],
             "skipped": [asdict(each) for each in self.skipped],
             "advice": [asdict(each) for each in self.advice],
