@@ -30,6 +30,6 @@ def run() -> Iterator[Row]:
     result = split(case.problem, case.params, case.cores, case.vec_cube_ratio)
     if result.as_json() != line["expected"]:
         raise RuntimeError(f"{CASE} is split otherwise than by the vendor")
-    narrow = replace(case, params=replace(case.params, s2_base_size=case.params.s2_base_size // 64))
+    narrow = replace(case, params=case.params._replace(s2_base_size=case.params.s2_base_size // 64))
     times = in_turn(lambda: seconds_per_split(narrow), lambda: seconds_per_split(case), rounds=11)
     yield ratio("Split of the same rows in 64 times the blocks / as they are", *times, at_most=1.5)

@@ -10,6 +10,7 @@ import tilefwk
 from support.cli import ATTENTION, MATMUL, write_ops
 from tilefwk.kinds.attention.planner import Planner
 from tilefwk.serving import usage
+from tilefwk.serving.neighbors import Family
 from tilefwk.storage import usage as stored_usage
 from tilefwk.storage.database import Database
 from tilefwk.storage.tables import lookups
@@ -188,3 +189,27 @@ def test_an_offer_that_all_like_shapes_agree_on_is_served_untimed(tmp_path, monk
     for plan in plans:
         assert plan.template.faults(plan.launch) == []
         assert plan.default_us - plan.time_us > plan.saved_us / 2 > 0
+
+
+def test_an_agreement_reaches_no_shape_whose_nearest_relatives_disagree():
+    draw, reached = random.Random(0), 0
+    sizes = [[draw.uniform(100, 300) for _ in range(2)] for _ in range(400)]
+    rows = [
+        (str(at), str(size), "wide" if size[0] > 200 else "low", "1", "2" if at % 50 else "1")
+        for at, size in enumerate(sizes)
+    ]
+    family = Family(rows, 2)
+
+    def winning_tilings(size):
+        nearest, distance = family.nearest(size)
+        return {text if time < default else None for _, text, time, default in nearest}, distance
+
+    for size in sizes:
+        texts, distance = winning_tilings(size)
+        if None not in texts:
+            family.note_agreement(size, distance, texts, 1.0)
+            others = ([each * draw.uniform(0.95, 1.05) for each in size] for _ in range(10))
+            for other in filter(family.agreement.reaches, others):
+                assert winning_tilings(other)[0] <= texts
+                reached += 1
+    assert reached > 100

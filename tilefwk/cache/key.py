@@ -3,9 +3,11 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from hashlib import blake2b
 from typing import Any
+
+from tilefwk.base.caching import cached_property
 
 MEASURED = "measured"
 SIMULATED = "simulated"

@@ -55,12 +55,14 @@ Mode = Annotated[int, BeforeValidator(_parse_mode)]
 def settled_lengths(batch: int, given: Mapping[str, Any]) -> dict[str, int]:
     """The batch size, if 0, from the parsed lengths; and as one number, those that are equal."""
     batch = batch or max(map(len, given.values()))
+    settled = {"batch": batch}
     for name, lengths in given.items():
         if len(lengths) not in (1, batch):
             fix = "give one length for each request, or a single number for all"
             raise InputError(f"{len(lengths)} lengths for {batch} requests", fix, name)
-    single = {name: lengths[0] for name, lengths in given.items() if min(lengths) == max(lengths)}
-    return {"batch": batch, **single}
+        if lengths.count(lengths[0]) == len(lengths):
+            settled[name] = lengths[0]
+    return settled
 
 
 def per_request(lengths: int | tuple[int, ...], batch: int) -> tuple[int, ...]:

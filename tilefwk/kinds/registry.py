@@ -1,7 +1,7 @@
 """The op kinds, and the choice among a kind's templates by priority."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cache
@@ -65,25 +65,26 @@ class OpKind:
         own = calibration.values.get(self.record.kind, {})
         return {name: own.get(name, value) for name, value in shipped.items()}
 
-    def attempt(self, priority: int, op: Op, target: Target) -> Attempt:
-        try:
-            template = self.templates[priority](op, target, self.constants(target))
-        except InputError as error:
-            return Attempt(Status.FAILED, error=error)
-        if reason := template.declines():
-            return Attempt(Status.PARAM_INVALID, reason=reason)
-        return Attempt(Status.SUCCESS, template)
+    def attempt(self, priorities: Iterable[int], op: Op, target: Target) -> Attempt:
+        """Try these templates until one does not decline; PARAM_INVALID if all do."""
+        constants, reasons = self.constants(target), []
+        for priority in priorities:
+            try:
+                template = self.templates[priority](op, target, constants)
+            except InputError as error:
+                return Attempt(Status.FAILED, error=error)
+            if not (reason := template.declines()):
+                return Attempt(Status.SUCCESS, template)
+            reasons.append(reason)
+        return Attempt(Status.PARAM_INVALID, reason="; ".join(reasons))
 
     def select(self, op: Op, target: Target) -> Attempt:
-        """The first attempt that is not PARAM_INVALID; FAILED if every template declines."""
-        reasons = []
-        for priority in sorted(self.templates):
-            attempt = self.attempt(priority, op, target)
-            if attempt.status is not Status.PARAM_INVALID:
-                return attempt
-            reasons.append(attempt.reason)
+        """Try all templates by priority; FAILED if every one declines."""
+        attempt = self.attempt(sorted(self.templates), op, target)
+        if attempt.template or attempt.error:
+            return attempt
         problem = f"no {op.kind} template fits this op on {target.chip.name}"
-        return Attempt(Status.FAILED, error=InputError(problem, "; ".join(reasons)))
+        return Attempt(Status.FAILED, error=InputError(problem, attempt.reason))
 
 
 @cache

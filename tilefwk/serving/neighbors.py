@@ -3,13 +3,15 @@
 import json
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import product
-from typing import Any, TypeAlias
+from operator import sub
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from tilefwk.base.arithmetic import Floats
 from tilefwk.base.errors import InputError
 from tilefwk.cache.key import FunctionKey
 from tilefwk.kinds.pinning import parameter_values
@@ -27,9 +29,23 @@ _MOST_OFFERS = 16
 _SMALL_SAVING_US = 3.0
 _LIKE_SIZES = 1.0  # the sum of their logarithms' differences
 _LEAST_GAIN = 1.005  # below it, the two forms of the model may disagree on which is faster
+_UNUSABLE = InputError, ValueError, TypeError, AttributeError  # what a damaged tiling may raise
 
 # Its hash, tiling as JSON, time_us and default_us. The garbage collector passes over such tuples.
 Relative: TypeAlias = tuple[str, str, float, float]
+
+
+class Agreement(NamedTuple):
+    """A place among the shapes, around which all that are near enough won with a few tilings."""
+
+    log_sizes: list[float]
+    reach: float  # no shape within this distance has another tiling among its nearest
+    tilings_json: set[str]
+    saved_us: float  # the least of those nearest to the place itself
+
+    def reaches(self, sizes: Sequence[float]) -> bool:
+        differences = map(sub, map(math.log1p, sizes), self.log_sizes)
+        return bool(sum(map(abs, differences)) < self.reach)
 
 
 class Family:
@@ -52,15 +68,16 @@ class Family:
                     self._relatives.append((function_hash, tiling_json, time_us, default_us))
         by_relative = np.abs(np.reshape(sizes, (len(self), dimensions)))
         self._log_sizes = np.ascontiguousarray(np.nan_to_num(np.log1p(by_relative), nan=np.inf).T)
+        self._wins = np.array([_is_winner(each) * hash(each[1]) for each in self._relatives])
         self.has_winners = any(map(_is_winner, self._relatives))
+        self.agreement: Agreement | None = None  # the last one: a server's batches drift slowly
 
     def __len__(self) -> int:
         return len(self._relatives)
 
     def nearest(self, sizes: Sequence[float]) -> tuple[list[Relative], float]:
         """Gives the nearest relatives, and the last one's distance. Newer ones win ties."""
-        differences = self._log_sizes - np.log1p(sizes)[:, None]
-        distances = np.add.reduce(np.abs(differences, out=differences))
+        distances = self._distances(sizes)
         if len(distances) <= _SORTED_WHOLE:
             order = distances.argsort(kind="stable")
         else:
@@ -69,6 +86,20 @@ class Family:
             order = near[distances[near].argsort(kind="stable")]
         chosen = order[:_RELATIVES_LOOKED_AT].tolist()
         return [self._relatives[index] for index in chosen], distances[chosen[-1]]
+
+    def note_agreement(
+        self, sizes: Sequence[float], distance: float, tilings_json: set[str], saved_us: float
+    ) -> None:
+        """Remember that the nearest relatives, up to this distance, won with these tilings."""
+        dissents = np.logical_and.reduce([self._wins != hash(each) for each in tilings_json])
+        first_dissent = self._distances(sizes)[dissents].min(initial=math.inf)
+        reach = float(min((first_dissent - distance) / 2, _LIKE_SIZES - distance))
+        self.agreement = Agreement(list(map(math.log1p, sizes)), reach, tilings_json, saved_us)
+
+    def _distances(self, sizes: Sequence[float]) -> Floats:
+        differences = self._log_sizes - np.log1p(sizes)[:, None]
+        distances: Floats = np.add.reduce(np.abs(differences, out=differences))
+        return distances
 
     def values(self, template: Template[Any], tiling_json: str) -> dict[str, int]:
         """Decoded once, but for a user's own kernel, whose relatives may have other choices."""
@@ -80,12 +111,16 @@ class Family:
 
 def borrowed_plan(template: Template[Any], key: FunctionKey, family: Family) -> KernelPlan:
     """The best of the neighbours' parameters, planned anew for this shape; else the default."""
+    last = family.agreement
+    is_near = last and last.reaches(template.op.sizes())
+    if last and is_near and (agreed := _agreed_offer(template, family, last.tilings_json)):
+        return DeferredPlan(template, key, agreed, last.saved_us)
     default = template.default_tiling()
     is_modelled = isinstance(template, Modelled)
     if not (family.has_winners if is_modelled else len(family)):
         return DeferredPlan(template, key, default)
     own_hash = key.hash  # if it has a row, that is damaged
-    nearby, distance = family.nearest(template.op.sizes())
+    nearby, distance = family.nearest(sizes := template.op.sizes())
     relatives = [each for each in nearby if each[0] != own_hash]
     if not isinstance(template, Modelled):  # nothing ranks the offers: the nearest legal one stands
         offers = _offers(template, family, relatives)
@@ -94,7 +129,9 @@ def borrowed_plan(template: Template[Any], key: FunctionKey, family: Family) -> 
     winners = list(filter(_is_winner, relatives))
     savings_us = [default_us - time_us for _, _, time_us, default_us in winners]
     is_surrounded = len(winners) == _RELATIVES_LOOKED_AT and distance < _LIKE_SIZES
-    if is_surrounded and (agreed := _agreed_offer(template, family, winners)):
+    texts = {tiling_json for _, tiling_json, _, _ in winners}
+    if is_surrounded and (agreed := _agreed_offer(template, family, texts)):
+        family.note_agreement(sizes, distance, texts, min(savings_us))
         return DeferredPlan(template, key, agreed, min(savings_us))
     worth_timing = 1 if max(savings_us, default=0.0) < _SMALL_SAVING_US else _MOST_OFFERS
     tilings = {default: None}
@@ -119,15 +156,13 @@ def _is_winner(relative: Relative) -> bool:
     return relative[2] * _LEAST_GAIN < relative[3]
 
 
-def _agreed_offer(
-    template: Template[Any], family: Family, relatives: Sequence[Relative]
-) -> Tiling | None:
+def _agreed_offer(template: Template[Any], family: Family, texts: Iterable[str]) -> Tiling | None:
     """Gives the tiling that all these carry over to this shape, which then needs no timing."""
-    with suppress(InputError, ValueError, TypeError, AttributeError):
-        texts = {tiling_json for _, tiling_json, _, _ in relatives}
-        offer, *others = {template.sure_offer(family.values(template, text)) for text in texts}
-        return None if others else offer
-    return None
+    try:
+        offers = {template.sure_offer(family.values(template, text)) for text in texts}
+    except _UNUSABLE:
+        return None
+    return offers.pop() if len(offers) == 1 else None
 
 
 def _offers(
@@ -136,5 +171,5 @@ def _offers(
     """First what the template carries over from each, then each one's parameters as they are."""
     texts = dict.fromkeys([tiling_json for _, tiling_json, _, _ in relatives])
     for take_over, text in product((template.adapt, template.complete), texts):
-        with suppress(InputError, ValueError, TypeError, AttributeError):
+        with suppress(*_UNUSABLE):
             yield take_over(family.values(template, text))

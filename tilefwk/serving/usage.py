@@ -59,17 +59,14 @@ class Tally:
 
 def _savings_us(plan: Plan) -> tuple[float, float]:
     """Give what a launch saves, simulated and measured. A tie or a lost route saves nothing."""
-    simulated_us = measured_us = 0.0
-    for each in [plan] if isinstance(plan, KernelPlan) else plan.children:
-        if not each.saved_us or each.apply == "none":
-            continue
-        if (entry := each.entry) and is_tie(entry.default_us, entry.time_us, entry.gain_range):
-            continue
-        if each.timing == MEASURED:
-            measured_us += each.saved_us
-        else:
-            simulated_us += each.saved_us
-    return simulated_us, measured_us
+    if not isinstance(plan, KernelPlan):
+        parts_us = list(map(_savings_us, plan.children))
+        return sum(each[0] for each in parts_us), sum(each[1] for each in parts_us)
+    if not plan.saved_us or plan.apply == "none":
+        return 0.0, 0.0
+    if (entry := plan.entry) and is_tie(entry.default_us, entry.time_us, entry.gain_range):
+        return 0.0, 0.0
+    return (0.0, plan.saved_us) if entry and plan.timing == MEASURED else (plan.saved_us, 0.0)
 
 
 @dataclass(slots=True)

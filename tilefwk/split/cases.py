@@ -11,6 +11,7 @@ from typing import Any
 from tilefwk.base import limits
 from tilefwk.base.errors import InputError, located, suggest
 from tilefwk.base.text import decoded
+from tilefwk.split.geometry import FAR
 from tilefwk.split.policies import split
 from tilefwk.split.problem import MAX_WORD, SplitProblem, TileParams, whole_number
 
@@ -32,7 +33,6 @@ BASE_FIELDS: dict[str, Any] = {
     "actual_seq_s2_size": [],
 }
 PARAM_FIELDS = {"m_base_size": REQUIRED, "s2_base_size": REQUIRED, "gs1_base_size_of_fd": 8}
-VENDOR_NAMES = {"kv_heads": "n2_size", "group_size": "g_size", "prefix": "actual_seq_prefix_size"}
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,11 @@ def parse_case(line: Any) -> Case:
     with located(place="base_info"):
         problem = _problem(_fields(case["base_info"], BASE_FIELDS))
     with located(place="split_param"):
-        params = TileParams(**_fields(case["split_param"], PARAM_FIELDS))
+        tiles = _fields(case["split_param"], PARAM_FIELDS)
+        params = TileParams(
+            whole_number("m_base_size", tiles["m_base_size"], 1, limits.MAX_SPLIT_ROW_HEIGHT),
+            *(whole_number(name, tiles[name], 1, MAX_WORD) for name in TileParams._fields[1:]),
+        )
     return Case(problem, params, case["core_num"], case["vec_cube_ratio"])
 
 
@@ -110,17 +114,25 @@ def _problem(base: dict[str, Any]) -> SplitProblem:
     batch = whole_number("b_size", base["b_size"], 1, limits.MAX_BATCH)
     q_lens = _lengths(base, batch, "s1", "actual_len_q_dims")
     kv_lens = _lengths(base, batch, "s2", "actual_len_kv_dims")
-    try:
-        return SplitProblem(
-            q_lens,
-            kv_lens,
-            masked=bool(base["atten_mask_flag"]),
-            **{name: base[name] for name in ("sparse_mode", "pre_token", "next_token", "is_s1g")},
-            **{ours: base[theirs] for ours, theirs in VENDOR_NAMES.items()},
-        )
-    except InputError as error:
-        place = VENDOR_NAMES.get(error.place, error.place)
-        raise InputError(error.problem, error.fix, place) from error
+
+    def number(name: str, low: int, high: int) -> int:
+        return whole_number(name, base[name], low, high)
+
+    def tokens(name: str) -> int:
+        return max(-FAR, min(number(name, -(2**63), 2**63 - 1), FAR))
+
+    return SplitProblem(
+        q_lens,
+        kv_lens,
+        prefix=number("actual_seq_prefix_size", 0, MAX_WORD - max(kv_lens)),
+        group_size=number("g_size", 1, 2**16),
+        kv_heads=number("n2_size", 1, MAX_WORD // batch),
+        masked=bool(base["atten_mask_flag"]),
+        sparse_mode=number("sparse_mode", -(2**31), 2**31 - 1),
+        pre_token=tokens("pre_token"),
+        next_token=tokens("next_token"),
+        is_s1g=bool(base["is_s1g"]),
+    )
 
 
 def _lengths(base: dict[str, Any], batch: int, axis: str, dims_name: str) -> tuple[int, ...]:

@@ -68,30 +68,28 @@ def split(
         raise InputError(f"the policy is {policy!r}", fix, "weights")
     if weights is not None:
         _check_rows(problem, params.m_base_size, weights.rows)
-    words = split_words(problem, params, cores, vec_cube_ratio, policy, weights)
-    return unpack(tuple(words.tolist()), int(cores), int(vec_cube_ratio))
+        if not 0 <= int(weights.rows[_TOTAL]) * problem.kv_heads < MAX_TOTAL_COST:
+            raise InputError("block times are negative or too long", "use longer ticks", "weights")
+        whole_number("max_parts", weights.max_parts, 1, 2**31)
+    cores = whole_number("core_num", cores, 1, limits.MAX_SPLIT_CORES)
+    ratio = whole_number("vec_cube_ratio", vec_cube_ratio, 1, MAX_VEC_CUBE_RATIO)
+    words = split_words(problem, params, cores, ratio, policy, weights)
+    return unpack(tuple(words.tolist()), cores, ratio)
 
 
 def split_words(
     problem: SplitProblem,
     params: TileParams,
     cores: int,
-    vec_cube_ratio: int,
+    ratio: int,
     policy: str,
     weights: BlockTimes | None,
 ) -> Integers:
-    """`split` before `unpack`, for callers whose own loops weigh the rows and read the plan."""
-    cores = whole_number("core_num", cores, 1, limits.MAX_SPLIT_CORES)
-    ratio = whole_number("vec_cube_ratio", vec_cube_ratio, 1, MAX_VEC_CUBE_RATIO)
+    """`split` without checks or `unpack`, for callers whose own loops weigh rows and read plans."""
+    rows, merge, max_parts = weights or (_NO_WORDS, _NO_WORDS, cores)
+    max_parts = loops.VENDOR if policy == "vendor" else max_parts
     row_count = checked_row_count(problem, params)
-    rows, merge, max_parts = _NO_WORDS, _NO_WORDS, loops.VENDOR if policy == "vendor" else cores
-    if weights is not None:
-        if not 0 <= int(weights.rows[_TOTAL]) * problem.kv_heads < MAX_TOTAL_COST:
-            raise InputError("block times are negative or too long", "use longer ticks", "weights")
-        rows, merge = weights.rows, weights.merge
-        max_parts = whole_number("max_parts", weights.max_parts, 1, 2**31)
-    tiles = params.m_base_size, params.s2_base_size, params.gs1_base_size_of_fd
-    plan = make_plan(row_count, problem.words, rows, merge, *tiles, cores, ratio, max_parts)
+    plan = make_plan(row_count, problem.words, rows, merge, *params, cores, ratio, max_parts)
     words = np.asarray(plan)
     if logger.isEnabledFor(logging.DEBUG):
         _log(problem, params, cores, policy, unpack(tuple(words.tolist()), cores, ratio))

@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilefwk.base import limits
 from tilefwk.base.arithmetic import Integers
 from tilefwk.base.errors import InputError
-from tilefwk.split import geometry
 
 UNLIMITED_TOKENS = 2**31 - 1  # the vendor's "no limit" for pre_token and next_token
 MAX_WORD = 2**32 - 1  # lengths and end points are uint32 in the tiling data
@@ -28,18 +27,12 @@ def whole_number(name: str, value: Any, low: int, high: int) -> int:
     return number
 
 
-def _lengths(name: str, values: Any) -> tuple[int, ...]:
-    lengths = tuple(values)
-    if not 1 <= len(lengths) <= limits.MAX_BATCH:
-        raise InputError(f"{len(lengths)} requests", f"give 1 to {limits.MAX_BATCH}", name)
-    if set(map(type, lengths)) == {int} and min(lengths) >= 0 and max(lengths) <= MAX_WORD:
-        return lengths
-    return tuple(whole_number(f"{name}[{at}]", one, 0, MAX_WORD) for at, one in enumerate(lengths))
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class SplitProblem:
-    """One length a request, never cumulative. Tokens are used as given, as the vendor does."""
+    """One length a request, never cumulative. Tokens are used as given, as the vendor does.
+
+    Whoever reads the figures checks them: lengths and heads must fit a word, and tokens `FAR`.
+    """
 
     q_lens: tuple[int, ...]
     kv_lens: tuple[int, ...]  # without the prefix
@@ -52,37 +45,18 @@ class SplitProblem:
     prefix: int = 0  # keys that come before every request's own
     is_s1g: bool = True  # rows run through a token's heads first (BSND, TND), not a head's tokens
 
+    word_list: list[int] = field(init=False, repr=False, compare=False)  # as `geometry` names them
     words: Integers = field(init=False, repr=False, compare=False)
     merged_queries: int = field(init=False, repr=False, compare=False)
     longest_keys: int = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        q_lens, kv_lens = _lengths("q_lens", self.q_lens), _lengths("kv_lens", self.kv_lens)
-        batch = len(q_lens)
-        if len(kv_lens) != batch:
-            problem = f"{len(kv_lens)} lengths for {batch} requests"
-            raise InputError(problem, "give one for each of q_lens", "kv_lens")
-        prefix = whole_number("prefix", self.prefix, 0, MAX_WORD - max(kv_lens))
-        group = whole_number("group_size", self.group_size, 1, 2**16)
-        header = (
-            batch,
-            whole_number("kv_heads", self.kv_heads, 1, MAX_WORD // batch),
-            group,
-            bool(self.masked),
-            whole_number("sparse_mode", self.sparse_mode, -(2**31), 2**31 - 1),
-            _tokens("pre_token", self.pre_token),
-            _tokens("next_token", self.next_token),
-            bool(self.is_s1g),
-        )
-        words = np.array(header + q_lens + kv_lens, np.int64)
-        if prefix:
-            words[geometry.LENGTHS + batch :] += prefix
-        assign = object.__setattr__
-        assign(self, "q_lens", q_lens)
-        assign(self, "kv_lens", kv_lens)
-        assign(self, "words", words)
-        assign(self, "merged_queries", sum(q_lens) * group)
-        assign(self, "longest_keys", max(kv_lens) + prefix)
+        keys = [each + self.prefix for each in self.kv_lens] if self.prefix else self.kv_lens
+        heads = len(self.q_lens), self.kv_heads, self.group_size
+        mask = int(self.masked), self.sparse_mode, self.pre_token, self.next_token
+        self.word_list = [*heads, *mask, int(self.is_s1g), *self.q_lens, *keys]
+        self.words = np.fromiter(self.word_list, np.int64, len(self.word_list))
+        self.merged_queries, self.longest_keys = sum(self.q_lens) * self.group_size, max(keys)
 
     @property
     def head_count(self) -> int:
@@ -90,25 +64,12 @@ class SplitProblem:
         return len(self.q_lens) * self.kv_heads
 
 
-def _tokens(name: str, value: Any) -> int:
-    return max(-geometry.FAR, min(whole_number(name, value, -(2**63), 2**63 - 1), geometry.FAR))
-
-
-@dataclass(frozen=True, slots=True)
-class TileParams:
-    """The vendor's SplitParam."""
+class TileParams(NamedTuple):
+    """The vendor's SplitParam. Each is at least 1."""
 
     m_base_size: int  # M: merged queries (tokens times group) in a row
     s2_base_size: int  # S: keys in a column
     gs1_base_size_of_fd: int = 8  # F: queries in a slice of the flash-decode merge
-
-    def __post_init__(self) -> None:
-        for name, high in (
-            ("m_base_size", limits.MAX_SPLIT_ROW_HEIGHT),
-            ("s2_base_size", MAX_WORD),
-            ("gs1_base_size_of_fd", MAX_WORD),
-        ):
-            object.__setattr__(self, name, whole_number(name, getattr(self, name), 1, high))
 
 
 def checked_row_count(problem: SplitProblem, params: TileParams) -> int:

@@ -83,7 +83,7 @@ def end_point_faults(
     problem: SplitProblem, params: TileParams, ends: Sequence[EndPoint]
 ) -> list[str]:
     """Why the kernel, which steps along the grid until it equals its end, would not stop there."""
-    words, faults = problem.words.tolist(), []
+    words, faults = problem.word_list, []
     previous = (0, 0, 0)
     for core, end in enumerate(ends):
         if not _on_grid(words, params, *end):
@@ -117,7 +117,6 @@ def flash_decode_records(
     plan = loops.empty_plan(width, vec_cube_ratio)
     for core, end in enumerate(ends):
         loops.set_end(plan, width, core, *end)
-    tiles = params.m_base_size, params.s2_base_size, params.gs1_base_size_of_fd
-    loops.record_cuts(problem.words.tolist(), *tiles, plan, width)
+    loops.record_cuts(problem.word_list, *params, plan, width)
     loops.share_reductions(vec_cube_ratio, plan, width)
     return unpack(tuple(plan), width, vec_cube_ratio).fd_res

@@ -116,6 +116,6 @@ def test_an_init_split_beyond_32_bits_fails_the_tiling():
 def test_the_950_is_declined_with_the_reason():
     op = KIND.record.parse({"q_lens": 8, "kv_lens": 8, "q_heads": 8, "topk": 512})
     target = Target(find_chip("Ascend950PR_9589"))
-    assert KIND.attempt(0, op, target).status is Status.PARAM_INVALID
+    assert KIND.attempt([0], op, target).status is Status.PARAM_INVALID
     with pytest.raises(InputError, match="A2 and A3 only"):
         template_for(op, target)

@@ -43,6 +43,9 @@ class Chip:
     given: tuple[str, ...] = field(default=(), compare=False)  # the figures that the user set
     memory_bytes: int = field(default=64 * KIB**3, compare=False)  # changes no time, so no key
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # many memos go by the chip, and few chips share a name
+
     def figures(self) -> dict[str, Any]:
         others = ("given", "memory_bytes")
         return {name: value for name, value in vars(self).items() if name not in others}

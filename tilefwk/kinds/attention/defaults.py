@@ -34,8 +34,8 @@ def _vendor_grouped_tiles(shape: Shape, is_decode: bool) -> tuple[int, int]:
     group = shape.op.group
     tier = 512 if not is_decode else 8192 if group <= 4 else 4096 if group <= 9 else 2048
     width = min(shape.fitted_width(tier), shape.s2)
-    height = 512
-    while round_up(width, 32) * height > 512 * 512:
+    height, padded = 512, round_up(width, 32)
+    while padded * height > 512 * 512:
         height //= 2
     return height, width
 

@@ -125,7 +125,7 @@ class Batch:
         self, tiles: TileParams, ends: Sequence[EndPoint]
     ) -> Iterator[tuple[int, int, int, Integers, list[Integers]]]:
         """Core, head, row, its queries and the keys of each block that this core takes of it."""
-        words, m, s = self.shape.problem.words.tolist(), tiles.m_base_size, tiles.s2_base_size
+        words, m, s = self.shape.problem.word_list, tiles.m_base_size, tiles.s2_base_size
         for core, (start, end) in enumerate(zip([(0, 0, 0), *ends], ends, strict=False)):
             for head in range(start[0], min(end[0] + 1, self.shape.problem.head_count)):
                 q, k = self.lengths(head)

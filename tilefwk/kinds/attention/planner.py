@@ -1,11 +1,11 @@
 """Splits one op under any settings, and times the plans in closed form."""
 
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from tilefwk.base.arithmetic import Integers
+from tilefwk.base.caching import cached_property
 from tilefwk.kinds.attention import loads, timing
 from tilefwk.kinds.attention.space import TIMED, Settings, Shape
 from tilefwk.kinds.attention.stages import Rates, rates_for

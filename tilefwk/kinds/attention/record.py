@@ -155,11 +155,15 @@ class AttentionOp(Op):
 
     def sizes(self) -> tuple[float, ...]:
         """Requests; total and longest queries and keys; and how much of the work is prefill."""
-        queries, keys = self.query_lengths, self.key_lengths
-        longest, prefill_keys = max(queries), 0
+        q_lens, keys, prefill_keys = self.q_lens, self.key_lengths, 0
+        if isinstance(q_lens, int):
+            queries, longest = q_lens * self.batch, q_lens
+        else:
+            queries, longest = sum(q_lens), max(q_lens)
         if longest > DECODE_TOKENS:
-            prefill_keys = sum(k for q, k in zip(queries, keys, strict=True) if q > DECODE_TOKENS)
-        figures = (self.batch, sum(queries), longest, sum(keys), max(keys), prefill_keys)
+            pairs = zip(self.query_lengths, keys, strict=True)
+            prefill_keys = sum(k for q, k in pairs if q > DECODE_TOKENS)
+        figures = (self.batch, queries, longest, sum(keys), max(keys), prefill_keys)
         return tuple([float(figure or 1) for figure in figures])
 
 
@@ -169,6 +173,8 @@ def _span(lengths: int | tuple[int, ...]) -> str:
 
 def _normal_tokens(op: AttentionOp) -> dict[str, int | None]:
     tokens: dict[str, int | None] = {}
+    if op.pre_token is None and op.next_token is None:
+        return tokens
     mode = SparseMode(op.sparse_mode)
     for name, given in (("pre_token", op.pre_token), ("next_token", op.next_token)):
         if given is None or given >= UNLIMITED_TOKENS:

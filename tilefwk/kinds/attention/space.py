@@ -2,12 +2,11 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
-from itertools import chain
+from functools import cache, lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 from tilefwk.base.arithmetic import Numbers, round_up
+from tilefwk.base.caching import cached_property
 from tilefwk.base.hardware import ARCH_950, ARCH_A2, Chip, find_chip
 from tilefwk.base.limits import MAX_ATTENTION_ROWS, MAX_ATTENTION_SCORES
 from tilefwk.kinds.attention.record import LATENT_DIM, AttentionOp
@@ -31,7 +30,6 @@ _BUFFERS = ("ub_bytes", "l1_bytes", "l0a_bytes", "l0b_bytes", "l0c_bytes")
 _Rule: TypeAlias = tuple[str, Numbers, Numbers, str]  # a name, the use, the limit and a message
 
 log = logging.getLogger(__name__)
-checked_tiles = lru_cache(maxsize=1024)(TileParams)
 
 
 class Settings(NamedTuple):
@@ -45,11 +43,10 @@ class Settings(NamedTuple):
 
     @property
     def tiles(self) -> TileParams:
-        return checked_tiles(self.m_base_size, self.s2_base_size, self.fd_slice)
+        return TileParams(self.m_base_size, self.s2_base_size, self.fd_slice)
 
 
-@dataclass(frozen=True, eq=False)
-class KernelBuffers:
+class KernelBuffers(NamedTuple):
     """What differs among the kernels' buffers."""
 
     name: str
@@ -79,8 +76,11 @@ def split_problem(op: AttentionOp) -> SplitProblem:
 
 
 @cache
-def _warn_of_small_buffers(chip: Chip) -> None:
-    """The limits below are those of the stock kernels, whose buffers have fixed sizes."""
+def _chip_limits(chip: Chip) -> tuple[int, int, int, int]:
+    """Return the slots, cores, merge rows and vectors of a `Shape`, and warn of small buffers.
+
+    The limits below are those of the stock kernels, whose buffers have fixed sizes.
+    """
     usual = find_chip(chip.family)
     if small := [name for name in _BUFFERS if getattr(chip, name) < getattr(usual, name)]:
         log.warning(
@@ -90,6 +90,9 @@ def _warn_of_small_buffers(chip: Chip) -> None:
             chip.name,
             ", ".join(small),
         )
+    slots = CORE_SLOTS[chip.npu_arch]
+    vectors = min(chip.vector_cores_per_cube, 2)  # the arrays hold two for each core
+    return slots, min(chip.cube_cores, slots), _MERGE_ROWS[chip.npu_arch], vectors
 
 
 def _kernel_rules(
@@ -119,7 +122,7 @@ def _kernel_rules(
 
 
 @lru_cache(maxsize=4096)
-def _kernel_allows(settings: Settings, *limits: Any) -> bool:
+def _kernel_allows(settings: Settings, limits: tuple[Any, ...]) -> bool:
     """No length enters these rules, so a server checks each tiling once."""
     return all(used <= limit for _, used, limit, _ in _kernel_rules(settings, *limits))
 
@@ -128,7 +131,6 @@ class Shape:
     """An op on a chip, in the figures that the vendor's host works with."""
 
     def __init__(self, op: AttentionOp, chip: Chip, kernel: KernelBuffers) -> None:
-        _warn_of_small_buffers(chip)
         self.op, self.chip, self.kernel = op, chip, kernel
         q_lens, kv_lens = op.q_lens, op.kv_lens
         self.s1 = q_lens if isinstance(q_lens, int) else max(q_lens)
@@ -136,11 +138,7 @@ class Shape:
         own_keys = kv_lens if isinstance(kv_lens, int) else max(kv_lens)
         self.merged_queries, self.longest_keys = queries * op.group, own_keys + op.prefix
         self.s2 = round_up(own_keys, op.page_size or 1) or 1024
-        self.padded_dim = round_up(min(op.head_dim, LATENT_DIM), 32)
-        self.slots = CORE_SLOTS[chip.npu_arch]
-        self.cores = min(chip.cube_cores, self.slots)
-        self.merge_rows = _MERGE_ROWS[chip.npu_arch]
-        self.vectors = min(chip.vector_cores_per_cube, 2)  # the arrays hold two for each core
+        self.slots, self.cores, self.merge_rows, self.vectors = _chip_limits(chip)
         is_narrow = op.sparse_mode in _COMPRESSED_MASK_MODES
         self.mask_width = NARROW_WIDTH if is_narrow else WIDE_WIDTH
         self._limits = kernel, self.cores, self.mask_width, op.page_size
@@ -149,24 +147,30 @@ class Shape:
     def problem(self) -> SplitProblem:
         return split_problem(self.op)
 
-    def _grid_rules(self, m: Numbers, s: Numbers) -> Iterator[_Rule]:
-        rows = self.row_count(m + (m == 0))
-        yield "grid_rows", rows, MAX_ATTENTION_ROWS, "{used} rows of queries; tilefwk times {limit}"
-        # A block counts as 64 x 1024 larger than it is, which covers its fixed costs.
-        columns = self.longest_keys // (s + (s == 0)) + 1.0
-        scores = columns * rows * self.op.kv_heads * (m + 64) * (s + 1024)
-        yield "grid_scores", scores, MAX_ATTENTION_SCORES, "{used} scores; tilefwk times {limit}"
+    @property
+    def padded_dim(self) -> int:
+        return round_up(min(self.op.head_dim, LATENT_DIM), 32)
+
+    def _grid_size(self, m: Numbers, s: Numbers) -> tuple[Numbers, Numbers]:
+        """Bound the rows and scores. A block counts as 64 x 1024 larger, for its fixed costs."""
+        rows, columns = self.row_count(m + (m == 0)), self.longest_keys // (s + (s == 0)) + 1.0
+        return rows, columns * rows * self.op.kv_heads * (m + 64) * (s + 1024)
 
     def checks(self, settings: Settings) -> Iterator[Check]:
-        for rule in chain(_kernel_rules(settings, *self._limits), self._grid_rules(*settings[:2])):
+        for rule in _kernel_rules(settings, *self._limits):
             yield Check(*rule, is_buffer=rule[0] == "score_row")
+        rows, scores = self._grid_size(*settings[:2])
+        message = "{used} rows of queries; tilefwk times {limit}"
+        yield Check("grid_rows", rows, MAX_ATTENTION_ROWS, message)
+        message = "{used} scores; tilefwk times {limit}"
+        yield Check("grid_scores", scores, MAX_ATTENTION_SCORES, message)
 
     def allows(self, settings: Settings) -> bool:
         """The checks on one tiling, without NumPy or records: lookups wait for this."""
-        if not _kernel_allows(settings, *self._limits):
+        if not _kernel_allows(settings, self._limits):
             return False
-        (_, rows, most_rows, _), (_, scores, most_scores, _) = self._grid_rules(*settings[:2])
-        return bool(rows <= most_rows and scores <= most_scores)
+        rows, scores = self._grid_size(settings[0], settings[1])
+        return bool(rows <= MAX_ATTENTION_ROWS and scores <= MAX_ATTENTION_SCORES)
 
     def row_count(self, height: Numbers) -> Numbers:
         """Return an upper bound of the rows, for one head of each request."""
@@ -185,8 +189,8 @@ class Shape:
     def fitted_width(self, width: int, height: int = 1) -> int:
         """The widest legal s2_base_size up to `width`."""
         is_wide = self.kernel.has_wide_variant and height <= SHORT_HEIGHT
-        most = MAX_BLOCK_SCORES // max(height, 1) // 32 * 32
-        width = max(1, min(width, self.mask_width, most, WIDE_WIDTH if is_wide else NARROW_WIDTH))
+        most = MAX_BLOCK_SCORES // (height or 1) // 32 * 32
+        width = min(width, self.mask_width, most, WIDE_WIDTH if is_wide else NARROW_WIDTH) or 1
         page = self.op.page_size
         return width // page * page if 0 < page < width else width
 

@@ -1,12 +1,13 @@
 """What the three attention templates share: one space, one splitter and one launch record."""
 
 from collections.abc import Iterator, Mapping
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, ClassVar
 
 import numpy as np
 
 from tilefwk.base.arithmetic import Floats, Integers, Mask, ceil_div, clamp, round_up
+from tilefwk.base.caching import cached_property
 from tilefwk.base.errors import InputError
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.kinds.attention import loads, tiling_data, timing
@@ -106,11 +107,13 @@ class AttentionTemplate(Modelled[AttentionOp], Executable[AttentionOp], TilingSp
 
     def adapt(self, given: Mapping[str, int]) -> Tiling:
         """Tiles carry over. Cores, a policy or a slice that won on other lengths did so by luck."""
-        shape, (height, width) = self.shape, self.complete(given)[:2]
+        shape, height, width = self.shape, given.get("m_base_size"), given.get("s2_base_size")
+        if height is None or width is None:
+            height, width = self.complete(given)[:2]
         # Tiles beyond the op's sizes all give one plan, which a lookup then times only once.
-        height = min(height, round_up(max(shape.s1 * self.op.group, 1), 16))
+        height = min(height, round_up(shape.s1 * self.op.group or 1, 16))
         width = min(width, round_up(shape.s2 + self.op.prefix, self.op.page_size or 128))
-        return self._tiling(Settings(height, width, shape.cores, TIMED, self._default.fd_slice))
+        return (height, width, shape.cores, TIMED, self._default.fd_slice)[: len(self.names)]
 
     def sure_offer(self, given: Mapping[str, int]) -> Tiling | None:
         """Carry over a gain that came from dealing blocks by their times to well-filled cores."""
@@ -281,7 +284,7 @@ class AttentionTemplate(Modelled[AttentionOp], Executable[AttentionOp], TilingSp
             problem, s = shape.problem, plan.s2_base_size
             grid = describe_grid(problem, tiles)
             work = timing.block_work(problem.kv_heads, s, grid, plan.ends, rates)
-            keys = loads.loaded_keys(problem.words.tolist(), grid, s, problem.prefix)
+            keys = loads.loaded_keys(problem.word_list, grid, s, problem.prefix)
             last = self._last_blocks = given, work, keys
         _, work, keys = last
         memory_us = timing.memory_us(shape, *keys, len(plan.ends), constants)

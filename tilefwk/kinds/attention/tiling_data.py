@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 from tilefwk.base.arithmetic import round_up
 from tilefwk.kinds.attention.record import LATENT_DIM, ROPE_DIM
-from tilefwk.kinds.attention.space import MAX_FD_SLICE, MLA, SHORT_HEIGHT, Shape, checked_tiles
+from tilefwk.kinds.attention.space import MAX_FD_SLICE, MLA, SHORT_HEIGHT, Shape
 from tilefwk.split import EndPoint, FlashDecodeResult, TileParams
 
 _USED_CORES, _HEIGHT, _WIDTH, _ENDS = 12, 34, 35, 36  # positions, in words
+# The words ahead of the end points. All are unsigned but for the two token limits.
+_HEADER = struct.Struct("<7I20xI28x3I8x2i8x7I")
 _FD_PLACES = (0, 1, 2, 4, 5, 6, 8, 3)  # where each array of a FlashDecodeResult lies, in arrays
 NO_TASKS = FlashDecodeResult(*[()] * len(_FD_PLACES))
 
@@ -25,7 +27,7 @@ class AttentionPlan(NamedTuple):
 
     @property
     def tiles(self) -> TileParams:
-        return checked_tiles(self.m_base_size, self.s2_base_size, self.fd_slice)
+        return TileParams(self.m_base_size, self.s2_base_size, self.fd_slice)
 
     @property
     def cuts_rows(self) -> bool:
@@ -34,8 +36,8 @@ class AttentionPlan(NamedTuple):
 
 @cache
 def _layout(slots: int, merges: bool) -> struct.Struct:
-    """Unsigned words but for the two token limits. The backward kernel's ends with `s2_end`."""
-    return struct.Struct(f"<25I2i9I{3 * slots + merges * (4 + 10 * slots)}I")
+    """Return all the words. The backward kernel's end with `s2_end`."""
+    return struct.Struct(f"<{_ENDS + 3 * slots + merges * (4 + 10 * slots)}I")
 
 
 def size_bytes(shape: Shape) -> int:
@@ -49,24 +51,27 @@ def _workspace_rows(shape: Shape, height: int) -> int:
 
 def encode(shape: Shape, plan: AttentionPlan) -> bytes:
     op, m, s, slots = shape.op, plan.m_base_size, plan.s2_base_size, shape.slots
-    words = [0] * (size_bytes(shape) // 4)
-    rope = ROPE_DIM * (op.head_dim > LATENT_DIM)
-    words[0:7] = op.batch, op.kv_heads, op.group, shape.s1, shape.s2, op.head_dim_v, rope
-    words[_USED_CORES] = len(plan.ends)
-    words[20:23] = op.page_size, op.page_size and -(-shape.s2 // op.page_size), op.is_masked
-    words[25:27] = op.tokens
+    rope, dim = ROPE_DIM * (op.head_dim > LATENT_DIM), shape.padded_dim
     rows, part_rows = _workspace_rows(shape, m), 2 * shape.chip.cube_cores * m
-    words[29:32] = op.sparse_mode, rows * round_up(s, 32), rows * shape.padded_dim
-    words[32:_ENDS] = part_rows * shape.padded_dim, part_rows * 16, m, s
+    sizes = op.batch, op.kv_heads, op.group, shape.s1, shape.s2, op.head_dim_v, rope
+    pages = op.page_size, op.page_size and -(-shape.s2 // op.page_size)
+    mask = op.is_masked, *op.tokens, op.sparse_mode
+    buffers = rows * round_up(s, 32), rows * dim, part_rows * dim, part_rows * 16
+    data = bytearray(size_bytes(shape))
+    _HEADER.pack_into(data, 0, *sizes, len(plan.ends), *pages, *mask, *buffers, m, s)
     for place, values in enumerate(zip(*plan.ends, strict=True)):
-        words[_ENDS + place * slots : _ENDS + place * slots + len(values)] = values
+        _put(data, _ENDS + place * slots, values)
     if shape.kernel.merges:
         tasks, at = plan.tasks, _ENDS + 3 * slots + 4
         vectors = len(tasks.gs1_idx_end_of_fd_head)
-        words[at - 4 : at] = len(tasks.bn2_idx_of_fd_head), 0, plan.fd_slice, vectors
-        for place, values in zip(_FD_PLACES, tasks, strict=True):
-            words[at + place * slots : at + place * slots + len(values)] = values
-    return _layout(slots, shape.kernel.merges).pack(*words)
+        _put(data, at - 4, (len(tasks.bn2_idx_of_fd_head), 0, plan.fd_slice, vectors))
+        for place, values in zip(_FD_PLACES, tasks, strict=True) if vectors else ():
+            _put(data, at + place * slots, values)
+    return bytes(data)
+
+
+def _put(data: bytearray, at: int, words: tuple[int, ...]) -> None:
+    struct.pack_into(f"<{len(words)}I", data, 4 * at, *words)
 
 
 def decode(shape: Shape, data: bytes) -> AttentionPlan:

@@ -14,7 +14,7 @@ from tilefwk.sim.constants import Constants
 from tilefwk.sim.memory import hbm_us, l2_hit_share, l2_us, least_memory_us
 from tilefwk.sim.program import CoreWork, Run
 from tilefwk.split import EndPoint, FlashDecodeResult, Stretch
-from tilefwk.split.geometry import LENGTHS, reach
+from tilefwk.split.geometry import reach
 from tilefwk.split.loops import merge_shares
 
 # A load is one long integer, so that a single exact addition sums all its figures. It has five
@@ -162,10 +162,10 @@ def gradient_pass_bytes(shape: Shape) -> tuple[int, int]:
 def bound_us(shape: Shape) -> float:
     """Return the roofline of the scores that the mask leaves, and the keys that a query sees."""
     op, chip, problem = shape.op, shape.chip, shape.problem
-    header, pairs, keys = problem.words[:LENGTHS].tolist(), 0, 0
+    pairs = keys = 0
     for (q, own), count in Counter(zip(problem.q_lens, problem.kv_lens, strict=True)).items():
         k = own + op.prefix
-        back, ahead = reach(header, q, k)
+        back, ahead = reach(problem.word_list, q, k)
         if q and back + ahead >= 0:
             seen = _ramp(ahead + 1 + q, k) - _ramp(ahead + 1, k)
             pairs += count * (seen - _ramp(q - back, k) + _ramp(-back, k))

@@ -1,12 +1,12 @@
 """The indexer's one template, for A2 and A3: how many cores, and which rows each takes."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from itertools import groupby, pairwise
 
 import numpy as np
 
 from tilefwk.base.arithmetic import Floats, Integers, Mask, Numbers
+from tilefwk.base.caching import cached_property
 from tilefwk.base.hardware import ARCH_A2
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.kinds.indexer import execution, rows, stages, tiling_data

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import get_args
 
 import numpy as np
 
 from tilefwk.base.arithmetic import Floats, Integers
+from tilefwk.base.caching import cached_property
 from tilefwk.base.errors import InputError
 from tilefwk.base.limits import MAX_DEALT_RUNS
 from tilefwk.cache.launch import LaunchRecord
