@@ -64,8 +64,12 @@ def first_rows(problem: Words, m: int) -> Words:
 
 def set_rows(rows: Words, first: int, count: int, words: Words, cost: int) -> None:
     """Give equal rows their words up to EXTRA, and add each one's cost to the running sum."""
+    lo, hi, clear_lo, clear_hi, plain, crossed, tail, extra = words  # a slice compiles slowly
     for at in range(first * ROW_WORDS, (first + count) * ROW_WORDS, ROW_WORDS):
-        rows[at : at + BEFORE] = words
+        rows[at + LO], rows[at + HI] = lo, hi
+        rows[at + CLEAR_LO], rows[at + CLEAR_HI] = clear_lo, clear_hi
+        rows[at + PLAIN], rows[at + CROSSED] = plain, crossed
+        rows[at + TAIL], rows[at + EXTRA] = tail, extra
         rows[at + ROW_WORDS + BEFORE] = rows[at + BEFORE] + cost
 
 
@@ -362,10 +366,11 @@ def merge_cost(plan: Words, width: int, ratio: int, f: int, merge: Words) -> int
     """What the merge costs its busiest vector."""
     if plan[TASKS] == 0:
         return 0
-    tasks, ends = plan[ARRAYS + PARTS * width :], plan[ARRAYS + VECTOR_ENDS * width :]
-    of_tasks = tasks, tasks[(SLICES - PARTS) * width :], tasks[(LAST_SLICE - PARTS) * width :]
-    shares = merge_shares(*of_tasks, ends[: plan[USED_VECTORS]], ends[width * ratio :], f)
-    busiest = max([parts * merge[MERGE_PART] + rows * merge[MERGE_ROW] for parts, rows in shares])
+    parts, slices = plan[ARRAYS + PARTS * width :], plan[ARRAYS + SLICES * width :]
+    last_heights, ends = plan[ARRAYS + LAST_SLICE * width :], plan[ARRAYS + VECTOR_ENDS * width :]
+    task_ends, slice_ends, busiest = ends[: plan[USED_VECTORS]], ends[width * ratio :], 0
+    for added, queries in merge_shares(parts, slices, last_heights, task_ends, slice_ends, f):
+        busiest = max(busiest, added * merge[MERGE_PART] + queries * merge[MERGE_ROW])
     return int(merge[MERGE_ONCE] + busiest)
 
 

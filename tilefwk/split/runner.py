@@ -8,6 +8,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from types import FunctionType
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ from tilefwk.split import loops
 PATIENCE_SECONDS = 1.5
 BACKGROUND_PATIENCE_SECONDS = 0.1  # shorter, since nobody waits for that compilation
 SECONDS_PER_ROW = 3e-6
+_OPTIONS = {"error_model": "numpy", "forceinline": True}  # a helper compiles anew for any others
 
 Result = TypeVar("Result")
 
@@ -118,13 +120,13 @@ class Loop:
                 overload(loops.zeros)(loops.zeros_compiled)
                 overload(bisect_left)(_bisect_compiled)
             for helper in set(self.helpers) - _registered:
-                register_jitable(error_model="numpy")(helper)
+                register_jitable(**_OPTIONS)(helper)
                 _registered.add(helper)
-            signature = tuple(map(numba.typeof, arguments))
+            compiler = partial(numba.njit, tuple(map(numba.typeof, arguments)), **_OPTIONS)
             try:
-                self.compiled = numba.njit(signature, cache=True)(self._named_after_sources())
+                self.compiled = compiler(cache=True)(self._named_after_sources())
             except Exception:  # noqa: BLE001  # no folder to write to, a full disk or a damaged cache
-                self.compiled = numba.njit(signature)(self.entry)
+                self.compiled = compiler()(self.entry)
         return self.compiled
 
     def _named_after_sources(self) -> Callable[..., Any]:
