@@ -38,6 +38,7 @@ def assert_keeps_contract(template, count=4, batch_tolerance=0.15):
     assert parse_op(op.identity()).identity() == op.identity()
     assert template.baseline in get_args(Baseline)
     assert template.apply in get_args(Apply)
+    assert [*template.labels.items()] == [(each.name, each.labels) for each in template.parameters]
     for tiling in legal_tilings(template, count):
         assert template.violations(tiling) == []
         assert pinned_tiling(template, template.describe(tiling)) == tiling

@@ -51,8 +51,8 @@ class Proposer:
             candidates = self._far_from(
                 best[0], self._far_candidates(points, costs, best[0], taken)
             )
-        if len(best) and not len(candidates):
-            candidates = self._near_candidates(best, taken)
+        if len(best) and not len(candidates) and len(near := self._near_candidates(best, taken)):
+            return np.asarray(near[0])  # these are in order already
         if not len(candidates):
             candidates = self._random_points(taken)
         return next(iter(self._by_gain(candidates)), None)

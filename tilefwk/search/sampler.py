@@ -1,8 +1,9 @@
-"""Our Optuna sampler. All that it knows of costs, it reads from its study."""
+"""Our Optuna sampler. It reads costs from its study, after any that it was given at the start."""
 
 import math
 import threading
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 from optuna import Study
@@ -16,6 +17,8 @@ from tilefwk.base.errors import InputError
 from tilefwk.search.encoding import Encoding, values_of
 from tilefwk.search.proposer import Proposer
 from tilefwk.space import Tiling
+
+Result: TypeAlias = tuple[Tiling, float]
 
 RANDOM_TRIALS = 10
 BREADTH = 1024  # an evaluation may take seconds on a device, so the sampler looks widely
@@ -41,10 +44,14 @@ class SurrogateSampler(BaseSampler):
         random_trials: int = RANDOM_TRIALS,
         breadth: int = BREADTH,
         encoding: Encoding | None = None,
+        earlier: Sequence[Result] = (),
     ) -> None:
-        """With an `encoding`, only its legal points are offered. Else the trials give the space."""
+        """With an `encoding`, only its legal points are offered. Else the trials give the space.
+
+        `earlier` results are of that encoding's points, and count as the study's first trials.
+        """
         self._seed, self._random_trials, self._breadth = seed, random_trials, breadth
-        self._encoding = encoding
+        self._encoding, self._earlier = encoding, earlier
         self._random: np.random.Generator | None = None
         self._model: _StudyModel | None = None
 
@@ -70,7 +77,7 @@ class SurrogateSampler(BaseSampler):
             if not model or not model.is_of(study, search_space):
                 encoding = self._encoding or Encoding.of_distributions(search_space)
                 model = self._model = _StudyModel(study, encoding, self._breadth, self._generator())
-            params = model.next_params(study, trial.number, self._random_trials)
+            params = model.next_params(study, trial.number, self._random_trials, self._earlier)
         if not params and self._encoding:
             raise ExhaustedError
         return params
@@ -104,10 +111,12 @@ class _StudyModel:
     def is_of(self, study: Study, distributions: dict[str, BaseDistribution]) -> bool:
         return (self._study_name, self._encoding.distributions) == (study.study_name, distributions)
 
-    def next_params(self, study: Study, number: int, random_trials: int) -> dict[str, Any]:
+    def next_params(
+        self, study: Study, number: int, random_trials: int, earlier: Sequence[Result]
+    ) -> dict[str, Any]:
         sign = -1 if study.direction == StudyDirection.MAXIMIZE else 1
         read = (self._read(each) for each in study.get_trials(deepcopy=False))
-        results = [(point, cost) for point, cost in read if point]
+        results = [*earlier, *((point, cost) for point, cost in read if point)]
         points = np.array([point for point, _ in results], np.int64)
         costs = np.array([cost for _, cost in results])
         costs[np.isfinite(costs)] *= sign

@@ -16,7 +16,7 @@ from tilefwk.search.grid import Grid
 from tilefwk.search.proposer import training_rows
 from tilefwk.search.random_points import random_legal
 from tilefwk.search.sampler import BREADTH, RANDOM_TRIALS, ExhaustedError, SurrogateSampler
-from tilefwk.space import Candidates, as_candidates
+from tilefwk.space import Candidates, as_candidates, as_tiling
 
 MOST_EARLIER_TRIALS = 2000
 # A sampler ends once it has offered so many repeated, or illegal, points since its last new one.
@@ -37,19 +37,25 @@ def run_study(
 ) -> None:
     """Time up to `trials` new points that the sampler offers; without one, ours.
 
-    The results so far enter the study first: up to `earlier_trials`, the best and a spread.
+    The sampler learns of the results so far: up to `earlier_trials`, the best and a spread.
     """
     if not evaluator.remaining:
         return
     rows = np.sort(training_rows(evaluator.costs, earlier_trials))
     points, costs = evaluator.points[rows], evaluator.costs[rows]
     encoding = Encoding.of_grid(evaluator.legality, Grid(evaluator.space, points))
-    random_trials = min(RANDOM_TRIALS, 2 + (len(costs) + trials) // 5)
-    ours = SurrogateSampler(
-        seed=seed, random_trials=random_trials, breadth=breadth, encoding=encoding
-    )
-    study = _Study(evaluator, encoding, sampler or ours, seed)
-    study.add_results(points, costs.tolist())
+    if sampler:
+        study = _Study(evaluator, encoding, sampler, seed)
+        study.add_results(points, costs.tolist())
+    else:  # ours takes the results as they are: Optuna would check and copy each as a trial
+        ours = SurrogateSampler(
+            seed=seed,
+            random_trials=min(RANDOM_TRIALS, 2 + (len(costs) + trials) // 5),
+            breadth=breadth,
+            encoding=encoding,
+            earlier=list(zip(map(as_tiling, points), costs.tolist(), strict=True)),
+        )
+        study = _Study(evaluator, encoding, ours, seed)
     last = evaluator.evaluations + trials
     while evaluator.remaining and evaluator.evaluations < last:
         if not study.time_new_point():

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import random
 import re
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import pytest
 import tilefwk
 from support.reference import shared
 from support.template_contract import make_template
-from tilefwk.kinds.matmul.v3.default import default_conversions
+from tilefwk.kinds.matmul.v3.default import default_conversions, vendor_tiling
 
 FIELDS = ("m", "n", "k", "dtype", "trans_a", "trans_b", "bias", "weight_format")
 SKINNY = {"m": 3072, "n": 40, "k": 16384}
@@ -49,6 +50,19 @@ def test_the_default_is_the_one_recorded_beside_the_vendors_own_records():
         template = make_template(fields | {"operator": "MatMulV3"}, row["socs"].split(";")[0])
         found = list(template.knowledge(template.default_tiling()).values())
         assert found[1:] == [int(word) for word in row["default"].split(":")[1:]], row
+
+
+def test_the_parameters_of_a_default_give_back_the_vendors_record():
+    draw, kernels = random.Random(0), set()
+    for _ in range(2000):
+        sizes = {axis: draw.choice([round(2 ** draw.uniform(0, 16)), 64, 4096]) for axis in "mnk"}
+        switches = {name: draw.random() < 0.4 for name in ("trans_a", "trans_b", "bias")}
+        fields = {"kind": "matmul", "dtype": draw.choice(["fp16", "fp32"]), "operator": "MatMulV3"}
+        template = make_template(fields | sizes | switches, draw.choice(["910B2", "910B4"]))
+        record = vendor_tiling(template.shape)
+        assert template.knowledge(template.default_tiling()) == record._asdict()
+        kernels.add(record.tilingEnable)
+    assert len(kernels) >= 7
 
 
 def test_the_scorer_of_tilings_meets_every_target():
