@@ -20,7 +20,7 @@ from tilefwk.base.files import replacing
 from tilefwk.base.home import database_url
 from tilefwk.storage import engines
 from tilefwk.storage.forking import delaying_forks
-from tilefwk.storage.tables import OLDER_VERSIONS, SCHEMA_VERSION, VERSION_TABLE
+from tilefwk.storage.tables import OLDER_VERSIONS, SCHEMA_VERSION, VERSION_TABLE, metadata, revision
 
 WAIT_SECONDS = 60.0  # for another writer
 SHORT_WAIT_SECONDS = 2.0  # for a write that can be done without
@@ -175,14 +175,17 @@ class Database:
 
     def _migrate(self, wait_seconds: float, may_upgrade: bool) -> Upgrade | None:
         """Create or upgrade the schema, unless another process has done so meanwhile."""
-        from tilefwk.storage.schema import upgrade
-
         with engines.sole_writer(self._writer, wait_seconds) as connection:
             version = _version_if_any(connection)
             if version and not (may_upgrade and version in OLDER_VERSIONS):
                 return None
             copy = self._keep_copy(self._file, version) if self._file and version else None
-            upgrade(connection)
+            if self._file and not version:
+                _create_file(connection)
+            else:
+                from tilefwk.storage.schema import upgrade
+
+                upgrade(connection)
             connection.commit()
         return Upgrade(self.name, int(version), int(SCHEMA_VERSION), copy) if version else None
 
@@ -244,9 +247,9 @@ class Database:
         from tilefwk.storage.schema import upgraded_copy
 
         with self._reader.connect() as connection:
-            revision = connection.execute(text("SELECT * FROM tilefwk_revision")).all()
-        if not (copy := self._copy) or copy[0] != revision:
-            copy = self._copy = revision, upgraded_copy(self._reader)
+            now = connection.execute(revision.select()).all()
+        if not (copy := self._copy) or copy[0] != now:
+            copy = self._copy = now, upgraded_copy(self._reader)
         return copy[1]
 
     def _stored_version(self) -> str | None:
@@ -283,6 +286,15 @@ class Database:
         is_down = not self._file and any(phrase in reason.lower() for phrase in _OUTAGES)
         error = ServerDownError if is_down else StoreError
         return error(f"cannot use the store {self.name} ({reason}); {fix}")
+
+
+def _create_file(connection: Connection) -> None:
+    """Make what the migrations would, without the tenth of a second that Alembic takes to load."""
+    metadata.create_all(connection, checkfirst=False)
+    connection.execute(revision.insert(), {"number": 1})
+    columns = "version_num VARCHAR(32) NOT NULL PRIMARY KEY"
+    connection.exec_driver_sql(f"CREATE TABLE {VERSION_TABLE} ({columns})")
+    connection.exec_driver_sql(f"INSERT INTO {VERSION_TABLE} VALUES (?)", (SCHEMA_VERSION,))
 
 
 def _version(connection: Connection) -> str | None:

@@ -1,4 +1,4 @@
-"""Migrating the schema. Only a store that is new or of an older format needs this, and Alembic."""
+"""Migrating the schema. Only an older store, or a new one on a server, needs this and Alembic."""
 
 import sqlite3
 import threading

@@ -135,8 +135,10 @@ def test_the_migration_builds_exactly_the_declared_tables(database_url):
     from alembic.migration import MigrationContext
     from sqlalchemy import inspect
 
-    store(made_up_entry())
+    from tilefwk.storage.schema import upgrade
+
     with raw_connection(database_url) as connection:
+        upgrade(connection)
         options = {"version_table": tables.VERSION_TABLE, "compare_type": True}
         context = MigrationContext.configure(connection, opts=options)
         assert compare_metadata(context, tables.metadata) == []
@@ -144,6 +146,27 @@ def test_the_migration_builds_exactly_the_declared_tables(database_url):
         for name, table in tables.metadata.tables.items():  # which Alembic does not compare
             built = inspect(connection).get_pk_constraint(name)["constrained_columns"]
             assert built == table.primary_key.columns.keys()
+
+
+def test_a_new_file_has_the_schema_that_the_migrations_build(tmp_path):
+    from tilefwk.storage.schema import upgrade
+
+    def described(connection):
+        rows = connection.exec_driver_sql("SELECT type, name, sql FROM sqlite_master").all()
+        return {
+            name: (
+                connection.exec_driver_sql(f"PRAGMA {kind}_xinfo({name})").all(),
+                [word in (sql or "") for word in ("UNIQUE", "AUTOINCREMENT")],
+                (sql or "").partition("WHERE")[2],
+            )
+            for kind, name, sql in rows
+        }
+
+    with raw_connection(f"sqlite:///{tmp_path}/migrated.db") as connection:
+        upgrade(connection)
+        migrated = described(connection)
+    with Database(f"sqlite:///{tmp_path}/new.db") as database, database.writing() as connection:
+        assert described(connection) == migrated
 
 
 @pytest.mark.parametrize("first", ["optuna", "tilefwk"])

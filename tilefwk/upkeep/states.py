@@ -4,6 +4,7 @@ A tune first tells the store what its times come from, so that its entries can b
 """
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from tilefwk.base.hardware.chip import known_chips
@@ -35,6 +36,7 @@ class EntryStates:
         With `only`, what was simulated under any other constants is stale.
         """
         self._kinds = set(kind_names())
+        self._state = cache(self._find_state)
         self._unrecorded = set() if only else read_time_sources(database)
         recorded = read_other_calibrations(database, digest(home_identity()))
         others = [Calibration(*each) for each in recorded]
@@ -60,8 +62,7 @@ class EntryStates:
         state = self._state(kind, fields["chip"]["name"], entry.key.time_source)
         if state == UNKNOWN:
             return state
-        known = {"kind", *kind_named(kind).record.model_fields}
-        return state if known.issuperset(fields["op"]) else UNKNOWN
+        return state if _field_names(kind).issuperset(fields["op"]) else UNKNOWN
 
     def can_simulate(self, entry: Entry) -> bool:
         """Whether today's model, with constants that are known, gave its times."""
@@ -71,7 +72,7 @@ class EntryStates:
     def calibration_of(self, entry: Entry) -> Calibration | None:
         return self._by_fingerprint.get(_parts(entry.key.time_source)[0])
 
-    def _state(self, kind: str, soc: str, time_source: str) -> str:
+    def _find_state(self, kind: str, soc: str, time_source: str) -> str:
         if kind not in self._kinds:
             return UNKNOWN
         if timing_of(time_source) != SIMULATED or time_source in self._unrecorded:
@@ -80,6 +81,11 @@ class EntryStates:
         chips = [known_chips()[soc]] if soc in known_chips() else known_chips().values()
         has_its_figures = any(chip_corrections(chip) == corrections for chip in chips)
         return CURRENT if has_its_figures and fingerprint in self._by_fingerprint else STALE
+
+
+@cache
+def _field_names(kind: str) -> frozenset[str]:
+    return frozenset({"kind", *kind_named(kind).record.model_fields})
 
 
 def _parts(time_source: str) -> tuple[str, str]:
