@@ -48,6 +48,7 @@ _OVERLAP = 3
 _WORTH_LEAVING = 0.03  # gaps below this are ties, which the larger block wins
 
 
+@lru_cache(maxsize=256)  # a model has few widths
 def block_sizes(ladder: tuple[int, ...], length: int, unit: int) -> tuple[int, ...]:
     """The ladder's aligned sizes, cut off at one block for the whole axis."""
     return tuple(sorted({round_up(min(size, length), unit) for size in ladder}))

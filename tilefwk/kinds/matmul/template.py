@@ -1,13 +1,14 @@
 """The matmul templates. Batches and quantisation change the problem; groups change the kernel."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import count
 from operator import lshift
 
 import numpy as np
 
 from tilefwk.base.arithmetic import Floats, Integers, Mask, Numbers, round_up
+from tilefwk.base.caching import cached_property
 from tilefwk.base.errors import InputError
 from tilefwk.base.hardware import ARCH_950
 from tilefwk.cache.launch import LaunchRecord

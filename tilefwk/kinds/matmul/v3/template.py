@@ -1,13 +1,14 @@
 """The template of the stock MatMulV3: the vendor's default, and what its bank can safely hold."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property, partial, reduce
+from functools import partial, reduce
 from itertools import chain, product
 from operator import attrgetter, ne, or_
 
 import numpy as np
 
 from tilefwk.base.arithmetic import Floats, Integers, Mask, Numbers, ceil_div, clamp, where
+from tilefwk.base.caching import cached_property
 from tilefwk.base.errors import InputError
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.kinds.bank_file import BankRecord
