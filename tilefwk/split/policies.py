@@ -9,7 +9,7 @@ from tilefwk.base import limits
 from tilefwk.base.arithmetic import Integers
 from tilefwk.base.errors import InputError, suggest
 from tilefwk.split import loops
-from tilefwk.split.geometry import Stretch, list_stretches
+from tilefwk.split.geometry import Stretch, Words, list_stretches
 from tilefwk.split.problem import (
     MAX_TOTAL_COST,
     SplitProblem,
@@ -74,7 +74,7 @@ def split(
     cores = whole_number("core_num", cores, 1, limits.MAX_SPLIT_CORES)
     ratio = whole_number("vec_cube_ratio", vec_cube_ratio, 1, MAX_VEC_CUBE_RATIO)
     words = split_words(problem, params, cores, ratio, policy, weights)
-    return unpack(tuple(words.tolist()), cores, ratio)
+    return unpack(words, cores, ratio)
 
 
 def split_words(
@@ -84,15 +84,14 @@ def split_words(
     ratio: int,
     policy: str,
     weights: BlockTimes | None,
-) -> Integers:
+) -> Words:
     """`split` without checks or `unpack`, for callers whose own loops weigh rows and read plans."""
     rows, merge, max_parts = weights or (_NO_WORDS, _NO_WORDS, cores)
     max_parts = loops.VENDOR if policy == "vendor" else max_parts
     row_count = checked_row_count(problem, params)
-    plan = make_plan(row_count, problem.words, rows, merge, *params, cores, ratio, max_parts)
-    words = np.asarray(plan)
+    words = make_plan(row_count, problem.words, rows, merge, *params, cores, ratio, max_parts)
     if logger.isEnabledFor(logging.DEBUG):
-        _log(problem, params, cores, policy, unpack(tuple(words.tolist()), cores, ratio))
+        _log(problem, params, cores, policy, unpack(words, cores, ratio))
     return words
 
 

@@ -48,8 +48,9 @@ def _with_lists(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: list(one) if isinstance(one, tuple) else one for name, one in fields.items()}
 
 
-def unpack(plan: tuple[int, ...], width: int, ratio: int) -> SplitResult:
+def unpack(words: geometry.Words, width: int, ratio: int) -> SplitResult:
     """Read the words of `loops.make_plan`, whose arrays follow in the order of their names."""
+    plan = tuple(words if isinstance(words, list) else words.tolist())
     cores, max_cost, tasks, vectors = plan[: loops.ARRAYS]
     at = range(loops.ARRAYS, loops.ARRAYS + (loops.VECTOR_ENDS + 1) * width, width)
     head, row, column, start, task_head, task_row, parts, slices, last_slice, task_ends = at
@@ -119,4 +120,4 @@ def flash_decode_records(
         loops.set_end(plan, width, core, *end)
     loops.record_cuts(problem.word_list, *params, plan, width)
     loops.share_reductions(vec_cube_ratio, plan, width)
-    return unpack(tuple(plan), width, vec_cube_ratio).fd_res
+    return unpack(plan, width, vec_cube_ratio).fd_res

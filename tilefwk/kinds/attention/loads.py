@@ -79,8 +79,8 @@ def loaded_keys(problem: Words, stretches: list[Words], s: int, prefix: int) -> 
         if hi > lo:
             keys[request] += count * ((hi - lo - 1) * s + width)
     for request in range(batch):
-        loaded += keys[request]
-        own += min(keys[request], problem[LENGTHS + batch + request] - prefix)
+        count, most = keys[request], problem[LENGTHS + batch + request] - prefix
+        loaded, own = loaded + count, own + (count if count < most else most)
     return loaded, own
 
 

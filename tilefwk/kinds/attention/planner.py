@@ -14,6 +14,7 @@ from tilefwk.sim.constants import Constants
 from tilefwk.sim.memory import contended_us
 from tilefwk.space import Tiling
 from tilefwk.split import POLICIES, BlockTimes, loops, split_words, unpack
+from tilefwk.split.geometry import Words
 
 _KEPT_ROWS = 2**18  # in all cached grids together
 _KEPT_PLANS = 1024
@@ -35,7 +36,7 @@ class Planner:
 
     def __init__(self, shape: Shape, constants: Constants) -> None:
         self.shape, self.constants = shape, constants
-        self._words: dict[Settings, Integers] = {}
+        self._words: dict[Settings, Words] = {}
         self._last: tuple[Tiling, AttentionPlan] | None = None
         self._grids: dict[tuple[int, int], _Weighed] = {}
         self._grid_rows = 0
@@ -48,8 +49,7 @@ class Planner:
         last = self._last
         if last is None or last[0] != tiling:
             settings = Settings(*tiling)
-            words = tuple(self._split(settings).tolist())
-            result = unpack(words, settings.cores, self.shape.vectors)
+            result = unpack(self._split(settings), settings.cores, self.shape.vectors)
             tasks = result.fd_res if self.shape.kernel.merges else NO_TASKS
             last = self._last = (
                 tiling,
@@ -67,7 +67,7 @@ class Planner:
             weighed = self._own_rows(m, s)
         else:
             weighed = self._rows(m, s, rates_for(shape.op, shape.chip, constants))
-        words, sizes = self._split(settings), (m, fd_slice, cores, shape.vectors)
+        words, sizes = np.asarray(self._split(settings)), (m, fd_slice, cores, shape.vectors)
         core_ticks, merge_ticks = loads.time_plan(
             shape.row_count(m), shape.problem.words, *weighed[:3], words, *sizes
         )
@@ -99,7 +99,7 @@ class Planner:
             weighed = self._grids[key] = self._rows(m, s, self.rates)
         return weighed
 
-    def _split(self, settings: Settings) -> Integers:
+    def _split(self, settings: Settings) -> Words:
         if (words := self._words.get(settings)) is None:
             if len(self._words) >= _KEPT_PLANS:
                 self._words = {}

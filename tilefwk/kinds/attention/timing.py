@@ -3,11 +3,11 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import lru_cache
 from itertools import groupby
 
 from tilefwk.base.hardware import Chip
-from tilefwk.kinds.attention.space import Shape
+from tilefwk.kinds.attention.space import WIDE_WIDTH, Shape
 from tilefwk.kinds.attention.stages import BARRIER_CYCLES, Rates, block_cycles, part_cycles
 from tilefwk.kinds.attention.tiling_data import gradient_elements
 from tilefwk.sim.constants import Constants
@@ -65,12 +65,11 @@ def _tail(stretch: Stretch) -> tuple[int, int, bool]:
     return height, width, not clear_lo < hi == clear_hi
 
 
-def block_work(
-    heads: int, s: int, grid: Sequence[Stretch], ends: Sequence[EndPoint], rates: Rates
-) -> list[CoreWork]:
-    """Two runs a core: the mean of its blocks that wait for the cube, and that of the others."""
+@lru_cache(maxsize=4)
+def _block_loads(rates: Rates) -> BlockFigure:
+    """Remember the loads of a model's blocks, which its steps share: a row has few last widths."""
 
-    @cache
+    @lru_cache(maxsize=WIDE_WIDTH)
     def load_of(height: int, width: int, is_crossed: bool, closes: bool) -> int:
         c1, v1, c2, v2 = block_cycles(rates, 1.0 * height, 1.0 * width, is_crossed, closes)
         load = 0
@@ -78,7 +77,14 @@ def block_work(
             load = (load + int(cycles * _CYCLE)) << _FIELD
         return load + 1 if c1 + c2 > v1 + v2 else (load + 1) << _HALF
 
-    cores, taken = [], 0
+    return load_of
+
+
+def block_work(
+    heads: int, s: int, grid: Sequence[Stretch], ends: Sequence[EndPoint], rates: Rates
+) -> list[CoreWork]:
+    """Two runs a core: the mean of its blocks that wait for the cube, and that of the others."""
+    load_of, cores, taken = _block_loads(rates), [], 0
     runs: dict[tuple[int, int], list[Run]] = {}
     for total, cut in sums_up_to(heads, s, grid, ends, load_of):
         load, closing, taken = total - taken, 0, total
@@ -162,14 +168,14 @@ def gradient_pass_bytes(shape: Shape) -> tuple[int, int]:
 def bound_us(shape: Shape) -> float:
     """Return the roofline of the scores that the mask leaves, and the keys that a query sees."""
     op, chip, problem = shape.op, shape.chip, shape.problem
-    pairs = keys = 0
+    words, prefix, pairs, keys = problem.word_list, op.prefix, 0, 0
     for (q, own), count in Counter(zip(problem.q_lens, problem.kv_lens, strict=True)).items():
-        k = own + op.prefix
-        back, ahead = reach(problem.word_list, q, k)
+        k = own + prefix
+        back, ahead = reach(words, q, k)
         if q and back + ahead >= 0:
-            seen = _ramp(ahead + 1 + q, k) - _ramp(ahead + 1, k)
-            pairs += count * (seen - _ramp(q - back, k) + _ramp(-back, k))
-            keys += count * max(min(q + ahead, k) - max(-back, op.prefix), 0)
+            pairs += count * (_ramp(ahead + 1, q, k) - _ramp(-back, q, k))
+            first, stop = -back if -back > prefix else prefix, q + ahead if q + ahead < k else k
+            keys += count * (stop - first) * (stop > first)
     macs_per_us = chip.cube_cores * chip.fp16_macs_per_cycle * chip.clock_mhz
     value_dim = 0 if op.is_latent else op.head_dim_v  # MLA's values may be its keys' latent part
     elements = keys * (op.head_dim + value_dim) + problem.merged_queries * op.head_dim
@@ -179,8 +185,9 @@ def bound_us(shape: Shape) -> float:
     )
 
 
-def _ramp(stop: int, top: int) -> int:
-    """The sum of all whole numbers below `stop`, each clipped to [0, top]."""
-    if stop > top:
-        return top * (top - 1) // 2 + top * (stop - top)
-    return stop * (stop - 1) // 2 if stop > 0 else 0
+def _ramp(first: int, count: int, top: int) -> int:
+    """Sum `count` whole numbers from `first` on, each clipped to [0, top]."""
+    if first >= top or first + count <= 0:
+        return count * top * (first >= top)
+    low, high = max(first, 0), min(first + count, top)
+    return (low + high - 1) * (high - low) // 2 + top * (first + count - high)
