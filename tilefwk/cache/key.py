@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from hashlib import blake2b
 from typing import Any
 
@@ -14,24 +14,24 @@ SIMULATED = "simulated"
 UNTIMED = "untimed"  # a plan that has neither a cost model nor a measurement; never in a key
 
 canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False).encode
+_hasher = partial(blake2b, digest_size=8)
 
 
 def digest(text: str) -> str:
     """64 bits, like the vendor's hash, as 16 hex digits: half the values overflow a SQL integer."""
-    return _begun(text).hexdigest()
+    return _hasher(text.encode("utf-8", "surrogatepass")).hexdigest()
 
 
 def digests(head: str, middles: Iterable[bytes], tail: str) -> Iterator[str]:
     """Yield the digest of each text that these make up. Their common head is hashed once."""
-    begun, ending = _begun(head), tail.encode(errors="surrogatepass")
+    begun, ending = (
+        _hasher(head.encode(errors="surrogatepass")),
+        tail.encode(errors="surrogatepass"),
+    )
     for middle in middles:
         whole = begun.copy()
         whole.update(middle + ending)
         yield whole.hexdigest()
-
-
-def _begun(text: str) -> blake2b:
-    return blake2b(text.encode(errors="surrogatepass"), digest_size=8)
 
 
 def timing_of(time_source: str) -> str:
@@ -39,7 +39,7 @@ def timing_of(time_source: str) -> str:
     return time_source.partition(":")[0]
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)  # never changed; a frozen one takes four times as long to build
 class FunctionKey:
     """The canonical text is stored too, so a collision is a miss and a miss can be explained."""
 

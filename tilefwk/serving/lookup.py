@@ -142,7 +142,7 @@ class TilingCache:
             self._database.close()
 
     def _find(self, op: Op, soc: str | Chip, same: Served | None) -> Served:
-        if not isinstance(op, Op) or not isinstance(soc, str | Chip):
+        if not isinstance(op, Op) or not isinstance(soc, (str, Chip)):
             fix = "give an op from tilefwk.make_op or a workload's `ops`, and a name such as 910B2"
             raise InputError("lookup takes an op and a chip", fix)
         if self._background is None:

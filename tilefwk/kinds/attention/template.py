@@ -106,24 +106,28 @@ class AttentionTemplate(Modelled[AttentionOp], Executable[AttentionOp], TilingSp
         return self._tiling(chosen)
 
     def adapt(self, given: Mapping[str, int]) -> Tiling:
+        return self._tiling(self._adapted(given))
+
+    def _adapted(self, given: Mapping[str, int]) -> Settings:
         """Tiles carry over. Cores, a policy or a slice that won on other lengths did so by luck."""
         shape, height, width = self.shape, given.get("m_base_size"), given.get("s2_base_size")
         if height is None or width is None:
             height, width = self.complete(given)[:2]
         # Tiles beyond the op's sizes all give one plan, which a lookup then times only once.
-        height = min(height, round_up(shape.s1 * self.op.group or 1, 16))
-        width = min(width, round_up(shape.s2 + self.op.prefix, self.op.page_size or 128))
-        return (height, width, shape.cores, TIMED, self._default.fd_slice)[: len(self.names)]
+        op = self.op
+        height = min(height, round_up(shape.s1 * op.group or 1, 16))
+        width = min(width, round_up(shape.s2 + op.prefix, op.page_size or 128))
+        return Settings(height, width, shape.cores, TIMED, self._default.fd_slice)
 
     def sure_offer(self, given: Mapping[str, int]) -> Tiling | None:
         """Carry over a gain that came from dealing blocks by their times to well-filled cores."""
-        shape = self.shape
-        if (given.get("policy"), given.get("cores")) != (TIMED, shape.cores):
+        shape, op = self.shape, self.op
+        if given.get("policy") != TIMED or given.get("cores") != shape.cores:
             return None
-        settings = Settings(*(tiling := self.adapt(given)))
-        is_filled = self.op.batch * self.op.kv_heads >= _HEADS_A_CORE * shape.cores
+        settings = self._adapted(given)
+        is_filled = op.batch * op.kv_heads >= _HEADS_A_CORE * shape.cores
         has_room = settings.cores * settings.fd_slice <= shape.merge_rows  # for any merge
-        return tiling if is_filled and has_room and shape.allows(settings) else None
+        return self._tiling(settings) if is_filled and has_room and shape.allows(settings) else None
 
     # The space
 

@@ -1,6 +1,7 @@
 """The plan of a miss. A caller that runs the stock kernel never needs its bytes."""
 
 from contextvars import copy_context
+from copy import copy
 from typing import Any
 
 from tilefwk.cache.key import FunctionKey
@@ -37,6 +38,7 @@ class DeferredPlan(KernelPlan):
     def launch(self) -> LaunchRecord:
         own = vars(self)
         if "_launch" not in own:
-            own["_launch"] = own["_context"].copy().run(self.template.launch, self.values)
+            scratch = copy(self.template)  # so that a held plan keeps nothing of the working
+            own["_launch"] = own["_context"].copy().run(scratch.launch, self.values)
         record: LaunchRecord = own["_launch"]
         return record
