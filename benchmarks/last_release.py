@@ -38,12 +38,17 @@ def run_all() -> Iterator[Row]:
         homes = {TILEFWK: folder / "today", install(folder): folder / "released"}
         tunes = []
         for command, home in homes.items():
-            run(command, "demo", "--direct", TILEFWK_HOME=f"{home}-demo")  # compiles what it needs
+            # Untimed, since it also has numba compile its loops, once for the installation.
             tunes.append(run(command, "tune", tuned, "--direct", "--json", TILEFWK_HOME=str(home)))
-        times = (each.cpu_seconds for each in tunes)
+        times = in_turn(*(partial(_tune_seconds, each, tuned) for each in homes), rounds=ROUNDS)
         yield ratio(f"`tune --direct` of {OPS:,} ops / {COMMIT}'s", *times, at_most=0.5)
         yield _winners_row(kernels[:OPS], *tunes)
         yield from command_rows(homes, tuned, untuned)
+
+
+def _tune_seconds(command: Path, workload: Path) -> float:
+    with TemporaryDirectory() as home:
+        return run(command, "tune", workload, "--direct", "--json", TILEFWK_HOME=home).cpu_seconds
 
 
 def command_rows(homes: dict[Path, Path], tuned: Path, untuned: Path) -> Iterator[Row]:

@@ -9,7 +9,7 @@ import struct
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from functools import lru_cache
+from functools import cache, lru_cache
 from heapq import heappop, heappush
 from itertools import accumulate
 
@@ -114,6 +114,17 @@ def encode_function(tasks: Sequence[Task], programs: Sequence[bytes]) -> CacheVa
         bins=_bins(programs),
         ready=_sized(b"".join(_words(entry) for entry in ready)),
     )
+
+
+def encode_kernel(core_type: CoreType, program: bytes) -> CacheValue:
+    """Return the blobs of a function of one task."""
+    graph = _one_task(core_type)
+    return CacheValue(graph.header, graph.topo, _bins([program]), graph.ready)
+
+
+@cache
+def _one_task(core_type: CoreType) -> CacheValue:
+    return encode_function([Task(core_type, program=0)], [b""])
 
 
 def decode_function(value: CacheValue) -> Function:

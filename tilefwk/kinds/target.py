@@ -1,18 +1,20 @@
 """What an op is tiled for: the chip, the AutoFuse settings, and what timings come from."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from tilefwk.autofuse import AutoFuseConfig
 from tilefwk.base.hardware import Chip
 from tilefwk.sim.constants import Calibration
 
+_DEFAULTS = AutoFuseConfig()
+
 
 @dataclass(frozen=True)
 class Target:
     chip: Chip
-    config: AutoFuseConfig = field(default_factory=AutoFuseConfig)
+    config: AutoFuseConfig = _DEFAULTS
     calibration: Calibration | None = None
     toolchain: str = ""  # the user's tag for the software that measurements were made with
 
@@ -26,5 +28,5 @@ class Target:
         return cls(Chip(**fields["chip"]), config, calibration, fields["toolchain"])
 
     def changed_settings(self) -> dict[str, Any]:
-        defaults = vars(AutoFuseConfig())
+        defaults = vars(_DEFAULTS)
         return {name: value for name, value in vars(self.config).items() if value != defaults[name]}

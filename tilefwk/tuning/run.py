@@ -26,7 +26,7 @@ from tilefwk.upkeep.states import record_time_sources
 from tilefwk.upkeep.wrong_entries import retire_wrong_winners
 
 # A Prefect task costs about as much as a small search, and Ctrl-C loses the batches under way.
-_LARGEST_BATCH = 12
+_LARGEST_BATCH = 24
 _LEAST_BATCHES = 16
 
 Progress: TypeAlias = Callable[[int, int], None]

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from tilefwk.base.errors import DamagedEntryError
 from tilefwk.cache.args_binding import bind_launch
-from tilefwk.cache.blobs import CacheValue, CoreType, Function, Task, encode_function
+from tilefwk.cache.blobs import CacheValue, CoreType, Function, encode_kernel
 from tilefwk.cache.entry import Entry, simulation_digest
 from tilefwk.cache.key import MEASURED, SIMULATED, UNTIMED, FunctionKey
 from tilefwk.cache.launch import LaunchRecord
@@ -229,8 +229,7 @@ class KernelPlan:
         """A function of one task, whose program is the launch record."""
         phases = self.simulation.phases if self.has_simulation else ()
         on_vector = all(phase.core_type == "AIV" for phase in phases)
-        task = Task(CoreType.AIV if on_vector else CoreType.AIC, program=0)
-        return encode_function([task], [self.launch.to_bytes()])
+        return encode_kernel(CoreType.AIV if on_vector else CoreType.AIC, self.launch.to_bytes())
 
 
 def _simulated_range(template: Modelled[Any], tiling: Tiling, gain: float) -> GainRange:
