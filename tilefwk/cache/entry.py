@@ -81,6 +81,10 @@ class Entry:
             raise DamagedEntryError("the range of the gain is not two positive numbers")
 
     @property
+    def kind(self) -> str:
+        return str(self.key.fields()["op"]["kind"])
+
+    @property
     def recommends(self) -> bool:
         """Whether it speaks for its tiling. A simulated default only says that none was faster."""
         return bool(self.tiling) and not (self.is_default and self.key.timing == SIMULATED)

@@ -183,7 +183,8 @@ def verify(as_json: options.Json = False) -> None:
     if as_json:
         print_json(asdict(found))
     else:
-        show(printable(f"{each.hash} {each.name}: {each.what}") for each in found.problems)
+        for each in found.problems:
+            print(printable(f"{each.hash} {each.name}: {each.what}"))
         print(
             f"Entries: {found.checked} checked, {len(found.problems)} damaged, {found.stale} stale."
         )

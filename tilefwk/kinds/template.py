@@ -7,9 +7,9 @@ whose default that is, and its route. `protocols.py` has all that it may offer b
 import struct
 from abc import abstractmethod
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Generic, Literal, TypeAlias, TypeVar
 
+from tilefwk.base.caching import cached_property
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.target import Target

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
+from tilefwk.base.caching import cached_property
 from tilefwk.base.errors import InputError, suggest
 from tilefwk.base.grouping import in_groups
 from tilefwk.cache.key import MEASURED

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from tilefwk.base.arithmetic import Integers
+from tilefwk.base.caching import cached_property
 from tilefwk.space import Candidates, Space
 
 EXTRA_MOVES = 0.7  # parameters that a mutation moves on average, beside its first

@@ -9,6 +9,7 @@ from tilefwk.base.grouping import in_groups
 from tilefwk.kinds.record import Op
 from tilefwk.kinds.target import Target
 from tilefwk.serving.plans.composite import Plan, unserved
+from tilefwk.serving.plans.keys import function_key
 from tilefwk.serving.plans.results import FACTS, KernelResult, Report, result_of
 from tilefwk.workload import Skipped, Workload
 
@@ -20,8 +21,8 @@ _PINNED = f"{_NO_MODEL}, and a pinned one is not measured; remove its `tiling` t
 
 
 def estimate_workload(workload: Workload, target: Target) -> Report:
-    results = each_op(workload, lambda at, op: result_of(op, unserved(op, target), index=str(at)))
-    return report_from(workload, results)
+    keys = each_op(workload, lambda _, op: function_key(op, target))
+    return report_of(workload, each_op(workload, lambda at, op: unserved(op, target, keys[at])))
 
 
 def report_of(

@@ -3,9 +3,10 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import TypeAlias
+
+from tilefwk.base.caching import cached_property
 
 Constants: TypeAlias = Mapping[str, float]
 

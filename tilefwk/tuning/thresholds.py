@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tilefwk.autofuse import AutoFuseConfig, dfx_flag_string
+from tilefwk.base.caching import cached_property
 from tilefwk.cache.key import canonical_json, digest
 from tilefwk.kinds.protocols import AutofuseTiled
 from tilefwk.kinds.record import Op

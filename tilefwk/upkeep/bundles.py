@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from tilefwk.base.errors import DamagedEntryError, InputError
-from tilefwk.base.grouping import in_groups, pages
+from tilefwk.base.grouping import Steps, in_step, pages
 from tilefwk.cache.blobs import decode_function
 from tilefwk.cache.bundle import read_bundle, read_notes, write_bundle
 from tilefwk.cache.entry import Entry
@@ -29,7 +30,7 @@ from tilefwk.storage.measurements import (
 from tilefwk.storage.time_sources import read_time_sources, save_time_sources
 from tilefwk.upkeep.composites import rebuild_parents
 from tilefwk.upkeep.states import CURRENT, UNKNOWN, EntryStates
-from tilefwk.upkeep.verification import check_entry
+from tilefwk.upkeep.verification import checks_of
 from tilefwk.upkeep.wrong_entries import retire_wrong_entries, runner_up, why_wrong
 
 log = logging.getLogger(__name__)
@@ -104,16 +105,21 @@ def import_bundle(database: Database, path: Path) -> Counter[str]:
 
 
 def _check_bundle(path: Path, states: EntryStates) -> None:
-    def check(_: int, numbered: tuple[int, Entry]) -> None:
-        number, entry = numbered
+    def fault_of(entry: Entry) -> Steps[str]:
         try:
-            check_entry(entry, states)
+            yield from checks_of(entry, states)
         except DamagedEntryError as damage:
-            fix = "run `tilefwk cache verify` where it was made; nothing was imported"
-            raise InputError(str(damage), fix, f"entry {number}", str(path)) from None
+            return str(damage)
+        return ""
 
-    for page in pages(enumerate(read_bundle(path), 1)):
-        in_groups(check, page, lambda each: each[1].key.time_source)  # each kind has its own
+    checked = (  # each kind has a time source of its own
+        in_step(fault_of, page, lambda entry: entry.key.time_source)
+        for page in pages(read_bundle(path))
+    )
+    for number, fault in enumerate(chain.from_iterable(checked), 1):
+        if fault:
+            fix = "run `tilefwk cache verify` where it was made; nothing was imported"
+            raise InputError(fault, fix, f"entry {number}", str(path))
 
 
 def _sound_entries(database: Database, selection: Selection) -> Iterator[Entry]:

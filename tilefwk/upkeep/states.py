@@ -43,13 +43,7 @@ class EntryStates:
         self.calibrations: Sequence[Calibration | None] = (
             [only] if only else [*others, *saved_calibrations(), None]
         )
-        chips = {chip.npu_arch: chip for chip in known_chips().values()}.values()
-        self._by_fingerprint = {  # where two give one fingerprint, the later is kept
-            model_fingerprint(kind, Target(chip, calibration=each)): each
-            for each in self.calibrations
-            for chip in chips
-            for kind in self._kinds
-        }
+        self._by_fingerprint = cache(self._fingerprints_of)  # a kind loads only if it is met
 
     def of_row(self, row: Mapping[str, Any]) -> str:
         """Tell the state from an entry's columns, or from those of a group of entries."""
@@ -67,10 +61,18 @@ class EntryStates:
     def can_simulate(self, entry: Entry) -> bool:
         """Whether today's model, with constants that are known, gave its times."""
         fingerprint, _ = _parts(entry.key.time_source)
-        return fingerprint in self._by_fingerprint and self.of_entry(entry) == CURRENT
+        return fingerprint in self._by_fingerprint(entry.kind) and self.of_entry(entry) == CURRENT
 
     def calibration_of(self, entry: Entry) -> Calibration | None:
-        return self._by_fingerprint.get(_parts(entry.key.time_source)[0])
+        return self._by_fingerprint(entry.kind).get(_parts(entry.key.time_source)[0])
+
+    def _fingerprints_of(self, kind: str) -> dict[str, Calibration | None]:
+        chips = {chip.npu_arch: chip for chip in known_chips().values()}.values()
+        return {  # where two give one fingerprint, the later is kept
+            model_fingerprint(kind, Target(chip, calibration=each)): each
+            for each in (self.calibrations if kind in self._kinds else ())
+            for chip in chips
+        }
 
     def _find_state(self, kind: str, soc: str, time_source: str) -> str:
         if kind not in self._kinds:
@@ -80,7 +82,7 @@ class EntryStates:
         fingerprint, corrections = _parts(time_source)
         chips = [known_chips()[soc]] if soc in known_chips() else known_chips().values()
         has_its_figures = any(chip_corrections(chip) == corrections for chip in chips)
-        return CURRENT if has_its_figures and fingerprint in self._by_fingerprint else STALE
+        return CURRENT if has_its_figures and fingerprint in self._by_fingerprint(kind) else STALE
 
 
 @cache

@@ -7,14 +7,13 @@ from operator import itemgetter
 from typing import Any
 
 from tilefwk.base.errors import DamagedEntryError, InputError
-from tilefwk.base.grouping import in_groups, pages
+from tilefwk.base.grouping import Steps, in_step, pages
 from tilefwk.cache.blobs import decode_function
 from tilefwk.cache.entry import Entry
-from tilefwk.cache.key import SIMULATED
+from tilefwk.cache.key import SIMULATED, FunctionKey
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.kinds.pinning import pinned_tiling, tiling_of
 from tilefwk.kinds.registry import kind_named
-from tilefwk.kinds.target import Target
 from tilefwk.serving.device_findings import DeviceFindings
 from tilefwk.serving.entry_reader import EntryReader
 from tilefwk.serving.planner import serve
@@ -49,20 +48,23 @@ def verify_store(database: Database) -> Verification:
     problems: list[EntryFault] = []
     counts: Counter[str] = Counter()
 
-    def fault_of(_: int, row: dict[str, Any]) -> EntryFault | None:
+    def fault_of(row: dict[str, Any]) -> Steps[EntryFault | None]:
         try:
             entry = _whole_entry(row)
-            check_entry(entry, states)
-            _check_children(entry, states, database)
+            state = states.of_entry(entry)
+            is_graph = states.can_simulate(entry) and kind_named(entry.kind).compose
+            yield from checks_of(entry, states)
+            if is_graph:
+                _check_children(entry, states, database)
             if reason := why_wrong(entry, wrong):
                 raise DamagedEntryError(f"its tiling is never served, as it gave a {reason}")
         except DamagedEntryError as damage:
             return EntryFault(row["hash"], str(row["name"]), str(damage))
-        counts[states.of_entry(entry)] += 1
+        counts[state] += 1
         return None
 
     for rows in pages(walk_entries(database, Selection())):
-        problems += filter(None, in_groups(fault_of, rows, itemgetter("kind")))
+        problems += filter(None, in_step(fault_of, rows, itemgetter("kind")))
     checked = counts.total() + len(problems)
     if fault := database.file_damage():
         fix = "run `tilefwk cache export`, move the file away, then run `tilefwk cache import`"
@@ -70,8 +72,8 @@ def verify_store(database: Database) -> Verification:
     return Verification(checked, counts[STALE], tuple(problems), counts[UNKNOWN])
 
 
-def check_entry(entry: Entry, states: EntryStates) -> None:
-    """All that can be checked of one entry alone. Raises DamagedEntryError."""
+def checks_of(entry: Entry, states: EntryStates) -> Steps[None]:
+    """Check all that can be checked of one entry alone. Raises DamagedEntryError."""
     function, state = decode_function(entry.value), states.of_entry(entry)
     if state == UNKNOWN:
         return
@@ -80,17 +82,23 @@ def check_entry(entry: Entry, states: EntryStates) -> None:
     if kind_named(op.kind).compose or is_outdated:  # an older template may have made its bytes
         return
     try:
+        key = function_key(op, target)
+        yield
         plan = stored_plan(op, target, entry, function)
     except InputError as error:
         raise DamagedEntryError(f"its op can no longer be tiled ({error})") from error
-    if entry.key.timing == SIMULATED:
-        simulated = replace(plan, entry=None)  # which takes no figure from the entry
-        default = simulated if plan.launch == simulated.default.launch else simulated.default
-        _check_time(entry, simulated.time_us, default.time_us)
-        _check_description(entry, simulated, target)
+    if entry.key.timing != SIMULATED:
+        return
+    yield
+    plan = replace(plan, entry=None)  # which takes no figure from the entry
+    default = plan if plan.launch == plan.default.launch else plan.default
+    yield
+    _check_time(entry, plan.time_us, default.time_us)
+    yield
+    _check_description(entry, plan, key)
 
 
-def _check_description(entry: Entry, plan: KernelPlan, target: Target) -> None:
+def _check_description(entry: Entry, plan: KernelPlan, key: FunctionKey) -> None:
     """Reports, exports and neighbours go by the manifest, so it must tell the truth."""
     if _described_launch(entry, plan) != plan.launch:
         raise DamagedEntryError("its tiling is not the one in its launch record")
@@ -98,7 +106,6 @@ def _check_description(entry: Entry, plan: KernelPlan, target: Target) -> None:
         entry.outline == list(plan.outline) and _agree(entry.references_us, plan.references_us)
     ):
         raise DamagedEntryError("its bottleneck, cores or yardsticks are not the simulated ones")
-    key = function_key(plan.op, target)
     if (key, key.family_hash) != (entry.key, entry.key.family_hash):
         raise DamagedEntryError("its key is not that of its op")
 
@@ -130,8 +137,6 @@ def _whole_entry(row: dict[str, Any]) -> Entry:
 
 
 def _check_children(entry: Entry, states: EntryStates, database: Database) -> None:
-    if not (states.can_simulate(entry) and kind_named(entry.key.fields()["op"]["kind"]).compose):
-        return
     op, target = problem_of(entry, states.calibration_of(entry))
     if function_key(op, target) == entry.key:
         plan = serve(op, target, EntryReader(database, measured=False))

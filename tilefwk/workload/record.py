@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from tilefwk.base.caching import cached_property
 from tilefwk.base.hardware import Chip
 from tilefwk.base.hardware.chip import known_chips
 from tilefwk.base.hardware.memory import Memory

@@ -5,13 +5,13 @@ import math
 import random
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from itertools import chain, islice
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
+from tilefwk.base.caching import cached_property
 from tilefwk.base.errors import InputError
 from tilefwk.base.hardware import Chip
 from tilefwk.kinds.custom.record import CHIP_FIGURES, CustomOp, Rule

@@ -1,9 +1,9 @@
 """The template of a custom op: legality and a default, but no cost model."""
 
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from itertools import islice
 
+from tilefwk.base.caching import cached_property
 from tilefwk.base.errors import InputError
 from tilefwk.kinds.custom.record import CustomOp
 from tilefwk.kinds.custom.space import CustomSpace

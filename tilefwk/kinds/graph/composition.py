@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
+from tilefwk.base.caching import cached_property
 from tilefwk.cache.blobs import CacheValue
 from tilefwk.cache.launch import LaunchRecord
 from tilefwk.kinds.graph.execution import execute_graph

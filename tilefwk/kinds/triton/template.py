@@ -1,11 +1,11 @@
 """A list of configs as a space: a parameter for each name, and only the listed points are legal."""
 
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from tilefwk.base.caching import cached_property
 from tilefwk.kinds.protocols import ListedSpace
 from tilefwk.kinds.template import Apply, Baseline
 from tilefwk.kinds.triton.record import INTERPRETER, TritonOp

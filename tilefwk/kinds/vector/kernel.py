@@ -5,9 +5,9 @@ All its shapes have the rank of the space, with 1 on the axes that they do not s
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Literal, NamedTuple
 
+from tilefwk.base.caching import cached_property
 from tilefwk.base.dtypes import dtype_bits
 from tilefwk.kinds.record import Tensor
 from tilefwk.kinds.vector.primitives import PRIMITIVES

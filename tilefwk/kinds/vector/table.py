@@ -9,8 +9,9 @@ tiling, so the formulas fix them.
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias
+
+from tilefwk.base.caching import cached_property
 
 Form: TypeAlias = Literal[
     "map",

@@ -1,12 +1,13 @@
 """The one tiling template of vector kernels."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property, lru_cache, reduce
+from functools import lru_cache, reduce
 
 import numpy as np
 
 from tilefwk.autofuse import AutoFuseConfig
 from tilefwk.base.arithmetic import Floats, Integers, Mask, Numbers, ceil_div, clamp, where
+from tilefwk.base.caching import cached_property
 from tilefwk.base.errors import InputError
 from tilefwk.base.hardware import Chip
 from tilefwk.base.limits import MAX_BLOCKS

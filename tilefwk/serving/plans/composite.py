@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import TypeAlias, get_args
 
+from tilefwk.base.caching import cached_property
 from tilefwk.base.errors import DamagedEntryError
 from tilefwk.cache.blobs import CacheValue
 from tilefwk.cache.entry import Entry
@@ -187,8 +187,9 @@ def composite_plan(
     )
 
 
-def unserved(op: Op, target: Target) -> Plan:
+def unserved(op: Op, target: Target, key: FunctionKey | None = None) -> Plan:
     """Default or pinned tilings."""
+    key = key or function_key(op, target)
     if composition := composition_of(op, target):
-        return composite_plan(op, target, function_key(op, target), composition, untuned_plan)
-    return untuned_plan(op, target)
+        return composite_plan(op, target, key, composition, untuned_plan)
+    return untuned_plan(op, target, key)

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Literal, TypeAlias
 
+from tilefwk.base.caching import cached_property
 from tilefwk.base.errors import DamagedEntryError
 from tilefwk.cache.args_binding import bind_launch
 from tilefwk.cache.blobs import CacheValue, CoreType, Function, encode_kernel

@@ -6,9 +6,9 @@ Every view shows these records, and none works out a gain or a route for itself.
 
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
+from tilefwk.base.caching import cached_property
 from tilefwk.base.hardware.memory import Memory
 from tilefwk.cache.key import MEASURED, SIMULATED, UNTIMED
 from tilefwk.kinds.record import Op, Skipped

@@ -5,12 +5,12 @@ on arrays. Lengths and loads are whole numbers held in floats, so both forms fin
 A seating gives each position an index into the ascending lengths.
 """
 
-from functools import cached_property
 from heapq import heapify, heappop, heapreplace
 
 import numpy as np
 
 from tilefwk.base.arithmetic import Floats, Integers, ceil_div
+from tilefwk.base.caching import cached_property
 from tilefwk.split import Loop
 from tilefwk.split.geometry import Words
 from tilefwk.split.loops import zeros

@@ -1,11 +1,11 @@
 """The time of the stock kernel for TND, whose cores take whole rows and end at different times."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from tilefwk.base.arithmetic import Floats, Integers, Numbers, ceil_div
+from tilefwk.base.caching import cached_property
 from tilefwk.kinds.attention import timing
 from tilefwk.kinds.attention.order.dealing import COLUMN_KEYS, Dealer, Path, RowRuns
 from tilefwk.kinds.attention.space import Shape

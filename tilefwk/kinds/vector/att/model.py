@@ -1,10 +1,10 @@
 """One tiling case as the three algorithms see it: its variables, constraints and cost."""
 
 from bisect import bisect_left, bisect_right
-from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from tilefwk.base.arithmetic import Numbers, ceil_div
+from tilefwk.base.caching import cached_property
 from tilefwk.base.dtypes import dtype_bits
 from tilefwk.base.hardware import Chip
 from tilefwk.base.hardware.chip import ARCH_A2
