@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import get_args
 
 import numpy as np
@@ -108,7 +109,11 @@ class StockTemplate(RequestOrder[AttentionOp], Executable[AttentionOp]):
     @cached_property
     def parameters(self) -> tuple[Parameter, ...]:
         requests = self.default_tiling()
-        return tuple(Parameter(f"position_{at}", requests) for at in requests)
+        return tuple(Parameter(name, requests) for name in self.labels)
+
+    @property
+    def labels(self) -> Mapping[str, tuple[()]]:
+        return _positions(self.op.batch)
 
     def describe(self, tiling: Tiling) -> TilingFields:
         return {ORDER: GIVEN if tiling == self.default_tiling() else _listed(tiling)}
@@ -125,7 +130,7 @@ class StockTemplate(RequestOrder[AttentionOp], Executable[AttentionOp]):
         if sorted(words) != sorted(requests):
             fix = f"list each of 0 to {batch - 1} once, or write `{GIVEN}`"
             raise InputError(f"{text[:40]!r} is no order of {batch} requests", fix, "tiling.order")
-        return {f"position_{at}": int(word) for at, word in enumerate(words)}
+        return dict(zip(self.labels, map(int, words), strict=True))
 
     def checks(self, candidates: Candidates) -> Iterator[Check]:
         misplaced = (np.sort(candidates) != np.arange(self.op.batch)).sum(axis=1)
@@ -187,15 +192,21 @@ class StockTemplate(RequestOrder[AttentionOp], Executable[AttentionOp]):
 
     def batch_time_us(self, candidates: Candidates, constants: Constants) -> Floats:
         batches = map(self.dealt, candidates.tolist())
-        return np.array(
-            [b.closed_form_us(b.rows.T @ b.totals(constants), constants) for b in batches]
-        )
+        return np.array([each.closed_form_us([constants])[0] for each in batches])
+
+    def times_under_us(self, tiling: Tiling, constant_sets: Sequence[Constants]) -> list[float]:
+        return list(self.dealt(tiling).closed_form_us(constant_sets).tolist())
 
     def program(self, launch: LaunchRecord, constants: Constants) -> Program:
         return self.dealt(_decoded(launch)).program(constants)
 
     def bound_us(self) -> float:
         return timing.bound_us(self._splitter.shape)
+
+
+@lru_cache(maxsize=256)
+def _positions(requests: int) -> Mapping[str, tuple[()]]:
+    return {f"position_{at}": () for at in range(requests)}
 
 
 def _listed(tiling: Tiling) -> str:

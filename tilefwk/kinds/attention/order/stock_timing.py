@@ -1,10 +1,12 @@
 """The time of the stock kernel for TND, whose cores take whole rows and end at different times."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from tilefwk.base.arithmetic import Floats, Integers, Numbers, ceil_div
+from tilefwk.base.arithmetic import Floats, Integers, ceil_div
 from tilefwk.base.caching import cached_property
 from tilefwk.kinds.attention import timing
 from tilefwk.kinds.attention.order.dealing import COLUMN_KEYS, Dealer, Path, RowRuns
@@ -13,6 +15,7 @@ from tilefwk.kinds.attention.stages import (
     BARRIER_CYCLES,
     FORWARD_STAGES,
     MERGE_STAGES,
+    Rates,
     block_cycles,
     part_cycles,
     rates_for,
@@ -35,6 +38,7 @@ _TOTALS = np.array(
     ],
     float,
 ).T
+_CLOSES = np.array([[[0]], [[1]]])  # of a row's whole blocks, and of its last
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,9 +94,9 @@ class DealtBatch:
         touched = np.minimum(np.bincount(request, self.keys, len(self.q_lens)), self.kv_lens)
         return int(loaded.sum()), int(touched.sum()), (touched / np.maximum(loaded, 1))[request]
 
-    def figures(self, constants: Constants) -> Floats:
-        """Return the costs of one row of each run."""
-        shape, keys, (loaded, touched, first) = self.shape, self.keys, self._traffic
+    def _rates(self, constants: Constants) -> tuple[float, ...]:
+        """Return the fields of `Rates`, then what `figures` needs of the keys' reads."""
+        shape, (loaded, touched, _) = self.shape, self._traffic
         op, rates = shape.op, rates_for(shape.op, shape.chip, constants)
         first_us = timing.memory_us(shape, touched, touched, self.used_cores, constants)
         again_us = timing.memory_us(shape, loaded, touched, self.used_cores, constants) - first_us
@@ -102,42 +106,51 @@ class DealtBatch:
             first_us += (
                 cold * min(key_bytes / shape.chip.l2_bytes, 1) * constants["strided_start_us"]
             )
-        key_us = first * first_us / max(touched, 1)
-        key_us += (1 - first) * again_us / max(loaded - touched, 1)
         # One core waits longer for a key from HBM than for one that is in L2.
         rate = "strided_read_bytes_per_cycle" if is_strided else "core_read_bytes_per_cycle"
-        slower: Numbers = first * cold * max(1 / constants[rate] - rates.load_cycles, 0.0)
+        slower = max(1 / constants[rate] - rates.load_cycles, 0.0)
         rates = rates._replace(
-            load_cycles=rates.load_cycles + slower,
             score_cycles=constants["stock_softmax_cycles"],
             mask_cycles=constants["stock_mask_cycles"],
         )
+        return *rates, first_us, again_us, cold, slower
+
+    def figures(self, constant_sets: Sequence[Constants]) -> Floats:
+        """Return the costs of one row of each run, under each set of constants."""
+        op, keys, (loaded, touched, first) = self.shape.op, self.keys, self._traffic
+        by_field = zip(*map(self._rates, constant_sets), strict=True)
+        *fields, first_us, again_us, cold, slower = map(_column, by_field)
+        key_us = first * first_us / max(touched, 1)
+        key_us = key_us + (1 - first) * again_us / max(loaded - touched, 1)
+        rates = Rates(*fields)
+        rates = rates._replace(load_cycles=rates.load_cycles + first * cold * slower)
+        # The axes are the count and the stages; whole and last blocks; the sets; and the runs.
         whole = np.maximum(self._blocks - 1, 0)
-        widths = np.array([0 * keys + COLUMN_KEYS, keys - whole * COLUMN_KEYS])
-        closes = np.array([[0], [1]])
-        crossed = closes * (op.is_masked & (self.runs.tokens > 1))
-        cycles = np.array(block_cycles(rates, self._heights, widths, crossed, closes))
-        blocks = np.array([whole, keys > 0]) * np.concatenate([cycles[:1] * 0 + 1, cycles])
-        waits_for_cube = cycles[0] + cycles[2] > cycles[1] + cycles[3]
-        sums = (blocks * waits_for_cube).sum(axis=1), (blocks * ~waits_for_cube).sum(axis=1)
-        return np.asarray(np.vstack([keys * key_us / op.kv_heads, *sums]).T)
+        widths = np.array([[0 * keys + COLUMN_KEYS], [keys - whole * COLUMN_KEYS]])
+        crossed = _CLOSES * (op.is_masked & (self.runs.tokens > 1))
+        each = np.ones((5, 2, len(constant_sets), len(keys)))
+        each[1], each[2], each[3], each[4] = block_cycles(
+            rates, self._heights, widths, crossed, _CLOSES
+        )
+        blocks = np.array([[whole], [keys > 0]]) * each
+        waits_for_cube = each[1] + each[3] > each[2] + each[4]
+        figures = np.empty((len(_TOTALS), len(constant_sets), len(keys)))
+        figures[_MEMORY] = keys * key_us / op.kv_heads
+        figures[_CUBE_BOUND] = (blocks * waits_for_cube).sum(axis=1)
+        figures[_VECTOR_BOUND] = (blocks * ~waits_for_cube).sum(axis=1)
+        return figures.transpose(1, 2, 0)
 
-    def totals(self, constants: Constants) -> Floats:
-        """What `closed_form_us` needs of one row of each run."""
-        return np.asarray(self.figures(constants) @ _TOTALS)
-
-    def closed_form_us(self, totals: Floats, constants: Constants) -> Floats:
-        """Time a call from the sums of `totals` over each core.
-
-        The axes ahead of those are kept.
-        """
-        memory_us, busy, hidden, blocks = np.moveaxis(totals, -1, 0)
+    def closed_form_us(self, constant_sets: Sequence[Constants]) -> Floats:
+        """Time the call under each set of constants."""
+        totals = self.rows.T @ (self.figures(constant_sets) @ _TOTALS)
+        memory_us, busy, hidden, blocks = totals.transpose(2, 0, 1)
         core_us = (busy + hidden / np.maximum(blocks, 1)) / self.shape.chip.clock_mhz
-        rest = Program(*self._start(constants), self._merge(constants))
-        return np.asarray(simulate(rest).time_us + shared_memory_us(core_us, memory_us))
+        rests = (Program(*self._start(each), self._merge(each)) for each in constant_sets)
+        rests_us = np.array([simulate(rest).time_us for rest in rests])
+        return np.asarray(rests_us + shared_memory_us(core_us, memory_us))
 
     def program(self, constants: Constants) -> Program:
-        cores = self.rows.T @ self.figures(constants)
+        cores = self.rows.T @ self.figures([constants])[0]
         work = [
             CoreWork([_mean_run(core[part]) for part in (_CUBE_BOUND, _VECTOR_BOUND)])
             for core in cores
@@ -160,6 +173,11 @@ class DealtBatch:
         run = Run(parts + 1, part_cycles(rates, float(self._heights.max())))
         work = [CoreWork([run], min(int(rows.sum()), self.shape.chip.vector_cores), BARRIER_CYCLES)]
         return (Phase("merge", "AIV", MERGE_STAGES, work, 0.0, constants["overlap"]),)
+
+
+def _column(values: Sequence[float]) -> Any:
+    """Return a row for each set of constants, or one plain number where all agree."""
+    return np.array(values)[:, None] if len(set(values)) > 1 else values[0]
 
 
 def _mean_run(figures: Floats) -> Run:
