@@ -15,6 +15,7 @@ from tilefwk.kinds.registry import parse_op
 from tilefwk.kinds.target import Target
 
 _LONGEST_SOC = 4096  # a path at most
+_SORTED_JSON = json.JSONEncoder(sort_keys=True, check_circular=False)
 
 
 def op_from_fields(fields: Mapping[str, Any]) -> Op:
@@ -41,7 +42,7 @@ def checked(op: Op, chip: Chip) -> Op:
 
 def identity_text(op: Op) -> str:
     """Equal for the ops that a reader merges."""
-    return json.dumps(op.identity(), sort_keys=True)
+    return _SORTED_JSON.encode(op.identity())
 
 
 def too_many_ops() -> InputError:

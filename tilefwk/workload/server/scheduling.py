@@ -9,14 +9,14 @@ lengths, so they are taken as one stretch, and the work grows with the requests,
 import heapq
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache, partial
 from itertools import count, pairwise
+from operator import attrgetter
 from typing import NamedTuple
 
 from tilefwk.kinds.attention.order.reach import ServedAttention
-from tilefwk.kinds.attention.order.stream import OrderStream, Scheduled
+from tilefwk.kinds.attention.order.stream import OrderStream, Scheduled, Stage
 from tilefwk.workload.model.serving_shape import Batch
 from tilefwk.workload.server.record import DECODE_STEP, PROMPT_STEP, Server
 from tilefwk.workload.server.steps import WeighedBatch
@@ -27,6 +27,7 @@ _SAMPLES = {DECODE_STEP: 80, PROMPT_STEP: 48}
 _UNORDERED_SAMPLES = {DECODE_STEP: 24, PROMPT_STEP: 15}  # a time varies less than an order's gain
 _SHARING_SAMPLES = 3  # steps with prompts that share all kernels but attention, to keep tunes short
 _REPLAYED_STEPS = 100  # the plugin searches once in ten steps, and keeps its places between
+_BY_WORK = attrgetter("tokens", "pairs")
 
 
 class Capacity(NamedTuple):
@@ -34,6 +35,13 @@ class Capacity(NamedTuple):
 
     tokens: float
     each_request: float
+
+
+class _Prompt(NamedTuple):
+    ticket: int
+    request: Request
+    done: int  # its tokens that are computed
+    queries: int = 0  # those of this step
 
 
 class _Stretch(NamedTuple):
@@ -44,13 +52,8 @@ class _Stretch(NamedTuple):
     pairs: float  # of a query and a key, in its middle step
     start: int
     steps: int
-
-
-class _Prompt(NamedTuple):
-    ticket: int
-    request: Request
-    done: int  # its tokens that are computed
-    queries: int = 0  # those of this step
+    prompts: list[_Prompt]  # of its first step
+    changes: int  # how many of the scheduler's came before it
 
 
 @dataclass
@@ -65,6 +68,8 @@ class _Scheduler:
     endings: list[tuple[int, int]] = field(default_factory=list)
     partial: _Prompt | None = None  # which goes on in the next step
     prompts: list[_Prompt] = field(default_factory=list)
+    # Each ticket that joins `decoding`, with its keys there, and each that leaves, with None.
+    changes: list[tuple[int, float | None]] = field(default_factory=list)
     base_keys: float = 0
     clock: int = 0
     preemptions: int = 0
@@ -77,7 +82,6 @@ class _Scheduler:
         self.tickets = count()
 
     def stretches(self) -> Iterator[_Stretch]:
-        """Yield the run. While the caller holds a stretch, `step` gives any of its steps."""
         while self.unsent or self.waiting or self.decoding or self.partial:
             busy = len(self.waiting) + len(self.decoding) + bool(self.partial)
             for _ in range(min(self.clients - busy, len(self.unsent))):
@@ -85,22 +89,13 @@ class _Scheduler:
             prompts = self.prompts = self.admit(may_start=not self.preempt())
             decodes, steps = len(self.decoding), self.steps_alike()
             keys = self.base_keys + decodes * self.growth * (self.clock + steps / 2)
-            pairs = sum(each.queries * (each.done + each.queries * steps / 2) for each in prompts)
-            tokens = decodes * self.query + sum(each.queries for each in prompts)
-            name = PROMPT_STEP if prompts else DECODE_STEP
-            yield _Stretch(name, tokens, self.query * keys + pairs, self.clock, steps)
+            tokens, pairs = decodes * self.query, 0.0
+            for each in prompts:
+                tokens += each.queries
+                pairs += each.queries * (each.done + each.queries * steps / 2)
+            name, pairs = PROMPT_STEP if prompts else DECODE_STEP, self.query * keys + pairs
+            yield _Stretch(name, tokens, pairs, self.clock, steps, prompts, len(self.changes))
             self.advance(steps)
-
-    def step(self, number: int) -> dict[int, Scheduled]:
-        """Return a step's requests by their tickets, with the decodes first."""
-        grown, chunks = self.growth * number + self.query, number - self.clock + 1
-        return {
-            ticket: Scheduled(self.query, round(base + grown), True)
-            for ticket, (base, _) in self.decoding.items()
-        } | {
-            each.ticket: Scheduled(each.queries, each.done + chunks * each.queries, False)
-            for each in self.prompts
-        }
 
     def free_tokens(self) -> float:
         each = self.growth * self.clock + self.query + self.capacity.each_request
@@ -116,8 +111,7 @@ class _Scheduler:
             if self.partial:
                 request, self.partial = self.partial.request, None
             else:
-                base, end = self.decoding.popitem()[1]
-                self.base_keys -= base
+                base, end = self.stop_decoding(next(reversed(self.decoding)))
                 keys, left = base + self.growth * self.clock, self.growth * (end - self.clock)
                 request = Request(round(keys) + 1, max(int(left), 1))
             self.waiting.appendleft(request)
@@ -167,13 +161,58 @@ class _Scheduler:
             elif request.output_tokens > 1 and self.server.kv_role != "producer":
                 self.start_decoding(ticket, request.prompt_tokens, request.output_tokens - 1)
         while self.endings and self.endings[0][0] <= self.clock:
-            self.base_keys -= self.decoding.pop(heapq.heappop(self.endings)[1], (0, 0))[0]
+            if (ticket := heapq.heappop(self.endings)[1]) in self.decoding:
+                self.stop_decoding(ticket)
 
     def start_decoding(self, ticket: int, keys: int, tokens: int) -> None:
         base, end = keys - self.growth * self.clock, self.clock + math.ceil(tokens / self.growth)
         self.decoding[ticket] = base, end
         self.base_keys += base
+        self.changes.append((ticket, base))
         heapq.heappush(self.endings, (end, ticket))
+
+    def stop_decoding(self, ticket: int) -> tuple[float, int]:
+        base, end = self.decoding.pop(ticket)
+        self.base_keys -= base
+        self.changes.append((ticket, None))
+        return base, end
+
+
+class _Replay:
+    """Gives the requests of a finished run's steps, since to keep every batch is dear."""
+
+    def __init__(self, scheduler: _Scheduler, stretches: Iterable[_Stretch]) -> None:
+        self.scheduler, self.stretches = scheduler, iter(stretches)
+        self.stretch = _Stretch("", 0, 0, 0, 0, [], 0)
+        self.number = 0
+        self.decoding: dict[int, float] = {}
+        self.queries: dict[int, int] = {}  # by ticket, with the decodes first
+
+    def go_to(self, number: int) -> None:
+        """Go on to a later step."""
+        self.number, before = number, self.stretch
+        while number >= self.stretch.start + self.stretch.steps:
+            self.stretch = next(self.stretches)
+        if self.stretch is before:
+            return
+        for ticket, base in self.scheduler.changes[before.changes : self.stretch.changes]:
+            if base is None:
+                del self.decoding[ticket]
+            else:
+                self.decoding[ticket] = base
+        self.queries = dict.fromkeys(self.decoding, self.scheduler.query)
+        self.queries |= {each.ticket: each.queries for each in self.stretch.prompts}
+
+    def keys_of(self, tickets: Iterable[int]) -> list[int]:
+        grown = self.scheduler.growth * self.number + self.scheduler.query
+        chunks = self.number - self.stretch.start + 1
+        prompts = {each.ticket: each.done + chunks * each.queries for each in self.stretch.prompts}
+        return [prompts.get(each) or round(self.decoding[each] + grown) for each in tickets]
+
+    def stage_of(self, ticket: int) -> Stage:
+        if ticket in self.decoding:
+            return Stage.DECODE
+        return Scheduled(self.queries[ticket], self.keys_of([ticket])[0], is_decode=False).stage
 
 
 @dataclass(frozen=True)
@@ -192,8 +231,8 @@ def schedule(
     clients: int,
 ) -> StepSchedule:
     """Serve the requests to the `clients` of one data-parallel rank."""
-    first = _Scheduler(server, capacity, clients, deque(requests))
-    stretches = list(first.stretches())
+    scheduler = _Scheduler(server, capacity, clients, deque(requests))
+    stretches = list(scheduler.stretches())
     steps: dict[str, Counter[int]] = {name: Counter() for name in _SAMPLES}
     for stretch in stretches:
         steps[stretch.name][stretch.tokens] += stretch.steps
@@ -205,14 +244,14 @@ def schedule(
         group = dict(ranked[start : start + sharing])
         middle = list(group)[len(group) // 2]
         weights |= {n: (group[n], sum(group.values()) * (n == middle)) for n in group}
-    again = _Scheduler(server, capacity, clients, deque(requests))  # to keep all batches is dear
-    sample = sorted(_sampled_batches(again, served, weights), key=lambda each: each.step)
-    return StepSchedule(tuple(sample), steps[DECODE_STEP], steps[PROMPT_STEP], first.preemptions)
+    batches = _sampled_batches(_Replay(scheduler, stretches), served, weights)
+    sample = tuple(sorted(batches, key=lambda each: each.step))
+    return StepSchedule(sample, steps[DECODE_STEP], steps[PROMPT_STEP], scheduler.preemptions)
 
 
 def _sample(stretches: list[_Stretch], name: str, size: int) -> Iterator[tuple[int, int]]:
     """Rank steps by their work, cut them into equal strata, and yield each median with its size."""
-    ranked = sorted(each for each in stretches if each.name == name)
+    ranked = sorted((each for each in stretches if each.name == name), key=_BY_WORK)
     total = sum(each.steps for each in ranked)
     edges = sorted({total * part // size for part in range(size + 1)})
     at = passed = 0
@@ -224,34 +263,20 @@ def _sample(stretches: list[_Stretch], name: str, size: int) -> Iterator[tuple[i
 
 
 def _sampled_batches(
-    scheduler: _Scheduler, served: ServedAttention, weights: dict[int, tuple[int, int]]
+    replay: _Replay, served: ServedAttention, weights: dict[int, tuple[int, int]]
 ) -> Iterator[WeighedBatch]:
     """Yield the steps that have weights. The plugin's order is replayed over those before each."""
     stream = None if served.why_unordered() else OrderStream(served)
     history = _REPLAYED_STEPS if stream else 0
-    wanted = deque(sorted({number - back for number in weights for back in range(history + 1)}))
-    for stretch in scheduler.stretches():
-        tokens: dict[int, int] = {}
-        while wanted and wanted[0] < stretch.start + stretch.steps:
-            if (number := wanted.popleft()) < 0:
-                continue
-            step = cache(partial(scheduler.step, number))  # most steps need no lengths
-            tokens = tokens or {ticket: each.q_len for ticket, each in step().items()}
-            tickets = _lined_up(stream, tokens, step) if stream else tokens
-            if number in weights:
-                q_lens, kv_lens, _ = zip(*step().values(), strict=True)
-                padded = scheduler.server.padded(stretch.tokens, stretch.name == DECODE_STEP)
-                places = {ticket: at for at, ticket in enumerate(tokens)}
-                order = tuple(places[ticket] for ticket in tickets)
-                batch = Batch(q_lens, kv_lens, padded or 0)
-                weight, rest_weight = weights[number]
-                yield WeighedBatch(stretch.name, batch, weight, order, rest_weight)
-
-
-def _lined_up(
-    stream: OrderStream, tokens: dict[int, int], step: Callable[[], dict[int, Scheduled]]
-) -> Iterable[int]:
-    def keys_of(tickets: list[int]) -> list[int]:
-        return [step()[ticket].kv_len for ticket in tickets]
-
-    return stream.line_up(tokens, lambda ticket: step()[ticket].stage, keys_of).requests
+    wanted = {max(number - back, 0) for number in weights for back in range(history + 1)}
+    for number in sorted(wanted):
+        replay.go_to(number)
+        queries, (name, tokens, *_) = replay.queries, replay.stretch
+        lineup = stream.line_up(queries, replay.stage_of, replay.keys_of) if stream else None
+        if number in weights:
+            places = {ticket: at for at, ticket in enumerate(queries)}
+            order = tuple(places[ticket] for ticket in (lineup.requests if lineup else queries))
+            padded = replay.scheduler.server.padded(tokens, name == DECODE_STEP)
+            batch = Batch(tuple(queries.values()), tuple(replay.keys_of(queries)), padded or 0)
+            weight, rest_weight = weights[number]
+            yield WeighedBatch(name, batch, weight, order, rest_weight)

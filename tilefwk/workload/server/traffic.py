@@ -6,6 +6,7 @@ import random
 import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,14 +56,17 @@ def read_traffic(path: Path) -> list[Request]:
         (file := text_file(path)).require_at_most(MAX_TRAFFIC_BYTES)
         start = re.sub(r"(?m)^\s*(#|//|```).*", "", file.read(10_000)).lstrip()[:1]
         rows = _json_rows(file) if start in ("{", "[") else _csv_rows(file)
-        lengths = (Request(*(_length(cell, line) for cell in cells)) for line, cells in rows)
+        lengths = (Request(_length(one, line), _length(other, line)) for line, (one, other) in rows)
         if not (requests := [each for each in lengths if all(each)]):
             raise InputError("the file has no requests", _WANTED)
         return requests
 
 
 def _length(cell: object, line: int) -> int:
-    if type(cell) is int and 0 <= cell <= MAX_SEQUENCE_TOKENS:
+    if type(cell) is str and len(cell) < 10 and cell.isdecimal():  # as nearly all are
+        if (tokens := int(cell)) <= MAX_SEQUENCE_TOKENS:
+            return tokens
+    elif type(cell) is int and 0 <= cell <= MAX_SEQUENCE_TOKENS:
         return cell
     text = str(cell).strip()
     if re.fullmatch(r"\d\.?\d*[eE]\+?0?\d", text):  # as a spreadsheet may show it
@@ -92,22 +96,29 @@ def _csv_rows(file: TextFile) -> Iterator[_Row]:
         raise InputError("no line titles the prompts' and the outputs' lengths", _WANTED)
     number, delimiter, titles = header
     columns = _columns(titles)
+    lengths_in, last = itemgetter(*columns), max(columns)
     reader = csv.reader(
         islice(file.lines(), number, None), delimiter=delimiter, skipinitialspace=True
     )
     try:
         for cells in reader:
-            first = next((cell.strip().lower() for cell in cells if cell.strip()), "#")
-            if first.startswith(("#", "```", "total", "sum")) or _columns(cells[: len(titles)]):
+            is_plain = len(cells) > last and cells[last].isdigit() and cells[0][:1].isdigit()
+            if not is_plain and _is_remark(cells, len(titles)):
                 continue
             line = number + reader.line_num
-            if len(cells) <= max(columns) or any(map(str.strip, cells[len(titles) :])):
+            if len(cells) <= last or any(map(str.strip, cells[len(titles) :])):
                 problem = f"there are {len(cells)} cells under {len(titles)} titles"
                 raise InputError(problem, "mend or delete the line", f"line {line}")
-            yield line, [cells[at] for at in columns]
+            yield line, lengths_in(cells)
     except csv.Error:
         place = f"line {number + reader.line_num}"
         raise InputError("a quote is never closed", "mend or delete the line", place) from None
+
+
+def _is_remark(cells: list[str], width: int) -> bool:
+    """Say whether a row is blank, a comment, a total or the titles again."""
+    first = next((cell.strip().lower() for cell in cells if cell.strip()), "#")
+    return first.startswith(("#", "```", "total", "sum")) or bool(_columns(cells[:width]))
 
 
 def _json_rows(file: TextFile) -> Iterator[_Row]:
