@@ -19,10 +19,13 @@ def both(tmp_path, rows, *options):
 
 
 def launches(workload):
-    return [
-        (g.op_type, g.unit, g.op_index, g.on_ai_core and (g.block_dim, dict(g.pipe_shares)), *times)
-        for g, *times in workload.profile.launches
+    rows = workload.profile.launches
+    groups = [
+        (g.op_type, g.unit, g.op_index, g.on_ai_core and (g.block_dim, dict(g.pipe_shares)))
+        for g in rows.groups
     ]
+    columns = rows.group_indices, rows.starts_us, rows.durations_us, rows.context_indices
+    return [(*groups[g], *times, rows.contexts[c]) for g, *times, c in zip(*columns, strict=True)]
 
 
 @pytest.mark.parametrize("version", ["1.0", "1.2"])
@@ -40,7 +43,9 @@ def test_rows_keep_their_order_and_steps(tmp_path):
     steps = f"CREATE TABLE STEP_TIME (id, startNs); INSERT INTO STEP_TIME VALUES {starts}"
     rows = [each | {"Step Id": "7" if at < 3 else "8"} for at, each in enumerate(step())]
     for workload in both(tmp_path, rows[::-1], "1.0", steps):
-        found = [(each.group.op_type, each.step) for each in workload.profile.launches]
+        launches = workload.profile.launches
+        indices = zip(launches.group_indices, launches.context_indices, strict=True)
+        found = [(launches.groups[g].op_type, launches.contexts[c][0]) for g, c in indices]
         assert found == [(each["Type"], each["Step Id"]) for each in rows]
         assert sorted(workload.profile.launches.steps) == ["7", "8"]
 
@@ -111,8 +116,8 @@ def test_any_damage_is_read_or_refused(tmp_path):
 def test_real_databases():
     folder = shared("data/profiles")
     profile = load(next(folder.glob("p12_*.db")), "910B2").profile
-    rows = list(profile.launches)
-    collectives_us = [each.duration_us for each in rows if each.group.communicates]
+    rows = list(zip(profile.launches.group_indices, profile.launches.durations_us, strict=True))
+    collectives_us = [time_us for at, time_us in rows if profile.launches.groups[at].communicates]
     assert (len(rows), len(collectives_us), profile.launches.steps) == (191, 4, ("50",))
     assert sum(collectives_us) == pytest.approx(98_590.190, abs=1e-3)
     assert profile.total_us == pytest.approx(98_590.190 + 8_915.634, abs=1e-3)

@@ -4,6 +4,7 @@ import math
 import re
 import statistics
 from collections.abc import Iterator, Sequence
+from functools import cache
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from tilefwk.report.advice.commands import Commands
 from tilefwk.report.advice.costs import KernelCost
 from tilefwk.report.advice.findings import Finding, launches_text
 from tilefwk.workload import ProfileSummary
-from tilefwk.workload.profile.launches import Launch, RowGroup
+from tilefwk.workload.profile.launches import Launches, RowGroup
 from tilefwk.workload.profile.ranks import excess_by_type
 from tilefwk.workload.profile.timeline import covered_us, gaps_us
 
@@ -211,18 +212,19 @@ def fusion_finding(
     profile: ProfileSummary, costs: Sequence[KernelCost], commands: Commands
 ) -> Finding:
     """A fused kernel is taken to be no faster than the slowest of its parts."""
-    by_rows = {id(cost.rows): cost for cost in costs}
+    launches, by_rows = profile.launches, {id(cost.rows): cost for cost in costs}
+    groups = [launches.groups[at] for at in launches.group_indices]
     wanted_us: dict[KernelCost, float] = {}
     patterns: dict[str, float] = {}
-    chains = list(_chains(profile))
+    chains = list(_chains(launches))
     for chain in chains:
-        pattern = " > ".join(each.group.op_type for each in chain[:_MOST_NAMED])
+        pattern = " > ".join([groups[row].op_type for row in chain[:_MOST_NAMED]])
         pattern += " and more" * (len(chain) > _MOST_NAMED)
-        for launch in sorted(chain, key=lambda each: each.duration_us)[:-1]:
-            cost = by_rows[id(launch.group)]
-            wanted_us[cost] = wanted_us.get(cost, 0.0) + launch.duration_us
+        for row in sorted(chain, key=launches.durations_us.__getitem__)[:-1]:
+            cost, duration_us = by_rows[id(groups[row])], launches.durations_us[row]
+            wanted_us[cost] = wanted_us.get(cost, 0.0) + duration_us
             if cost.left_us:
-                patterns[pattern] = patterns.get(pattern, 0.0) + launch.duration_us
+                patterns[pattern] = patterns.get(pattern, 0.0) + duration_us
     return Finding(
         "fusion",
         "Fuse sequences of vector kernels",
@@ -234,16 +236,18 @@ def fusion_finding(
     )
 
 
-def _chains(profile: ProfileSummary) -> Iterator[list[Launch]]:
-    """A profile has no addresses, so an equal shape and dtype stands for the same tensor."""
-    streams: dict[str, list[Launch]] = {}
-    for launch in profile.launches:
-        chain = streams.setdefault(launch.stream, [])
-        if not (chain and _feeds(chain[-1].group, launch.group)):
-            if chain[1:]:
-                yield chain
-            chain = streams[launch.stream] = []
-        chain.append(launch)
+def _chains(launches: Launches) -> Iterator[list[int]]:
+    """Yield each sequence's rows. An equal shape and dtype stands for the same tensor."""
+    groups, streams = launches.group_indices, dict[str, list[int]]()
+    feeds = cache(lambda first, second: _feeds(launches.groups[first], launches.groups[second]))
+    for row, context in enumerate(launches.context_indices):
+        chain = streams.get(stream := launches.contexts[context][1], [])
+        if chain and feeds(groups[chain[-1]], groups[row]):
+            chain.append(row)
+            continue
+        if len(chain) > 1:
+            yield chain
+        streams[stream] = [row]
     yield from (chain for chain in streams.values() if chain[1:])
 
 

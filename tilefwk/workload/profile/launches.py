@@ -1,9 +1,7 @@
 """Every row of a profile, for what the merged ops cannot tell: order, steps, cores and pipes."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from tilefwk.kinds.profiled import Slot
 
@@ -36,24 +34,16 @@ class RowGroup:
         return "CPU" in self.unit.upper() and not self.communicates
 
 
-class Launch(NamedTuple):
-    group: RowGroup
-    start_us: float | None  # since the first row of the file
-    duration_us: float
-    step: str  # empty where the profile does not say; so is the stream
-    stream: str
-    in_graph: bool  # whether a captured graph launched it
-
-
 @dataclass(frozen=True)
 class Launches:
     """One rank's rows, by their starts or else as in the file. Columns keep a million small."""
 
     groups: tuple[RowGroup, ...] = ()
     group_indices: Sequence[int] = ()
-    starts_us: Sequence[float] = ()  # infinite where there is none
+    starts_us: Sequence[float] = ()  # since the file's first row; infinite where there is none
     durations_us: Sequence[float] = ()
-    contexts: tuple[tuple[str, str, bool], ...] = ()  # the distinct last fields of a Launch
+    # Each is a step and a stream, empty if not recorded, and whether a captured graph launched it.
+    contexts: tuple[tuple[str, str, bool], ...] = ()
     context_indices: Sequence[int] = ()
 
     @property
@@ -63,12 +53,3 @@ class Launches:
 
     def __len__(self) -> int:
         return len(self.durations_us)
-
-    def __iter__(self) -> Iterator[Launch]:
-        for row in range(len(self)):
-            yield Launch(
-                self.groups[self.group_indices[row]],
-                self.starts_us[row] if math.isfinite(self.starts_us[row]) else None,
-                self.durations_us[row],
-                *self.contexts[self.context_indices[row]],
-            )

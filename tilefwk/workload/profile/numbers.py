@@ -58,7 +58,8 @@ def read_start_ns(cell: str, mark: str) -> int | None:
     """
     cell = cell.strip(" \t\"'=")
     if found := _START.fullmatch(cell):
-        return int(found[1] + ((found[2] or "") + "000")[:3])
+        whole, part = found.groups("")
+        return int(whole + (part + "000")[:3])
     if read_number(cell, mark) is None and read_number(cell, mark := ".") is None:
         return None
     return int(Decimal(re.sub(rf"[^\deE+\-{mark}]", "", cell).replace(",", ".")) * 1000)

@@ -39,6 +39,7 @@ _SPOOLED_BYTES = 2**20  # of one device's timeline, beyond which it waits on dis
 _SECOND_LISTING = "AivKernel"  # the name of the task that runs a collective on the vector cores
 _AI_CORE_UNITS = ("AI_CORE", "AI_VECTOR_CORE", "MIX_AIC", "MIX_AIV")
 _DTYPES = re.compile(r"DT_|FLOAT|U?INT|BOOL|DOUBLE|UNDEFINED")
+_PLACING = ("device", "start", "step", "stream", "model")
 _SHORT, _LONG = "fewer fields than the header", "more fields than the header"
 
 
@@ -106,6 +107,7 @@ class Table:
         names = ("op_type", "unit", "block_dim", *TENSOR_COLUMNS)
         described = [columns.index[name] for name in names if name in columns.index]
         self._description = itemgetter(*described, *columns.attributes.values())
+        self._placing = itemgetter(*(columns.index.get(name, -1) for name in _PLACING))
         self._file_op_type = sheet.op_type
 
         rows = self._whole_rows(sheet.rows)
@@ -118,17 +120,22 @@ class Table:
         self._counter_mark = proven_mark(counters) or ("." if has_points else self.decimal_mark)
         for line, cells in chain(first_rows, rows):
             self._add(line, cells)
+        for device in self.devices.values():
+            device.timeline.spool()
 
     def _whole_rows(self, rows: Iterator[Row]) -> Iterator[Row]:
+        """Yield each with an empty last cell, which stands for the columns that the file lacks."""
         titles, shapes = self._header.titles, self._index["input_shapes"]
+        width = len(titles)
         for line, cells in rows:
-            while len(cells) > len(titles) and not cells[-1].strip():
+            while len(cells) > width and not cells[-1].strip():
                 cells.pop()
             if not any(map(str.strip, cells)):
                 continue
-            if len(cells) != len(titles):
-                self._note(_SHORT if len(cells) < len(titles) else _LONG, line)
+            if len(cells) != width:
+                self._note(_SHORT if len(cells) < width else _LONG, line)
             elif cells[shapes] != titles[shapes]:  # joined files repeat their header
+                cells.append("")
                 yield line, cells
 
     def _note(self, fault: str, line: int) -> None:
@@ -161,10 +168,11 @@ class Table:
                 break
         else:
             return self._note("no duration that can be read", line)
-        if (device := self._cell(cells, "device")) != self._device or not self.devices:
+        device, start, step, stream, model = self._placing(cells)
+        if device != self._device or not self.devices:
             self._turn_to(device)
         rows = self.devices[self._device]
-        start_ns = read_start_ns(self._cell(cells, "start"), mark)
+        start_ns = read_start_ns(start, mark)
         description = self._description(cells)
         if (traits := self._traits.get(description)) is None:
             traits = self._traits[description] = self._traits_of(cells)
@@ -188,8 +196,7 @@ class Table:
         group.total_us += duration_us
         if group.count <= _ROWS_FOR_COUNTERS:
             self._add_counters(group, cells, duration_us)
-        context = self._cell(cells, "step"), self._cell(cells, "stream"), self._cell(cells, "model")
-        return rows.timeline.add(start_ns, duration_us, group.index, context)
+        return rows.timeline.add(start_ns, duration_us, group.index, (step, stream, model))
 
     def _turn_to(self, cell: str) -> None:
         """Choose the device of the next row. One that names none stays with the row before it."""
@@ -237,7 +244,8 @@ class Table:
         return ""
 
     def _add_counters(self, group: Group, cells: list[str], duration_us: float) -> None:
-        times_us = {pipe: time for pipe in self._pipes if (time := self._number(cells, pipe))}
+        mark, pipes = self._counter_mark, self._pipes.items()
+        times_us = {pipe: time for pipe, at in pipes if (time := read_number(cells[at], mark))}
         # One counter above the duration shows that the row's counters are not this task's.
         if times_us and max(times_us.values()) <= duration_us * _COUNTER_SLACK:
             group.pipe_rows += 1
@@ -277,9 +285,7 @@ class Table:
         return None
 
     def _cell(self, cells: list[str], name: str) -> str:
-        return cells[self._index[name]] if name in self._index else ""
+        return cells[self._index.get(name, -1)]
 
     def _number(self, cells: list[str], name: str) -> float | None:
-        if name not in self._index:
-            return None
-        return read_number(cells[self._index[name]], self._counter_mark)
+        return read_number(self._cell(cells, name), self._counter_mark)

@@ -28,6 +28,7 @@ class Timeline:
 
     def __init__(self, file: IO[bytes], may_be_rounded: bool) -> None:
         self._file = file
+        self._unspooled = bytearray()
         self._may_be_rounded = may_be_rounded
         self._origin_ns: int | None = None  # starts count from here, so that a double holds them
         self._contexts: dict[tuple[str, str, str], int] = {}
@@ -47,7 +48,12 @@ class Timeline:
             self._round_rows += start_ns % _SPREADSHEET_STEP_NS == 0 and start_ns >= _EPOCH_NS
             start_us = (start_ns - self._origin_ns) / 1000
         context_index = self._contexts.setdefault(context, len(self._contexts))
-        self._file.write(_ROW.pack(start_us, duration_us, group, context_index))
+        self._unspooled += _ROW.pack(start_us, duration_us, group, context_index)
+
+    def spool(self) -> None:
+        """Move the rows to the file, once all are added."""
+        self._file.write(self._unspooled)
+        self._unspooled.clear()
 
     @property
     def rounded(self) -> bool:
