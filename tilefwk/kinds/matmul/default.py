@@ -88,6 +88,8 @@ def _best_blocks(
     )
     pairs = zip(_BLOCK_NAMES, ladders, strict=True)
     blocks = _by_preference(*((given[name],) if name in given else own for name, own in pairs))
+    if given and blocks.shape[1] == 1:  # as for a neighbour's tiling, which leaves no choice
+        return blocks[:, 0]
     # Longer steps change neither the rough count nor whether a block fits.
     offers = {**given, "base_m": blocks[0], "base_n": blocks[1], "split_k": blocks[2]}
     tiles = _fill_l0(problem, chip, offers | {"cores": cores})
