@@ -91,10 +91,8 @@ def spending_by_row(workload: Workload, target: Target) -> Spending:
         alike = [item for each in rank.phases for item in (each.by_batch or {"": each}).items()]
         clock = None if alike[1:] else rank.wall_clock
         for batch, phase in alike:
-            totals = zip(rank.groups, phase.counts, phase.totals_us, strict=True)
-            kernels = merged(
-                spent(rows, count, time_us) for rows, count, time_us in totals if count
-            )
+            groups = (rank.groups[at] for at in phase.group_indices)
+            kernels = merged(map(spent, groups, phase.counts, phase.totals_us))
             slices.append(Slice(kernels, phase.steps, phase.name, rank.rank, clock, batch))
     return Spending(workload.path, MEASURED, tuple(slices))
 

@@ -41,11 +41,10 @@ class ProfiledSteps:
 
     name: str  # prefill or decode; empty where the rows do not tell
     steps: int  # 0 for the rows that are not known to be whole steps
-    counts: tuple[int, ...]  # for each of the rank's groups, as are the times
+    group_indices: tuple[int, ...]  # of the rank's groups that occur in it
+    counts: tuple[int, ...]  # for each of those, as are the times
     totals_us: tuple[float, ...]
-    by_batch: dict[str, "ProfiledSteps"] = field(
-        default_factory=dict
-    )  # its steps, by their batch's size
+    by_batch: dict[str, "ProfiledSteps"] = field(default_factory=dict)  # by the batch's size
 
 
 @dataclass(frozen=True)

@@ -48,10 +48,10 @@ def phases_of(launches: Launches) -> tuple[ProfiledSteps, ...]:
 
     def totals(name: str | None, rows_by_step: list[Indices]) -> ProfiledSteps:
         rows = np.concatenate(rows_by_step)
-        counts = np.bincount(groups[rows], minlength=len(launches.groups))
-        totals_us = np.bincount(groups[rows], durations_us[rows], len(launches.groups))
+        own, places, counts = np.unique(groups[rows], return_inverse=True, return_counts=True)
+        columns = own, counts, np.bincount(places, durations_us[rows])
         count = 0 if name is None else len(rows_by_step)
-        return ProfiledSteps(name or "", count, tuple(counts.tolist()), tuple(totals_us.tolist()))
+        return ProfiledSteps(name or "", count, *(tuple(each.tolist()) for each in columns))
 
     def phase(name: str | None, batches: dict[str, list[Indices]]) -> ProfiledSteps:
         whole = totals(name, [rows for each in batches.values() for rows in each])
