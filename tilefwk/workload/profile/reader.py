@@ -255,6 +255,7 @@ def _infer(
     inferred: dict[str, _Inferred] = {}
     unusable: dict[tuple[str, str], list[Group]] = {}
     readings: dict[object, tuple[ProfiledKernel, Op | str]] = {}  # ranks share most kernels
+    entries: dict[object, _Inferred] = {}
     rows: list[list[RowGroup]] = []
     for source in sources:
         rows.append([])
@@ -277,10 +278,12 @@ def _infer(
                 unusable.setdefault((group.op_type, op), []).append(group)
                 rows[-1].append(_row_group(group, kernel, None, op))
                 continue
-            place = f"{source.row_word} {group.line}"
-            if source.path != sources[0].path:
-                place += f" of {source.path}"
-            entry = inferred.setdefault(identity_text(op), _Inferred(op, len(inferred), place))
+            if (entry := entries.get(group.key)) is None:
+                place = f"{source.row_word} {group.line}"
+                if source.path != sources[0].path:
+                    place += f" of {source.path}"
+                new = _Inferred(op, len(inferred), place)
+                entry = entries[group.key] = inferred.setdefault(identity_text(op), new)
             entry.groups.append(group)
             entry.assumed |= dict.fromkeys(op.assumed)
             rows[-1].append(_row_group(group, kernel, entry.index, ""))

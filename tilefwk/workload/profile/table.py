@@ -39,6 +39,7 @@ _SPOOLED_BYTES = 2**20  # of one device's timeline, beyond which it waits on dis
 _SECOND_LISTING = "AivKernel"  # the name of the task that runs a collective on the vector cores
 _AI_CORE_UNITS = ("AI_CORE", "AI_VECTOR_CORE", "MIX_AIC", "MIX_AIV")
 _DTYPES = re.compile(r"DT_|FLOAT|U?INT|BOOL|DOUBLE|UNDEFINED")
+_SIGN_OF_DECIMAL_COMMAS = re.compile(r",|\.\d{3}\.")
 _PLACING = ("device", "start", "step", "stream", "model")
 _SHORT, _LONG = "fewer fields than the header", "more fields than the header"
 
@@ -147,7 +148,11 @@ class Table:
         others = [at for at, title in titles if re.search(r"(?i)time|ratio", title)]
         others = [at for at in others if at != self._index.get("start")]
         mark = proven_mark(cell for _, cell in durations)
-        if mark is None:  # a column of text keeps its points in a file of decimal commas
+        if mark is None:  # 48.680 reads either way, but most files have no sign of a comma at all
+            numbers = [cells[at] for _, cells in rows for at in (*self._columns.durations, *others)]
+            if not _SIGN_OF_DECIMAL_COMMAS.search("\n".join(numbers)):
+                return "."
+            # A column of text keeps its points in a file of decimal commas.
             marks = {proven_mark(cells[at] for _, cells in rows) for at in others}
             mark = next((each for each in ",." if each in marks), None)
         has_commas = any("," in cell for _, cell in durations)

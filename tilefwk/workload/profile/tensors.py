@@ -1,6 +1,7 @@
 """A row's shapes, dtypes and formats."""
 
 import re
+from functools import lru_cache
 from itertools import zip_longest
 
 from tilefwk.base.dtypes import parse_dtype
@@ -55,19 +56,20 @@ def read_slots(side: str, shapes: str, dtypes: str, formats: str) -> tuple[Slot,
     if is_missing(shapes) and shapes.strip(' \t"'):
         return ()  # N/A, where an empty cell would be a scalar
     cells = {"Shapes": shapes, "Data Types": dtypes, "Formats": formats}
-    for (title, cell), form in zip(cells.items(), _CELL_FORMS, strict=True):
-        words = (word.removeprefix("FORMAT_") for word in _split(cell))
-        if not all(is_missing(word) or form.fullmatch(word) for word in words):
+    by_cell = list(map(_split, cells.values()))
+    for (title, cell), form, own in zip(cells.items(), _CELL_FORMS, by_cell, strict=True):
+        words = (word.removeprefix("FORMAT_") for word in own)
+        if not all(form.fullmatch(word) or is_missing(word) for word in words):
             problem = f"the cell `{side} {title}` cannot be read: {cell[:40]!r}"
             raise MangledCellError(problem, "use the profiler's original file")
-    parts = zip_longest(_split(shapes), _split(dtypes), _split(formats), fillvalue="")
-    return tuple(_slot(*part) for part in parts)
+    return tuple(_slot(*part) for part in zip_longest(*by_cell, fillvalue=""))
 
 
 def _split(cell: str) -> list[str]:
-    return re.sub(r'[\s"]', "", cell).upper().split(";")
+    return "".join(cell.split()).replace('"', "").upper().split(";")
 
 
+@lru_cache(maxsize=1024)  # one kernel writes the tensor that the next ones read
 def _slot(shape: str, dtype: str, layout: str) -> Slot:
     if shape and not _SHAPE.fullmatch(shape):
         raise InputError(f"the shape {shape[:40]!r} is not a list of known sizes")
