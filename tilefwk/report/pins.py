@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from tilefwk.kinds.pinning import nearest_legal, parameter_values
+from tilefwk.kinds.pinning import DEFAULT_PIN, nearest_legal, parameter_values
 from tilefwk.kinds.registry import template_for
 from tilefwk.kinds.target import Target
 from tilefwk.serving.reporting import at_op
@@ -36,7 +36,7 @@ def with_legal_pins(workload: Workload, target: Target) -> tuple[Workload, dict[
     """Each illegal pin gives way to the nearest legal tiling, and is listed by its op's index."""
     ops, illegal = list(workload.ops), {}
     for index, op in enumerate(workload.ops):
-        if not op.tiling:
+        if not op.tiling or op.tiling == DEFAULT_PIN:
             continue
         with at_op(workload, index):
             template = template_for(op, target)

@@ -153,7 +153,7 @@ class DealtBatch:
         cores = self.rows.T @ self.figures([constants])[0]
         work = [
             CoreWork([_mean_run(core[part]) for part in (_CUBE_BOUND, _VECTOR_BOUND)])
-            for core in cores
+            for core in cores.tolist()
         ]
         shares_us = tuple(cores[:, _MEMORY].tolist())
         overlap = constants["overlap"]
@@ -180,7 +180,7 @@ def _column(values: Sequence[float]) -> Any:
     return np.array(values)[:, None] if len(set(values)) > 1 else values[0]
 
 
-def _mean_run(figures: Floats) -> Run:
-    blocks, *cycles = figures.tolist()
+def _mean_run(figures: Sequence[float]) -> Run:
+    blocks, *cycles = figures
     steps = max(round(blocks), blocks > 0)
-    return Run(steps, tuple(each / max(steps, 1) for each in cycles))
+    return Run(steps, tuple([each / (steps or 1) for each in cycles]))
