@@ -110,6 +110,16 @@ def test_whole_steps_are_found_with_drafts_and_cut_ends(tmp_path, prefills, draf
     assert found == {name: count for name, count in counts.items() if count}
 
 
+def test_a_size_of_batch_keeps_only_its_own_kernels(tmp_path):
+    launches = [each for size in range(1, 21) for each in forward(size, size)]
+    rank = load(saved(tmp_path / "p.csv", rows_of(launches)), "910B3").profile.shown
+    sizes = [each for phase in rank.phases for each in phase.by_batch.values()]
+    assert (len(rank.groups), len(sizes)) == (60, 20)
+    for at, size in enumerate(sizes):
+        assert size.group_indices == (3 * at, 3 * at + 1, 3 * at + 2)
+        assert (size.counts, size.totals_us) == ((8, 1, 1), (800, 50, 10))
+
+
 def test_a_real_profile_shows_the_same_steps_without_their_ids(tmp_path):
     path = shared("data/profiles/p11_moe_mla_decode_a3_kernel_details.csv")
     with path.open(newline="") as file:

@@ -49,9 +49,9 @@ def phases_of(launches: Launches) -> tuple[ProfiledSteps, ...]:
     def totals(name: str | None, rows_by_step: list[Indices]) -> ProfiledSteps:
         rows = np.concatenate(rows_by_step)
         own, places, counts = np.unique(groups[rows], return_inverse=True, return_counts=True)
-        columns = own, counts, np.bincount(places, durations_us[rows])
+        totals_us = tuple(np.bincount(places, durations_us[rows]).tolist())
         count = 0 if name is None else len(rows_by_step)
-        return ProfiledSteps(name or "", count, *(tuple(each.tolist()) for each in columns))
+        return ProfiledSteps(name or "", count, (*own.tolist(),), (*counts.tolist(),), totals_us)
 
     def phase(name: str | None, batches: dict[str, list[Indices]]) -> ProfiledSteps:
         whole = totals(name, [rows for each in batches.values() for rows in each])
