@@ -195,7 +195,7 @@ def test_an_agreement_reaches_no_shape_whose_nearest_relatives_disagree():
     draw, reached = random.Random(0), 0
     sizes = [[draw.uniform(100, 300) for _ in range(2)] for _ in range(400)]
     rows = [
-        (str(at), str(size), "wide" if size[0] > 200 else "low", "1", "2" if at % 50 else "1")
+        (str(at), str(size), "wide" if size[0] > 200 else "low", "1", str(1 + at % 50))
         for at, size in enumerate(sizes)
     ]
     family = Family(rows, 2)
@@ -207,9 +207,11 @@ def test_an_agreement_reaches_no_shape_whose_nearest_relatives_disagree():
     for size in sizes:
         texts, distance = winning_tilings(size)
         if None not in texts:
-            family.note_agreement(size, distance, texts, 1.0)
+            family.note_agreement(size, distance, texts)
             others = ([each * draw.uniform(0.95, 1.05) for each in size] for _ in range(10))
             for other in filter(family.agreement.reaches, others):
                 assert winning_tilings(other)[0] <= texts
+                savings_us = [default - time for *_, time, default in family.nearest(other)[0]]
+                assert 0 < family.agreement.saved_us <= min(savings_us)
                 reached += 1
     assert reached > 100

@@ -41,7 +41,7 @@ class Agreement(NamedTuple):
     log_sizes: list[float]
     reach: float  # no shape within this distance has another tiling among its nearest
     tilings_json: set[str]
-    saved_us: float  # the least of those nearest to the place itself
+    saved_us: float  # the least of any relative that such a shape has among its nearest
 
     def reaches(self, sizes: Sequence[float]) -> bool:
         differences = map(sub, map(math.log1p, sizes), self.log_sizes)
@@ -69,6 +69,7 @@ class Family:
         by_relative = np.abs(np.reshape(sizes, (len(self), dimensions)))
         self._log_sizes = np.ascontiguousarray(np.nan_to_num(np.log1p(by_relative), nan=np.inf).T)
         self._wins = np.array([_is_winner(each) * hash(each[1]) for each in self._relatives])
+        self._savings_us = np.array([each[3] - each[2] for each in self._relatives])
         self.has_winners = any(map(_is_winner, self._relatives))
         self.agreement: Agreement | None = None  # the last one: a server's batches drift slowly
 
@@ -87,14 +88,15 @@ class Family:
         chosen = order[:_RELATIVES_LOOKED_AT].tolist()
         return [self._relatives[index] for index in chosen], distances[chosen[-1]]
 
-    def note_agreement(
-        self, sizes: Sequence[float], distance: float, tilings_json: set[str], saved_us: float
-    ) -> None:
+    def note_agreement(self, sizes: Sequence[float], distance: float, texts: set[str]) -> None:
         """Remember that the nearest relatives, up to this distance, won with these tilings."""
-        dissents = np.logical_and.reduce([self._wins != hash(each) for each in tilings_json])
-        first_dissent = self._distances(sizes)[dissents].min(initial=math.inf)
+        distances = self._distances(sizes)
+        dissents = np.logical_and.reduce([self._wins != hash(each) for each in texts])
+        first_dissent = distances[dissents].min(initial=math.inf)
         reach = float(min((first_dissent - distance) / 2, _LIKE_SIZES - distance))
-        self.agreement = Agreement(list(map(math.log1p, sizes)), reach, tilings_json, saved_us)
+        in_sight = (distances <= distance + 2 * reach) & ~dissents
+        saved_us = float(self._savings_us[in_sight].min(initial=math.inf))
+        self.agreement = Agreement(list(map(math.log1p, sizes)), reach, texts, saved_us)
 
     def _distances(self, sizes: Sequence[float]) -> Floats:
         differences = self._log_sizes - np.log1p(sizes)[:, None]
@@ -131,7 +133,7 @@ def borrowed_plan(template: Template[Any], key: FunctionKey, family: Family) -> 
     is_surrounded = len(winners) == _RELATIVES_LOOKED_AT and distance < _LIKE_SIZES
     texts = {tiling_json for _, tiling_json, _, _ in winners}
     if is_surrounded and (agreed := _agreed_offer(template, family, texts)):
-        family.note_agreement(sizes, distance, texts, min(savings_us))
+        family.note_agreement(sizes, distance, texts)
         return DeferredPlan(template, key, agreed, min(savings_us))
     worth_timing = 1 if max(savings_us, default=0.0) < _SMALL_SAVING_US else _MOST_OFFERS
     tilings = {default: None}

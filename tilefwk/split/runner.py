@@ -17,7 +17,7 @@ import numpy as np
 
 from tilefwk.split import loops
 
-# Loading numba and its disk cache takes about 0.5 s. Compiling takes about 6 s, once an install.
+# Loading numba and its disk cache takes about 0.5 s. Compiling takes 10 s, once an install.
 PATIENCE_SECONDS = 0.6
 BACKGROUND_PATIENCE_SECONDS = 0.1  # shorter, since nobody waits for that compilation
 SECONDS_PER_ROW = 3e-6
