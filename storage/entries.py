@@ -142,10 +142,6 @@ def remove_entries(connection: Connection, hashes: Sequence[str]) -> None:
 
 
 def columns_of(entry: Entry) -> dict[str, Any]:
-    return _copies_of(entry) | {"blob": entry.to_bytes()}
-
-
-def _copies_of(entry: Entry) -> dict[str, Any]:
     key, fields = entry.key, entry.key.fields()
     return {
         "hash": key.hash,
@@ -160,12 +156,13 @@ def _copies_of(entry: Entry) -> dict[str, Any]:
         "bound_us": entry.bound_us,
         "sizes": canonical_json(entry.sizes),
         "tiling": canonical_json(entry.tiling),
+        "blob": entry.to_bytes(),
     }
 
 
 def wrong_columns(row: Mapping[str, Any], entry: Entry) -> list[str]:
-    """List the columns that differ from the entry in the row's own blob."""
-    return [name for name, value in _copies_of(entry).items() if row[name] != value]
+    """The blob is among them, since reading it forgives a surplus field or one of a wrong type."""
+    return [name for name, value in columns_of(entry).items() if row[name] != value]
 
 
 def _winners(connection: Connection, new: Sequence[Entry]) -> list[Entry]:

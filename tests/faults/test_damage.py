@@ -11,6 +11,7 @@ import tilefwk
 from support.cli import ADD, GRAPH, MATMUL, run, run_json, write_ops
 from support.stores import sql
 from tilefwk.base.errors import StoreError
+from tilefwk.cache.entry import Entry
 from tilefwk.storage.database import Database
 from tilefwk.storage.inventory import count_lookups
 from tilefwk.storage.usage import costliest_misses
@@ -95,6 +96,14 @@ def test_a_damaged_kernel_of_a_graph_makes_that_graph_a_miss(tuned, database_url
     assert misses(workload) == [False, False, True]
     assert set(found_by_verify()) == {graph.hash, child.hash}
     assert_heals(workload, report)
+
+
+def test_a_field_of_the_wrong_type_under_a_right_checksum_is_found(tuned, database_url):
+    _, report = tuned
+    kernel = report.kernels[0]
+    miswritten = replace(Entry.from_bytes(blob_of(database_url, kernel)), note=7)
+    damage(database_url, kernel, "blob = :blob", blob=miswritten.to_bytes())
+    assert found_by_verify() == [kernel.hash]
 
 
 def test_damaged_columns_are_found_and_mended_without_a_search(tuned, database_url):

@@ -43,7 +43,7 @@ def report_from(workload: Workload, results: Sequence[KernelResult]) -> Report:
     """Gather a result for each op. One without a time is listed as untimed, and as skipped."""
     untimed = tuple(each for each in results if not each.is_timed)
     facts = {name: getattr(workload, name) for name in FACTS}
-    if "server" in facts and workload.server:
+    if workload.server:
         facts["server"] = workload.server.timed([(each.step, each.total_us) for each in results])
     if workload.recording:
         facts["recording"] = workload.recording.timed([each.total_us for each in results])
