@@ -58,6 +58,13 @@ def test_both_forms_agree_under_every_policy(case):
     assert compiled == plain
 
 
+def test_both_forms_agree_where_the_bisection_is_long():
+    problem = SplitProblem((20, 28), (4_963_653, 140_845_795), kv_heads=7809, group_size=8)
+    case = problem, TileParams(64, 198_113_386, 55), 24, 1, "optimal"
+    compiled, plain = in_both_forms(lambda: split(*case))
+    assert compiled == plain
+
+
 def test_both_forms_find_the_same_order():
     draw, batches = np.random.default_rng(0), []
     for kv_heads, mode, others in product((1, 3, 8), (0, 3), ((), (2,) * 9 + (300,))):

@@ -274,7 +274,7 @@ def balance(
                 high = load
                 continue
             next_limit = load
-        low, stride = limit + 1, stride * 4
+        low, stride = limit + 1, min(stride * 4, high)  # else int64 wraps in a long bisection
     fill(problem, first, rows, cores, high, max_parts, plan)
 
 

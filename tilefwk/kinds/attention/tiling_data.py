@@ -10,7 +10,8 @@ from tilefwk.kinds.attention.space import MAX_FD_SLICE, MLA, SHORT_HEIGHT, Shape
 from tilefwk.split import EndPoint, FlashDecodeResult, TileParams
 
 _USED_CORES, _HEIGHT, _WIDTH, _ENDS = 12, 34, 35, 36  # positions, in words
-# The words ahead of the end points. All are unsigned but for the two token limits.
+# The words ahead of the end points, in the order of `encode`: sizes at 0, used cores at 12, pages
+# at 20, the mask at 22 with its two signed token limits at 25, and buffers and tiles from 29 on.
 _HEADER = struct.Struct("<7I20xI28x3I8x2i8x7I")
 _FD_PLACES = (0, 1, 2, 4, 5, 6, 8, 3)  # where each array of a FlashDecodeResult lies, in arrays
 NO_TASKS = FlashDecodeResult(*[()] * len(_FD_PLACES))
