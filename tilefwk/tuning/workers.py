@@ -21,6 +21,8 @@ Work: TypeAlias = Callable[[], Any]
 Runner: TypeAlias = Callable[[Sequence[tuple[str, Work]]], Iterator[Any]]
 """Runs named pieces of work, and yields their results in any order."""
 
+_MOST_EARLY_WORKERS = 3  # since a tune may turn out to be cached, and to need none
+
 
 def run_here(pieces: Sequence[tuple[str, Work]]) -> Iterator[Any]:
     return (work() for _, work in pieces)
@@ -109,7 +111,7 @@ def worker_pool(options: TuneOptions) -> Iterator[WorkerPool | None]:
     if "dask" in options:
         raise InputError("a Dask cluster has its own workers", "leave one of them out", "workers")
     with closing(WorkerPool(workers)) as pool:
-        for _ in range(min(workers, cores) - 1):
+        for _ in range(min(workers - 1, cores - 1, _MOST_EARLY_WORKERS)):
             pool.submit(_load_searches)
         yield pool
 
