@@ -142,6 +142,17 @@ def test_a_bundle_that_claims_a_false_time_is_refused(bundle, home):
     assert not home.exists()
 
 
+@pytest.mark.parametrize("held", [1, 2, 3])
+def test_a_bundle_is_imported_whole_whether_or_not_memory_holds_it(bundle, home, monkeypatch, held):
+    monkeypatch.setattr("tilefwk.upkeep.bundles._MOST_HELD_ENTRIES", held)
+    first, second = read_bundle(bundle)
+    write_bundle(false := bundle.with_name("false"), [first, replace(second, time_us=0.01)])
+    with Database() as database:
+        with pytest.raises(tilefwk.InputError, match="entry 2"):
+            import_bundle(database, false)
+        assert import_bundle(database, bundle) == {"added": 2, "improved": 0, "kept": 0}
+
+
 def test_a_bundle_from_a_newer_version_says_so(tmp_path):
     (newer := tmp_path / "newer").write_bytes(b"TFWKBNDL" + struct.pack("<II", 4, 0))
     assert "upgrade tilefwk" in run("cache", "import", newer, code=2).stderr

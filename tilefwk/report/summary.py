@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from rich.console import Console, RenderableType
 
+from tilefwk.base.arithmetic import clamp
 from tilefwk.report.advice_view import action_lines, advice_view, from_here, ready_actions
 from tilefwk.report.notes import Note, notes_of, total_text, verdict_of
 from tilefwk.report.table import (
@@ -24,6 +25,7 @@ from tilefwk.workload.record import Rank
 
 _PIPE_COLUMNS, _PIPE_LINES = 1000, 24  # a pipe has no size, and breaks no line
 _MOST_ROWS = 10
+_LINES_AROUND_ROWS = 4  # at least: the heading, the table's head and rule, and its marks
 _LEAST_ACTIONS = 2  # more are shown only if they need no build
 _MOST_TOTALS = 4
 _MOST_NOTE_LINES = 4
@@ -73,7 +75,8 @@ def summary(
         )
     for brevity in _BREVITIES:
         words, least_rows = list(_few_words(report, notes, brevity)), brevity.least_rows
-        rows = _MOST_ROWS
+        room = -_lines_too_many([*words, *ending]) - _LINES_AROUND_ROWS
+        rows = clamp(room, least_rows, _MOST_ROWS)  # no more can fit, and a table is slow to draw
         while (extra := _lines_too_many(parts := view(rows, words))) > 0 and rows > least_rows:
             rows = max(rows - (extra + 1) // 2, least_rows)  # a row may take two lines
         if extra <= 0:

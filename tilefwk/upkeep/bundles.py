@@ -2,10 +2,12 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
-from itertools import chain
+from functools import partial
+from itertools import chain, islice
+from operator import attrgetter
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -34,6 +36,8 @@ from tilefwk.upkeep.verification import checks_of
 from tilefwk.upkeep.wrong_entries import retire_wrong_entries, runner_up, why_wrong
 
 log = logging.getLogger(__name__)
+
+_MOST_HELD_ENTRIES = 4000  # about 14 MB; a larger bundle is read once to check and once to store
 
 
 class _Note(BaseModel):
@@ -89,10 +93,12 @@ def import_bundle(database: Database, path: Path) -> Counter[str]:
     """
     states = EntryStates(database)
     counts = Counter({"added": 0, "improved": 0, "kept": 0})
-    _check_bundle(path, states)
+    first = list(islice(read_bundle(path), _MOST_HELD_ENTRIES))
+    entries = first.copy if len(first) < _MOST_HELD_ENTRIES else partial(read_bundle, path)
+    _check_bundle(path, entries(), states)
     wrong = _merge_notes(database, path, states)
     changed: list[str] = []
-    for some in pages(_right_entries(database, path, wrong, states, counts)):
+    for some in pages(_right_entries(database, entries(), wrong, states, counts)):
         changed += (hashes := [each.key.hash for each in some])
         stored = read_entries(database, hashes)
         damaged = [name for name, each in stored.items() if not isinstance(each, Entry)]
@@ -104,7 +110,7 @@ def import_bundle(database: Database, path: Path) -> Counter[str]:
     return counts
 
 
-def _check_bundle(path: Path, states: EntryStates) -> None:
+def _check_bundle(path: Path, entries: Iterable[Entry], states: EntryStates) -> None:
     def fault_of(entry: Entry) -> Steps[str]:
         try:
             yield from checks_of(entry, states)
@@ -112,10 +118,8 @@ def _check_bundle(path: Path, states: EntryStates) -> None:
             return str(damage)
         return ""
 
-    checked = (  # each kind has a time source of its own
-        in_step(fault_of, page, lambda entry: entry.key.time_source)
-        for page in pages(read_bundle(path))
-    )
+    # Each kind has a time source of its own.
+    checked = (in_step(fault_of, page, attrgetter("key.time_source")) for page in pages(entries))
     for number, fault in enumerate(chain.from_iterable(checked), 1):
         if fault:
             fix = "run `tilefwk cache verify` where it was made; nothing was imported"
@@ -163,9 +167,13 @@ def _merge_notes(database: Database, path: Path, states: EntryStates) -> DeviceF
 
 
 def _right_entries(
-    database: Database, path: Path, wrong: DeviceFindings, states: EntryStates, counts: Counter[str]
+    database: Database,
+    entries: Iterable[Entry],
+    wrong: DeviceFindings,
+    states: EntryStates,
+    counts: Counter[str],
 ) -> Iterator[Entry]:
-    for page in pages(read_bundle(path)):
+    for page in pages(entries):
         some = {each.key.hash: each for each in page}
         stored = {each.key.hash: each for each in _stored(database, list(some))}
         for name, entry in some.items():

@@ -52,7 +52,9 @@ def json_table(kernels: Sequence[Exported], soc: str) -> str:
         "buckets": list(buckets.values()),
     }
     text = to_json(table, indent=1).decode()  # json.dumps indents in Python, ten times slower
-    return re.sub("[^\0-~]+", lambda found: json.dumps(found[0])[1:-1], text) + "\n"
+    if not text.isascii():
+        text = re.sub("[^\0-\x7f]+", lambda found: json.dumps(found[0])[1:-1], text)
+    return text.replace("\x7f", "\\u007f") + "\n"
 
 
 def csv_table(kernels: Sequence[Exported], soc: str) -> str:
