@@ -12,6 +12,7 @@ from benchmarks.comparing import REFERENCE, Row, print_table
 PARTS = {
     "features": "features:run_all",
     "release": "last_release:run_all",
+    "yaml": "last_release:yaml_reading",
     "candidates": "search_quality:speed",
     "search": "search_quality:default_speed",
     "open": "store_opening:run",

@@ -1,4 +1,4 @@
-"""Today's commands beside those of the last release, on 1,500 different ops of all kinds."""
+"""Today's commands beside those of earlier releases, on different ops of all kinds."""
 
 import json
 import sys
@@ -9,22 +9,24 @@ from pathlib import Path
 from statistics import geometric_mean
 from tempfile import TemporaryDirectory
 
+import yaml
+
 import tilefwk
 from benchmarks.comparing import SOC, Row, in_turn, ratio
 from benchmarks.kernels import Fields, distinct_kernels
 from benchmarks.processes import TILEFWK, Finished, run, write_workload
 
-COMMIT = "683dd29"
-OPS = 1500
+COMMIT, FIRST_COMMIT = "683dd29", "8c7465a"
+OPS, YAML_OPS = 1500, 15_000
 ROUNDS = 3
 _REPOSITORY = Path(__file__).resolve().parents[1]
 
 
-def install(folder: Path) -> Path:
+def install(folder: Path, commit: str = COMMIT) -> Path:
     """Install that commit with its own pins, and return its command."""
     uv, source, python = TILEFWK.with_name("uv"), folder / "source", folder / "venv/bin/python"
     run("/usr/bin/env", "git", "clone", "--quiet", "--no-checkout", _REPOSITORY, source)
-    run("/usr/bin/env", "git", "-C", source, "checkout", "--quiet", COMMIT)
+    run("/usr/bin/env", "git", "-C", source, "checkout", "--quiet", commit)
     run(uv, "venv", "--python", sys.executable, folder / "venv")
     run(uv, "pip", "install", "--python", python, "-c", source / "constraints.txt", "-e", source)
     return python.with_name("tilefwk")
@@ -44,6 +46,23 @@ def run_all() -> Iterator[Row]:
         yield ratio(f"`tune --direct` of {OPS:,} ops / {COMMIT}'s", *times, at_most=0.5)
         yield _winners_row(kernels[:OPS], *tunes)
         yield from command_rows(homes, tuned, untuned)
+
+
+def yaml_reading() -> Iterator[Row]:
+    """Compare with the first release, which read YAML faster than the last one did."""
+
+    def seconds(command: Path) -> float:
+        code = "import sys, tilefwk; tilefwk.load(sys.argv[1])"
+        return run(command.with_name("python"), "-P", "-c", code, path).cpu_seconds
+
+    with TemporaryDirectory() as name:
+        path, ops = Path(name, "large.yaml"), distinct_kernels(YAML_OPS, seed=27)
+        path.write_text(yaml.safe_dump({"soc": SOC, "ops": json.loads(json.dumps(ops))}))
+        measures = [partial(seconds, each) for each in (TILEFWK, install(Path(name), FIRST_COMMIT))]
+        for measure in measures:
+            measure()  # compiles the bytecode
+        times = in_turn(*measures, rounds=ROUNDS)
+    yield ratio(f"`load` of {YAML_OPS:,} ops in YAML / {FIRST_COMMIT}'s", *times, at_most=1)
 
 
 def _tune_seconds(command: Path, workload: Path) -> float:
