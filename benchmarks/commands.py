@@ -46,6 +46,13 @@ def profile() -> Iterator[Row]:
 
 
 def parallel(count: int = 1000) -> Iterator[Row]:
+    winners = []
+
+    def seconds(*options: object, **variables: str) -> float:
+        tune = first_tune(path, "--json", *options, **variables)
+        winners.append(_winners(tune))
+        return tune.seconds
+
     with TemporaryDirectory() as folder:
         kernels = distinct_kernels(count)
         path = write_workload(Path(folder, "kernels.json"), kernels)
@@ -53,15 +60,18 @@ def parallel(count: int = 1000) -> Iterator[Row]:
         with starting_server(listening(0, "port"), new_login(), is_private=False) as starting:
             server = starting.once_started()  # the one that `serve` runs
             first_tune(few, **server.variables)  # warms the server and the bytecode
-            flow = first_tune(path, "--json", **server.variables)
-        one = first_tune(path, "--json", "--direct")
-        two = first_tune(path, "--json", "--direct", "--workers", 2)
-    if not _winners(flow) == _winners(one) == _winners(two):
+            flow, direct = in_turn(
+                lambda: seconds(**server.variables), lambda: seconds("--direct"), rounds=5
+            )
+        one, two = in_turn(
+            lambda: seconds("--direct"), lambda: seconds("--direct", "--workers", 2), rounds=5
+        )
+    if any(each != winners[0] for each in winners):
         raise RuntimeError("the winners depend on how the tune is run")
     what = f"`tune` of {count:,} kernels through a running Prefect server / `--direct`"
-    yield ratio(what, flow.seconds, one.seconds, at_most=1.3)
+    yield ratio(what, flow, direct, at_most=1.3)
     what = f"`tune --direct` of {count:,} kernels, one worker / two"
-    yield ratio(what, one.seconds, two.seconds, at_least=1.6)
+    yield ratio(what, one, two, at_least=1.6)
 
 
 def waiting() -> Iterator[Row]:
