@@ -251,6 +251,7 @@ def test_the_published_traces_are_read(name, tokens):
         "Our log\n\nTime;Prompt tokens;Completion tokens\n"
         "1;1.200;7\n;;\n2;9;0\n3;30,0;5\nTotal;1239;12",
         'ContextTokens,GeneratedTokens\r\n"1,200",7\r\nContextTokens,GeneratedTokens\r\n30,5\r\n',
+        "task,input_len,output_len\n# one day\nsummarize,1200,7\nsum-up,30,5\nGrand Total,1230,12",
         '{"input_length": 1200, "output_length": 7}\n\n{"output_len": "5", "input_len": 30.0}',
         json.dumps(
             [{"prompt_tokens": a, "output_tokens": b} for a, b in [(1200, 7), (30, 5)]], indent=1
@@ -267,6 +268,8 @@ def test_logs_as_people_save_them(tmp_path, text):
     [
         ("a,b\n1,2", "ContextTokens and GeneratedTokens"),
         ("ContextTokens,GeneratedTokens\n5,1\n-5,1", "line 3: '-5' is not a length"),
+        ("ContextTokens,GeneratedTokens\n5,1\n#DIV/0!,1", "line 3: '#DIV/0!' is not a length"),
+        ("ContextTokens,GeneratedTokens\n#N/A,1\n5,1", "line 2: '#N/A' is not a length"),
         ("ContextTokens,GeneratedTokens\n1,200,7", "line 2: there are 3 cells under 2 titles"),
         ('{"input_length": 1, "output_length": 1}\n{"input_length": 1}', "line 2: .* missing"),
         ("ContextTokens,GeneratedTokens\n", "has no requests"),

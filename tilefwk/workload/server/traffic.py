@@ -40,6 +40,8 @@ _TITLE_LINES = 20
 _LENGTH = re.compile(
     r"(\d{1,9})(?:[.,]0{1,2})?|([1-9]\d{0,2}(?:[,.' \xa0\u202f\u2019]\d{3})+)(?:[.,]0{1,2})?"
 )
+# A spreadsheet's error, such as #N/A or #DIV/0!, is no comment, and a task "summarize" is no sum.
+_REMARK = re.compile(r"#(?!n/a$|[a-z/0]+[!?]$)|```|((grand |sub)?total|sum)(s|e|me)?(?![\w-])")
 _Row = tuple[int, Sequence[object]]  # a line's number, and its two lengths as written
 
 
@@ -118,7 +120,7 @@ def _csv_rows(file: TextFile) -> Iterator[_Row]:
 def _is_remark(cells: list[str], width: int) -> bool:
     """Say whether a row is blank, a comment, a total or the titles again."""
     first = next((cell.strip().lower() for cell in cells if cell.strip()), "#")
-    return first.startswith(("#", "```", "total", "sum")) or bool(_columns(cells[:width]))
+    return bool(_REMARK.match(first) or _columns(cells[:width]))
 
 
 def _json_rows(file: TextFile) -> Iterator[_Row]:
