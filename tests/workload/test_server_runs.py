@@ -270,6 +270,8 @@ def test_logs_as_people_save_them(tmp_path, text):
         ("ContextTokens,GeneratedTokens\n5,1\n-5,1", "line 3: '-5' is not a length"),
         ("ContextTokens,GeneratedTokens\n5,1\n#DIV/0!,1", "line 3: '#DIV/0!' is not a length"),
         ("ContextTokens,GeneratedTokens\n#N/A,1\n5,1", "line 2: '#N/A' is not a length"),
+        ("input_len,output_len\n1200,7\n9,0\n30,5\n1239,12\n\n", "line 5: .* sums of all above"),
+        ("task,input_len,output_len\na,1200,7\nb,30,5\nSummary,1230,12", "line 4: .* sums of all"),
         ("ContextTokens,GeneratedTokens\n1,200,7", "line 2: there are 3 cells under 2 titles"),
         ('{"input_length": 1, "output_length": 1}\n{"input_length": 1}', "line 2: .* missing"),
         ("ContextTokens,GeneratedTokens\n", "has no requests"),

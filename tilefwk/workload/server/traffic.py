@@ -58,7 +58,14 @@ def read_traffic(path: Path) -> list[Request]:
         (file := text_file(path)).require_at_most(MAX_TRAFFIC_BYTES)
         start = re.sub(r"(?m)^\s*(#|//|```).*", "", file.read(10_000)).lstrip()[:1]
         rows = _json_rows(file) if start in ("{", "[") else _csv_rows(file)
-        lengths = (Request(_length(one, line), _length(other, line)) for line, (one, other) in rows)
+        lengths = []
+        for line, (one, other) in rows:
+            lengths.append(Request(_length(one, line), _length(other, line)))
+        # A spreadsheet's sum may have any label, or none.
+        sums_above = tuple(sum(map(itemgetter(column), lengths[:-1])) for column in (0, 1))
+        if len(lengths) > 2 and lengths[-1] == sums_above:
+            fix = "delete the line if it is a total, or move it up if it is a request"
+            raise InputError("these lengths are the sums of all above", fix, f"line {line}")
         if not (requests := [each for each in lengths if all(each)]):
             raise InputError("the file has no requests", _WANTED)
         return requests
